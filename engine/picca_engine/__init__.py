@@ -1,0 +1,1 @@
+"""Continual fine-tuning of image-text models with PI-CCA."""

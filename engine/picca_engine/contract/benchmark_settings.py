@@ -1,0 +1,93 @@
+"""The `[benchmark]` table: which tasks, where they lie and how they are split."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from picca_engine.contract import limits
+from picca_engine.contract.section import LocalPath, Section
+
+Protocol = Literal["mtil", "xtail", "retrieval", "concepts"]
+
+
+def _has_slot(template: str) -> str:
+    if "{}" not in template:
+        raise ValueError('put {} where the class name goes, as in "a photo of a {}."')
+    return template
+
+
+Template = Annotated[str, AfterValidator(_has_slot)]
+
+
+class TaskSettings(Section):
+    name: str = Field(
+        min_length=1, max_length=limits.NAME_LENGTH, description="A catalogue name or your own."
+    )
+    path: str | None = Field(
+        None, description="A folder or file, from the profile's folder or else from the root."
+    )
+    parts: int = Field(1, ge=1, le=limits.TASKS, description="Cut the dataset by class into this many tasks.")
+    classes: list[str] | None = Field(None, min_length=1, description="Keep only these classes.")
+    class_names: list[str] | dict[str, str] | None = Field(
+        None, description="Names for the prompts: a list in label order, or a table of old = new."
+    )
+    templates: list[Template] | None = Field(
+        None, min_length=1, description="Training uses the first; scoring averages them all."
+    )
+    steps: int | None = Field(None, ge=1, description="Overrides `train.steps`.")
+    epochs: float | None = Field(None, gt=0, description="Overrides the length, as passes over the data.")
+    learning_rate: float | None = Field(None, gt=0, description="Overrides `train.learning_rate`.")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("it has both steps and epochs; keep one")
+        return self
+
+    def part_names(self) -> list[str]:
+        """The names under which this entry's tasks are reported."""
+        if self.parts == 1:
+            return [self.name]
+        return [f"{self.name} {part}/{self.parts}" for part in range(1, self.parts + 1)]
+
+
+class BenchmarkSettings(Section):
+    protocol: Protocol = Field("mtil", description="How tasks are trained and scored.")
+    root: LocalPath | None = Field(None, description="Folder of the datasets. Default: `$PICCA_DATA`.")
+    shots: int = Field(0, ge=0, description="Training images for each class; 0 takes them all.")
+    split: Literal["test", "val"] = Field("test", description="The split that is scored.")
+    folds: int = Field(
+        0, ge=0, description='With `split = "val"`: cross-validate over the training and validation images.'
+    )
+    fold: int = Field(0, ge=0, description="The fold that is scored, counted from 0.")
+    seed: int = Field(42, ge=0, description="Seed of the shots and of splits that we have to make.")
+    prompts: Literal["official", "plain"] = Field(
+        "official", description='The benchmark\'s own names and templates, or "a photo of a {}." throughout.'
+    )
+    tasks: list[TaskSettings] = Field(
+        min_length=1, max_length=limits.TASKS, description="The tasks, in training order."
+    )
+    holdout: list[TaskSettings] = Field(
+        default_factory=list, max_length=limits.TASKS, description="Sets that are scored, never trained on."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = self.task_names() + self.holdout_names()
+        if len(names) > limits.TASKS:
+            raise ValueError(f"it has {len(names):,} tasks; the limit is {limits.TASKS:,}")
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        if repeated:
+            raise ValueError(f"{repeated[0]!r} is named twice; give each task and held-out set its own name")
+        if self.folds and (self.split != "val" or self.folds < 2):
+            raise ValueError(f'folds is {self.folds}; use 2 or more, together with split = "val"')
+        if self.fold >= max(self.folds, 1):
+            raise ValueError(f"fold is {self.fold}; use less than folds, which is {self.folds}")
+        return self
+
+    def task_names(self) -> list[str]:
+        return [name for task in self.tasks for name in task.part_names()]
+
+    def holdout_names(self) -> list[str]:
+        return [name for task in self.holdout for name in task.part_names()]

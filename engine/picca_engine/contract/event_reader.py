@@ -1,0 +1,64 @@
+"""Follows a run's events.jsonl, starting from the engine's snapshot where there is one."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import BaseModel, ConfigDict
+
+from picca_engine.contract import limits
+from picca_engine.contract.events import Event, Start, parse_event
+from picca_engine.contract.state import RunState
+from picca_engine.contract.stored import FORMAT, check_format
+
+
+class Snapshot(BaseModel):
+    """The fold of the first `offset` bytes of events.jsonl. It can always be made again."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    format: int = FORMAT
+    offset: int = 0
+    state: RunState
+
+
+class EventReader:
+    def __init__(self, events_file: Path, snapshot_file: Path | None = None) -> None:
+        self.file = events_file
+        self.state = RunState()
+        self.offset = 0
+        self.unreadable_lines = 0
+        if snapshot_file is not None:
+            with suppress(OSError, ValueError):
+                snapshot = Snapshot.model_validate_json(snapshot_file.read_bytes())
+                if snapshot.format == FORMAT and snapshot.offset <= events_file.stat().st_size:
+                    self.state, self.offset = snapshot.state, snapshot.offset
+
+    def new_events(self) -> Iterator[Event]:
+        """Fold each whole line written since the last call into `state`, and yield its event."""
+        with suppress(FileNotFoundError), self.file.open("rb") as stream:
+            stream.seek(self.offset)
+            while (line := _whole_line(stream)) is not None:
+                event = parse_event(line)
+                if isinstance(event, Start):
+                    check_format(event.format, self.file)
+                self.offset = stream.tell()
+                if event is None:
+                    self.unreadable_lines += 1
+                    continue
+                self.state.apply(event)
+                yield event
+
+    def catch_up(self) -> RunState:
+        for _ in self.new_events():
+            pass
+        return self.state
+
+
+def _whole_line(stream: BinaryIO) -> bytes | None:
+    """None while the line is still being written. A line past the limit comes back empty."""
+    line = piece = stream.readline(limits.EVENT_BYTES)
+    while len(piece) == limits.EVENT_BYTES and not piece.endswith(b"\n"):
+        line, piece = b"", stream.readline(limits.EVENT_BYTES)
+    return line if piece.endswith(b"\n") else None

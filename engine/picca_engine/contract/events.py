@@ -1,0 +1,182 @@
+"""The lines of events.jsonl. `step` counts training steps over the whole run, from 1."""
+
+import math
+import time
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from picca_engine.contract.stored import FORMAT
+
+Number = Annotated[
+    float | None, AfterValidator(lambda value: value if value is None or math.isfinite(value) else None)
+]
+"""NaN and infinity become None at the door, so nothing downstream has to expect them."""
+
+Status = Literal["running", "finished", "stopped", "failed", "crashed"]
+
+
+class BaseEvent(BaseModel):
+    # Fields that a later release adds are ignored.
+    model_config = ConfigDict(defer_build=True)
+
+    time: float = Field(default_factory=time.time, allow_inf_nan=False)
+
+
+class Start(BaseEvent):
+    """An engine has taken the run, for the first time or to resume it."""
+
+    type: Literal["start"] = "start"
+    format: int = FORMAT
+    protocol: str
+    method: str
+    model: str
+    seed: int
+    tasks: list[str]
+    holdout: list[str] = []
+    parent: str | None = None
+    inherited: int = 0
+    """How many of `tasks`, from the front, the parent run trained."""
+
+
+class Phase(BaseEvent):
+    """Progress of anything but training steps. A total of 0 means unknown."""
+
+    type: Literal["phase"] = "phase"
+    name: str
+    done: int = 0
+    total: int = 0
+
+
+class Plan(BaseEvent):
+    """What is known once the data and the model have been read."""
+
+    type: Literal["plan"] = "plan"
+    steps: list[int]
+    """For each task; 0 for inherited ones."""
+    metric: str
+    """What the matrix holds, such as "Accuracy"."""
+    device: str
+    gallery: str | None = None
+    split: str = "test"
+    head: str | None = None
+    unscored: list[str] = []
+    caveats: list[str] = []
+    """Why the scores cannot be compared with published ones."""
+    skipped_images: dict[str, int] = {}
+
+
+class Step(BaseEvent):
+    type: Literal["step"] = "step"
+    step: int
+    task: int
+    task_step: int
+    losses: dict[str, Number]
+    ms: Number = None
+    data_ms: Number = None
+    images: int = 0
+    learning_rate: Number = None
+    skipped: bool = False
+
+
+class Estimate(BaseEvent):
+    """Scores on a fixed sample of each test set, during `task` (-1 before the first)."""
+
+    type: Literal["estimate"] = "estimate"
+    step: int
+    task: int
+    scores: list[Number]
+    holdout: dict[str, Number] = {}
+
+
+class Evaluation(BaseEvent):
+    """Scores on whole test sets after task `row`. Row -1 is the untrained model."""
+
+    type: Literal["evaluation"] = "evaluation"
+    step: int
+    row: int
+    scores: list[Number]
+    holdout: dict[str, Number] = {}
+    further: dict[str, list[Number]] = {}
+    """Rows of the matrices that stand beside the main one."""
+
+
+class Drift(BaseEvent):
+    """The probe's CCA against that of the untrained model. Angles are in degrees, ascending."""
+
+    type: Literal["drift"] = "drift"
+    step: int
+    task: int
+    spectrum: list[Number]
+    start_spectrum: list[Number]
+    image_angles: list[Number]
+    text_angles: list[Number]
+
+
+class System(BaseEvent):
+    type: Literal["system"] = "system"
+    step: int
+    gpu_percent: Number = None
+    gpu_memory_gb: Number = None
+    gpu_memory_total_gb: Number = None
+    gpu_watts: Number = None
+    host_memory_gb: Number = None
+
+
+class Saved(BaseEvent):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+    carried_bytes: int = 0
+    """What the method and the head carry from task to task, adapters aside."""
+
+
+class Notice(BaseEvent):
+    type: Literal["notice"] = "notice"
+    level: Literal["info", "warning"] = "warning"
+    message: str
+
+
+class Alert(BaseEvent):
+    type: Literal["alert"] = "alert"
+    step: int
+    kind: str
+    subject: str = ""
+    message: str
+
+
+class Pause(BaseEvent):
+    type: Literal["pause"] = "pause"
+    paused: bool
+
+
+class End(BaseEvent):
+    type: Literal["end"] = "end"
+    status: Literal["finished", "stopped", "failed"]
+    exit_code: int
+    message: str = ""
+
+
+Event = (
+    Start
+    | Phase
+    | Plan
+    | Step
+    | Estimate
+    | Evaluation
+    | Drift
+    | System
+    | Saved
+    | Notice
+    | Alert
+    | Pause
+    | End
+)
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def parse_event(line: bytes) -> Event | None:
+    """None for a damaged line, or for a type that a later release added."""
+    try:
+        return _EVENT.validate_json(line)
+    except ValidationError:
+        return None

@@ -1,0 +1,80 @@
+"""Whether an engine has a run: by its lock on the same host, by its heartbeat from another."""
+
+import fcntl
+import os
+import socket
+import time
+from pathlib import Path
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.stored import NewerFormatError, read_json, write_json
+
+HEARTBEAT_SECONDS = 1.0
+# Long enough for a network file system's attribute cache and a little clock skew.
+SILENCE_SECONDS = 90.0
+
+
+class Liveness:
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self.lock_file = run_dir / "engine.lock"
+        self.heartbeat_file = run_dir / "heartbeat.json"
+
+    def beat(self) -> None:
+        write_json(self.heartbeat_file, {"host": socket.gethostname(), "time": time.time()}, durable=False)
+
+    def stop_beating(self) -> None:
+        self.heartbeat_file.unlink(missing_ok=True)
+
+    def last_beat(self) -> tuple[str, float] | None:
+        """(host, seconds ago)"""
+        try:
+            beat = read_json(self.heartbeat_file)
+            return str(beat["host"]), time.time() - float(beat["time"])
+        except NewerFormatError:
+            raise
+        except (InputError, KeyError, TypeError, ValueError):
+            return None
+
+    def other_host(self) -> str | None:
+        """The name of another host whose engine has this run."""
+        beat = self.last_beat()
+        return beat[0] if beat and beat[0] != socket.gethostname() and beat[1] < SILENCE_SECONDS else None
+
+    def is_alive(self) -> bool:
+        """Needs read permission only."""
+        try:
+            with self.lock_file.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return self.other_host() is not None
+
+    def claim(self) -> int:
+        """Take the run, and return the descriptor that holds it.
+
+        A launcher hands the descriptor to the engine, so the run is never unheld in between.
+        """
+        descriptor = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        if not _lock(descriptor) or self.other_host():
+            os.close(descriptor)
+            raise InputError(
+                f"{self.run_dir}: an engine on {self.other_host() or 'this host'} is running it; "
+                "watch it with `picca-tui attach`, or end it with `picca-tui stop`"
+            )
+        self.beat()
+        return descriptor
+
+
+def _lock(descriptor: int) -> bool:
+    # A viewer holds the lock for an instant whenever it asks whether the engine is alive.
+    for _ in range(10):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+        else:
+            return True
+    return False

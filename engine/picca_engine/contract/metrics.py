@@ -1,0 +1,67 @@
+"""The field's formulas. `matrix[i][j]` is task j's score after task i, or None where unscored."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+Score = float | None
+Matrix = Sequence[Sequence[Score]]
+
+
+def mean_of_all(scores: Iterable[Score]) -> Score:
+    """None if a score is missing: a mean over fewer cells would not be comparable."""
+    listed = list(scores)
+    return None if None in listed else mean_of_known(listed)
+
+
+def mean_of_known(scores: Iterable[Score]) -> Score:
+    known = [score for score in scores if score is not None]
+    return fmean(known) if known else None
+
+
+def transfer(matrix: Matrix) -> Score:
+    """Scores on tasks not yet trained. Columns are averaged first, so late tasks weigh no more."""
+    return mean_of_all(mean_of_all(row[task] for row in matrix[:task]) for task in range(1, len(matrix)))
+
+
+def average(matrix: Matrix) -> Score:
+    return mean_of_all(score for row in matrix for score in row)
+
+
+def last(matrix: Matrix) -> Score:
+    """The final row's mean, over the tasks whose test sets could be scored."""
+    return mean_of_known(matrix[-1]) if matrix else None
+
+
+def forgetting_by_task(matrix: Matrix) -> list[Score]:
+    """For each task but the last: its best before the end, from its own row on, minus its final."""
+    drops: list[Score] = []
+    for task in range(len(matrix) - 1):
+        earlier = [score for row in matrix[task:-1] if (score := row[task]) is not None]
+        final = matrix[-1][task]
+        drops.append(max(earlier) - final if earlier and final is not None else None)
+    return drops
+
+
+def forgetting(matrix: Matrix) -> Score:
+    return mean_of_known(forgetting_by_task(matrix))
+
+
+def stepwise_forgetting(matrix: Matrix) -> Score:
+    """ConStruct-VL's formula: the mean drop on earlier tasks that one more task causes."""
+    return mean_of_all(
+        mean_of_all(difference(matrix[row - 1][task], matrix[row][task]) for task in range(row))
+        for row in range(1, len(matrix))
+    )
+
+
+def difference(minuend: Score, subtrahend: Score) -> Score:
+    return None if minuend is None or subtrahend is None else minuend - subtrahend
+
+
+def matrix_metrics(matrix: Matrix) -> dict[str, Score]:
+    return {
+        "transfer": transfer(matrix),
+        "average": average(matrix),
+        "last": last(matrix),
+        "forgetting": forgetting(matrix),
+    }

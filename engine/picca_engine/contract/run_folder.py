@@ -1,0 +1,157 @@
+"""A run's folder, through which everything between the engine and its viewers passes."""
+
+import itertools
+import os
+import re
+import shlex
+import time
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from picca_engine.contract.errors import InputError, suggest
+from picca_engine.contract.event_reader import EventReader
+from picca_engine.contract.liveness import Liveness
+from picca_engine.contract.profile import dump_profile, load_profile
+from picca_engine.contract.settings import Profile
+from picca_engine.contract.state import RunState
+from picca_engine.contract.stored import FORMAT, read_json, write_atomically, write_json
+from picca_engine.contract.summary import Summary, summarise
+
+Request = Literal["stop", "pause", "evaluate", "save"]
+"""`pause` holds while its file exists; the engine removes the others' files as it obeys."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.name = self.path.name
+        self.profile_file = self.path / "profile.toml"
+        self.record_file = self.path / "run.json"
+        self.events_file = self.path / "events.jsonl"
+        self.snapshot_file = self.path / "snapshot.json"
+        self.log_file = self.path / "engine.log"
+        self.summary_file = self.path / "summary.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.requests = self.path / "requests"
+        self.liveness = Liveness(self.path)
+
+    @classmethod
+    def create(cls, logs: Path, label: str, *, exact: bool = False) -> Self:
+        """A new, empty folder under `logs`: named `label` if exact, else after the time and label."""
+        stem = label if exact else f"{time.strftime('%Y%m%d-%H%M%S')}-{slug(label)}"
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+            for attempt in itertools.count(1):
+                path = logs / (stem if attempt == 1 else f"{stem}-{attempt}")
+                try:
+                    path.mkdir()
+                    break
+                except FileExistsError:
+                    if exact:
+                        raise InputError(f"{path} exists; add --resume, or choose another --name") from None
+        except OSError as error:
+            raise InputError(f"{logs}: cannot make a run folder: {error.strerror}; use --logs DIR") from None
+        return cls(path)
+
+    def initialise(self, profile: Profile, source: str = "", parent: Path | None = None) -> None:
+        """Write what an engine needs to begin. `source` names the profile, for people."""
+        self.checkpoints.mkdir(exist_ok=True)
+        self.requests.mkdir(exist_ok=True)
+        self.events_file.touch()
+        self.log_file.write_text(f"picca-tui engine log, format {FORMAT}\n")
+        record = {"created": time.time(), "source": source, "parent": parent and str(parent), "pid": None}
+        write_json(self.record_file, record)
+        self.write_profile(profile)
+
+    def is_run(self) -> bool:
+        return os.path.isfile(self.profile_file) and os.path.isfile(self.record_file)  # noqa: PTH113
+
+    def profile(self) -> Profile:
+        return load_profile(self.profile_file)
+
+    def write_profile(self, profile: Profile) -> None:
+        write_atomically(self.profile_file, dump_profile(profile).encode())
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self.record_file)
+
+    def update_record(self, **fields: Any) -> None:
+        write_json(self.record_file, self.record() | fields)
+
+    def reader(self) -> EventReader:
+        return EventReader(self.events_file, self.snapshot_file)
+
+    def refresh(self, reader: EventReader) -> RunState:
+        """Bring a reader up to date, with the run's true status."""
+        # Asked first: an engine that ends between the two looks has left its final event by then.
+        alive = self.liveness.is_alive()
+        state = reader.catch_up()
+        if state.end is None:
+            state.status = "running" if alive else "crashed"
+        return state
+
+    def state(self) -> RunState:
+        return self.refresh(self.reader())
+
+    def summary(self) -> Summary:
+        """The results so far, with the true status and the folder's present place."""
+        self.record()  # Refuses a newer format.
+        return summarise(self.state(), self.path)
+
+    def request(self, request: Request) -> None:
+        try:
+            self.requests.mkdir(exist_ok=True)
+            (self.requests / request).touch()
+        except OSError as error:
+            raise InputError(
+                f"{self.requests}: cannot ask for {request}: {error.strerror}; it takes write permission"
+            ) from None
+
+    def withdraw(self, *requests: Request) -> None:
+        for request in requests or get_args(Request):
+            (self.requests / request).unlink(missing_ok=True)
+
+    def log_tail(self, lines: int, most_bytes: int = 256 * 1024) -> list[str]:
+        try:
+            with self.log_file.open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - most_bytes))
+                return log.read().decode(errors="replace").splitlines()[-lines:]
+        except OSError:
+            return []
+
+    def resume_command(self) -> str:
+        return f"picca-tui resume {shlex.quote(str(self.path))}"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("-.")[:80] or "run"
+
+
+def list_runs(logs: Path) -> list[RunFolder]:
+    """Oldest first."""
+    runs = [RunFolder(path) for path in logs.iterdir()] if logs.is_dir() else []
+    return sorted((run for run in runs if run.is_run()), key=lambda run: (_created(run), run.name))
+
+
+def _created(run: RunFolder) -> float:
+    try:
+        return float(run.record()["created"])
+    except (InputError, KeyError, TypeError, ValueError):
+        return 0.0
+
+
+def find_run(name: str | Path | None, logs: Path) -> RunFolder:
+    """A run by its folder or by its name under `logs`; with no name, the newest."""
+    for candidate in [] if name is None else [RunFolder(Path(name)), RunFolder(logs / name)]:
+        if candidate.is_run():
+            candidate.record()  # Refuses a newer format.
+            return candidate
+    runs = list_runs(logs)
+    if name is None and runs:
+        return find_run(runs[-1].path, logs)
+    if not runs:
+        place = f"{name}: not a run folder, and " if name else ""
+        raise InputError(
+            f"{place}{logs} holds no runs; use --logs DIR, or start one with `picca-tui run demo`"
+        )
+    raise InputError(f"{name}: no such run in {logs}; {suggest(str(name), [run.name for run in runs[-20:]])}")

@@ -1,0 +1,133 @@
+"""The one fold from events to the state of a run, shared by the engine and every viewer."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from picca_engine.contract import events
+from picca_engine.contract.events import Status
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.series import Series
+
+RECENT_STEPS = 200
+MOST_FRAMES = 600
+MOST_NOTICES = 200
+Frame = TypeVar("Frame", events.Estimate, events.Drift, events.System)
+
+
+@dataclass
+class RunState:
+    status: Status = "running"
+    start: events.Start | None = None
+    plan: events.Plan | None = None
+    phase: events.Phase | None = None
+    end: events.End | None = None
+    saved: events.Saved | None = None
+    paused: bool = False
+    last_time: float = 0.0
+    recent_steps: list[events.Step] = field(default_factory=list)
+    skipped_steps: int = 0
+    losses: dict[str, Series] = field(default_factory=dict)
+    step_ms: Series = field(default_factory=Series)
+    data_ms: Series = field(default_factory=Series)
+    evaluations: dict[int, events.Evaluation] = field(default_factory=dict)
+    estimates: list[events.Estimate] = field(default_factory=list)
+    best_estimates: dict[int, float] = field(default_factory=dict)
+    """Each finished task's best on its sample, from the end of its own training on."""
+    drifts: list[events.Drift] = field(default_factory=list)
+    systems: list[events.System] = field(default_factory=list)
+    notices: list[events.Notice] = field(default_factory=list)
+    alerts: list[events.Alert] = field(default_factory=list)
+
+    @property
+    def tasks(self) -> list[str]:
+        return self.start.tasks if self.start else []
+
+    @property
+    def step(self) -> int:
+        return self.recent_steps[-1].step if self.recent_steps else 0
+
+    @property
+    def total_steps(self) -> int:
+        return sum(self.plan.steps) if self.plan else 0
+
+    def row(self, after: int, further: str | None = None) -> list[Score]:
+        """Scores after a task (-1: untrained), of the main matrix or a further one."""
+        evaluation = self.evaluations.get(after)
+        scores = (evaluation.further.get(further, []) if further else evaluation.scores) if evaluation else []
+        return [*scores, *[None] * len(self.tasks)][: len(self.tasks)]
+
+    def matrix(self, further: str | None = None) -> list[list[Score]]:
+        return [self.row(after, further) for after in range(len(self.tasks))]
+
+    def apply(self, event: events.Event) -> None:
+        self.last_time = event.time
+        match event:
+            case events.Step():
+                self._apply_step(event)
+            case events.Start():
+                self.start, self.status, self.end, self.paused = event, "running", None, False
+            case events.Phase():
+                self.phase = event
+            case events.Plan():
+                self.plan = event
+            case events.Estimate():
+                self._apply_estimate(event)
+            case events.Evaluation():
+                self.evaluations[event.row] = event
+            case events.Drift():
+                _add_frame(self.drifts, event)
+            case events.System():
+                _add_frame(self.systems, event)
+            case events.Saved():
+                self.saved = event
+            case events.Notice():
+                self.notices = [*self.notices, event][-MOST_NOTICES:]
+            case events.Alert():
+                self.alerts = [*self.alerts, event][-MOST_NOTICES:]
+            case events.Pause():
+                self.paused = event.paused
+            case events.End():
+                self.end, self.status, self.phase, self.paused = event, event.status, None, False
+
+    def _apply_step(self, event: events.Step) -> None:
+        self.phase = None
+        if event.step <= self.step:
+            return
+        self.recent_steps.append(event)
+        del self.recent_steps[:-RECENT_STEPS]
+        self.skipped_steps += event.skipped
+        for name, value in event.losses.items():
+            if name not in self.losses:
+                self.losses[name] = Series()
+            self.losses[name].add(event.step, value)
+        self.step_ms.add(event.step, event.ms)
+        self.data_ms.add(event.step, event.data_ms)
+
+    def _apply_estimate(self, event: events.Estimate) -> None:
+        # The estimate before a task's first one was taken at the previous task's end.
+        for estimate in (*self.estimates[-1:], event):
+            for task, score in enumerate(estimate.scores[: max(event.task, 0)]):
+                if score is not None:
+                    self.best_estimates[task] = max(score, self.best_estimates.get(task, score))
+        _add_frame(self.estimates, event)
+
+
+def _add_frame(frames: list[Frame], frame: Frame) -> None:
+    """Append in step order. When full, thin evenly, but keep the first frame and each task's last."""
+    if frames and frame.step < frames[-1].step:
+        return
+    if frames and frame.step == frames[-1].step and _task_of(frame) == _task_of(frames[-1]):
+        frames.pop()
+    frames.append(frame)
+    if len(frames) <= MOST_FRAMES + max(_task_of(frame), 0):
+        return
+    gap = 2 * (frame.step - frames[0].step) / MOST_FRAMES
+    kept = frames[:1]
+    for candidate, following in zip(frames[1:], frames[2:], strict=False):
+        if candidate.step - kept[-1].step >= gap or _task_of(candidate) != _task_of(following):
+            kept.append(candidate)
+    frames[:] = [*kept, frame]
+
+
+def _task_of(frame: Frame) -> int:
+    return 0 if isinstance(frame, events.System) else frame.task

@@ -1,0 +1,98 @@
+"""summary.json: a run's results. It holds no times, so equal runs have equal summaries."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract import events, metrics
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.settings import Profile
+from picca_engine.contract.state import RunState
+from picca_engine.contract.stored import FORMAT
+
+Summary = dict[str, Any]
+RECALLS = ("i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
+WITHOUT_HEAD = "without_head"
+
+
+def further_matrices(protocol: str, has_head: bool) -> tuple[str, ...]:
+    if protocol == "retrieval":
+        return RECALLS
+    return (WITHOUT_HEAD,) if has_head else ()
+
+
+def metric_names(profile: Profile) -> list[str]:
+    """The keys that `metrics` will have in a run of this profile."""
+    return list(_metrics(RunState(), profile.benchmark.protocol, profile.has_head, {}))
+
+
+def summarise(state: RunState, run_dir: Path) -> Summary:
+    start = state.start or events.Start(protocol="", method="", model="", seed=0, tasks=[])
+    plan = state.plan or events.Plan(steps=[], metric="", device="")
+    before, after = start.inherited - 1, len(start.tasks) - 1
+    holdout = {
+        name: {"before": _holdout(state, before, name), "after": _holdout(state, after, name)}
+        for name in start.holdout
+    }
+    further = further_matrices(start.protocol, plan.head is not None)
+    return {
+        "format": FORMAT,
+        "status": state.status,
+        "run_dir": str(run_dir),
+        "protocol": start.protocol,
+        "method": start.method,
+        "seed": start.seed,
+        "model": start.model,
+        "head": plan.head,
+        "metric": plan.metric,
+        "split": plan.split,
+        "gallery": plan.gallery,
+        "tasks": start.tasks,
+        "zero_shot": state.row(-1),
+        "before": state.row(before),
+        "matrix": state.matrix(),
+        "further": {
+            name: {"zero_shot": state.row(-1, name), "matrix": state.matrix(name)} for name in further
+        },
+        "metrics": _metrics(state, start.protocol, plan.head is not None, holdout),
+        "holdout": holdout,
+        "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,
+        "parent": start.parent,
+        "unscored": plan.unscored,
+        "comparable": state.plan is not None and not plan.caveats,
+        "caveats": plan.caveats,
+        "skipped_images": plan.skipped_images,
+        "skipped_steps": state.skipped_steps,
+        "message": state.end.message if state.end else "",
+    }
+
+
+def drift_figures(drift: events.Drift) -> dict[str, Score]:
+    """Mean principal angle of each tower in degrees, and the distance between the spectra."""
+    changes = [
+        metrics.difference(now, then) for now, then in zip(drift.spectrum, drift.start_spectrum, strict=False)
+    ]
+    return {
+        "image_angle": metrics.mean_of_known(drift.image_angles),
+        "text_angle": metrics.mean_of_known(drift.text_angles),
+        "spectral": math.hypot(*(change for change in changes if change is not None)),
+    }
+
+
+def _holdout(state: RunState, row: int, name: str) -> Score:
+    return state.evaluations[row].holdout.get(name) if row in state.evaluations else None
+
+
+def _metrics(
+    state: RunState, protocol: str, has_head: bool, holdout: dict[str, dict[str, Score]]
+) -> dict[str, Score]:
+    found = metrics.matrix_metrics(state.matrix())
+    found["holdout"] = metrics.mean_of_known(scores["after"] for scores in holdout.values())
+    found["holdout_change"] = metrics.mean_of_known(
+        metrics.difference(scores["after"], scores["before"]) for scores in holdout.values()
+    )
+    if protocol == "concepts":
+        found["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
+    for name in further_matrices(protocol, has_head):
+        found |= {f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()}
+    return found

@@ -1,0 +1,78 @@
+"""What the readers hand to the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, Self
+
+from PIL import Image
+
+Kind = Literal["classes", "captions", "concepts"]
+
+
+class ImageSource(Protocol):
+    """One image, wherever it is stored. Small and picklable, as loader workers receive it."""
+
+    @property
+    def name(self) -> str:
+        """Where it is, for messages."""
+
+    @property
+    def identity(self) -> str:
+        """Stays the same when the dataset is moved or copied, and changes with the image."""
+
+    @property
+    def cache_key(self) -> str:
+        """Differs between any two images on this machine, and changes when the image is edited."""
+
+    def open(self) -> Image.Image:
+        """Decoded, upright and RGB. Raises OSError if it cannot be read."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Parallel sequences, one entry for each example."""
+
+    images: Sequence[ImageSource] = ()
+    labels: Sequence[int] = ()
+    """classes: an index into the task's classes."""
+    captions: Sequence[tuple[str, ...]] = ()
+    """captions: all of the image's captions. concepts: (true caption, false caption)."""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def take(self, indices: Sequence[int]) -> Self:
+        return type(self)(
+            [self.images[index] for index in indices],
+            [self.labels[index] for index in indices] if self.labels else (),
+            [self.captions[index] for index in indices] if self.captions else (),
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    kind: Kind
+    train: Split
+    test: Split
+    """The split that is scored: the validation images under `benchmark.split = "val"`."""
+    classes: Sequence[str] = ()
+    templates: Sequence[str] = ()
+    """Each has `{}` for the class name. Training uses the first."""
+    location: str = ""
+    layout: str = ""
+    skipped: Sequence[str] = ()
+    """Each unreadable image, with the reason."""
+    caveats: Sequence[str] = ()
+    """Why scores on it cannot be compared with published ones."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    tasks: list[Task]
+    holdout: list[Task] = field(default_factory=list)
+
+
+def fill(template: str, name: str) -> str:
+    # Not str.format: users' templates and names may hold other braces.
+    return template.replace("{}", name)

@@ -1,0 +1,1 @@
+"""CCA, sketches, certificates, their losses and drift, as pure tensor code."""

@@ -1,0 +1,1 @@
+"""Work other than training that a command hands to an engine process."""

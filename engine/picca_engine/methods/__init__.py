@@ -1,0 +1,1 @@
+"""Ways of learning a stream of tasks, one to a file."""

@@ -1,0 +1,1 @@
+"""The picca-tui command and its screens."""

@@ -1,0 +1,3 @@
+from picca_tui.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One Typer command to a file. Heavy imports stay inside the functions, so that --help is instant."""
