@@ -1,0 +1,90 @@
+"""Options that several commands share. Declare one as `logs: Logs = DEFAULT_LOGS`, or with None or False."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from picca_engine.contract.errors import InputError
+
+DEFAULT_LOGS = Path("logs")
+MOST_NUMBERS = 1_000
+
+
+def _expand_home(path: Path) -> Path:
+    # Shells leave the ~ of `--logs=~/runs` alone.
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise InputError(f"{path}: that user has no home folder; write the path in full") from None
+
+
+def _complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
+    from picca_engine.contract.run_folder import list_runs
+
+    names = [run.name for run in list_runs(Path(ctx.params.get("logs") or DEFAULT_LOGS))]
+    return [name for name in names if name.startswith(incomplete)]
+
+
+_RUN = typer.Argument(metavar="RUN", help="A run folder, or its name.", autocompletion=_complete_run)
+RunName = Annotated[str, _RUN]
+ProfileName = Annotated[
+    str, typer.Argument(metavar="PROFILE", help="A profile file, or the name of a shipped one, such as demo.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.steps=100. Repeatable."),
+]
+Logs = Annotated[
+    Path, typer.Option("--logs", metavar="DIR", help="The folder that holds runs.", callback=_expand_home)
+]
+Seeds = Annotated[
+    str | None, typer.Option("--seeds", metavar="LIST", help="One run for each seed, as in 0,1,2 or 0-4.")
+]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--require", metavar="CONDITION", help='Exit 3 unless it holds, as in "forgetting<=5". Repeatable.'
+    ),
+]
+Parent = Annotated[
+    str | None,
+    typer.Option(
+        "--from",
+        metavar="RUN",
+        help="Train the profile's new tasks on top of this finished run.",
+        autocompletion=_complete_run,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the results on stdout as lines of JSON.")]
+Devices = Annotated[
+    str | None,
+    typer.Option("--devices", metavar="LIST", help="Spread the runs over these GPUs, as in 0,1,2,3."),
+]
+Jobs = Annotated[
+    int, typer.Option("--jobs", metavar="N", min=1, help="Runs at once; with --devices, on each GPU.")
+]
+
+
+def parse_seeds(text: str | None) -> list[int] | None:
+    """None where the option was not given, so that the profile's own seed stands."""
+    return None if text is None else parse_numbers("--seeds", text)
+
+
+def parse_numbers(option: str, text: str) -> list[int]:
+    """Distinct whole numbers, written as 0,1,2 or 0-2."""
+    numbers: list[int] = []
+    for part in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",")):
+        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span:
+            raise InputError(f"{option} {text}: cannot read {part!r}; use whole numbers, as in 0,1,2 or 0-2")
+        if len(numbers) + len(span) > MOST_NUMBERS:
+            raise InputError(f"{option} {text}: the limit is {MOST_NUMBERS:,} numbers")
+        numbers += span
+    repeated = [number for number, count in Counter(numbers).items() if count > 1]
+    if repeated:
+        raise InputError(f"{option} {text}: {repeated[0]} is there twice; give each number once")
+    return numbers
