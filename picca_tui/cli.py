@@ -1,16 +1,94 @@
-"""The `picca-tui` command: one entry for each file in `commands/`."""
+"""The `picca-tui` command. Each entry of `COMMANDS` is the function NAME in `commands/NAME.py`."""
 
 import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from picca_engine.contract.errors import PiccaError
+from picca_tui.commands.options import DEFAULT_LOGS, Logs
 
-app = typer.Typer(pretty_exceptions_enable=False)
+COMMANDS = {
+    "run": "Start a run and watch it in the dashboard.",
+    "batch": "Train without the dashboard, for scripts and CI.",
+    "resume": "Go on with a stopped, failed or crashed run.",
+    "runs": "List the runs and their status.",
+    "stop": "Make a run save and stop.",
+    "cache": "Show or empty the cache of decoded images.",
+}
+
+
+class LazyCommands(TyperGroup):
+    """Lists every command but imports only the chosen one, so that `--help` is instant."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, summary in COMMANDS.items():
+            self.add_command(TyperCommand(name, help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in COMMANDS:
+            self.add_command(_load(args[0]), args[0])
+        return super().resolve_command(ctx, args)
+
+
+def _load(name: str) -> Any:
+    command = getattr(import_module(f"picca_tui.commands.{name}"), name)
+    holder = typer.Typer(add_completion=False, rich_markup_mode=None)
+    if isinstance(command, typer.Typer):
+        holder.add_typer(command, name=name)
+    else:
+        holder.command(name)(command)
+    return typer.main.get_group(holder).commands[name]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"picca-tui {version('picca-tui')}")
+        raise typer.Exit
+
+
+# Without markup, brackets in a help text or in a mistyped argument stay as they are.
+app = typer.Typer(
+    cls=LazyCommands,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+@app.callback(invoke_without_command=True)
+def home(
+    ctx: typer.Context,
+    logs: Logs = DEFAULT_LOGS,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Fine-tune CLIP task after task, and watch forgetting live. With no command, opens the home screen."""
+    if ctx.invoked_subcommand is None:
+        raise typer.Exit(_open_home(ctx, logs))
+    # `picca-tui --logs DIR runs` means `picca-tui runs --logs DIR`.
+    ctx.default_map = {ctx.invoked_subcommand: {"logs": logs}}
+
+
+def _open_home(ctx: typer.Context, logs: Path) -> int:
+    from picca_tui.launch import has_terminal
+
+    if not has_terminal():
+        ctx.fail("The home screen needs a terminal; give a command.")
+    from picca_tui.app import watch
+
+    return watch(None, logs=logs)
 
 
 def main() -> None:
     try:
-        app()
+        app(prog_name="picca-tui")
     except PiccaError as error:
         sys.exit(error.report())

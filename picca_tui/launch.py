@@ -48,3 +48,9 @@ def run_job(job: str, **arguments: Any) -> int:
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
     return code if code >= 0 else ExitCode.FAILED
+
+
+def has_terminal() -> bool:
+    """Whether a full-screen app can draw and read keys here."""
+    streams = (sys.stdin, sys.stdout, sys.stderr)
+    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

@@ -14,13 +14,13 @@ from picca_engine.contract import limits
 from picca_engine.contract.defaults import Table, model_defaults
 from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.explain import explain, keys_of
-from picca_engine.contract.method_settings import BUILT_IN_METHODS, MethodSettings
+from picca_engine.contract.method_settings import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.stored import FORMAT, check_format
 
 SHIPPED = (Path(__file__).parent.parent / "profiles").resolve()
 # A continued run takes these from its parent, where its own profile is silent.
-INHERITED_TABLES = ("model", "lora", "method", "head", "train")
+INHERITED_TABLES = ("model", "lora", "method", "head", "benchmark", "train", "evaluation")
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -56,15 +56,26 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
     """Validate a table over the defaults of its model. Relative paths start at `folder`."""
     beneath = model_defaults(_named(table, "model", parent), _named(table, "method", parent))
     if parent is not None:
-        inherited = {name: to_table(parent)[name] for name in INHERITED_TABLES}
-        if _named(table, "method", parent) != parent.method.name:
-            del inherited["method"]
-        beneath = _merged(beneath, inherited)
-        beneath = _merged(beneath, {"benchmark": {"protocol": parent.benchmark.protocol}})
+        beneath = _merged(beneath, _inherited(parent, table))
     if os.environ.get("PICCA_DATA"):
         beneath = _merged(beneath, {"benchmark": {"root": _from_here(os.environ["PICCA_DATA"])}})
     profile = Profile.model_validate(_merged(beneath, table), context={"folder": folder})
     return _with_task_paths(profile, folder)
+
+
+def stated_keys(name: str | Path, overrides: Sequence[str] = ()) -> frozenset[str]:
+    """The dotted keys that a profile and its overrides give, as against those left to defaults."""
+    table = _read_table(find_profile(name))
+    _apply_overrides(table, overrides)
+    return frozenset(key for key, _ in flatten(table))
+
+
+def differences(one: Profile, other: Profile) -> Iterator[tuple[str, Any, Any]]:
+    """(dotted key, one's value, the other's) wherever they differ; None stands for an unset key."""
+    ones, others = dict(flatten(to_table(one))), dict(flatten(to_table(other)))
+    for key in ones | others:
+        if ones.get(key) != others.get(key):
+            yield key, ones.get(key), others.get(key)
 
 
 def to_table(profile: Profile) -> Table:
@@ -150,6 +161,16 @@ def _assign(table: Table, key: str, value: Any) -> None:
             f"--set {key}: the profile has no such place; use table.key, or a list's position from 0 "
             "as in benchmark.tasks.0.steps"
         ) from None
+
+
+def _inherited(parent: Profile, table: Table) -> Table:
+    inherited = {name: settings for name, settings in to_table(parent).items() if name in INHERITED_TABLES}
+    del inherited["benchmark"]["tasks"], inherited["benchmark"]["holdout"]
+    if _named(table, "method", parent) != parent.method.name and not is_custom(parent.method.name):
+        del inherited["method"]
+    if "train.steps" in dict(flatten(table)):
+        inherited["train"].pop("epochs", None)
+    return inherited
 
 
 def _named(table: Table, section: str, parent: Profile | None) -> object:

@@ -1,0 +1,55 @@
+"""The profile of a run that continues a finished one."""
+
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.explain import explain
+from picca_engine.contract.profile import differences
+from picca_engine.contract.settings import Profile
+
+# The parent's adapters and method state mean nothing under other values of these.
+FIXED = ("model.", "lora.", "head.", "method.name", "benchmark.protocol")
+
+
+def continued(profile: Profile, parent: Profile, source: str) -> Profile:
+    """The parent's tasks and held-out sets, followed by the profile's new ones."""
+    problems = list(_conflicts(profile, parent, source))
+    if problems:
+        raise InputError(*problems)
+    ours, theirs = profile.benchmark, parent.benchmark
+    new_tasks = _without(ours.tasks, theirs.tasks)
+    if not new_tasks:
+        raise InputError(
+            f"{source}: the run given by --from has trained every task named here; add a task with a new name"
+        )
+    places = {entry.name: entry.path for entry in [*ours.tasks, *ours.holdout]}
+    tasks = [*_relocated(theirs.tasks, places), *new_tasks]
+    # A set that is now trained on is held out no longer.
+    holdout = _without([*_relocated(theirs.holdout, places), *_without(ours.holdout, theirs.holdout)], tasks)
+    try:
+        benchmark = BenchmarkSettings.model_validate(dict(ours) | {"tasks": tasks, "holdout": holdout})
+    except ValidationError as error:
+        findings = explain(error, [], "benchmark.")
+        raise InputError(*(f"{source} with --from: {message}" for _, message in findings)) from None
+    return profile.model_copy(update={"benchmark": benchmark})
+
+
+def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
+    for key, now, before in differences(profile, parent):
+        if key.startswith(FIXED):
+            yield (
+                f"{source}: {key} is {now!r}, but the run given by --from has {before!r}; "
+                "remove the key, or start a run without --from"
+            )
+
+
+def _without(entries: list[TaskSettings], known: list[TaskSettings]) -> list[TaskSettings]:
+    names = {entry.name for entry in known}
+    return [entry for entry in entries if entry.name not in names]
+
+
+def _relocated(entries: list[TaskSettings], places: dict[str, str | None]) -> list[TaskSettings]:
+    return [entry.model_copy(update={"path": places.get(entry.name) or entry.path}) for entry in entries]

@@ -1,0 +1,103 @@
+"""From a profile and its options to a run folder that an engine can start."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from picca_engine.contract import limits
+from picca_engine.contract.continuation import continued
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.profile import find_profile, load_profile, stated_keys
+from picca_engine.contract.run_folder import RunFolder, find_run
+from picca_engine.contract.settings import Profile
+from picca_engine.contract.text import printable
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """A run whose settings are known to be valid, and that has touched no disk yet."""
+
+    profile: Profile
+    source: str
+    """The profile as the user named it."""
+    name: str | None = None
+    """The folder's name. Default: the time, the profile, the method and the seed."""
+    parent: Path | None = None
+    stated: frozenset[str] = frozenset()
+    """The keys that the user gave, as against defaults."""
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not _is_folder_name(self.name):
+            raise InputError(
+                f"--name is {self.name!r}; use the plain name of a folder, of at most "
+                f"{limits.NAME_LENGTH} bytes, and --logs for its place"
+            )
+
+    @property
+    def label(self) -> str:
+        method = self.profile.method.name.rpartition(":")[2]
+        return self.name or f"{Path(self.source).stem}-{method}-seed{self.profile.train.seed}"
+
+    def with_seed(self, seed: int) -> Self:
+        train = self.profile.train.model_copy(update={"seed": seed})
+        profile = self.profile.model_copy(update={"train": train})
+        return replace(self, profile=profile, stated=self.stated | {"train.seed"})
+
+    def create(self, logs: Path) -> RunFolder:
+        run = RunFolder.create(logs, self.label, exact=self.name is not None)
+        self.initialise(run)
+        return run
+
+    def initialise(self, run: RunFolder) -> None:
+        try:
+            run.initialise(self.profile, self.source, self.parent)
+        except OSError as error:
+            raise InputError(f"{run.path}: cannot be written: {error.strerror}; use --logs DIR") from None
+
+
+def plan_run(
+    profile: str | Path,
+    overrides: Sequence[str] = (),
+    logs: Path = Path("logs"),
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+    parent: str | Path | None = None,
+) -> PlannedRun:
+    """Check everything that can be checked without the data. `parent` is a run folder or its name."""
+    overrides = [*overrides, *([] if seed is None else [f"train.seed={seed}"])]
+    if parent is None:
+        settings, parent_path = load_profile(profile, overrides), None
+    else:
+        finished = _finished_run(parent, logs)
+        earlier, parent_path = finished.profile(), finished.path
+        settings = continued(load_profile(profile, overrides, earlier), earlier, str(find_profile(profile)))
+    return PlannedRun(settings, str(profile), name, parent_path, stated_keys(profile, overrides))
+
+
+def create_run(
+    profile: str | Path,
+    overrides: Sequence[str] = (),
+    logs: Path = Path("logs"),
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+    parent: str | Path | None = None,
+) -> RunFolder:
+    """A new run folder under `logs`, ready for an engine. Bad input raises InputError and leaves nothing."""
+    return plan_run(profile, overrides, logs, seed=seed, name=name, parent=parent).create(logs)
+
+
+def _finished_run(name: str | Path, logs: Path) -> RunFolder:
+    run = find_run(name, logs)
+    status = run.state().status
+    if status != "finished":
+        way_out = "wait for its end" if status == "running" else f"finish it with `{run.resume_command()}`"
+        raise InputError(f"--from {name}: its status is {status}, and only a finished run goes on; {way_out}")
+    return run
+
+
+def _is_folder_name(name: str) -> bool:
+    plain = name.strip() not in ("", ".", "..") and "/" not in name and name == printable(name)
+    return plain and len(name.encode()) <= limits.NAME_LENGTH
