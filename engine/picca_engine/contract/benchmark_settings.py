@@ -20,6 +20,16 @@ def _has_slot(template: str) -> str:
 Template = Annotated[str, AfterValidator(_has_slot)]
 
 
+class Columns(Section):
+    """For manifests and Hugging Face datasets whose columns have unusual names."""
+
+    image: str | None = Field(None, description="The column of images, or of their paths.")
+    label: str | None = Field(None, description="The column of class names.")
+    caption: str | None = Field(None, description="The column of captions.")
+    negative: str | None = Field(None, description="The column of false captions.")
+    split: str | None = Field(None, description="The column that says train, val or test.")
+
+
 class TaskSettings(Section):
     name: str = Field(
         min_length=1, max_length=limits.NAME_LENGTH, description="A catalogue name or your own."
@@ -27,8 +37,13 @@ class TaskSettings(Section):
     path: str | None = Field(
         None, description="A folder or file, from the profile's folder or else from the root."
     )
+    images: str | None = Field(
+        None,
+        description="The images' folder, where `path` only names them; from `path`'s folder or the root.",
+    )
+    columns: Columns | None = Field(None, description="Which column holds what.")
     parts: int = Field(1, ge=1, le=limits.TASKS, description="Cut the dataset by class into this many tasks.")
-    classes: list[str] | None = Field(None, min_length=1, description="Keep only these classes.")
+    classes: list[str] | None = Field(None, min_length=1, description="Keep these classes, in this order.")
     class_names: list[str] | dict[str, str] | None = Field(
         None, description="Names for the prompts: a list in label order, or a table of old = new."
     )
@@ -57,6 +72,9 @@ class BenchmarkSettings(Section):
     root: LocalPath | None = Field(None, description="Folder of the datasets. Default: `$PICCA_DATA`.")
     shots: int = Field(0, ge=0, description="Training images for each class; 0 takes them all.")
     split: Literal["test", "val"] = Field("test", description="The split that is scored.")
+    split_source: Literal["auto", "coop", "torchvision"] = Field(
+        "auto", description="Whose splits a catalogue set takes, where both are on disk. `auto` is CoOp's."
+    )
     folds: int = Field(
         0, ge=0, description='With `split = "val"`: cross-validate over the training and validation images.'
     )

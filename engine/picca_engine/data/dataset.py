@@ -1,0 +1,56 @@
+"""A dataset as a reader finds it, before it is split and cut into tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from picca_engine.contract.benchmark_settings import Columns
+from picca_engine.contract.errors import Progress, ignore_progress
+from picca_engine.data.tasks import ImageSource, Kind
+
+UNSPLIT = "all"
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Example(NamedTuple):
+    image: ImageSource
+    key: str
+    """Names the image within its dataset, wherever that lies. Seeded choices are drawn from it."""
+    label: int = -1
+    captions: tuple[str, ...] = ()
+
+
+Splits = dict[str, list[Example]]
+"""By "train", "val" and "test", or all under UNSPLIT."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: str
+    location: Path | str
+    kinds: tuple[Kind, ...]
+    """What it can be trained as, the richest first. Empty for bare images."""
+    splits: Splits
+    classes: Sequence[str] = ()
+    """As they are on disk."""
+    stratify: bool = True
+    """False where another task may give the same images other labels, and must split them alike."""
+    test_share: float = 0.2
+    source: str = ""
+    """"coop" or "torchvision", where the two differ."""
+    caveats: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader is told besides the path."""
+
+    root: Path | None = None
+    images: str | None = None
+    columns: Columns = field(default_factory=Columns)
+    progress: Progress = ignore_progress

@@ -1,0 +1,103 @@
+"""Listing folders and reading text, the same way for every reader."""
+
+import json
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract.errors import InputError
+from picca_engine.data.dataset import Request
+from picca_engine.data.images import IMAGE_SUFFIXES
+
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+
+
+def composed(text: str) -> str:
+    """macOS stores an accent apart from its letter; keyboards type the two as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """Sorted by name, without hidden files and what operating systems leave behind."""
+    with os.scandir(folder) as found:
+        kept = [entry for entry in found if not entry.name.startswith(".") and entry.name not in _LITTER]
+    return sorted(kept, key=lambda entry: composed(entry.name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+
+
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    return [Path(e.path) for e in entries(folder) if e.name.lower().endswith(suffixes) and not e.is_dir()]
+
+
+def walk_images(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Image files at any depth, through symbolic links, though not round a loop of them."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from walk_images(entry.path, (*above, real))
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield entry.path
+
+
+def holding(folder: Path, file: str, *inner: str) -> Path | None:
+    """`folder` or the first of its `inner` folders that has `file`."""
+    return next(
+        (place for place in (folder, *(folder / name for name in inner)) if (place / file).exists()), None
+    )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """Stripped, without the empty ones."""
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}); repair it or fetch it again") from None
+
+
+def find_images(listing: Path, names: Iterable[str], request: Request, usual: Iterable[Path] = ()) -> Path:
+    """The folder in which the images that `listing` names lie: `images` if set, else the best fit."""
+    if request.images is not None:
+        given = os.path.expanduser(request.images)  # noqa: PTH111 (never raises)
+        places = [start / given for start in (listing.parent, request.root) if start]
+    else:
+        places = [*usual, listing.parent, *subfolders(listing.parent), listing.parent.parent]
+        places += [request.root] if request.root else []
+    places, every = list(dict.fromkeys(places)), list(names)
+    # Spread over the whole list, as the training images at its start may have been deleted.
+    for sample in (every[:: len(every) // 50 + 1], every[:: len(every) // 2000 + 1]):
+        hits = [
+            sum(os.path.isfile(f"{place}/{name}") or _is_absolute_file(name) for name in sample)
+            for place in places
+        ]
+        if max(hits) or not every:
+            return places[hits.index(max(hits))]
+    looked = ", ".join(str(place) for place in places[:8])
+    raise InputError(
+        f"{listing}: its images, such as {every[0]}, are not in {looked}; "
+        'put them there, or give their folder as images = "..."'
+    )
+
+
+def _is_absolute_file(name: str) -> bool:
+    return name.startswith("/") and os.path.isfile(name)  # noqa: PTH113

@@ -1,0 +1,61 @@
+"""A folder for each class, with or without train, val and test folders above them."""
+
+from pathlib import Path
+
+from picca_engine.contract.errors import InputError
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request
+from picca_engine.data.files import composed, subfolders, walk_images
+from picca_engine.data.images import FileImage
+
+
+def read(folder: Path, request: Request) -> Dataset | None:
+    found = {split: list_classes(place, request) for split, place in split_folders(folder).items()}
+    classes = sorted({name for listed in found.values() for name in listed})
+    if not classes:
+        return None
+    splits = {split: label_files(listed, classes) for split, listed in found.items()}
+    return Dataset("class folders", folder, ("classes",), splits, classes)
+
+
+def read_bare(folder: Path, request: Request) -> Dataset | None:
+    """Images with neither classes nor captions."""
+    examples = label_files(list_images({"": folder}, request), [""])
+    return Dataset("images", folder, (), {UNSPLIT: examples}) if examples else None
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    children = subfolders(folder)
+    named = [child for child in children if child.name.lower() in SPLIT_NAMES]
+    splits = {SPLIT_NAMES[child.name.lower()]: child for child in named}
+    # A lone folder of images called "train", among other classes, is the vehicle.
+    if not named or (len(named) == 1 < len(children) and not subfolders(named[0])):
+        return {UNSPLIT: folder}
+    if len(splits) < len(named):
+        names = ", ".join(child.name for child in named)
+        raise InputError(
+            f"{folder}: two of {names} name the same split; keep one each of train, val and test"
+        )
+    return splits
+
+
+def list_classes(folder: Path, request: Request) -> dict[str, dict[str, str]]:
+    return list_images({composed(child.name): child for child in subfolders(folder)}, request)
+
+
+def list_images(folders: dict[str, Path], request: Request) -> dict[str, dict[str, str]]:
+    """{class: {key: path}} for the classes that have images."""
+    listed = {}
+    for number, (name, folder) in enumerate(folders.items()):
+        request.progress(f"Listing {folder.parent.name}", number, len(folders))
+        start = len(str(folder))
+        if paths := {name + composed(path[start:]): path for path in walk_images(folder)}:
+            listed[name] = paths
+    return listed
+
+
+def label_files(listed: dict[str, dict[str, str]], classes: list[str]) -> list[Example]:
+    return [
+        Example(FileImage(path), key, label)
+        for label, name in enumerate(classes)
+        for key, path in listed.get(name, {}).items()
+    ]

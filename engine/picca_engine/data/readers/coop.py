@@ -1,0 +1,49 @@
+"""CoOp's split files: {"train": [[image, label, class name], ...], "val": ..., "test": ...}."""
+
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract.errors import InputError
+from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, Request
+from picca_engine.data.files import files_in, find_images, read_json
+from picca_engine.data.images import FileImage
+
+IMAGE_FOLDERS = ("images", "101_ObjectCategories", "2750", "jpg", "SUN397")
+
+
+def read(folder: Path, request: Request) -> Dataset | None:
+    files = [file for file in files_in(folder, ".json") if file.name.startswith("split_zhou_")]
+    if len(files) > 1:
+        raise InputError(f"{folder}: it has {files[0].name} and {files[1].name}; set path to one of them")
+    return parse(files[0], read_json(files[0]), request) if files else None
+
+
+def parse(file: Path, content: Any, request: Request) -> Dataset | None:
+    if not isinstance(content, dict) or not content.keys() & SPLIT_NAMES.keys():
+        return None
+    rows = {SPLIT_NAMES[split]: content[split] for split in content if split in SPLIT_NAMES}
+    names: dict[int, str] = {}
+    for split, listed in rows.items():
+        for number, row in enumerate(listed, 1):
+            if not isinstance(row, list) or len(row) != 3 or not str(row[1]).isdecimal():
+                raise InputError(
+                    f"{file}: entry {number} of {split} is {row!r}; write [image, label, class name]"
+                )
+            if names.setdefault(int(row[1]), str(row[2])) != str(row[2]):
+                raise InputError(
+                    f"{file}: label {row[1]} is both {names[int(row[1])]!r} and {row[2]!r}; give it one name"
+                )
+    labels = {stored: label for label, stored in enumerate(sorted(names))}
+    keys = {split: [row[0].replace("\\", "/") for row in listed] for split, listed in rows.items()}
+    usual = [file.parent / name for name in IMAGE_FOLDERS if (file.parent / name).is_dir()]
+    folder = find_images(file, [key for listed in keys.values() for key in listed], request, usual)
+    splits = {
+        split: [
+            Example(FileImage(folder / key), key, labels[int(row[1])])
+            for key, row in zip(keys[split], listed, strict=True)
+        ]
+        for split, listed in rows.items()
+    }
+    return Dataset(
+        "CoOp split", file, ("classes",), splits, [names[stored] for stored in labels], source="coop"
+    )

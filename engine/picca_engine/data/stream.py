@@ -1,0 +1,207 @@
+"""From a profile's `[benchmark]` table to tasks that are ready to train on."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.contract.errors import InputError, Progress, ignore_progress
+from picca_engine.data.classes import class_parts
+from picca_engine.data.dataset import Dataset, Example, Request
+from picca_engine.data.locate import read_entry, read_place
+from picca_engine.data.prompts import PLAIN, benchmark_prompts, spoken
+from picca_engine.data.splits import take_sample, take_shots, train_and_scored
+from picca_engine.data.tasks import Kind, Split, Stream, Task
+from picca_engine.data.verify import find_unreadable
+
+UNREADABLE_SHARE = 0.05
+KINDS: dict[str, Kind] = {
+    "mtil": "classes",
+    "xtail": "classes",
+    "retrieval": "captions",
+    "concepts": "concepts",
+}
+CONTENTS = {"classes": "class labels", "captions": "captions", "concepts": "true and false captions"}
+
+
+def load_stream(
+    benchmark: BenchmarkSettings, progress: Progress = ignore_progress, *, trained: Collection[str] = ()
+) -> Stream:
+    """Raises one InputError with every task's problems. Tasks named in `trained` get no training split."""
+    tasks: list[Task] = []
+    problems: list[str] = []
+    for _, outcome in load_each(benchmark, progress, trained):
+        if isinstance(outcome, InputError):
+            problems += outcome.problems
+        else:
+            tasks += outcome
+    if problems:
+        raise InputError(*problems)
+    count = len(benchmark.task_names())
+    return Stream(tasks[:count], tasks[count:])
+
+
+def load_each(
+    benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str] = ()
+) -> Iterator[tuple[TaskSettings, list[Task] | InputError]]:
+    """Each entry, then each held-out one, with its tasks or with what is wrong."""
+    for entry in (*benchmark.tasks, *benchmark.holdout):
+        try:
+            yield entry, _load_entry(entry, benchmark, progress, trained)
+        except InputError as error:
+            yield entry, error
+
+
+def load_scored(
+    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress = ignore_progress
+) -> list[Task]:
+    """An entry's parts without their training images, which need not exist any more."""
+    return _load_entry(entry, benchmark, progress, entry.part_names())
+
+
+def load_pairs(
+    path: str,
+    root: str | None,
+    progress: Progress = ignore_progress,
+    limit: int | None = None,
+    *,
+    need_text: bool = True,
+) -> Task:
+    """All of a dataset's images, or a seeded sample, as `Task.test`.
+
+    Without `need_text`, bare images will do; they come as kind "captions" with none.
+    """
+    dataset = read_place(path, Request(Path(root) if root else None, progress=progress))
+    if need_text and not dataset.kinds:
+        raise InputError(_no_text(dataset))
+    kind = dataset.kinds[0] if dataset.kinds else "captions"
+    examples = [example for split in dataset.splits.values() for example in split]
+    examples = examples if limit is None else take_sample(examples, limit)
+    if not examples:
+        raise InputError(f"{dataset.location}: it lists no images")
+    name = Path(path).name or path
+    unreadable = _unreadable(name, examples, progress)
+    classes = dict(enumerate(map(spoken, dataset.classes))) if kind == "classes" else {}
+    return Task(
+        name,
+        kind,
+        Split(),
+        _as_split(examples, kind, classes, unreadable),
+        classes=list(classes.values()),
+        templates=PLAIN if classes else (),
+        location=str(dataset.location),
+        layout=dataset.layout,
+        skipped=_skipped(unreadable),
+    )
+
+
+def _load_entry(
+    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str]
+) -> list[Task]:
+    held_out = any(entry.name == other.name for other in benchmark.holdout)
+    try:
+        progress(f"Reading {entry.name}", 0, 1)
+        dataset = read_entry(entry, benchmark, progress)
+        kind = _kind(dataset, benchmark.protocol, held_out=held_out)
+        names, templates = benchmark_prompts(entry, dataset, benchmark)
+        parts = class_parts(entry, dataset.classes, names)
+        train, scored = train_and_scored(dataset, benchmark, held_out=held_out)
+    except InputError as error:
+        raise InputError(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
+    if benchmark.shots and kind == "classes":
+        train = take_shots(train, benchmark.shots, benchmark.seed)
+    blank = Task(
+        entry.name,
+        kind,
+        Split(),
+        Split(),
+        templates=tuple(entry.templates or templates) if kind == "classes" else (),
+        location=str(dataset.location),
+        layout=dataset.layout,
+        caveats=dataset.caveats,
+    )
+    tasks, problems = [], []
+    for name, classes in zip(entry.part_names(), parts, strict=True):
+        wanted = None if held_out or name in trained else train
+        try:
+            tasks.append(_fill_task(replace(blank, name=name), classes, wanted, scored, progress))
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return tasks
+
+
+def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
+    if KINDS[protocol] in dataset.kinds:
+        return KINDS[protocol]
+    if not dataset.kinds:
+        raise InputError(_no_text(dataset))
+    if held_out:
+        return dataset.kinds[0]
+    suited = next(name for name, kind in KINDS.items() if kind == dataset.kinds[0])
+    raise InputError(
+        f"{dataset.location} has {CONTENTS[dataset.kinds[0]]}, but protocol {protocol!r} trains on "
+        f'{CONTENTS[KINDS[protocol]]}; set benchmark.protocol = "{suited}", or list it under benchmark.holdout'
+    )
+
+
+def _no_text(dataset: Dataset) -> str:
+    return (
+        f"{dataset.location}: its images have no classes or captions; "
+        "sort them into a folder for each class, or list them in a manifest"
+    )
+
+
+def _fill_task(
+    task: Task,
+    classes: dict[int, str],
+    train: list[Example] | None,
+    scored: list[Example],
+    progress: Progress,
+) -> Task:
+    """`train` is None where the task will not be trained."""
+    needed = {"images to score": scored} | ({} if train is None else {"training images": train})
+    own = {
+        what: [e for e in examples if not classes or e.label in classes] for what, examples in needed.items()
+    }
+    unreadable = _unreadable(task.name, [e for examples in own.values() for e in examples], progress)
+    splits = {what: _as_split(examples, task.kind, classes, unreadable) for what, examples in own.items()}
+    for what, split in splits.items():
+        if not split:
+            raise InputError(f"{task.name}: {task.location} has no {what}; add some, or remove the task")
+    return replace(
+        task,
+        train=splits.get("training images", Split()),
+        test=splits["images to score"],
+        classes=list(classes.values()) if task.kind == "classes" else (),
+        skipped=_skipped(unreadable),
+    )
+
+
+def _unreadable(name: str, examples: list[Example], progress: Progress) -> dict[str, str]:
+    unreadable = find_unreadable([example.image for example in examples], f"Checking {name}", progress)
+    total = len({example.image.name for example in examples}) if unreadable else 0
+    if len(unreadable) > UNREADABLE_SHARE * total:
+        listed = "".join(f"\n  {line}" for line in _skipped(unreadable)[:20])
+        more = f"\n  and {len(unreadable) - 20:,} more" if len(unreadable) > 20 else ""
+        raise InputError(
+            f"{name}: {len(unreadable):,} of its {total:,} images cannot be read, and at most "
+            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:{listed}{more}"
+        )
+    return unreadable
+
+
+def _skipped(unreadable: dict[str, str]) -> Sequence[str]:
+    return [f"{name}: {reason}" for name, reason in unreadable.items()]
+
+
+def _as_split(
+    examples: list[Example], kind: Kind, classes: dict[int, str], unreadable: Collection[str]
+) -> Split:
+    kept = [example for example in examples if example.image.name not in unreadable]
+    images = [example.image for example in kept]
+    if kind == "classes":
+        labels = {label: own for own, label in enumerate(classes)}
+        return Split(images, labels=[labels[example.label] for example in kept])
+    return Split(images, captions=[example.captions for example in kept if example.captions])
