@@ -1,5 +1,6 @@
 """Follows a run's events.jsonl, starting from the engine's snapshot where there is one."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,24 @@ class EventReader:
         for _ in self.new_events():
             pass
         return self.state
+
+    def events_before(self, time: float, most_bytes: int) -> list[Event]:
+        """The last events up to `time`, found by bisection so that a long file costs no more."""
+        with suppress(OSError), self.file.open("rb") as stream:
+            end = bisect_right(range(self.offset), time, key=lambda offset: _time_from(stream, offset))
+            begin = stream.seek(max(0, end - most_bytes))
+            lines = (stream.read(end - begin) + stream.readline(limits.EVENT_BYTES)).split(b"\n")
+            return [event for event in map(parse_event, lines) if event and event.time <= time]
+        return []
+
+
+def _time_from(stream: BinaryIO, offset: int) -> float:
+    """The time of the first whole event from a byte on."""
+    stream.seek(offset)
+    while (line := _whole_line(stream)) is not None:
+        if event := parse_event(line):
+            return event.time
+    return float("inf")
 
 
 def _whole_line(stream: BinaryIO) -> bytes | None:

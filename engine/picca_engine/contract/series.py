@@ -43,3 +43,6 @@ class Series:
             self.buckets = [a.absorb(b) for a, b in zip(self.buckets[::2], self.buckets[1::2], strict=True)]
             self.width *= 2
         self.buckets.append(point)
+
+    def until(self, step: int) -> "Series":
+        return Series([bucket for bucket in self.buckets if bucket.step <= step], self.width)

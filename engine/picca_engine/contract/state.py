@@ -24,8 +24,13 @@ class RunState:
     saved: events.Saved | None = None
     paused: bool = False
     last_time: float = 0.0
+    seconds: float = 0.0
+    """Time at work: pauses, and the gaps between one engine and the next, do not count."""
+    seconds_to_first_step: float = 0.0
     recent_steps: list[events.Step] = field(default_factory=list)
     skipped_steps: int = 0
+    skips: Series = field(default_factory=Series)
+    """Where the skipped steps fell."""
     losses: dict[str, Series] = field(default_factory=dict)
     step_ms: Series = field(default_factory=Series)
     data_ms: Series = field(default_factory=Series)
@@ -50,6 +55,13 @@ class RunState:
     def total_steps(self) -> int:
         return sum(self.plan.steps) if self.plan else 0
 
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace so far, evaluations included. None until there is a pace."""
+        if self.step < 2 or self.total_steps < self.step:
+            return None
+        return (self.seconds - self.seconds_to_first_step) / (self.step - 1) * (self.total_steps - self.step)
+
     def row(self, after: int, further: str | None = None) -> list[Score]:
         """Scores after a task (-1: untrained), of the main matrix or a further one."""
         evaluation = self.evaluations.get(after)
@@ -60,6 +72,8 @@ class RunState:
         return [self.row(after, further) for after in range(len(self.tasks))]
 
     def apply(self, event: events.Event) -> None:
+        if self.last_time and not self.paused and not isinstance(event, events.Start):
+            self.seconds += max(event.time - self.last_time, 0.0)
         self.last_time = event.time
         match event:
             case events.Step():
@@ -93,9 +107,13 @@ class RunState:
         self.phase = None
         if event.step <= self.step:
             return
+        if not self.recent_steps:
+            self.seconds_to_first_step = self.seconds
         self.recent_steps.append(event)
         del self.recent_steps[:-RECENT_STEPS]
-        self.skipped_steps += event.skipped
+        if event.skipped:
+            self.skipped_steps += 1
+            self.skips.add(event.step, 1)
         for name, value in event.losses.items():
             if name not in self.losses:
                 self.losses[name] = Series()
