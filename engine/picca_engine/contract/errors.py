@@ -48,9 +48,12 @@ class InputError(PiccaError):
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The way out of a misspelling: the nearest valid word, or all of them."""
-    choices = list(valid)
+    choices = {choice.lower(): choice for choice in valid}
     nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
-    return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(choices)}"
+    if nearest:
+        return f"did you mean {choices[nearest[0]]}?"
+    listed = list(choices.values())
+    return f"use one of {', '.join(listed[:30])}{', ...' if listed[30:] else ''}"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,0 +1,63 @@
+"""Prompt perturbations: another template, and words outside the class name changed at random."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from picca_engine.data.synonyms import SYNONYMS
+from picca_engine.data.tasks import fill
+
+PLAIN_TEMPLATE = "a photo of a {}."
+FAMILIAR_TEMPLATES = (
+    "a photo of the {}.",
+    "a picture of a {}.",
+    "an image of a {}.",
+    "a close-up photo of a {}.",
+    "a good photo of the {}.",
+    "a blurry photo of a {}.",
+    "a photo of a small {}.",
+    "a photo of a large {}.",
+    "a cropped photo of the {}.",
+    "a bright photo of a {}.",
+    "this is a {}.",
+    "there is a {} in the scene.",
+)
+UNSEEN_TEMPLATES = (
+    "someone took this snapshot of a {}.",
+    "look at the {} over here.",
+    "a {} as seen by a camera.",
+    "what you see is probably a {}.",
+    "{}, shown in a still frame.",
+    "here we have an example of {}.",
+)
+"""Never trained on, so that robustness to new wording can be tested."""
+CAPTION_TEMPLATES = ("{}", "a photo of {}", "a picture showing {}", "in this image, {}")
+
+
+def perturb_name(
+    name: str, strength: float, rng: np.random.Generator, templates: Sequence[str] = FAMILIAR_TEMPLATES
+) -> str:
+    return fill(perturb_words(templates[rng.integers(len(templates))], strength, rng), name)
+
+
+def perturb_caption(caption: str, strength: float, rng: np.random.Generator) -> str:
+    """A caption has no class name, so any of its words may change."""
+    return fill(CAPTION_TEMPLATES[rng.integers(len(CAPTION_TEMPLATES))], perturb_words(caption, strength, rng))
+
+
+def perturb_words(text: str, strength: float, rng: np.random.Generator) -> str:
+    """Each word but `{}`, with probability `strength`: a synonym, a drop, or a swap with the word before."""
+    words: list[str] = []
+    for word in text.split():
+        if "{}" in word or rng.random() >= strength:
+            words.append(word)
+            continue
+        bare = re.sub(r"\W+$", "", word)
+        synonyms = SYNONYMS.get(bare.lower(), ())
+        change = rng.choice(["drop", "swap", "synonym"] if synonyms else ["drop", "swap"])
+        if change == "synonym":
+            words.append(synonyms[rng.integers(len(synonyms))] + word[len(bare) :])
+        elif change == "swap":
+            words.insert(max(len(words) - 1, 0), word)
+    return " ".join(words) or text

@@ -1,0 +1,160 @@
+"""A task's batches. Each is a function of the seed, the task's place and the step alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picca_engine.compute.seeds import draw_seed, generator, sample
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.settings import Profile
+from picca_engine.data.tasks import Task, fill
+from picca_engine.feeding.batch import Batch
+from picca_engine.feeding.images import ImageReader, Order
+from picca_engine.feeding.texts import Phrases, TextBank
+from picca_engine.models.encoder import Texts
+
+
+class Feed:
+    """Lives for one task, and with it goes every image and feature of that task."""
+
+    def __init__(
+        self,
+        task: Task,
+        index: int,
+        steps: int,
+        earlier: Sequence[Task],
+        reader: ImageReader,
+        profile: Profile,
+    ) -> None:
+        self.task, self.index, self.steps = task, index, steps
+        self.reader, self.model, self.profile = reader, reader.model, profile
+        self.size = min(profile.train.batch_size, len(task.train))
+        if self.size < self.model.placement.world.size:
+            raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
+        if task.kind == "classes":
+            self.phrases = Phrases(self.model, task.classes, task.templates[0])
+        else:
+            captions = list(dict.fromkeys(text for texts in task.train.captions for text in texts))
+            self._caption_index = {caption: place for place, caption in enumerate(captions)}
+            self.phrases = Phrases(self.model, captions, None)
+        self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
+        self._epoch_order = lru_cache(maxsize=2)(self._shuffle)
+        self._base_images: Tensor | None = None
+
+    def rng(self, purpose: str, *position: int) -> np.random.Generator:
+        return generator(self.profile.train.seed, purpose, self.index, *position)
+
+    def batches(self, first_step: int = 0) -> Iterator[Batch]:
+        """Caches are filled before this returns, so that no step pays for them."""
+        self.phrases.plain.warm_up()
+        steps = range(first_step, self.steps)
+        if self._held is None:
+            images = self.reader.decode(self.task.train.images, map(self._order, steps), len(steps))
+        else:
+            held, put = self._held, self.model.placement.put
+            images = (put(held[[index for index, _ in self._order(step)]]) for step in steps)
+        return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
+
+    def cache_base_images(self) -> None:
+        """Spare each step its adapter-off image pass, where the images are the same every time."""
+        if self._held is None:
+            return
+        embeddings = []
+        with self.model.adapters.off():
+            for chunk in self._held.split(self.reader.chunk):
+                self.reader.progress(
+                    "embedding training images", len(embeddings) * len(chunk), len(self._held)
+                )
+                embeddings.append(self.model.embed_images(self.model.placement.put(chunk)))
+        self._base_images = torch.cat(embeddings)
+
+    def some_images(self, most: int, what: str) -> Iterator[Tensor]:
+        """Chunks of features of a seeded sample of the training images, not augmented."""
+        chosen = np.sort(sample(self.rng("sample"), len(self.task.train), most))
+        if self._held is not None:
+            return map(self.model.placement.put, self._held[chosen].split(self.reader.chunk))
+        sources = [self.task.train.images[index] for index in chosen]
+        return (features for _, features in self.reader.chunks(sources, what, cached=False))
+
+    @cached_property
+    def _held(self) -> Tensor | None:
+        """Every training image after the frozen stage, if they fit and each is used at least once."""
+        sources, cache = self.task.train.images, self.profile.cache
+        fits = len(sources) * self.model.image_bytes <= cache.memory_gb * 1e9
+        if self.profile.train.augment or not fits or len(sources) > self.steps * self.size:
+            return None
+        held = None
+        for rows, features in self.reader.chunks(sources, "reading training images", cached=cache.training):
+            if held is None:
+                held = torch.empty(len(sources), *features.shape[1:], dtype=features.dtype)
+            held[rows] = features
+        return held
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return self.rng("order", epoch).permutation(len(self.task.train))
+
+    def _indices(self, step: int) -> np.ndarray:
+        """An epoch's last short batch is dropped, so that no batch holds an image twice."""
+        epoch, place = divmod(step, len(self.task.train) // self.size)
+        return self._epoch_order(epoch)[place * self.size : (place + 1) * self.size]
+
+    def _order(self, step: int) -> Order:
+        rng, augment = self.rng("augment", step), self.profile.train.augment
+        order = [(int(index), draw_seed(rng) if augment else None) for index in self._indices(step)]
+        return order[self.model.placement.world.share(self.size)]
+
+    def _batch(self, step: int, images: Tensor) -> Batch:
+        indices, rng, put = self._indices(step), self.rng("texts", step), self.model.placement.put
+        choose_texts = self._class_prompts if self.task.kind == "classes" else self._captions
+        phrases, texts, matches = choose_texts(indices, rng)
+        return Batch(
+            model=self.model,
+            kind=self.task.kind,
+            step=step,
+            rng=self.rng("method", step),
+            images=images,
+            texts=texts,
+            matches=put(matches),
+            phrases=phrases,
+            cached_base_images=None if self._base_images is None else self._base_images[put(indices)],
+            label_smoothing=self.profile.train.label_smoothing,
+        )
+
+    def _class_prompts(
+        self, indices: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Texts, np.ndarray]:
+        labels = np.array([self.task.train.labels[index] for index in indices])
+        most, classes = self.profile.train.max_prompts, np.arange(len(self.phrases))
+        if len(classes) > most:
+            present = np.unique(labels)
+            absent = np.setdiff1d(classes, present)
+            classes = np.union1d(present, absent[sample(rng, len(absent), max(most - len(present), 0))])
+        texts = self.phrases.plain.take(classes)
+        if len(self._negatives) and len(classes) < most:
+            texts = Texts.join(
+                [texts, self._negatives.take(sample(rng, len(self._negatives), most - len(classes)))]
+            )
+        return labels, texts, np.searchsorted(classes, labels)
+
+    def _captions(
+        self, indices: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Texts, np.ndarray]:
+        choices = [
+            [self._caption_index[text] for text in self.task.train.captions[index]] for index in indices
+        ]
+        concepts = self.task.kind == "concepts"
+        phrases = np.array([options[0 if concepts else rng.integers(len(options))] for options in choices])
+        rows, matches = np.unique(phrases, return_inverse=True)
+        if concepts:
+            rows = np.concatenate([rows, [options[1] for options in choices]])
+        return phrases, self.phrases.plain.take(rows), matches
+
+    def _earlier_prompts(self, earlier: Sequence[Task]) -> list[str]:
+        if self.profile.benchmark.protocol != "xtail" or not self.profile.train.earlier_negatives:
+            return []
+        own = set(self.phrases.plain.texts)
+        prompts = dict.fromkeys(fill(task.templates[0], name) for task in earlier for name in task.classes)
+        return [prompt for prompt in prompts if prompt not in own]

@@ -1,0 +1,172 @@
+"""LoRA adapters through peft, and the ways in which methods need to switch and fold them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+
+from picca_engine.compute.seeds import seeded
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.settings import LoraSettings
+from picca_engine.models.backbone import Backbone
+
+BLOCK = re.compile(r"(.*?(?:resblocks|blocks|layers?|layer\d)\.\d+)\.")
+ATTENTION = re.compile(r"attn|attention")
+Factors = tuple[Tensor, Tensor]
+"""(up, down), with ΔW = up @ down as an (out, in) matrix; a convolution's patch counts as its input."""
+
+
+def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list[str]:
+    """Linear maps and ungrouped convolutions in the tower's last blocks."""
+    blocks: dict[str, list[str]] = {}
+    for name, module in net.get_submodule(tower).named_modules(prefix=tower):
+        plain = isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+        if plain and (block := BLOCK.match(name)):
+            blocks.setdefault(block[1], []).append(name)
+    names = [name for block in list(blocks.values())[-settings.blocks :] for name in block]
+    if not names:
+        raise InputError(
+            f"model.name: its {tower} tower has no blocks that LoRA can adapt; freeze it with lora.towers"
+        )
+    # A convolutional tower has no attention, so all of its layers are taken.
+    return [name for name in names if settings.targets == "attention" and ATTENTION.search(name)] or names
+
+
+class Adapters:
+    def __init__(self, backbone: Backbone, settings: LoraSettings) -> None:
+        """The factors' first values come from torch's global generator."""
+        towers = {"image": backbone.image_tower, "text": backbone.text_tower}
+        self.tower_of = {
+            name: side
+            for side, tower in towers.items()
+            if settings.towers in (side, "both")
+            for name in adaptable_layers(backbone.net, tower, settings)
+        }
+        self.scale = settings.scale
+        config = LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.scale * settings.rank,
+            # As a list, names would also match as suffixes: in the image tower, for CLIP's text layers.
+            target_modules="|".join(map(re.escape, self.tower_of)),
+        )
+        inject_adapter_in_model(config, backbone.net)
+        self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
+        self._kept: dict[str, Factors] = {}
+        self._pristine: dict[str, Tensor] = {}
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Named as peft names them in an adapter file."""
+        return {
+            f"{name}.{factor}.weight": getattr(layer, factor)["default"].weight
+            for name, layer in self.layers.items()
+            for factor in ("lora_A", "lora_B")
+        }
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self.parameters().items()}
+
+    def factors(self, name: str, values: Mapping[str, Tensor]) -> Factors:
+        """One layer's update, from `parameters()` or a snapshot."""
+        up, down = (values[f"{name}.{factor}.weight"].flatten(1) for factor in ("lora_B", "lora_A"))
+        return self.scale * up, down
+
+    def whole_update(self, name: str) -> Factors:
+        """All by which the layer differs from the untouched model's, absorbed adapters included."""
+        live = self.factors(name, self.parameters())
+        return _joined(self._kept[name], live) if name in self._kept else live
+
+    def state_dict(self) -> dict[str, Tensor]:
+        kept = {
+            f"{name}.{part}": factor
+            for name, factors in self._kept.items()
+            for part, factor in zip(("kept_up", "kept_down"), factors, strict=True)
+        }
+        return self.snapshot() | kept
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters().items():
+            if name not in state or state[name].shape != parameter.shape:
+                raise InputError(
+                    f"the saved adapter does not fit {name}; keep [lora] as it was when it was saved"
+                )
+            parameter.copy_(state[name])
+        for name in self.layers:
+            if f"{name}.kept_up" in state:
+                self._keep(name, (state[f"{name}.kept_up"], state[f"{name}.kept_down"]))
+
+    @torch.no_grad()
+    def absorb(self, share: float, seed: int) -> None:
+        """Add `share` of each update to its layer's weight, and begin with fresh adapters."""
+        parameters = self.parameters()
+        with seeded(seed):
+            for name in self.layers:
+                up, down = self.factors(name, parameters)
+                new = (share * up, down.clone())
+                self._keep(name, _joined(self._kept[name], new) if name in self._kept else new)
+                # peft's own start, drawn on the CPU so that every device gets the same.
+                fresh = nn.init.kaiming_uniform_(torch.empty(down.shape), a=5**0.5)
+                down.copy_(fresh)
+                parameters[f"{name}.lora_B.weight"].zero_()
+
+    def _keep(self, name: str, factors: Factors) -> None:
+        weight = self.layers[name].base_layer.weight
+        pristine = self._pristine.setdefault(name, weight.data)
+        self._kept[name] = up, down = factors[0].to(weight), factors[1].to(weight)
+        weight.data = pristine + (up @ down).view_as(pristine)
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """The untouched model, without gradients."""
+        with self._bare(self._pristine):
+            yield
+
+    @contextmanager
+    def merged(self) -> Iterator[None]:
+        """The trained model at the untouched one's cost. Unlike peft's unmerge, it restores every bit."""
+        with torch.no_grad():
+            parameters = self.parameters()
+            weights = {name: layer.base_layer.weight for name, layer in self.layers.items()}
+            merged = {
+                name: weight + torch.mm(*self.factors(name, parameters)).view_as(weight)
+                for name, weight in weights.items()
+            }
+        with self._bare(merged):
+            yield
+
+    @contextmanager
+    def as_of(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
+        """An earlier model, as a teacher, without gradients."""
+        with torch.no_grad(), ExitStack() as stack:
+            for name, parameter in self.parameters().items():
+                stack.enter_context(_holding(parameter, snapshot[name]))
+            yield
+
+    @contextmanager
+    def _bare(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        with torch.no_grad(), ExitStack() as stack:
+            for name, weight in weights.items():
+                stack.enter_context(_holding(self.layers[name].base_layer.weight, weight))
+            # peft's enable_adapters also rewrites requires_grad, which costs milliseconds a step.
+            for layer in self.layers.values():
+                stack.callback(setattr, layer, "_disable_adapters", layer.disable_adapters)
+                layer._disable_adapters = True
+            yield
+
+
+def _joined(first: Factors, second: Factors) -> Factors:
+    return torch.cat([first[0], second[0]], dim=1), torch.cat([first[1], second[1]])
+
+
+@contextmanager
+def _holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
+    # Swapping the storage leaves a graph that was built on the parameter valid; a copy would not.
+    original, parameter.data = parameter.data, value
+    try:
+        yield
+    finally:
+        parameter.data = original

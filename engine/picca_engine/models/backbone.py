@@ -1,0 +1,79 @@
+"""What each model library has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms.functional import pil_to_tensor
+
+from picca_engine.compute.seeds import seeded
+
+
+@dataclass(frozen=True)
+class Resizer:
+    """From a decoded image to the uint8 pixels that a model takes. Sent to loader workers."""
+
+    resize: Callable[[Image.Image], Image.Image]
+    size: tuple[int, int]
+    key: str
+    """Equal only for resizers that give equal pixels; part of cache keys."""
+
+    def __call__(self, image: Image.Image, augment_seed: int | None = None) -> Tensor:
+        if augment_seed is None:
+            return pil_to_tensor(self.resize(image))
+        with seeded(augment_seed):
+            crop = RandomResizedCrop(self.size, scale=(0.9, 1.0), interpolation=InterpolationMode.BICUBIC)
+            return pil_to_tensor(crop(image))
+
+
+class Backbone(nn.Module, ABC):
+    """A dual encoder whose towers each have two stages.
+
+    `*_features` is all that lies below the first adapter, so its output can be cached. `embed_*` is the
+    rest; its output need not have unit length.
+    """
+
+    resizer: Resizer
+    logit_scale: float
+    logit_bias: float | None = None
+    """Set for models trained with SigLIP's sigmoid loss."""
+    image_tower: str
+    """The name of a submodule of `net`."""
+    text_tower: str
+    frozen_stage = ""
+    """Names the layers in the `*_features` stage, if it has any."""
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, net: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.net = net
+        self.register_buffer("pixel_mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("pixel_std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.pixel_mean) / self.pixel_std
+
+    @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Token ids (n, L) and each text's length (n,). Where padding matters, every length is L."""
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        return tokens
+
+    @abstractmethod
+    def embed_images(self, features: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Past each text's length, `features` holds zeros."""
+
+    def enable_gradient_checkpointing(self) -> None:
+        """Models with too few adapted blocks to gain from it need not implement it."""

@@ -1,0 +1,84 @@
+"""From a profile to a model with adapters, on its device."""
+
+import hashlib
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from torch import nn
+
+from picca_engine.compute.placement import Placement
+from picca_engine.compute.seeds import seeded
+from picca_engine.contract.errors import InputError, Progress, ignore_progress
+from picca_engine.contract.settings import CacheSettings, LoraSettings, ModelSettings, Profile
+from picca_engine.models import bridge
+from picca_engine.models.adapters import Adapters
+from picca_engine.models.backbone import Backbone
+from picca_engine.models.disk_cache import DiskCache
+from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.open_clip_backbone import check_open_clip, load_open_clip
+
+
+def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
+    progress("loading the model", 0, 0)
+    if model.name == "bridge":
+        return bridge.load_bridge(lora.blocks, cache, progress)
+    return load_open_clip(model, progress)
+
+
+def build_model(profile: Profile, placement: Placement, progress: Progress = ignore_progress) -> DualEncoder:
+    with seeded(profile.train.seed):
+        backbone = load_backbone(profile.model, profile.lora, DiskCache(profile.cache), progress)
+        weights_hash = _hash_weights(backbone.net)
+        adapters = Adapters(backbone, profile.lora)
+    if profile.train.gradient_checkpointing:
+        backbone.enable_gradient_checkpointing()
+    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch)
+    _try_out(model)
+    return model
+
+
+def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
+    """One line on where the weights come from. With `download`, they and the tokenizer are fetched."""
+    if download:
+        load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
+        return f"{settings.name}: loads"
+    if settings.name == "bridge":
+        files = [(bridge.IMAGE_MODEL, "model.safetensors"), (bridge.TEXT_MODEL, "model.safetensors")]
+    elif repository := check_open_clip(settings):
+        files = [(repository, "open_clip_model.safetensors")]
+    else:
+        return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
+    missing = [place for place, name in files if not isinstance(try_to_load_from_cache(place, name), str)]
+    if missing:
+        return f"{settings.name}: not downloaded yet; a run or --download fetches {', '.join(missing)}"
+    return f"{settings.name}: downloaded"
+
+
+def _hash_weights(net: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in net.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@torch.no_grad()
+def _try_out(model: DualEncoder) -> None:
+    """Learn the model's sizes, and catch layers whose weights are read without calling them."""
+    called: set[nn.Module] = set()
+    layers = model.adapters.layers
+    hooks = [
+        layer.register_forward_pre_hook(lambda module, _: called.add(module)) for layer in layers.values()
+    ]
+    features = model.prepare_images(torch.zeros(1, 3, *model.backbone.resizer.size, dtype=torch.uint8))
+    model.image_bytes = features.nbytes
+    model.dim = model.embed_images(features).shape[1]
+    model.embed_texts(model.prepare_texts(["a photo."]))
+    for hook in hooks:
+        hook.remove()
+    for name, layer in layers.items():
+        if layer not in called:
+            raise InputError(
+                f"model.name: this model bypasses {name}, so an adapter there would never learn; "
+                f"freeze its {model.adapters.tower_of[name]} tower with lora.towers, or choose another model"
+            )
