@@ -1,4 +1,4 @@
-"""The datasets known by name: where they lie under the root, and their official sizes."""
+"""The datasets known by name: where they lie under the root, their official sizes and their origin."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,28 +6,155 @@ from typing import NamedTuple
 
 
 class Sizes(NamedTuple):
-    classes: int | None
-    train: int | None
-    test: int | None
+    """Official counts; None where there is none, or none is known."""
+
+    classes: int | None = None
+    train: int | None = None
+    test: int | None = None
+    total: int | None = None
 
 
 @dataclass(frozen=True)
 class Known:
     places: tuple[str, ...]
-    """Folders or files under the root, in any case of letters."""
+    """Folders or files under the root; the first part may be in any case."""
     origin: str
     """Where to get it."""
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
     """By `Dataset.source`."""
+    hub: str = ""
+    """The Hugging Face dataset that stands in for a folder under the root."""
+    caption_column: str | None = None
+    test_share: float = 0.2
+    checklist_files: tuple[str, ...] = ()
 
 
-CATALOGUE = {
-    "caltech101": Known(("caltech-101", "caltech101"), "", {"coop": Sizes(100, 4128, 2465)}),
-    "cifar100": Known(("cifar-100-python", "cifar100"), "", {"": Sizes(100, 50000, 10000)}),
-    "dtd": Known(("dtd",), "", {"coop": Sizes(47, 2820, 1692)}),
-    "eurosat": Known(("eurosat",), "", {"coop": Sizes(10, 13500, 8100)}),
-    "flowers": Known(("oxford_flowers",), "", {"coop": Sizes(102, 4093, 2463)}),
-    "food": Known(("food-101",), "", {"coop": Sizes(101, 50500, 30300)}),
-    "mnist": Known(("MNIST", "mnist"), "", {"": Sizes(10, 60000, 10000)}),
-    "pets": Known(("oxford_pets",), "", {"coop": Sizes(37, 2944, 3669)}),
+_OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
+_COOP_SPLITS = "CoOp's split file is linked from github.com/KaiyangZhou/CoOp, DATASETS.md"
+_BUNDLE = "modelscope.cn/datasets/ForestLuo/X-TAIL"
+
+
+def _two_splits(places: tuple[str, ...], origin: str, torchvision: Sizes, coop: Sizes) -> Known:
+    return Known(places, f"{origin}; {_COOP_SPLITS}", {"torchvision": torchvision, "coop": coop})
+
+
+def _on_hub(name: str, repository: str, column: str, sizes: Sizes | None = None, share: float = 0.2) -> Known:
+    origin = f"https://huggingface.co/datasets/{repository}"
+    return Known((name,), origin, {"": sizes or Sizes()}, repository, column, share)
+
+
+def _construct(pairs: int | None, *files: str) -> Known:
+    origin = (
+        "github.com/jamessealesmith/ConStruct-VL (datasets/vl-checklist), with Visual Genome's VG_100K and "
+        "VG_100K_2 folders in vg/ under the root"
+    )
+    return Known(("vl-checklist",), origin, {"": Sizes(total=pairs)}, checklist_files=files)
+
+
+def _attribute(pairs: int | None, name: str) -> Known:
+    return _construct(pairs, f"Attribute/vg/{name}.json", f"Attribute/vaw/{name}.json")
+
+
+def _sugarcrepe(pairs: int, file: str = "") -> Known:
+    places = tuple(f"{top}/data/{file}".rstrip("/") for top in ("sugar-crepe", "sugarcrepe"))
+    origin = "github.com/RAIVNLab/sugar-crepe, with COCO's images in coco/val2017 under the root"
+    return Known(places, origin, {"": Sizes(total=pairs)})
+
+
+_CLASSIFICATION = {
+    "aircraft": Known(
+        ("fgvc-aircraft-2013b", "fgvc_aircraft", "aircraft"),
+        f"{_OXFORD}/fgvc-aircraft",
+        {"": Sizes(100, 3334, 3333)},
+    ),
+    "caltech101": _two_splits(
+        ("caltech101", "caltech-101"),
+        "https://data.caltech.edu/records/mzrjq-6wc02",
+        Sizes(101, 6941, 1736),
+        Sizes(100, 4128, 2465),
+    ),
+    "cifar100": Known(
+        ("cifar-100-python", "cifar100"),
+        "https://www.cs.toronto.edu/~kriz/cifar.html",
+        {"": Sizes(100, 50000, 10000)},
+    ),
+    "dtd": _two_splits(("dtd",), f"{_OXFORD}/dtd", Sizes(47, 1880, 1880), Sizes(47, 2820, 1692)),
+    "eurosat": _two_splits(
+        ("eurosat",),
+        "https://huggingface.co/datasets/torchgeo/eurosat",
+        Sizes(10, 21600, 5400),
+        Sizes(10, 13500, 8100),
+    ),
+    "flowers": _two_splits(
+        ("flowers-102", "oxford_flowers", "flowers"),
+        f"{_OXFORD}/flowers/102",
+        Sizes(102, 1020, 6149),
+        Sizes(102, 4093, 2463),
+    ),
+    "food": _two_splits(
+        ("food-101", "food"),
+        "http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz",
+        Sizes(101, 75750, 25250),
+        Sizes(101, 50500, 30300),
+    ),
+    "mnist": Known(
+        ("MNIST",), "https://ossci-datasets.s3.amazonaws.com/mnist/", {"": Sizes(10, 60000, 10000)}
+    ),
+    "pets": _two_splits(
+        ("oxford-iiit-pet", "oxford_pets", "pets"),
+        f"{_OXFORD}/pets",
+        Sizes(37, 3680, 3669),
+        Sizes(37, 2944, 3669),
+    ),
+    "cars": _two_splits(
+        ("stanford_cars", "StanfordCars", "cars"),
+        f"Stanford's links are dead; see github.com/pytorch/vision/issues/7545, or the bundle at {_BUNDLE}",
+        Sizes(196, 8144, 8041),
+        Sizes(196, 6509, 8041),
+    ),
+    "sun397": _two_splits(
+        ("SUN397",),
+        f"Princeton's link is dead; see huggingface.co/datasets/1aurent/SUN397, or the bundle at {_BUNDLE}",
+        Sizes(397, 87003, 21751),
+        Sizes(397, 15880, 19850),
+    ),
 }
+_RETRIEVAL = {
+    "flickr30k": _on_hub("flickr30k", "nlphuji/flickr30k", "caption", Sizes(test=1000)),
+    "coco": Known(
+        ("coco", "mscoco", "coco2017"), "https://cocodataset.org/#download", {"": Sizes(test=5000)}
+    ),
+    "pets-captions": _on_hub(
+        "pets-captions",
+        "visual-layer/oxford-iiit-pet-vl-enriched",
+        "caption_enriched",
+        Sizes(None, 3680, 3669),
+    ),
+    "lexica": _on_hub("lexica", "vera365/lexica_dataset", "prompt"),
+    "simpsons": _on_hub("simpsons", "Norod78/simpsons-blip-captions", "text"),
+    "wikiart": _on_hub("wikiart", "fusing/wikiart_captions", "text"),
+    "kream": _on_hub("kream", "hahminlew/kream-product-blip-captions", "text", share=0.5),
+    "sketch": _on_hub("sketch", "zoheb/sketch-scene", "text"),
+    "flickr8k": Known(
+        ("flickr8k",), "Hodosh, Young and Hockenmaier's Flickr8k", {"": Sizes(None, 6000, 1000)}
+    ),
+    "ucm": Known(("UCM_captions", "ucm"), "Qu, Li, Tao and Lu's UCM-captions", {"": Sizes(None, 1680, 210)}),
+}
+_CONCEPTS = {
+    "construct-spatial": _construct(30650, "Relation/vg/spatial.json"),
+    "construct-size": _attribute(18016, "size"),
+    "construct-material": _attribute(14305, "material"),
+    "construct-action-relation": _construct(12733, "Relation/vg/action.json"),
+    "construct-color": _attribute(None, "color"),
+    "construct-state": _attribute(5880, "state"),
+    "construct-action-attribute": _attribute(4931, "action"),
+    "sugarcrepe": _sugarcrepe(7511),
+    "sugarcrepe-add-att": _sugarcrepe(692, "add_att.json"),
+    "sugarcrepe-add-obj": _sugarcrepe(2062, "add_obj.json"),
+    "sugarcrepe-replace-att": _sugarcrepe(788, "replace_att.json"),
+    "sugarcrepe-replace-obj": _sugarcrepe(1652, "replace_obj.json"),
+    "sugarcrepe-replace-rel": _sugarcrepe(1406, "replace_rel.json"),
+    "sugarcrepe-swap-att": _sugarcrepe(666, "swap_att.json"),
+    "sugarcrepe-swap-obj": _sugarcrepe(245, "swap_obj.json"),
+}
+CATALOGUE = _CLASSIFICATION | _RETRIEVAL | _CONCEPTS

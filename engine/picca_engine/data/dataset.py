@@ -1,5 +1,6 @@
 """A dataset as a reader finds it, before it is split and cut into tasks."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +10,24 @@ from picca_engine.contract.benchmark_settings import Columns
 from picca_engine.contract.errors import Progress, ignore_progress
 from picca_engine.data.tasks import ImageSource, Kind
 
+KINDS: dict[str, Kind] = {
+    "mtil": "classes",
+    "xtail": "classes",
+    "retrieval": "captions",
+    "concepts": "concepts",
+}
 UNSPLIT = "all"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+
+
+def split_named_in(name: str) -> str:
+    """The split that a name such as "train.csv" or "captions_val2017.json" speaks of."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), UNSPLIT)
 
 
 class Example(NamedTuple):
@@ -33,8 +46,8 @@ Splits = dict[str, list[Example]]
 class Dataset:
     layout: str
     location: Path | str
-    kinds: tuple[Kind, ...]
-    """What it can be trained as, the richest first. Empty for bare images."""
+    kind: Kind | None
+    """None for bare images."""
     splits: Splits
     classes: Sequence[str] = ()
     """As they are on disk."""
@@ -43,6 +56,8 @@ class Dataset:
     test_share: float = 0.2
     source: str = ""
     """"coop" or "torchvision", where the two differ."""
+    templates: Sequence[str] = ()
+    """Its own, where it ships some."""
     caveats: Sequence[str] = ()
 
 
@@ -51,6 +66,12 @@ class Request:
     """What a reader is told besides the path."""
 
     root: Path | None = None
+    kind: Kind | None = None
+    """What to read from a table that offers several things."""
+    any_kind: bool = True
+    """Whether another kind will do."""
+    split_source: str = "auto"
+    seed: int = 42
     images: str | None = None
     columns: Columns = field(default_factory=Columns)
     progress: Progress = ignore_progress

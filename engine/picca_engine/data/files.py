@@ -3,12 +3,11 @@
 import json
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import Request
 from picca_engine.data.images import IMAGE_SUFFIXES
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
@@ -73,31 +72,3 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}); repair it or fetch it again") from None
-
-
-def find_images(listing: Path, names: Iterable[str], request: Request, usual: Iterable[Path] = ()) -> Path:
-    """The folder in which the images that `listing` names lie: `images` if set, else the best fit."""
-    if request.images is not None:
-        given = os.path.expanduser(request.images)  # noqa: PTH111 (never raises)
-        places = [start / given for start in (listing.parent, request.root) if start]
-    else:
-        places = [*usual, listing.parent, *subfolders(listing.parent), listing.parent.parent]
-        places += [request.root] if request.root else []
-    places, every = list(dict.fromkeys(places)), list(names)
-    # Spread over the whole list, as the training images at its start may have been deleted.
-    for sample in (every[:: len(every) // 50 + 1], every[:: len(every) // 2000 + 1]):
-        hits = [
-            sum(os.path.isfile(f"{place}/{name}") or _is_absolute_file(name) for name in sample)
-            for place in places
-        ]
-        if max(hits) or not every:
-            return places[hits.index(max(hits))]
-    looked = ", ".join(str(place) for place in places[:8])
-    raise InputError(
-        f"{listing}: its images, such as {every[0]}, are not in {looked}; "
-        'put them there, or give their folder as images = "..."'
-    )
-
-
-def _is_absolute_file(name: str) -> bool:
-    return name.startswith("/") and os.path.isfile(name)  # noqa: PTH113

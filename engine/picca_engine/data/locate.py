@@ -1,23 +1,94 @@
 """Finds and reads the dataset that a profile's entry means."""
 
+from dataclasses import replace
+from os.path import isdir
 from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.data.catalogue import CATALOGUE
-from picca_engine.data.dataset import Dataset, Request
-from picca_engine.data.layouts import read_path
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, Columns, TaskSettings
+from picca_engine.contract.errors import InputError, Progress, suggest
+from picca_engine.data.catalogue import CATALOGUE, Known
+from picca_engine.data.dataset import KINDS, Dataset, Request
+from picca_engine.data.demo import DEMO_SETS, read_demo
+from picca_engine.data.files import entries
+from picca_engine.data.layouts import explained, read_first, read_path
+from picca_engine.data.readers.concepts import read_construct
+from picca_engine.data.remote import fetched_copy, is_remote, read_remote
+from picca_engine.data.sources import SOURCES
+
+
+class NotOnDiskError(InputError):
+    """A catalogue set is nowhere under the root."""
 
 
 def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
-    request = Request(Path(benchmark.root) if benchmark.root else None, entry.images, progress=progress)
-    if entry.path:
-        return read_path(Path(entry.path), request)
-    for place in CATALOGUE[entry.name].places if entry.name in CATALOGUE else ():
-        if request.root and (request.root / place).exists():
-            return read_path(request.root / place, request)
-    raise InputError(f"not found under {request.root}")
+    request = Request(
+        root=Path(benchmark.root) if benchmark.root else None,
+        kind=KINDS[benchmark.protocol],
+        any_kind=entry in benchmark.holdout,
+        split_source=benchmark.split_source,
+        seed=benchmark.seed,
+        images=entry.images,
+        columns=entry.columns or Columns(),
+        progress=progress,
+    )
+    known = CATALOGUE.get(entry.name)
+    if entry.path is not None:
+        dataset = (known and _read_checklist(known, [Path(entry.path)], request)) or read_place(
+            entry.path, request
+        )
+    elif known is not None:
+        dataset = _read_known(entry.name, known, request)
+    elif entry.name in DEMO_SETS:
+        dataset = read_demo(entry.name)
+    else:
+        hint = suggest(entry.name, [*CATALOGUE, *DEMO_SETS])
+        hint = hint if hint.endswith("?") else "docs/benchmarks.md lists those."
+        raise InputError(f'not a catalogue name; {hint} For data of your own, add path = "..."')
+    return replace(dataset, test_share=known.test_share) if known else dataset
 
 
 def read_place(path: str, request: Request) -> Dataset:
-    return read_path(Path(path), request)
+    return read_remote(path, request) if is_remote(path) else read_path(Path(path), request)
+
+
+def _read_known(name: str, known: Known, request: Request) -> Dataset:
+    root = request.root
+    places = _places_under(root, known) if root else []
+    dataset = (
+        _read_checklist(known, places, request) if known.checklist_files else read_first(places, request)
+    )
+    if dataset is None and known.hub and (copy := fetched_copy(f"hf:{known.hub}", root)):
+        columns = request.columns.model_copy(
+            update={"caption": request.columns.caption or known.caption_column}
+        )
+        dataset = read_path(copy, replace(request, columns=columns))
+    if dataset is not None:
+        return dataset
+    if root is None:
+        fault = "there is no data root to look in; set benchmark.root or $PICCA_DATA"
+    elif places:
+        expected = f", such as {known.checklist_files[0]}" if known.checklist_files else ""
+        fault = f"{places[0]} has none of its files{expected}"
+    else:
+        fault = f"not found; looked for {', '.join(known.places)} in {root}"
+        fault += "" if isdir(root) else ", which is not a folder"  # noqa: PTH112 (never raises)
+    fetch = "`picca-tui check --download` fetches it. " if name in SOURCES or known.hub else ""
+    raise NotOnDiskError(f"{fault}. {fetch}Source: {known.origin}")
+
+
+def _read_checklist(known: Known, places: list[Path], request: Request) -> Dataset | None:
+    for place in places if known.checklist_files else ():
+        with explained(place):
+            if dataset := read_construct(known.checklist_files, place, request):
+                return dataset
+    return None
+
+
+def _places_under(root: Path, known: Known) -> list[Path]:
+    with explained(root):
+        names = [entry.name for entry in entries(root)] if root.is_dir() else []
+        wanted = [place.partition("/") for place in known.places]
+        found = [
+            root / name / inner for top, _, inner in wanted for name in names if name.lower() == top.lower()
+        ]
+        return [place for place in found if place.exists()]

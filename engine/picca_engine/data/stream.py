@@ -6,8 +6,9 @@ from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import InputError, Progress, ignore_progress
+from picca_engine.data.caveats import caveats
 from picca_engine.data.classes import class_parts
-from picca_engine.data.dataset import Dataset, Example, Request
+from picca_engine.data.dataset import KINDS, Dataset, Example, Request
 from picca_engine.data.locate import read_entry, read_place
 from picca_engine.data.prompts import PLAIN, benchmark_prompts, spoken
 from picca_engine.data.splits import take_sample, take_shots, train_and_scored
@@ -15,12 +16,6 @@ from picca_engine.data.tasks import Kind, Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
 
 UNREADABLE_SHARE = 0.05
-KINDS: dict[str, Kind] = {
-    "mtil": "classes",
-    "xtail": "classes",
-    "retrieval": "captions",
-    "concepts": "concepts",
-}
 CONTENTS = {"classes": "class labels", "captions": "captions", "concepts": "true and false captions"}
 
 
@@ -72,10 +67,10 @@ def load_pairs(
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
     dataset = read_place(path, Request(Path(root) if root else None, progress=progress))
-    if need_text and not dataset.kinds:
+    if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))
-    kind = dataset.kinds[0] if dataset.kinds else "captions"
-    examples = [example for split in dataset.splits.values() for example in split]
+    kind = dataset.kind or "captions"
+    examples = [example for split in sorted(dataset.splits) for example in dataset.splits[split]]
     examples = examples if limit is None else take_sample(examples, limit)
     if not examples:
         raise InputError(f"{dataset.location}: it lists no images")
@@ -98,7 +93,7 @@ def load_pairs(
 def _load_entry(
     entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str]
 ) -> list[Task]:
-    held_out = any(entry.name == other.name for other in benchmark.holdout)
+    held_out = entry in benchmark.holdout
     try:
         progress(f"Reading {entry.name}", 0, 1)
         dataset = read_entry(entry, benchmark, progress)
@@ -118,7 +113,7 @@ def _load_entry(
         templates=tuple(entry.templates or templates) if kind == "classes" else (),
         location=str(dataset.location),
         layout=dataset.layout,
-        caveats=dataset.caveats,
+        caveats=caveats(entry, dataset, benchmark),
     )
     tasks, problems = [], []
     for name, classes in zip(entry.part_names(), parts, strict=True):
@@ -133,16 +128,14 @@ def _load_entry(
 
 
 def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
-    if KINDS[protocol] in dataset.kinds:
-        return KINDS[protocol]
-    if not dataset.kinds:
+    if dataset.kind is None:
         raise InputError(_no_text(dataset))
-    if held_out:
-        return dataset.kinds[0]
-    suited = next(name for name, kind in KINDS.items() if kind == dataset.kinds[0])
+    if held_out or dataset.kind == KINDS[protocol]:
+        return dataset.kind
+    suited = next(name for name, kind in KINDS.items() if kind == dataset.kind)
     raise InputError(
-        f"{dataset.location} has {CONTENTS[dataset.kinds[0]]}, but protocol {protocol!r} trains on "
-        f'{CONTENTS[KINDS[protocol]]}; set benchmark.protocol = "{suited}", or list it under benchmark.holdout'
+        f"{dataset.location} has {CONTENTS[dataset.kind]}, but protocol {protocol!r} trains on "
+        f'{CONTENTS[KINDS[protocol]]}; set benchmark.protocol = "{suited}", or make it a held-out set'
     )
 
 

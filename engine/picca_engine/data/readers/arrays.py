@@ -1,9 +1,7 @@
 """Datasets kept as arrays of pixels: MNIST's idx files and CIFAR's pickles."""
 
 import gzip
-import pickle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +9,7 @@ from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import Dataset, Example, Request
 from picca_engine.data.files import holding
 from picca_engine.data.images import PixelImage
+from picca_engine.data.pickles import read_pickle
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -25,7 +24,7 @@ def read_mnist(folder: Path, request: Request) -> Dataset | None:
         if splits:
             count = max(max((e.label for examples in splits.values() for e in examples), default=0) + 1, 10)
             classes = [f"number {DIGITS[label] if label < 10 else label}" for label in range(count)]
-            return Dataset("MNIST idx", place, ("classes",), splits, classes)
+            return Dataset("MNIST idx", place, "classes", splits, classes)
     return None
 
 
@@ -36,12 +35,10 @@ def read_cifar100(folder: Path, request: Request) -> Dataset | None:
     splits = {}
     for split in ("train", "test"):
         if (place / split).is_file():
-            batch = _unpickle(place / split)
+            batch = read_pickle(place / split)
             pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
             splits[split] = _examples(place / split, split, pixels, batch["fine_labels"])
-    return Dataset(
-        "CIFAR pickles", place, ("classes",), splits, _unpickle(place / "meta")["fine_label_names"]
-    )
+    return Dataset("CIFAR pickles", place, "classes", splits, read_pickle(place / "meta")["fine_label_names"])
 
 
 def _examples(file: Path, split: str, pixels: np.ndarray, labels: list[int]) -> list[Example]:
@@ -70,26 +67,3 @@ def _read_idx(file: Path, dimensions: int) -> np.ndarray:
         return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
     except (ValueError, EOFError, gzip.BadGzipFile) as error:
         raise InputError(f"{file}: not a whole idx file ({error}); fetch it again") from None
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """A pickle can name any function to be run. CIFAR's need only those that rebuild an array."""
-
-    ALLOWED = frozenset({"_reconstruct", "_frombuffer", "ndarray", "dtype"})
-    MODULES = frozenset({"numpy", "numpy._core.multiarray", "numpy._core.numeric"})
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):
-            return lambda text, _encoding: text.encode("latin-1")
-        current = module.replace("numpy.core", "numpy._core")
-        if current not in self.MODULES or name not in self.ALLOWED:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return super().find_class(current, name)
-
-
-def _unpickle(file: Path) -> Any:
-    try:
-        with file.open("rb") as stream:
-            return _ArraysOnly(stream, encoding="latin1").load()
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise InputError(f"{file}: not one of CIFAR's files ({error}); fetch it again") from None

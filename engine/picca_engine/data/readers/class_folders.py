@@ -4,23 +4,36 @@ from pathlib import Path
 
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request
-from picca_engine.data.files import composed, subfolders, walk_images
-from picca_engine.data.images import FileImage
+from picca_engine.data.files import composed, files_in, subfolders, walk_images
+from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 
 
 def read(folder: Path, request: Request) -> Dataset | None:
+    folder = _unwrapped(folder)
     found = {split: list_classes(place, request) for split, place in split_folders(folder).items()}
     classes = sorted({name for listed in found.values() for name in listed})
     if not classes:
         return None
     splits = {split: label_files(listed, classes) for split, listed in found.items()}
-    return Dataset("class folders", folder, ("classes",), splits, classes)
+    return Dataset("class folders", folder, "classes", splits, classes)
 
 
 def read_bare(folder: Path, request: Request) -> Dataset | None:
     """Images with neither classes nor captions."""
     examples = label_files(list_images({"": folder}, request), [""])
-    return Dataset("images", folder, (), {UNSPLIT: examples}) if examples else None
+    return Dataset("images", folder, None, {UNSPLIT: examples}) if examples else None
+
+
+def _unwrapped(folder: Path) -> Path:
+    """An unpacked archive often has one more folder round the classes."""
+    children = subfolders(folder)
+    if (
+        len(children) != 1
+        or children[0].name.lower() in SPLIT_NAMES
+        or files_in(children[0], *IMAGE_SUFFIXES)
+    ):
+        return folder
+    return children[0] if len(subfolders(children[0])) > 1 else folder
 
 
 def split_folders(folder: Path) -> dict[str, Path]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, Request
-from picca_engine.data.files import files_in, find_images, read_json
-from picca_engine.data.images import FileImage
+from picca_engine.data.files import files_in, read_json
+from picca_engine.data.listed_images import image_finder
 
-IMAGE_FOLDERS = ("images", "101_ObjectCategories", "2750", "jpg", "SUN397")
+IMAGE_FOLDERS = ("images", "dtd/images", "101_ObjectCategories", "2750", "jpg", "SUN397")
 
 
 def read(folder: Path, request: Request) -> Dataset | None:
@@ -34,16 +34,11 @@ def parse(file: Path, content: Any, request: Request) -> Dataset | None:
                     f"{file}: label {row[1]} is both {names[int(row[1])]!r} and {row[2]!r}; give it one name"
                 )
     labels = {stored: label for label, stored in enumerate(sorted(names))}
-    keys = {split: [row[0].replace("\\", "/") for row in listed] for split, listed in rows.items()}
     usual = [file.parent / name for name in IMAGE_FOLDERS if (file.parent / name).is_dir()]
-    folder = find_images(file, [key for listed in keys.values() for key in listed], request, usual)
+    find = image_finder(file, [row[0] for listed in rows.values() for row in listed], request, usual)
     splits = {
-        split: [
-            Example(FileImage(folder / key), key, labels[int(row[1])])
-            for key, row in zip(keys[split], listed, strict=True)
-        ]
+        split: [Example(*find(row[0]), labels[int(row[1])]) for row in listed]
         for split, listed in rows.items()
     }
-    return Dataset(
-        "CoOp split", file, ("classes",), splits, [names[stored] for stored in labels], source="coop"
-    )
+    classes = [names[stored] for stored in labels]
+    return Dataset("CoOp split", file, "classes", splits, classes, source="coop")

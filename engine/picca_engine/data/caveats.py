@@ -1,0 +1,41 @@
+"""Why a catalogue set, as it was found, may give scores that cannot be compared with published ones."""
+
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.data.catalogue import CATALOGUE, Known, Sizes
+from picca_engine.data.dataset import UNSPLIT, Dataset
+
+SOURCES = {"coop": "CoOp's", "torchvision": "torchvision's"}
+
+
+def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings) -> list[str]:
+    known = CATALOGUE.get(entry.name)
+    if known is None:
+        return []
+    found = [*_counts(dataset, known), *dataset.caveats]
+    wanted = (
+        "coop"
+        if (benchmark.protocol, benchmark.split_source) == ("xtail", "auto")
+        else benchmark.split_source
+    )
+    if "coop" in known.sizes and dataset.source not in (SOURCES if wanted == "auto" else [wanted]):
+        missing = SOURCES.get(wanted, "CoOp's or torchvision's")
+        found.append(f"{missing} split is not on disk, so {SOURCES.get(dataset.source, 'another')} is used")
+    elif UNSPLIT in dataset.splits and entry not in benchmark.holdout:
+        found.append("it has no official split on disk, so the split is our own")
+    return found
+
+
+def _counts(dataset: Dataset, known: Known) -> list[str]:
+    official = known.sizes.get(dataset.source) or next(iter(known.sizes.values()))
+    sizes = {split: len(examples) for split, examples in dataset.splits.items()}
+    found = Sizes(
+        len(dataset.classes), sizes.get("train"), sizes.get("test") or sizes.get("val"), sum(sizes.values())
+    )
+    differences = [
+        f"{own:,} {what} (official: {expected:,})"
+        for what, own, expected in zip(
+            ("classes", "training images", "test images", "pairs"), found, official, strict=True
+        )
+        if own and expected and own != expected
+    ]
+    return [f"it has {', '.join(differences)}"] if differences else []

@@ -1,0 +1,101 @@
+"""Downloads files and unpacks archives. A folder gets its name only once it is whole."""
+
+import hashlib
+import http.client
+import tarfile
+import tempfile
+import urllib.request
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from picca_engine.contract.errors import InputError, Progress
+from picca_engine.data.sources import Source
+
+BLOCK = 1 << 20
+TIMEOUT_SECONDS = 60
+ARCHIVES = (".tar.gz", ".tgz", ".zip")
+
+
+def fetch_source(source: Source, target: Path, progress: Progress) -> None:
+    with staged(target) as staging:
+        for url, md5 in source.files.items():
+            file = staging / Path(urlsplit(url).path).name
+            _fetch_file(url, md5, file, progress)
+            if file.name.endswith(ARCHIVES):
+                _unpack(file, progress)
+        if source.nested:
+            _unpack(staging / source.nested, progress)
+        publish(staging / source.inner, target)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """An empty folder on `target`'s disk, removed afterwards."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as folder:
+            # Made afresh, as a temporary folder is closed to the other users of a shared root.
+            (Path(folder) / "files").mkdir()
+            yield Path(folder) / "files"
+    except OSError as error:
+        raise InputError(
+            f"{target}: cannot be written ({error.strerror or error}); download to a root with room and write access"
+        ) from error
+
+
+def publish(folder: Path, target: Path) -> None:
+    """Whatever the user already has in `target`, such as a split file, stays."""
+    if not target.exists():
+        folder.rename(target)
+        return
+    for child in folder.iterdir():
+        if not (target / child.name).exists():
+            child.rename(target / child.name)
+
+
+def _fetch_file(url: str, md5: str | None, file: Path, progress: Progress) -> None:
+    checksum, done = hashlib.md5(usedforsecurity=False), 0
+    with file.open("wb") as stream:
+        for block, size in _blocks(url):
+            stream.write(block)
+            checksum.update(block)
+            done += len(block)
+            progress(f"Downloading {file.name}", done, size)
+    if md5 is not None and checksum.hexdigest() != md5:
+        raise InputError(
+            f"{url}: its MD5 is {checksum.hexdigest()}, not {md5}; try again, or fetch it by hand"
+        )
+
+
+def _blocks(url: str) -> Iterator[tuple[bytes, int]]:
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+            size = response.length or 0
+            while block := response.read(BLOCK):
+                yield block, size
+            if response.length:
+                raise OSError(f"it ended {response.length:,} bytes early")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(f"{url}: the download failed ({error}); try again, or fetch it by hand") from error
+
+
+def _unpack(archive: Path, progress: Progress) -> None:
+    what = f"Unpacking {archive.name}"
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                for done, name in enumerate(names := zipped.namelist()):
+                    progress(what, done, len(names))
+                    zipped.extract(name, archive.parent)
+        else:
+            size = archive.stat().st_size
+            with archive.open("rb") as stream, tarfile.open(fileobj=stream) as packed:
+                for member in packed:
+                    progress(what, stream.tell(), size)
+                    packed.extract(member, archive.parent, filter="data")
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise InputError(f"{archive.name}: cannot be unpacked ({error}); fetch it by hand") from error
+    archive.unlink()

@@ -1,0 +1,112 @@
+"""COCO's, Karpathy's and Flickr's caption files."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract.errors import InputError
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits
+from picca_engine.data.files import files_in, read_json, read_lines, subfolders
+from picca_engine.data.listed_images import Finder, finder_in, image_finder
+from picca_engine.data.readers.records import merge_captions
+
+TOKEN_SUFFIXES = (".token.txt", ".token")
+
+
+def read_karpathy(folder: Path, request: Request) -> Dataset | None:
+    files = [file for place in (folder, folder / "annotations") for file in files_in(place, ".json")]
+    files = [file for file in files if re.fullmatch(r"dataset(_\w+)?\.json", file.name)]
+    own = [file for file in files if file.stem == f"dataset_{folder.name.lower()}"] or files
+    if len(own) > 1:
+        raise InputError(f"{folder}: it has {own[0].name} and {own[1].name}; set path to one of them")
+    return parse_karpathy(own[0], read_json(own[0]), request) if own else None
+
+
+def parse_karpathy(file: Path, content: Any, request: Request) -> Dataset | None:
+    images = content.get("images") if isinstance(content, dict) else None
+    if not images or "sentences" not in images[0]:
+        return None
+    names = [f"{image.get('filepath') or '.'}/{image['filename']}" for image in images]
+    find = image_finder(file, names, request, _beside(file))
+    splits: Splits = defaultdict(list)
+    for name, image in zip(names, images, strict=True):
+        split = SPLIT_NAMES[image["split"]] if "split" in image else UNSPLIT
+        splits[split] += _captioned(find, name, [sentence["raw"] for sentence in image["sentences"]])
+    return Dataset("Karpathy captions", file, "captions", dict(splits))
+
+
+def read_coco(folder: Path, request: Request) -> Dataset | None:
+    """COCO's own folder, or one of the image folders in it."""
+    for above in (folder.parent, folder.parent.parent):
+        if (file := above / "annotations" / f"captions_{folder.name}.json").is_file():
+            return _coco(folder, {UNSPLIT: _coco_examples(read_json(file), finder_in(folder))})
+    for year in ("2017", "2014"):
+        splits = {}
+        for split in ("train", "val"):
+            if (file := folder / "annotations" / f"captions_{split}{year}.json").is_file():
+                base = folder / (request.images or ("images" if (folder / "images").is_dir() else ""))
+                splits[split] = _coco_examples(read_json(file), finder_in(base / f"{split}{year}"))
+        if splits:
+            return _coco(folder, splits)
+    return None
+
+
+def parse_coco(file: Path, content: Any, request: Request) -> Dataset | None:
+    if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
+        return None
+    if content["annotations"] and "caption" not in content["annotations"][0]:
+        raise InputError(f"{file}: its annotations have no captions; use a captions_*.json file")
+    name = file.stem.removeprefix("captions_")
+    usual = [file.parent.parent / name, file.parent.parent / "images" / name, *_beside(file)]
+    find = image_finder(file, [image["file_name"] for image in content["images"]], request, usual)
+    return _coco(file, {UNSPLIT: _coco_examples(content, find)})
+
+
+def read_flickr(folder: Path, request: Request) -> Dataset | None:
+    for place in (folder, *subfolders(folder)[:8]):
+        # Flickr8k also ships its captions as lemmas.
+        if files := [file for file in files_in(place, *TOKEN_SUFFIXES) if "lemma" not in file.name]:
+            return read_tokens(files[0], request)
+    return None
+
+
+def read_tokens(file: Path, request: Request) -> Dataset:
+    """Lines of "image.jpg#0", a tab and a caption; the split lists lie beside them."""
+    lines = [re.fullmatch(r"(.+?)#\d+\s+(.*)", line) or line for line in read_lines(file)]
+    if wrong := [line for line in lines if isinstance(line, str)]:
+        raise InputError(f"{file}: {wrong[0][:80]!r} is not a file name, #number, a tab and a caption")
+    pairs = [(line[1], line[2]) for line in lines if not isinstance(line, str)]
+    find = image_finder(file, [name for name, _ in pairs], request, _beside(file))
+    examples = merge_captions(example for name, text in pairs for example in _captioned(find, name, [text]))
+    splits = {}
+    for listing in files_in(file.parent, ".txt"):
+        if (word := re.sub(r".*\.|images$", "", listing.stem.lower())) in SPLIT_NAMES:
+            listed = {Path(name).stem for name in read_lines(listing)}
+            splits[SPLIT_NAMES[word]] = [example for example in examples if Path(example.key).stem in listed]
+    return Dataset("Flickr captions", file, "captions", splits or {UNSPLIT: examples})
+
+
+def _beside(file: Path) -> list[Path]:
+    """Annotations often have a folder of their own, next to that of the images."""
+    apart = re.search("annotation|text|caption", file.parent.name.lower()) and not subfolders(file.parent)
+    return subfolders(file.parent.parent) if apart else []
+
+
+def _captioned(find: Finder, name: str, texts: list[str]) -> list[Example]:
+    """The image as an example, or nothing if it has no caption."""
+    captions = tuple(text.strip() for text in texts if text.strip())
+    return [Example(*find(name), captions=captions)] if captions else []
+
+
+def _coco(location: Path, splits: Splits) -> Dataset:
+    return Dataset("COCO captions", location, "captions", splits)
+
+
+def _coco_examples(content: Any, find: Finder) -> list[Example]:
+    texts = defaultdict(list)
+    for annotation in content["annotations"]:
+        texts[annotation["image_id"]].append(annotation["caption"])
+    return [
+        e for image in content["images"] for e in _captioned(find, image["file_name"], texts[image["id"]])
+    ]

@@ -1,0 +1,84 @@
+"""True and false captions: SugarCrepe, VL-CheckList, and ConStruct-VL's tasks on the latter."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from picca_engine.data.dataset import UNSPLIT, Dataset, Example, Request, Splits
+from picca_engine.data.files import files_in, holding, read_json
+from picca_engine.data.listed_images import image_finder
+from picca_engine.data.pickles import read_pickle
+from picca_engine.data.readers.manifests import read_objects
+from picca_engine.data.splits import draw
+
+GENOME_FOLDERS = ("vg", "VG", "visual_genome", "visual-genome", "visualgenome", "vl-checklist")
+WORDS = 40
+
+
+def read_sugarcrepe(folder: Path, request: Request) -> Dataset | None:
+    """All of its subsets together."""
+    for place in (folder, folder / "data"):
+        files = [
+            f for f in files_in(place, ".json") if re.fullmatch("(add|replace|swap)_(att|obj|rel)", f.stem)
+        ]
+        if files:
+            records = [record for file in files for record in read_json(file).values()]
+            return replace(_sugarcrepe(files[0], records, request), location=place)
+    return None
+
+
+def parse_sugarcrepe(file: Path, content: Any, request: Request) -> Dataset | None:
+    records = list(content.values()) if isinstance(content, dict) else []
+    if not records or not isinstance(records[0], dict) or "negative_caption" not in records[0]:
+        return None
+    return _sugarcrepe(file, records, request)
+
+
+def _sugarcrepe(file: Path, records: list[Any], request: Request) -> Dataset:
+    starts = [start for start in (request.root, *file.parents[1:3]) if start]
+    usual = [start / inner for start in starts for inner in ("coco/val2017", "coco/images/val2017")]
+    return read_objects("SugarCrepe", file, records, replace(request, kind="concepts"), usual)
+
+
+def parse_checklist(file: Path, content: Any, request: Request) -> Dataset | None:
+    first = content[0] if isinstance(content, list) and content else None
+    if not isinstance(first, list) or len(first) != 2 or not isinstance(first[1], dict):
+        return None
+    return Dataset("VL-CheckList", file, "concepts", {UNSPLIT: _checklist(file, content, request)})
+
+
+def read_construct(files: Sequence[str], folder: Path, request: Request) -> Dataset | None:
+    """One of ConStruct-VL's tasks: those of `files` that are there, split 80/10/10 by picture."""
+    place = next(filter(None, (holding(folder, name, "data") for name in files)), None)
+    if place is None:
+        return None
+    present = [place / name for name in files if (place / name).is_file()]
+    examples = _checklist(present[0], [record for file in present for record in read_json(file)], request)
+    shipped = holding(place, "split_file.pickle", "..")
+    listed = read_pickle(shipped / "split_file.pickle")["image_splits"] if shipped else {}
+    splits: Splits = defaultdict(list)
+    for example in examples:
+        lot = draw(f"{request.seed}:construct", example.key)
+        splits[("train", "val", "test")[listed.get(example.key, (lot >= 0.8) + (lot >= 0.9))]].append(example)
+    caveats = (
+        [] if shipped else [f"ConStruct-VL's split_file.pickle is not in {place}, so the split is our own"]
+    )
+    return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats)
+
+
+def _checklist(file: Path, records: list[Any], request: Request) -> list[Example]:
+    starts = [start for start in (request.root, *file.parents[3:5]) if start]
+    usual = list(dict.fromkeys([*(start / name for start in starts for name in GENOME_FOLDERS), *starts]))
+    find = image_finder(file, [name for name, _ in records], request, usual)
+    return [
+        Example(*find(name), captions=(_tidy(true), _tidy(false)))
+        for name, texts in records
+        for true, false in zip(texts["POS"], texts["NEG"], strict=False)
+    ]
+
+
+def _tidy(text: str) -> str:
+    return " ".join(re.sub(r'[.!"()*#:;~]', " ", text.lower()).split()[:WORDS])

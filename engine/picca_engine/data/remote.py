@@ -1,0 +1,67 @@
+"""Paths that are not on disk: `hf:OWNER/NAME[:CONFIG]` and web addresses. Each is fetched once."""
+
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+
+from picca_engine.contract.errors import InputError, Progress
+from picca_engine.data.dataset import Dataset, Request
+from picca_engine.data.download import fetch_source, publish, staged
+from picca_engine.data.images import digest
+from picca_engine.data.layouts import read_path
+from picca_engine.data.readers import hub, shards
+from picca_engine.data.sources import Source
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith("hf:") or "://" in path
+
+
+def read_remote(path: str, request: Request) -> Dataset:
+    return read_path(fetch_remote(path, request.root, request.progress), request)
+
+
+def fetched_copy(path: str, root: Path | None) -> Path | None:
+    return next((place for place in _places(path, root) if os.path.isdir(place)), None)  # noqa: PTH112 (never raises)
+
+
+def fetch_remote(path: str, root: Path | None, progress: Progress) -> Path:
+    """The copy on disk: under the root if that can be written, else in the cache."""
+    if copy := fetched_copy(path, root):
+        return copy
+    target = _places(path, root if root and os.access(root, os.W_OK) else None)[0]
+    if path.startswith("hf:"):
+        _fetch_from_hub(path, target, progress)
+    elif path.startswith(("http://", "https://")):
+        urls = shards.expand(path) if "{" in path else [path]
+        fetch_source(Source("", dict.fromkeys(urls)), target, progress)
+    else:
+        raise InputError(f"{path}: only hf:, http:// and https:// can be fetched; copy it to a folder")
+    return target
+
+
+def _places(path: str, root: Path | None) -> list[Path]:
+    cache = Path(os.environ.get("PICCA_CACHE") or platformdirs.user_cache_dir("picca-tui"))
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', path)[-60:]}-{digest(path.encode(errors='replace'))[:8]}"
+    return [start / "downloads" / name for start in (root, cache) if start]
+
+
+def _fetch_from_hub(path: str, target: Path, progress: Progress) -> None:
+    repository, _, config = re.sub("^hf:(//)?(datasets/)?", "", path).partition(":")
+    datasets = hub.library()
+    progress(f"Downloading {repository}", 0, 0)
+    with staged(target) as staging:
+        datasets.enable_progress_bars()
+        try:
+            loaded = datasets.load_dataset(repository, config or None, cache_dir=str(staging / "cache"))
+            loaded.save_to_disk(str(staging / "saved"))
+        except Exception as error:  # The library raises many kinds, from several HTTP clients.
+            raise InputError(
+                f"{path}: the download failed ({error}); check the name and the connection, "
+                "or save the dataset elsewhere with save_to_disk and set path to that folder"
+            ) from error
+        finally:
+            datasets.disable_progress_bars()
+        publish(staging / "saved", target)
