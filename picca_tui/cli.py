@@ -1,5 +1,6 @@
 """The `picca-tui` command. Each entry of `COMMANDS` is the function NAME in `commands/NAME.py`."""
 
+import io
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from picca_engine.contract.errors import PiccaError
 from picca_tui.commands.options import DEFAULT_LOGS, Logs
+from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 COMMANDS = {
     "run": "Start a run and watch it in the dashboard.",
@@ -66,28 +68,35 @@ app = typer.Typer(
 def home(
     ctx: typer.Context,
     logs: Logs = DEFAULT_LOGS,
+    ascii: AsciiOption = False,
+    theme: ThemeOption = Theme.DARK,
+    refresh: RefreshOption = 1.0,
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
     """Fine-tune CLIP task after task, and watch forgetting live. With no command, opens the home screen."""
     if ctx.invoked_subcommand is None:
-        raise typer.Exit(_open_home(ctx, logs))
+        raise typer.Exit(_open_home(ctx, logs, ViewOptions(ascii, theme, refresh)))
     # `picca-tui --logs DIR runs` means `picca-tui runs --logs DIR`.
-    ctx.default_map = {ctx.invoked_subcommand: {"logs": logs}}
+    shared = {"logs": logs, "ascii": ascii, "theme": theme.value, "refresh": refresh}
+    ctx.default_map = {ctx.invoked_subcommand: shared}
 
 
-def _open_home(ctx: typer.Context, logs: Path) -> int:
+def _open_home(ctx: typer.Context, logs: Path, view: ViewOptions) -> int:
     from picca_tui.launch import has_terminal
 
     if not has_terminal():
         ctx.fail("The home screen needs a terminal; give a command.")
     from picca_tui.app import watch
 
-    return watch(None, logs=logs)
+    return watch(None, logs=logs, view=view)
 
 
 def main() -> None:
+    # As stderr does already: a name that the locale cannot spell must not cost a result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="picca-tui")
     except PiccaError as error:

@@ -40,11 +40,14 @@ def start_engine(
         os.close(lock)
 
 
+def job_command(job: str, **arguments: Any) -> list[str]:
+    return [*PYTHON, "-m", "picca_engine.jobs", job, json.dumps(arguments, default=str)]
+
+
 def run_job(job: str, **arguments: Any) -> int:
     """Call `picca_engine.jobs.<job>.main(**arguments)` on this terminal; returns its exit code."""
-    command = [*PYTHON, "-m", "picca_engine.jobs", job, json.dumps(arguments, default=str)]
     try:
-        code = subprocess.run(command, check=False).returncode
+        code = subprocess.run(job_command(job, **arguments), check=False).returncode
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
     return code if code >= 0 else ExitCode.FAILED

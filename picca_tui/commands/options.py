@@ -59,6 +59,11 @@ Parent = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the results on stdout as lines of JSON.")]
+SummaryFile = Annotated[
+    Path | None,
+    typer.Option("--summary", metavar="FILE", help="Append the results as Markdown, for a CI page."),
+]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the run's folder.")]
 Devices = Annotated[
     str | None,
     typer.Option("--devices", metavar="LIST", help="Spread the runs over these GPUs, as in 0,1,2,3."),
@@ -71,6 +76,10 @@ Jobs = Annotated[
 def parse_seeds(text: str | None) -> list[int] | None:
     """None where the option was not given, so that the profile's own seed stands."""
     return None if text is None else parse_numbers("--seeds", text)
+
+
+def parse_devices(text: str | None) -> list[int]:
+    return [] if text is None else parse_numbers("--devices", text)
 
 
 def parse_numbers(option: str, text: str) -> list[int]:

@@ -4,9 +4,11 @@ import fcntl
 import os
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.errors import InputError, PiccaError
 from picca_engine.contract.stored import NewerFormatError, read_json, write_json
 
 HEARTBEAT_SECONDS = 1.0
@@ -43,6 +45,9 @@ class Liveness:
 
     def is_alive(self) -> bool:
         """Needs read permission only."""
+        return self.is_locked() or self.other_host() is not None
+
+    def is_locked(self) -> bool:
         try:
             with self.lock_file.open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -50,22 +55,52 @@ class Liveness:
             return True
         except OSError:
             pass
-        return self.other_host() is not None
+        return False
+
+    def refuse_if_alive(self) -> None:
+        if self.is_alive():
+            raise self._taken()
 
     def claim(self) -> int:
         """Take the run, and return the descriptor that holds it.
 
         A launcher hands the descriptor to the engine, so the run is never unheld in between.
         """
-        descriptor = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            descriptor = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(
+                f"{self.lock_file}: cannot be opened: {error.strerror}; work on your own copy of the run"
+            ) from None
         if not _lock(descriptor) or self.other_host():
             os.close(descriptor)
-            raise InputError(
-                f"{self.run_dir}: an engine on {self.other_host() or 'this host'} is running it; "
-                "watch it with `picca-tui attach`, or end it with `picca-tui stop`"
-            )
-        self.beat()
+            raise self._taken()
+        try:
+            self.beat()
+        except OSError as error:
+            os.close(descriptor)
+            raise PiccaError(
+                f"{self.run_dir}: cannot be written: {error.strerror}; make room and retry"
+            ) from None
         return descriptor
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep engines out while the folder is changed."""
+        descriptor = self.claim()
+        try:
+            yield
+        finally:
+            self.stop_beating()
+            os.close(descriptor)
+
+    def _taken(self) -> InputError:
+        host = self.other_host()
+        lapse = f". If that host is down, the run is free {SILENCE_SECONDS:.0f} s after its last heartbeat"
+        return InputError(
+            f"{self.run_dir}: an engine on {host or 'this host'} is running it; "
+            f"watch it with `picca-tui attach`, or end it with `picca-tui stop`{lapse if host else ''}"
+        )
 
 
 def _lock(descriptor: int) -> bool:

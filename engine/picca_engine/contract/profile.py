@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from picca_engine.contract.defaults import Table, model_defaults
 from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.explain import explain, keys_of
 from picca_engine.contract.method_settings import BUILT_IN_METHODS, MethodSettings, is_custom
+from picca_engine.contract.overrides import apply_overrides, from_here
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.stored import FORMAT, check_format
 
 SHIPPED = (Path(__file__).parent.parent / "profiles").resolve()
+MOST_PROBLEMS = 20
 # A continued run takes these from its parent, where its own profile is silent.
 INHERITED_TABLES = ("model", "lora", "method", "head", "benchmark", "train", "evaluation")
 
@@ -30,10 +33,12 @@ def shipped_profiles() -> dict[str, Path]:
 def find_profile(name: str | Path) -> Path:
     """A path, or the bare name of a shipped profile."""
     path, shipped = Path(os.path.expanduser(name)), shipped_profiles()  # noqa: PTH111 (never raises)
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113
         return path
     if str(name) in shipped:
         return shipped[str(name)]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{name}: it is a folder; name a .toml file, or make one with `picca-tui init`")
     raise InputError(f"{name}: no such profile file. For a shipped profile, {suggest(path.stem, shipped)}")
 
 
@@ -41,12 +46,13 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
     table = _read_table(path)
-    overridden = _apply_overrides(table, overrides)
+    overridden = apply_overrides(table, overrides)
+    check_format(table.get("format", FORMAT), path)
     try:
         return build_profile(table, path.absolute().parent, parent)
     except ValidationError as error:
         method = BUILT_IN_METHODS.get(str(_named(table, "method", parent)), MethodSettings)
-        findings = explain(error, list(keys_of(Profile, {"method": method})))
+        findings = islice(explain(error, list(keys_of(Profile, {"method": method}))), MOST_PROBLEMS)
         raise InputError(
             *(f"{path}{' (--set)' if key in overridden else ''}: {message}" for key, message in findings)
         ) from None
@@ -58,7 +64,7 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
     if parent is not None:
         beneath = _merged(beneath, _inherited(parent, table))
     if os.environ.get("PICCA_DATA"):
-        beneath = _merged(beneath, {"benchmark": {"root": _from_here(os.environ["PICCA_DATA"])}})
+        beneath = _merged(beneath, {"benchmark": {"root": from_here(os.environ["PICCA_DATA"])}})
     profile = Profile.model_validate(_merged(beneath, table), context={"folder": folder})
     return _with_task_paths(profile, folder)
 
@@ -66,7 +72,7 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
 def stated_keys(name: str | Path, overrides: Sequence[str] = ()) -> frozenset[str]:
     """The dotted keys that a profile and its overrides give, as against those left to defaults."""
     table = _read_table(find_profile(name))
-    _apply_overrides(table, overrides)
+    apply_overrides(table, overrides)
     return frozenset(key for key, _ in flatten(table))
 
 
@@ -103,64 +109,18 @@ def _read_table(path: Path) -> Table:
         table = tomli.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    except (tomli.TOMLDecodeError, RecursionError) as error:
+    except tomli.TOMLDecodeError as error:
+        # repr shows what the eye cannot, such as a no-break space.
+        line = error.doc.split("\n")[error.lineno - 1][:100]
         raise InputError(
-            f"{path}: not valid TOML: {error}. Text needs straight quotes, and a backslash needs 'single' ones"
+            f"{path}: not valid TOML: {error}: {line!r}. "
+            "Text needs straight quotes, and a backslash needs 'single' ones"
         ) from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: not a profile that can be read: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    check_format(table.get("format", FORMAT), path)
     return table
-
-
-def _apply_overrides(table: Table, overrides: Sequence[str]) -> set[str]:
-    parsed = [_parse_override(override) for override in overrides]
-    for section in ("method", "model"):
-        # The file's other keys belong to the method or model that it named.
-        chosen = dict(parsed).get(f"{section}.name")
-        if chosen is not None and isinstance(table.get(section), dict):
-            named = table[section].get("name", chosen)
-            table[section] = table[section] if named == chosen else {}
-    for key, value in parsed:
-        _assign(table, key, value)
-        if key.endswith(".steps"):
-            _assign(table, key.removesuffix("steps") + "epochs", None)
-    return {key for key, _ in parsed}
-
-
-def _parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not key or not equals:
-        raise InputError(f"--set {override}: write key=value, as in --set train.steps=100")
-    try:
-        value = tomli.loads(f"value = {text}")["value"]
-    except (tomli.TOMLDecodeError, RecursionError):
-        value = text
-    # A path typed in a shell means what it means in that shell, if it is there.
-    if isinstance(value, str) and key.endswith((".root", ".path", ".reference", ".certificate", ".anchors")):
-        value = _from_here(value) if os.path.exists(value) else value  # noqa: PTH110 (never raises)
-    elif key == "method.name" and os.path.isfile(str(value).rpartition(":")[0]):  # noqa: PTH113
-        value = _from_here(value)
-    return key, value
-
-
-def _from_here(path: str) -> str:
-    return path if path.startswith("~") else str(Path(path).absolute())
-
-
-def _assign(table: Table, key: str, value: Any) -> None:
-    """Set a dotted key; a number picks an entry of a list, as in benchmark.tasks.0.steps."""
-    *path, leaf = key.split(".")
-    place: Any = table
-    try:
-        for part in path:
-            place = place[int(part)] if isinstance(place, list) else place.setdefault(part, {})
-        place[int(leaf) if isinstance(place, list) else leaf] = value
-    except (AttributeError, IndexError, TypeError, ValueError):
-        raise InputError(
-            f"--set {key}: the profile has no such place; use table.key, or a list's position from 0 "
-            "as in benchmark.tasks.0.steps"
-        ) from None
 
 
 def _inherited(parent: Profile, table: Table) -> Table:
@@ -168,7 +128,7 @@ def _inherited(parent: Profile, table: Table) -> Table:
     del inherited["benchmark"]["tasks"], inherited["benchmark"]["holdout"]
     if _named(table, "method", parent) != parent.method.name and not is_custom(parent.method.name):
         del inherited["method"]
-    if "train.steps" in dict(flatten(table)):
+    if isinstance(table.get("train"), dict) and "steps" in table["train"]:
         inherited["train"].pop("epochs", None)
     return inherited
 

@@ -66,6 +66,24 @@ class RunFolder:
     def is_run(self) -> bool:
         return os.path.isfile(self.profile_file) and os.path.isfile(self.record_file)  # noqa: PTH113
 
+    def is_half_made(self) -> bool:
+        """Whether it holds nothing but what an interrupted `initialise` leaves."""
+        ours = {self.checkpoints, self.requests, self.events_file, self.log_file, self.record_file}
+        ours |= {self.liveness.lock_file, self.liveness.heartbeat_file}
+        if not self.path.is_dir() or self.has_progress():
+            return False
+        return all(path in ours or path.suffix == ".partial" for path in self.path.iterdir())
+
+    def has_progress(self) -> bool:
+        """Whether starting over would lose a checkpoint or a result."""
+        state = self.reader().catch_up()
+        return state.saved is not None or state.status == "finished" or any(self.checkpoints.glob("[!.]*"))
+
+    def clear(self) -> None:
+        """Forget the attempts so far. Files that are not ours stay."""
+        for file in (self.summary_file, self.snapshot_file, self.events_file):
+            file.unlink(missing_ok=True)
+
     def profile(self) -> Profile:
         return load_profile(self.profile_file)
 

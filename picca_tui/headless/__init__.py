@@ -1,0 +1,1 @@
+"""Runs without the dashboard. `scheduler.run_batch` is the way in."""

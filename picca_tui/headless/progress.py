@@ -1,0 +1,188 @@
+"""Tells what the engines are doing, on stderr: live bars on a terminal, a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.table import Column
+
+from picca_engine.contract import events
+from picca_engine.contract.metrics import mean_of_known
+from picca_engine.contract.state import RunState
+from picca_engine.contract.text import printable
+from picca_tui.headless.engine_process import EngineProcess
+from picca_tui.headless.entry import Entry
+from picca_tui.output import open_console, say
+
+LINE_SECONDS = 15.0
+LOG_LINES = 15
+
+
+class Reporter:
+    """Plain lines, of which those on mere progress are throttled."""
+
+    def __init__(self) -> None:
+        self.console = open_console(sys.stderr)
+        self._began: dict[Entry, float] = {}
+        self._last_line: dict[Entry, float] = {}
+
+    def say(self, text: str, style: str = "") -> None:
+        say(self.console, text, style)
+
+    def skipped(self, entry: Entry) -> None:
+        self._say(entry, "finished already")
+
+    def started(self, entry: Entry, engine: EngineProcess) -> None:
+        self._began[entry] = time.monotonic()
+        gpus = engine.environment.get("CUDA_VISIBLE_DEVICES")
+        verb = "resumed" if engine.resumed else "started over" if entry.start_over else "started"
+        self._say(entry, f"{verb}{f' on GPU {gpus}' if gpus else ''} in {engine.run.path}")
+
+    def advanced(self, entry: Entry, engine: EngineProcess, news: list[events.Event]) -> None:
+        for event in news:
+            for text, style in _lines(event, engine.reader.state):
+                self._say(entry, text, style)
+            if isinstance(event, events.Alert) and self.console.is_terminal:
+                with suppress(OSError):
+                    self.console.bell()
+        if not engine.exited:
+            self._show_progress(entry, engine.reader.state)
+
+    def ended(self, entry: Entry, engine: EngineProcess) -> None:
+        elapsed = _duration(time.monotonic() - self._began[entry])
+        style = {"finished": "green", "stopped": "yellow"}.get(entry.status, "red")
+        self._say(entry, f"{entry.status} after {elapsed}", style)
+        for line in (entry.summary or {})["message"].splitlines():
+            self.say(f"  {line}", style)
+        if entry.status == "crashed":
+            self.say(f"  The end of {engine.run.log_file}:")
+            for line in engine.run.log_tail(LOG_LINES):
+                self.say(f"  | {line}")
+        refused_at_once = entry.exit_code == 2 and not engine.run.has_progress()
+        if entry.status != "finished" and not refused_at_once:
+            self.say(f"  To go on: {engine.run.resume_command()}")
+
+    def _say(self, entry: Entry, text: str, style: str = "") -> None:
+        self._last_line[entry] = time.monotonic()
+        self.say(f"{entry.plan.label}: {text}", style)
+
+    def _show_progress(self, entry: Entry, state: RunState) -> None:
+        if time.monotonic() - self._last_line[entry] >= LINE_SECONDS:
+            self._say(entry, activity(state))
+
+
+class LiveReporter(Reporter):
+    """The same lines, above a bar for each engine and one for the batch."""
+
+    def __init__(self, runs: int) -> None:
+        super().__init__()
+        label, doing = (Column(no_wrap=True, overflow="ellipsis", ratio=ratio) for ratio in (None, 1))
+        label.max_width = 24
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=label),
+            BarColumn(bar_width=12),
+            TextColumn("{task.fields[doing]}", markup=False, table_column=doing),
+            console=self.console,
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._runs, self._ended = runs, 0
+        self._whole = self.bars.add_task("all runs", total=runs, doing=f"0/{runs} ended", visible=runs > 1)
+        self._bar_of: dict[Entry, TaskID] = {}
+
+    def started(self, entry: Entry, engine: EngineProcess) -> None:
+        super().started(entry, engine)
+        with suppress(OSError):
+            self._bar_of[entry] = self.bars.add_task(printable(entry.plan.label), total=None, doing="")
+
+    def ended(self, entry: Entry, engine: EngineProcess) -> None:
+        if entry in self._bar_of:
+            self.bars.remove_task(self._bar_of.pop(entry))
+        self._ended += 1
+        self.bars.update(self._whole, completed=self._ended, doing=f"{self._ended}/{self._runs} ended")
+        super().ended(entry, engine)
+
+    def _show_progress(self, entry: Entry, state: RunState) -> None:
+        total, doing = state.total_steps or None, printable(activity(state))
+        with suppress(OSError, KeyError):  # The terminal has hung up.
+            self.bars.update(
+                self._bar_of[entry], total=total, completed=state.step, doing=doing, refresh=True
+            )
+
+
+@contextmanager
+def open_reporter(entries: list[Entry]) -> Iterator[Reporter]:
+    if not sys.stderr.isatty() or open_console(sys.stderr).is_dumb_terminal:
+        yield Reporter()
+        return
+    reporter = LiveReporter(sum(entry.exit_code is None for entry in entries))
+    reporter.bars.start()
+    try:
+        yield reporter
+    finally:
+        with suppress(OSError):
+            reporter.bars.stop()
+
+
+def activity(state: RunState) -> str:
+    if state.paused:
+        return "paused"
+    if state.phase:
+        return state.phase.name + (
+            f" {state.phase.done:,}/{state.phase.total:,}" if state.phase.total else ""
+        )
+    if not state.recent_steps or not state.plan or state.end:
+        return "starting" if not state.end or not state.recent_steps else "waiting for the engine"
+    first, now = state.recent_steps[0], state.recent_steps[-1]
+    parts = [
+        f"{now.task + 1}/{len(state.tasks)} {state.tasks[now.task]}",
+        f"step {now.task_step}/{state.plan.steps[now.task]}",
+    ]
+    if (loss := now.losses.get("task")) is not None:
+        parts.append(f"loss {loss:.3f}")
+    if now.step > first.step:
+        seconds_a_step = (now.time - first.time) / (now.step - first.step)
+        parts.append(f"ETA {_duration(seconds_a_step * (state.total_steps - now.step))}")
+    return "  ".join(parts)
+
+
+def _lines(event: events.Event, state: RunState) -> Iterator[tuple[str, str]]:
+    """(text, style) for the events that deserve lines of their own."""
+    match event:
+        case events.Plan():
+            yield f"{len(state.tasks)} tasks, {sum(event.steps):,} steps, on {event.device}", ""
+            for caveat in event.caveats:
+                yield f"not comparable with published results: {caveat}", "yellow"
+            for name, count in event.skipped_images.items():
+                yield f"warning: {name}: {count:,} unreadable images are left out", "yellow"
+        case events.Evaluation():
+            yield _evaluation_line(event, state), ""
+        case events.Notice(level="warning"):
+            yield f"warning: {event.message}", "yellow"
+        case events.Notice():
+            yield event.message, ""
+        case events.Alert():
+            yield f"ALERT: {event.message}", "bold red"
+        case events.Pause():
+            yield "paused" if event.paused else "going on", ""
+
+
+def _evaluation_line(event: events.Evaluation, state: RunState) -> str:
+    if event.row < 0:
+        when, scores = "zero-shot", {"all tasks": mean_of_known(event.scores)}
+    else:
+        when = f"after {event.row + 1}/{len(state.tasks)} {state.tasks[event.row]}"
+        so_far = event.scores[: event.row + 1]
+        scores = {"this task": mean_of_known(so_far[event.row :]), "tasks so far": mean_of_known(so_far)}
+    scores["held out"] = mean_of_known(event.holdout.values())
+    known = ", ".join(f"{name} {score:.1f}" for name, score in scores.items() if score is not None)
+    return f"{when}: {known or 'not scored'}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(seconds, 0))))
