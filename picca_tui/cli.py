@@ -19,6 +19,8 @@ COMMANDS = {
     "resume": "Go on with a stopped, failed or crashed run.",
     "runs": "List the runs and their status.",
     "stop": "Make a run save and stop.",
+    "check": "Show a profile's tasks and what is missing; --download fetches it.",
+    "init": "Write a profile for a folder of your own tasks.",
     "cache": "Show or empty the cache of decoded images.",
 }
 

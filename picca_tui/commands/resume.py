@@ -21,7 +21,7 @@ from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOptio
 ADJUSTABLE = re.compile(
     r"train\.(device|micro_batch|gradient_checkpointing|workers|compile|max_skipped_steps)"
     r"|evaluation\.batch_size|(checkpoint|cache|alerts|logging)\.\w+"
-    r"|benchmark\.(root|(tasks|holdout)\.\d+\.path)"
+    r"|benchmark\.(root|(tasks|holdout)\.\d+\.(path|images))"
 )
 
 

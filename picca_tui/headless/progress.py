@@ -4,15 +4,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from picca_engine.contract import events
+from picca_engine.contract.errors import ExitCode
 from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.text import printable
+from picca_tui.drawing.numbers import duration
 from picca_tui.headless.engine_process import EngineProcess
 from picca_tui.headless.entry import Entry
 from picca_tui.output import open_console, say
@@ -52,7 +53,7 @@ class Reporter:
             self._show_progress(entry, engine.reader.state)
 
     def ended(self, entry: Entry, engine: EngineProcess) -> None:
-        elapsed = _duration(time.monotonic() - self._began[entry])
+        elapsed = duration(time.monotonic() - self._began[entry])
         style = {"finished": "green", "stopped": "yellow"}.get(entry.status, "red")
         self._say(entry, f"{entry.status} after {elapsed}", style)
         for line in (entry.summary or {})["message"].splitlines():
@@ -61,7 +62,7 @@ class Reporter:
             self.say(f"  The end of {engine.run.log_file}:")
             for line in engine.run.log_tail(LOG_LINES):
                 self.say(f"  | {line}")
-        refused_at_once = entry.exit_code == 2 and not engine.run.has_progress()
+        refused_at_once = entry.exit_code == ExitCode.BAD_INPUT and not engine.run.has_progress()
         if entry.status != "finished" and not refused_at_once:
             self.say(f"  To go on: {engine.run.resume_command()}")
 
@@ -137,17 +138,16 @@ def activity(state: RunState) -> str:
             f" {state.phase.done:,}/{state.phase.total:,}" if state.phase.total else ""
         )
     if not state.recent_steps or not state.plan or state.end:
-        return "starting" if not state.end or not state.recent_steps else "waiting for the engine"
-    first, now = state.recent_steps[0], state.recent_steps[-1]
+        return "ending" if state.status == "finished" else "waiting for the engine"
+    now = state.recent_steps[-1]
     parts = [
         f"{now.task + 1}/{len(state.tasks)} {state.tasks[now.task]}",
         f"step {now.task_step}/{state.plan.steps[now.task]}",
     ]
     if (loss := now.losses.get("task")) is not None:
         parts.append(f"loss {loss:.3f}")
-    if now.step > first.step:
-        seconds_a_step = (now.time - first.time) / (now.step - first.step)
-        parts.append(f"ETA {_duration(seconds_a_step * (state.total_steps - now.step))}")
+    if state.seconds_left is not None:
+        parts.append(f"ETA {duration(state.seconds_left)}")
     return "  ".join(parts)
 
 
@@ -182,7 +182,3 @@ def _evaluation_line(event: events.Evaluation, state: RunState) -> str:
     scores["held out"] = mean_of_known(event.holdout.values())
     known = ", ".join(f"{name} {score:.1f}" for name, score in scores.items() if score is not None)
     return f"{when}: {known or 'not scored'}"
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(max(seconds, 0))))

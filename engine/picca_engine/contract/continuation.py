@@ -25,7 +25,7 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
         raise InputError(
             f"{source}: the run given by --from has trained every task named here; add a task with a new name"
         )
-    places = {entry.name: entry.path for entry in [*ours.tasks, *ours.holdout]}
+    places = {entry.name: entry for entry in [*ours.tasks, *ours.holdout]}
     tasks = [*_relocated(theirs.tasks, places), *new_tasks]
     # A set that is now trained on is held out no longer.
     holdout = _without([*_relocated(theirs.holdout, places), *_without(ours.holdout, theirs.holdout)], tasks)
@@ -51,5 +51,8 @@ def _without(entries: list[TaskSettings], known: list[TaskSettings]) -> list[Tas
     return [entry for entry in entries if entry.name not in names]
 
 
-def _relocated(entries: list[TaskSettings], places: dict[str, str | None]) -> list[TaskSettings]:
-    return [entry.model_copy(update={"path": places.get(entry.name) or entry.path}) for entry in entries]
+def _relocated(entries: list[TaskSettings], places: dict[str, TaskSettings]) -> list[TaskSettings]:
+    def place(entry: TaskSettings) -> dict[str, str]:
+        return places.get(entry.name, entry).model_dump(include={"path", "images"}, exclude_none=True)
+
+    return [entry.model_copy(update=place(entry)) for entry in entries]

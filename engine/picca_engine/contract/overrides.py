@@ -12,7 +12,7 @@ from picca_engine.contract.defaults import Table
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.method_settings import BUILT_IN_METHODS, PiccaSettings
 
-PATH_KEYS = (".root", ".path", ".reference", ".certificate", ".anchors", ".pretrained")
+PATH_KEYS = (".root", ".path", ".images", ".reference", ".certificate", ".anchors", ".pretrained")
 _LENGTH = re.compile(r"((?:train|benchmark\.tasks\.-?\d+)\.)(steps|epochs)")
 
 
