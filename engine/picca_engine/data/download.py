@@ -42,7 +42,7 @@ def staged(target: Path) -> Iterator[Path]:
             yield Path(folder) / "files"
     except OSError as error:
         raise InputError(
-            f"{target}: cannot be written ({error.strerror or error}); download to a root with room and write access"
+            f"{target}: cannot be written ({error.strerror or error}); use a root with room and write access"
         ) from error
 
 

@@ -89,6 +89,10 @@ class EncodedImage(ABC):
         self._identity = self._identity or digest(self.read())
         return self._identity
 
+    @identity.setter
+    def identity(self, known: str) -> None:
+        self._identity = known
+
     def open(self) -> Image.Image:
         with _decoding(self.read()) as image:
             return to_rgb(ImageOps.exif_transpose(image))

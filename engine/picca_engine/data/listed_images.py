@@ -35,7 +35,7 @@ def image_finder(listing: Path, names: Sequence[str], request: Request, usual: I
             if max(hits) or not names:
                 best = [place for place, hit in zip(places, hits, strict=True) if hit == max(hits)]
                 return finder_in(_one_of(best, listing, sample, request, usual), foreign)
-    looked = ", ".join(str(place) for place in places[:8])
+    looked = ", ".join(str(place) for place in dict.fromkeys([*places[:3], *places[-2:]]))
     raise ImagesNotFoundError(
         f"{listing}: its images, such as {names[0]}, are not in {looked}; "
         'put them there, or give their folder as images = "..."'

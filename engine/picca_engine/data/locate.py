@@ -9,10 +9,11 @@ from picca_engine.contract.errors import InputError, Progress, suggest
 from picca_engine.data.catalogue import CATALOGUE, Known
 from picca_engine.data.dataset import KINDS, Dataset, Request
 from picca_engine.data.demo import DEMO_SETS, read_demo
+from picca_engine.data.download import fetch_source
 from picca_engine.data.files import entries
 from picca_engine.data.layouts import explained, read_first, read_path
 from picca_engine.data.readers.concepts import read_construct
-from picca_engine.data.remote import fetched_copy, is_remote, read_remote
+from picca_engine.data.remote import fetch_remote, fetched_copy, is_remote, read_remote
 from picca_engine.data.sources import SOURCES
 
 
@@ -49,6 +50,18 @@ def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Prog
 
 def read_place(path: str, request: Request) -> Dataset:
     return read_remote(path, request) if is_remote(path) else read_path(Path(path), request)
+
+
+def download_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> bool:
+    """Fetches a catalogue set that is not on disk; False if it has no source or no root to go to."""
+    root = Path(benchmark.root) if benchmark.root else None
+    if repository := CATALOGUE[entry.name].hub:
+        fetch_remote(f"hf:{repository}", root, progress)
+    elif root and (source := SOURCES.get(entry.name)):
+        fetch_source(source, root / source.folder, progress)
+    else:
+        return False
+    return True
 
 
 def _read_known(name: str, known: Known, request: Request) -> Dataset:

@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-import platformdirs
-
+from picca_engine.contract.cache_folder import cache_folder
 from picca_engine.contract.errors import InputError, Progress
 from picca_engine.data.dataset import Dataset, Request
 from picca_engine.data.download import fetch_source, publish, staged
@@ -43,9 +42,8 @@ def fetch_remote(path: str, root: Path | None, progress: Progress) -> Path:
 
 
 def _places(path: str, root: Path | None) -> list[Path]:
-    cache = Path(os.environ.get("PICCA_CACHE") or platformdirs.user_cache_dir("picca-tui"))
     name = f"{re.sub(r'[^A-Za-z0-9]+', '-', path)[-60:]}-{digest(path.encode(errors='replace'))[:8]}"
-    return [start / "downloads" / name for start in (root, cache) if start]
+    return [start / "downloads" / name for start in (root, cache_folder()) if start]
 
 
 def _fetch_from_hub(path: str, target: Path, progress: Progress) -> None:

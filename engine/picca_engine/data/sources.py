@@ -17,6 +17,7 @@ class Source:
 
 
 _OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
+_CALTECH = "https://data.caltech.edu/records/mzrjq-6wc02/files"
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _EUROSAT = "https://huggingface.co/datasets/torchgeo/eurosat/resolve/c877bcd43f099cd0196738f714544e355477f3fd"
 
@@ -28,9 +29,7 @@ SOURCES = {
     ),
     "caltech101": Source(
         "caltech101",
-        {
-            "https://data.caltech.edu/records/mzrjq-6wc02/files/caltech-101.zip": "3138e1922a9193bfa496528edbbc45d0"
-        },
+        {f"{_CALTECH}/caltech-101.zip": "3138e1922a9193bfa496528edbbc45d0"},
         inner="caltech-101",
         nested="caltech-101/101_ObjectCategories.tar.gz",
     ),

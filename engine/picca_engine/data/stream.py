@@ -1,6 +1,6 @@
 """From a profile's `[benchmark]` table to tasks that are ready to train on."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,33 +25,22 @@ def load_stream(
     """Raises one InputError with every task's problems. Tasks named in `trained` get no training split."""
     tasks: list[Task] = []
     problems: list[str] = []
-    for _, outcome in load_each(benchmark, progress, trained):
-        if isinstance(outcome, InputError):
-            problems += outcome.problems
-        else:
-            tasks += outcome
+    for entry in (*benchmark.tasks, *benchmark.holdout):
+        try:
+            tasks += load_entry(entry, benchmark, progress, trained)
+        except InputError as error:
+            problems += error.problems
     if problems:
         raise InputError(*problems)
     count = len(benchmark.task_names())
     return Stream(tasks[:count], tasks[count:])
 
 
-def load_each(
-    benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str] = ()
-) -> Iterator[tuple[TaskSettings, list[Task] | InputError]]:
-    """Each entry, then each held-out one, with its tasks or with what is wrong."""
-    for entry in (*benchmark.tasks, *benchmark.holdout):
-        try:
-            yield entry, _load_entry(entry, benchmark, progress, trained)
-        except InputError as error:
-            yield entry, error
-
-
 def load_scored(
     entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress = ignore_progress
 ) -> list[Task]:
     """An entry's parts without their training images, which need not exist any more."""
-    return _load_entry(entry, benchmark, progress, entry.part_names())
+    return load_entry(entry, benchmark, progress, entry.part_names())
 
 
 def load_pairs(
@@ -90,9 +79,10 @@ def load_pairs(
     )
 
 
-def _load_entry(
-    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str]
+def load_entry(
+    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str] = ()
 ) -> list[Task]:
+    """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
     held_out = entry in benchmark.holdout
     try:
         progress(f"Reading {entry.name}", 0, 1)
@@ -102,7 +92,7 @@ def _load_entry(
         parts = class_parts(entry, dataset.classes, names)
         train, scored = train_and_scored(dataset, benchmark, held_out=held_out)
     except InputError as error:
-        raise InputError(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
+        raise type(error)(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
     if benchmark.shots and kind == "classes":
         train = take_shots(train, benchmark.shots, benchmark.seed)
     blank = Task(

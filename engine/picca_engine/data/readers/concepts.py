@@ -14,7 +14,7 @@ from picca_engine.data.pickles import read_pickle
 from picca_engine.data.readers.manifests import read_objects
 from picca_engine.data.splits import draw
 
-GENOME_FOLDERS = ("vg", "VG", "visual_genome", "visual-genome", "visualgenome", "vl-checklist")
+GENOME_FOLDERS = ("vg", "visual_genome", "vl-checklist", "VG", "visual-genome", "visualgenome")
 WORDS = 40
 
 

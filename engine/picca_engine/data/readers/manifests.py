@@ -155,7 +155,7 @@ def _csv_rows(
             yield line, cells + [""] * (width - len(cells))
     except csv.Error as error:
         raise InputError(
-            f'{file}: row {line + 1:,} has a stray quote ({error}); quote the whole cell, and write " in it as ""'
+            f'{file}: row {line + 1:,} has a stray quote ({error}); quote the cell, and double the " in it'
         ) from None
 
 

@@ -1,0 +1,57 @@
+"""Finds the datasets in a folder, for `picca-tui init`."""
+
+from pathlib import Path
+
+from picca_engine.contract.errors import InputError
+from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
+from picca_engine.data.files import entries
+from picca_engine.data.images import IMAGE_SUFFIXES
+from picca_engine.data.layouts import explained, read_first
+
+
+def survey(folder: Path) -> tuple[dict[Path, Dataset], list[str]]:
+    """(the datasets in `folder`, or itself if it is one; what is wrong with those that cannot be read)"""
+    with explained(folder):
+        children = [Path(e.path) for e in entries(folder) if not e.name.lower().endswith(IMAGE_SUFFIXES)]
+    found, problems = _read_all(children, folder)
+    # Splits, and the image folders of listings, are parts of a dataset.
+    listed = [_first_image(dataset) for path, dataset in found.items() if path.is_file()]
+    tasks = {
+        path: dataset
+        for path, dataset in found.items()
+        if not _is_split(path, found) and not any(image.is_relative_to(path) for image in listed)
+    }
+    if len(tasks) > 1:
+        return tasks, problems
+    own, own_problems = _read_all([folder], folder.parent)
+    # Any folder of datasets also reads as class folders, one class for each dataset.
+    if own and (not tasks or own[folder].layout != "class folders" or UNSPLIT not in own[folder].splits):
+        return own, problems if own[folder].layout == "class folders" else []
+    return tasks, problems or ([] if tasks else own_problems)
+
+
+def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[str]]:
+    found, problems = {}, []
+    for path in paths:
+        try:
+            dataset = read_first([path], Request(root)) if path.is_dir() or _may_list_images(path) else None
+        except InputError as error:
+            problems += error.problems
+        else:
+            if dataset and dataset.kind and any(dataset.splits.values()):
+                found[path] = dataset
+    return found, problems
+
+
+def _may_list_images(file: Path) -> bool:
+    return file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+
+
+def _is_split(path: Path, found: dict[Path, Dataset]) -> bool:
+    """ "train" beside "test" is one, but "blood-test" beside "x-ray" is not."""
+    named = [other for other in found if split_named_in(other.stem) != UNSPLIT]
+    return path in named and len(named) > 1
+
+
+def _first_image(dataset: Dataset) -> Path:
+    return Path(next(examples[0].image.name for examples in dataset.splits.values() if examples))

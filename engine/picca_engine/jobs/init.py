@@ -1,0 +1,117 @@
+"""`picca-tui init`: writes a commented profile for a folder of tasks."""
+
+import os
+import shlex
+import sys
+from collections import Counter
+from pathlib import Path
+
+import tomli_w
+
+from picca_engine.contract import limits
+from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.text import printable
+from picca_engine.data.dataset import KINDS, UNSPLIT, Dataset
+from picca_engine.data.layouts import LAYOUTS
+from picca_engine.data.survey import survey
+
+FILE_NAME = "picca.toml"
+HEAD = """\
+# Paths start at this file's folder. `picca-tui check` on this file shows what would be trained.
+
+[model]
+name = "ViT-B-16-quickgelu"  # OpenAI's CLIP, for a GPU. "bridge" is a small stand-in that trains on a CPU.
+
+[method]
+name = "picca"  # "lora" is plain fine-tuning, to compare with.
+
+[train]
+# steps = 500  # For each task; or epochs = 10. The defaults suit the model.
+# batch_size = 64
+
+[benchmark]
+protocol = "{protocol}"  # {meaning}
+# split = "val"  # Score validation images while you tune, and keep the test images for the end.
+{shots}
+# Tasks are trained in this order. To score one without training on it, call it [[benchmark.holdout]].
+"""
+MEANINGS = {
+    "mtil": "An image competes among its own task's classes; under \"xtail\", among all tasks'.",
+    "retrieval": "Images and captions find each other.",
+    "concepts": "An image has to prefer its true caption to a false one.",
+}
+SHOTS = "# shots = 16  # Training images for each class; the default is all.\n"
+
+
+def main(folder: str, to: str | None = None) -> int:
+    place = Path(os.path.abspath(os.path.expanduser(folder)))  # noqa: PTH100, PTH111 (never raise)
+    if not place.is_dir():
+        raise InputError(f"{folder}: not a folder; give the one that holds your tasks")
+    target = _target(place, to)
+    found, problems = survey(place)
+    if not found:
+        raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
+    if len(found) > limits.TASKS:
+        raise InputError(f"{folder}: it has {len(found):,} datasets; the limit is {limits.TASKS:,} tasks")
+    _write(target, _profile_text(found, target.absolute().parent))
+    for problem in problems:
+        print(printable(f"left out: {problem}"), file=sys.stderr)
+    for path, dataset in found.items():
+        print(printable(f"{path.name}: {_description(dataset)}"))
+    print(printable(f"Wrote {target}\nNext: picca-tui check {shlex.quote(str(target))}", keep_lines=True))
+    return ExitCode.DONE
+
+
+def _target(place: Path, to: str | None) -> Path:
+    if to is None:
+        return place / FILE_NAME if os.access(place, os.W_OK) else Path(FILE_NAME)
+    given = Path(os.path.expanduser(to))  # noqa: PTH111
+    return given / FILE_NAME if given.is_dir() else given
+
+
+def _write(target: Path, text: str) -> None:
+    try:
+        content = text.encode()
+        with target.open("xb") as file:
+            file.write(content)
+    except UnicodeEncodeError:
+        raise InputError(f"{target}: a task's path is not UTF-8, which TOML needs; rename it") from None
+    except FileExistsError:
+        raise InputError(
+            f"{target}: it exists already; delete it, or choose another file with --to"
+        ) from None
+    except OSError as error:
+        raise InputError(f"{target}: cannot be written: {error.strerror}; choose a file with --to") from None
+
+
+def _profile_text(found: dict[Path, Dataset], home: Path) -> str:
+    kind = Counter(dataset.kind for dataset in found.values()).most_common(1)[0][0]
+    protocol = next(protocol for protocol, own in KINDS.items() if own == kind)
+    text = HEAD.format(
+        protocol=protocol, meaning=MEANINGS[protocol], shots=SHOTS if kind == "classes" else ""
+    )
+    stems = Counter(_stem(path) for path in found)
+    for path, dataset in sorted(found.items(), key=lambda item: item[1].kind != kind):
+        name = _stem(path) if stems[_stem(path)] == 1 else path.name
+        where = path.relative_to(home) if path.is_relative_to(home) else path
+        table = (
+            "tasks]]" if dataset.kind == kind else f"holdout]]  # Scored only: {protocol} cannot train on it."
+        )
+        text += f"\n[[benchmark.{table}\n# {_description(dataset)}\n"
+        text += tomli_w.dumps({"name": name[: limits.NAME_LENGTH], "path": str(where)})
+        if dataset.kind == "classes":
+            example = tomli_w.dumps({printable(dataset.classes[0]): "better words"}).strip()
+            text += f'# class_names = {{ {example} }}\n# templates = ["a photo of a {{}}."]\n'
+    return text
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else path.stem
+
+
+def _description(dataset: Dataset) -> str:
+    counts = [f"{len(dataset.classes):,} classes"] if dataset.classes else []
+    for split, examples in dataset.splits.items():
+        what = "pairs" if dataset.kind == "concepts" else "images"
+        counts.append(f"{len(examples):,} {f'{what}, to be split by seed' if split == UNSPLIT else split}")
+    return f"{dataset.layout}; {', '.join(counts)}"

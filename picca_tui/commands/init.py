@@ -1,0 +1,20 @@
+"""`picca-tui init`"""
+
+from typing import Annotated
+
+import typer
+
+from picca_tui.launch import run_job
+
+
+def init(
+    folder: Annotated[
+        str, typer.Argument(metavar="DIR", help="A folder with a folder or manifest for each task.")
+    ],
+    to: Annotated[
+        str | None,
+        typer.Option("--to", metavar="FILE", help="Where the profile goes. Default: DIR/picca.toml."),
+    ] = None,
+) -> None:
+    """Write a commented profile for a folder of your own tasks. It never overwrites a file."""
+    raise typer.Exit(run_job("init", folder=folder, to=to))
