@@ -1,0 +1,32 @@
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from picca_tui.cli import main
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def picca(monkeypatch, capfd, tmp_path):
+    """Calls the command in this process, from `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["picca-tui", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Result(ended.value.code, *capfd.readouterr())
+
+    return call
