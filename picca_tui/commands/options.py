@@ -21,14 +21,14 @@ def _expand_home(path: Path) -> Path:
         raise InputError(f"{path}: that user has no home folder; write the path in full") from None
 
 
-def _complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
+def complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
     from picca_engine.contract.run_folder import list_runs
 
     names = [run.name for run in list_runs(Path(ctx.params.get("logs") or DEFAULT_LOGS))]
     return [name for name in names if name.startswith(incomplete)]
 
 
-_RUN = typer.Argument(metavar="RUN", help="A run folder, or its name.", autocompletion=_complete_run)
+_RUN = typer.Argument(metavar="RUN", help="A run folder, or its name.", autocompletion=complete_run)
 RunName = Annotated[str, _RUN]
 ProfileName = Annotated[
     str, typer.Argument(metavar="PROFILE", help="A profile file, or the name of a shipped one, such as demo.")
@@ -55,7 +55,7 @@ Parent = Annotated[
         "--from",
         metavar="RUN",
         help="Train the profile's new tasks on top of this finished run.",
-        autocompletion=_complete_run,
+        autocompletion=complete_run,
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the results on stdout as lines of JSON.")]

@@ -1,0 +1,76 @@
+"""`picca-tui compare`"""
+
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
+from picca_tui.commands import options
+from picca_tui.comparing.formats import as_csv, as_json, as_results
+from picca_tui.comparing.groups import Comparison, Member
+from picca_tui.comparing.settings import stored_settings
+from picca_tui.headless.results import as_markdown, print_results
+from picca_tui.launch import has_terminal
+from picca_tui.output import open_console, print_json
+from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    MARKDOWN = "markdown"
+    CSV = "csv"
+    JSON = "json"
+
+
+def compare(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN]...",
+            help="Run folders, their names, or folders of runs. Default: every run.",
+            autocompletion=options.complete_run,
+        ),
+    ] = None,
+    logs: options.Logs = options.DEFAULT_LOGS,
+    format: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
+    each: Annotated[bool, typer.Option("--each", help="A row for each run: do not group seeds.")] = False,
+    curves: Annotated[bool, typer.Option("--curves", help="Overlay the curves on a full screen.")] = False,
+    ascii: AsciiOption = False,
+    theme: ThemeOption = Theme.DARK,
+    refresh: RefreshOption = 1.0,
+) -> None:
+    """Set runs side by side: their results, with seeds as mean and spread, and the settings that differ."""
+    folders = _find(runs or [], logs)
+    if curves:
+        if not has_terminal():
+            raise InputError("--curves needs a terminal (with ssh, add -t); leave it out to print the tables")
+        from picca_tui.app import watch_compared
+
+        view = ViewOptions(ascii, theme, refresh)
+        raise typer.Exit(watch_compared(folders, logs=logs, view=view, group_seeds=not each))
+    members = [Member(run, stored_settings(run), run.state()) for run in folders]
+    comparison = Comparison(members, group_seeds=not each)
+    results = as_results(comparison, "+-" if ascii or "utf" not in sys.stdout.encoding.lower() else "±")
+    if json or format is Format.JSON:
+        print_json(as_json(comparison))
+    elif format is Format.TABLE:
+        print_results(open_console(sys.stdout), results)
+    else:
+        print(as_csv(comparison) if format is Format.CSV else as_markdown(results), end="")
+
+
+def _find(names: Sequence[str], logs: Path) -> list[RunFolder]:
+    """A run that is named twice counts once."""
+    found = [] if names else list_runs(logs) or [find_run(None, logs)]
+    for name in names:
+        places = [RunFolder(Path(name)), RunFolder(logs / name)]
+        is_run = any(place.is_run() for place in places)
+        inside = [] if is_run else list_runs(places[0].path) or list_runs(places[1].path)
+        found += inside or [find_run(name, logs)]
+    return list({run.path: run for run in found}.values())

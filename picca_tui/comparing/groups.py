@@ -1,0 +1,151 @@
+"""Gathers runs into experiments, each with the mean and the spread of its seeds."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, stdev
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.requirements import single_scores
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import Summary, summarise
+from picca_tui.comparing.settings import (
+    Settings,
+    defines_experiment,
+    differing_keys,
+    distinct_values,
+    experiment_of,
+    spelt,
+)
+
+METRIC_TITLES = {
+    "transfer": "Transfer",
+    "average": "Average",
+    "last": "Last",
+    "forgetting": "Forgetting",
+    "stepwise_forgetting": "Stepwise",
+    "holdout": "Held out",
+    "holdout_change": "Change",
+    "last_without_head": "Last, no head",
+    "last_t2i_r1": "Last, t2i",
+}
+LONGEST_LABEL = 40
+
+
+class Spread(NamedTuple):
+    mean: float
+    sd: float | None
+    """The sample standard deviation; None for one run."""
+
+
+@dataclass(frozen=True)
+class Member:
+    run: RunFolder
+    settings: Settings
+    state: RunState
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.state, self.run.path)
+
+    @property
+    def seed(self) -> int | None:
+        return self.settings.get("train.seed")
+
+    @cached_property
+    def scores(self) -> dict[str, Score]:
+        """Under the keys of `--require`. A mean over an unfinished matrix would look like a result."""
+        if self.state.status != "finished":
+            return {}
+        sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
+        return self.summary["metrics"] | sets
+
+
+@dataclass(frozen=True)
+class Group:
+    letter: str
+    label: str
+    members: Sequence[Member]
+
+    @property
+    def finished(self) -> list[Member]:
+        return [member for member in self.members if member.state.status == "finished"]
+
+    def spread(self, key: str) -> Spread | None:
+        """None unless every finished run has the figure."""
+        scores = [score for member in self.finished if (score := member.scores.get(key)) is not None]
+        if not scores or len(scores) < len(self.finished):
+            return None
+        return Spread(fmean(scores), stdev(scores) if len(scores) > 1 else None)
+
+    def setting(self, key: str) -> str:
+        return " / ".join(map(spelt, distinct_values([member.settings for member in self.members], key)))
+
+
+class Comparison:
+    def __init__(self, members: Sequence[Member], *, group_seeds: bool = True) -> None:
+        self.members = members
+        self.settings = [
+            key
+            for key in differing_keys([member.settings for member in members])
+            if key != "train.seed" or not group_seeds
+        ]
+        gathered: dict[object, list[Member]] = {}
+        for member in members:
+            key = experiment_of(member.settings) if group_seeds else member.run.path
+            gathered.setdefault(key, []).append(member)
+        self.groups = [
+            Group(_letter(number), self._label(runs) if group_seeds else runs[0].run.name, runs)
+            for number, runs in enumerate(gathered.values())
+        ]
+        known = dict.fromkeys(
+            key for one in members for key, score in one.scores.items() if score is not None
+        )
+        self.metrics = [key for key in known if "." not in key]
+        self.sets = [key for key in known if "." in key]
+
+    @property
+    def headline_metrics(self) -> dict[str, str]:
+        return {key: title for key, title in METRIC_TITLES.items() if key in self.metrics}
+
+    def _label(self, runs: Sequence[Member]) -> str:
+        """The method, and the settings that tell the experiment apart if they are few."""
+        settings = runs[0].settings
+        method = str(settings.get("method.name", "")).rpartition(":")[2]
+        apart = [
+            f"{key.rpartition('.')[2]}={spelt(settings[key])}"
+            for key in self.settings
+            if key in settings and key != "method.name" and defines_experiment(key)
+        ]
+        label = " ".join([method, *apart])
+        return label if len(label) <= LONGEST_LABEL else method
+
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self._notes()))
+
+    def _notes(self) -> Iterator[str]:
+        if any(member.settings.get("model.name") == "bridge" for member in self.members):
+            yield "bridge is a small stand-in, not CLIP; its scores say nothing of CLIP's."
+        scoring = ("benchmark.protocol", "benchmark.split", "benchmark.tasks", "evaluation.gallery")
+        if unlike := [key for key in scoring if key in self.settings]:
+            yield f"The runs differ in {' and '.join(unlike)}, so their scores measure different things."
+        for group in self.groups:
+            for member in group.members:
+                if member.state.status != "finished":
+                    yield f"{member.run.name} has no results: its status is {member.state.status}."
+            for seed, count in Counter(member.seed for member in group.finished).items():
+                if count > 1:
+                    yield f"{group.letter} holds seed {seed} {count} times, so its spread is too small."
+        for member in self.members:
+            for caveat in member.summary["caveats"]:
+                yield f"Not comparable with published results: {caveat}"
+
+
+def _letter(number: int) -> str:
+    """A to Z, then AA, as a spreadsheet's columns."""
+    before, last = divmod(number, len(ascii_uppercase))
+    return (_letter(before - 1) if before else "") + ascii_uppercase[last]

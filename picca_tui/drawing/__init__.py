@@ -1,0 +1,1 @@
+"""Text, tables and charts as lines of styled spans. Pure functions, with no widgets."""

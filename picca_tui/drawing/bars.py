@@ -1,0 +1,111 @@
+"""Bar charts, sparklines and progress bars."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from picca_engine.contract.metrics import Score, mean_of_known
+from picca_tui.drawing.lines import Line, Room, Span
+from picca_tui.drawing.numbers import compact
+
+EIGHTHS = " ▁▂▃▄▅▆▇█"
+ASCII_EIGHTHS = " __..==##"
+ASCII_LEVELS = " __.--~''"
+
+
+def merged(spans: Iterable[Span]) -> Line:
+    return [("".join(text for text, _ in run), ink) for ink, run in groupby(spans, key=lambda span: span[1])]
+
+
+def _share(value: float, top: float) -> float:
+    return min(max(value / top, 0.0), 1.0) if top > 0 else 0.0
+
+
+def _pooled(values: Sequence[Score], count: int) -> list[Score]:
+    """At most `count` values: neighbours are averaged."""
+    if len(values) <= count:
+        return list(values)
+    return [
+        mean_of_known(values[len(values) * i // count : len(values) * (i + 1) // count]) for i in range(count)
+    ]
+
+
+def bars(
+    values: Sequence[Score],
+    room: Room,
+    top: float,
+    ink: str,
+    *,
+    against: Sequence[Score] = (),
+    unit: str = "",
+    ends: tuple[str, str] | None = None,
+) -> list[Line]:
+    """Upright bars from zero. A rule marks each value of `against`, and what a bar gained is tinted."""
+    rows = room.height - (room.height >= 6)
+    labels = {rows - 1: f"0{unit}", 0: compact(top) + unit}
+    if rows >= 7:
+        labels[rows // 2] = compact(top / 2) + unit
+    margin = max(3, *map(len, labels.values()))
+    width = room.width - margin - 1
+    if rows < 1 or width < 1 or not values:
+        return []
+    shown, marks = _pooled(values, width), _pooled([*against, *[None] * len(values)][: len(values)], width)
+    pitch = min(width // len(shown), 8)
+    gap = int(pitch >= 3)
+    columns = [
+        _bar(value, mark, top, rows, ink, room.ascii) for value, mark in zip(shown, marks, strict=True)
+    ]
+    lines: list[Line] = [
+        [
+            (f"{labels.get(row, ''):>{margin}} ", "muted"),
+            *merged((column[row][0] * (pitch - gap) + " " * gap, column[row][1]) for column in columns),
+        ]
+        for row in range(rows)
+    ]
+    if rows < room.height:
+        first, last = ends or ("1", str(len(values)))
+        between = " " * max(pitch * len(shown) - gap - len(first) - len(last), 1)
+        lines.append([(" " * (margin + 1) + first + between + last, "muted")])
+    return lines
+
+
+def _bar(value: Score, mark: Score, top: float, rows: int, ink: str, ascii: bool) -> list[Span]:
+    """A bar's cells, from the top."""
+    glyphs = ASCII_EIGHTHS if ascii else EIGHTHS
+    height = 0 if value is None else round(_share(value, top) * 8 * rows)
+    cells = [(glyphs[min(max(height - 8 * row, 0), 8)], ink) for row in range(rows)]
+    if mark is not None:
+        marked = round(_share(mark, top) * 8 * rows)
+        row = max(marked - 1, 0) // 8
+        if height <= 8 * row:
+            cells[row] = ("-" if ascii else "▁─▔"[min((marked - 8 * row) // 3, 2)], "warn")
+        elif marked - height >= 2:
+            cells[row] = (cells[row][0], "warn")
+        elif height - marked >= 2:
+            cells[row:] = [(glyph if ascii or glyph != "█" else "▓", "good") for glyph, _ in cells[row:]]
+    return cells[::-1]
+
+
+def sparkline(
+    points: Sequence[tuple[float, float]], right: float, room: Room, span: tuple[float, float] | None = None
+) -> str:
+    """Steps 0 to `right` in one row. A value holds until the next, and the future stays blank."""
+    cells: dict[int, list[float]] = {}
+    for x, y in points:
+        cells.setdefault(min(int(_share(x, right) * room.width), room.width - 1), []).append(y)
+    means = {column: sum(values) / len(values) for column, values in cells.items()}
+    if not means or room.width < 1:
+        return ""
+    low, high = span or (min(0.0, *means.values()), max(means.values()))
+    glyphs, glyph, text = ASCII_LEVELS if room.ascii else EIGHTHS, " ", ""
+    for column in range(max(means) + 1):
+        if column in means and abs(means[column]) < 1e30:
+            # Full blocks would run into the row above.
+            glyph = glyphs[1 + round(6 * _share(means[column] - low, high - low))]
+        text += glyph
+    return text
+
+
+def progress(done: float, total: float, room: Room, ink: str = "accent") -> Line:
+    filled = round(_share(done, total) * room.width)
+    full, empty = ("=", "-") if room.ascii else ("━", "─")
+    return [(full * filled, ink), (empty * (room.width - filled), "faint")]

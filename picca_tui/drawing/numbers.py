@@ -1,0 +1,52 @@
+"""Numbers as people read them."""
+
+from collections.abc import Sequence
+
+from picca_tui.drawing.lines import Line
+
+MISSING = "–"
+
+
+def score(value: float | None, estimated: bool = False) -> str:
+    if value is None:
+        return MISSING
+    return f"{'~' if estimated else ''}{f'{value:z.1f}' if abs(value) < 1e4 else compact(value)}"
+
+
+def compact(value: float | None) -> str:
+    """Three significant figures, at any size."""
+    if value is None:
+        return MISSING
+    for unit, size in (("M", 1e6), ("k", 1e3)):
+        if 0.9995 * size <= abs(value) < 999.5 * size:
+            return f"{value / size:.3g}{unit}"
+    return f"{value:z.3g}" if value == 0 or 0.001 <= abs(value) < 1e3 else f"{value:.0e}".replace("e-0", "e-")
+
+
+def quantity(value: float | None, unit: str) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}{unit}" if 100 <= abs(value) < 1e6 else f"{score(value)}{unit}"
+
+
+def duration(seconds: float) -> str:
+    whole = int(min(max(seconds, 0), 1e9))
+    for unit, size, small_unit, small in (("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1)):
+        if whole >= size:
+            return f"{whole // size}{unit}{whole % size // small:02}{small_unit}"
+    return f"{whole}s"
+
+
+def loss_of_points(lost: float | None) -> Line:
+    """The arrow says the direction, so colour is never needed."""
+    if lost is None:
+        return []
+    if abs(lost) < 0.05:
+        return [("0.0", "muted")]
+    if lost < 0:
+        return [(f"▲ {score(-lost)}", "good")]
+    return [(f"▼ {score(lost)}", "bad bold" if lost >= 5 else "warn" if lost >= 1 else "")]
+
+
+def percentile(values: Sequence[float], share: float) -> float | None:
+    return sorted(values)[round(share * (len(values) - 1))] if values else None

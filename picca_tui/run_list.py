@@ -1,0 +1,127 @@
+"""The runs of a logs folder as the home screen lists them, kept fresh at little cost."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.summary import summarise
+from picca_tui.panels.status import live_status, short_method
+from picca_tui.standings import metrics_so_far
+from picca_tui.watched_run import READING_SECONDS, WatchedRun
+
+
+@dataclass(frozen=True)
+class RunRow:
+    run: RunFolder
+    created: float
+    status: str = "reading"
+    method: str = ""
+    model: str = ""
+    protocol: str = ""
+    seed: str = ""
+    done: float = 0.0
+    seconds_left: float | None = None
+    metrics: Mapping[str, Score] = field(default_factory=dict)
+    """Until the run has finished, of the tasks trained so far."""
+    alerts: int = 0
+    problem: str = ""
+
+    @property
+    def words(self) -> str:
+        return f"{self.run.name} {self.status} {self.method} {self.model} {self.protocol} seed{self.seed}"
+
+
+class RunList:
+    """Only live runs keep their state in memory. The others are read again when their files change."""
+
+    def __init__(self, logs: Path) -> None:
+        self.logs = logs
+        self.problem = ""
+        self._rows: dict[str, RunRow] = {}
+        self._followed: dict[str, WatchedRun] = {}
+        self._read_at: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def rows(self) -> list[RunRow]:
+        """Newest first."""
+        return sorted(self._rows.values(), key=lambda row: (row.created, row.run.name), reverse=True)
+
+    def poll(self) -> bool:
+        """Whether there is more to read. It takes a slice of time, so that keys are answered meanwhile."""
+        self._find_runs()
+        deadline = time.monotonic() + READING_SECONDS
+        unread_first = sorted(
+            self._rows.items(), key=lambda item: (item[1].status != "reading", -item[1].created)
+        )
+        for name, row in unread_first:
+            if time.monotonic() < deadline:
+                self._rows[name] = self._read(name, row)
+        return any(row.status == "reading" for row in self._rows.values())
+
+    def _find_runs(self) -> None:
+        try:
+            names, self.problem = {path.name for path in self.logs.iterdir()}, ""
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            names, self.problem = set(), "" if missing else f"{self.logs}: cannot be read: {error.strerror}"
+        for name in self._rows.keys() - names:
+            for known in (self._rows, self._followed, self._read_at):
+                known.pop(name, None)
+        for name in names - self._rows.keys():
+            if (run := RunFolder(self.logs / name)).is_run():
+                self._rows[name] = _unread_row(run)
+
+    def _read(self, name: str, row: RunRow) -> RunRow:
+        if row.status == "unreadable" and (row := _unread_row(row.run)).status == "unreadable":
+            return row
+        stamp = _stamp(row.run)
+        if watched := self._followed.pop(name, None):
+            watched.poll()
+        elif self._read_at.get(name) == stamp and row.status != "reading":
+            return row
+        else:
+            watched = WatchedRun(row.run)
+        self._read_at[name] = stamp
+        if watched.status == "running":
+            self._followed[name] = watched
+        return _described(row, watched)
+
+
+def _stamp(run: RunFolder) -> tuple[int, ...]:
+    """An engine that takes a run writes its heartbeat, and so changes the folder."""
+    with suppress(OSError):
+        return run.path.stat().st_mtime_ns, run.events_file.stat().st_size
+    return ()
+
+
+def _unread_row(run: RunFolder) -> RunRow:
+    try:
+        created = run.record().get("created")
+    except InputError as error:
+        return RunRow(run, 0.0, "unreadable", problem=str(error))
+    return RunRow(run, created if isinstance(created, int | float) and 0 <= created < 2**32 else 0.0)
+
+
+def _described(row: RunRow, watched: WatchedRun) -> RunRow:
+    if watched.problem:
+        return replace(row, status="unreadable", problem=watched.problem)
+    if watched.read_share < 1:
+        return replace(row, status="reading")
+    state, finished = watched.now, watched.status == "finished"
+    if start := state.start:
+        head = "+head" if state.plan and state.plan.head and start.method != "rail" else ""
+        method = short_method(start.method) + head
+        row = replace(row, method=method, model=start.model, protocol=start.protocol, seed=str(start.seed))
+    return replace(
+        row,
+        status=live_status(watched),
+        done=1.0 if finished else state.step / max(state.total_steps, state.step, 1),
+        seconds_left=state.seconds_left if watched.status == "running" else None,
+        metrics=summarise(state, row.run.path)["metrics"] if finished else metrics_so_far(state),
+        alerts=len(state.alerts),
+    )

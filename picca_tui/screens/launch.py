@@ -1,0 +1,211 @@
+"""A form that checks or launches a profile, with overrides and a choice of device."""
+
+import shlex
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.content import Content
+from textual.screen import Screen
+from textual.timer import Timer
+from textual.widget import Widget
+from textual.widgets import Button, Input, Label, OptionList
+
+from picca_engine.contract.errors import InputError, PiccaError
+from picca_engine.contract.gpus import Gpu, visible_gpus
+from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.contract.profile import dump_profile
+from picca_engine.contract.text import printable
+from picca_tui.background_check import BackgroundCheck
+from picca_tui.drawing.lines import Drawing, Room, join, key_hint, wrap
+from picca_tui.drawing.numbers import quantity
+from picca_tui.launch import start_engine
+from picca_tui.panels.texts import toml_text, wrapped_log
+from picca_tui.typed_overrides import split_overrides
+from picca_tui.widgets.panel import Panel, Sheet
+
+if TYPE_CHECKING:
+    from picca_tui.app import PiccaApp
+
+TYPING_PAUSE_SECONDS = 0.3
+HINTS = [
+    key_hint("tab", "next field"),
+    key_hint("enter", "next, or press"),
+    key_hint("pgdn", "scroll"),
+    key_hint("esc", "back"),
+]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the form holds, as the options of `picca-tui run`."""
+
+    profile: str
+    overrides: list[str]
+    name: str | None
+    parent: str | None
+
+
+def _describe(gpu: Gpu) -> str:
+    memory = f"{quantity(gpu.free_gb, '')} of {quantity(gpu.memory_total_gb, ' GB')} free"
+    return f"cuda:{gpu.index}  {gpu.name}, {memory}, {quantity(gpu.percent, '%')} busy"
+
+
+def _field(label: str, widget: Widget) -> Horizontal:
+    return Horizontal(Label(label), widget, classes="field")
+
+
+def _input(name: str, value: str, placeholder: str) -> Input:
+    field = Input(printable(value), placeholder, id=name, compact=True, select_on_focus=False)
+    field.cursor_blink = False
+    return field
+
+
+class LaunchScreen(Screen[None]):
+    AUTO_FOCUS = "#overrides"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("escape", "dismiss"),
+        ("up,left", "app.focus_previous"),
+        ("down,right", "app.focus_next"),
+        Binding("pageup", "scroll(-1)", priority=True),
+        Binding("pagedown", "scroll(1)", priority=True),
+    ]
+    app: "PiccaApp"
+
+    def __init__(self, profile: str) -> None:
+        super().__init__()
+        self._profile = profile
+        gpus = {f"cuda:{gpu.index}": _describe(gpu) for gpu in visible_gpus()}
+        as_it_is = "as the profile says" + ("" if gpus else " (no NVIDIA GPU is visible)")
+        self._devices = {"": as_it_is, **gpus, "cpu": "cpu"}
+        self.verdict, self._footer = Panel("verdict"), Sheet("footer")
+        self.check: BackgroundCheck | None = None
+        self._typing: Timer | None = None
+
+    def compose(self) -> ComposeResult:
+        devices = [Content(printable(words)) for words in self._devices.values()]
+        with Vertical(id="form") as form:
+            form.border_title = "New run"
+            yield _field(
+                "Profile", _input("profile", self._profile, "a .toml file, or a shipped profile's name")
+            )
+            yield _field("Overrides", _input("overrides", "", "as in: method.name=lora train.steps=100"))
+            yield _field("Name", _input("name", "", "of the run's folder; optional"))
+            yield _field("From", _input("parent", "", "a finished run to continue; optional"))
+            yield _field("Device", OptionList(*devices, id="device", compact=True))
+            yield Horizontal(
+                Button("Launch", id="launch", compact=True),
+                Button("Check", id="check", compact=True),
+                id="buttons",
+            )
+        yield from (self.verdict, self._footer)
+
+    def on_mount(self) -> None:
+        self._footer.show(lambda room: Drawing(lines=[[(" ", ""), *join(HINTS, room.width - 1)]]))
+        self._validate()
+        self.set_interval(0.5, self._show_check)
+
+    def on_unmount(self) -> None:
+        self._drop_check()
+
+    def _order(self) -> Order:
+        typed = {field.id: field.value.strip() for field in self.query(Input)}
+        device = list(self._devices)[self.query_one(OptionList).highlighted or 0]
+        overrides = split_overrides(typed["overrides"]) + [f"train.device={device}"] * bool(device)
+        return Order(typed["profile"], overrides, typed["name"] or None, typed["parent"] or None)
+
+    def _plan(self) -> PlannedRun:
+        order = self._order()
+        if not order.profile:
+            raise InputError("Name a profile: a .toml file, or a shipped one such as demo.")
+        plan = plan_run(order.profile, order.overrides, self.app.logs, name=order.name, parent=order.parent)
+        if order.name and (self.app.logs / order.name).exists():
+            raise InputError(f"{self.app.logs / order.name} exists; choose another name")
+        return plan
+
+    def _command(self) -> str:
+        order = self._order()
+        given = [("--set", one) for one in order.overrides] + [
+            ("--name", order.name),
+            ("--from", order.parent),
+        ]
+        given += [("--logs", str(self.app.logs))] if str(self.app.logs) != "logs" else []
+        words = [word for option, value in given if value for word in (option, value)]
+        return shlex.join(["picca-tui", "run", order.profile, *words])
+
+    def _validate(self) -> PlannedRun | None:
+        """Show the resolved profile, or what is wrong."""
+        if self._typing:
+            self._typing.stop()
+        self._drop_check()
+        try:
+            plan, command = self._plan(), self._command()
+        except (PiccaError, OSError) as error:
+            self._refuse(str(error))
+            return None
+
+        def draw(room: Room) -> Drawing:
+            head = wrap(command, room.width, "accent")
+            drawing = toml_text(
+                "Valid", dump_profile(plan.profile), Room(room.width, room.height - len(head))
+            )
+            drawing.head, drawing.figures = head, [[("Check also reads the data", "muted")]]
+            return drawing
+
+        self.verdict.show(draw)
+        return plan
+
+    def _refuse(self, why: str) -> None:
+        self.verdict.show(lambda room: Drawing("Cannot run", wrap(why, room.width), border="bad"))
+
+    def _drop_check(self) -> None:
+        if self.check:
+            self.check.close()
+        self.check = None
+
+    def _show_check(self) -> None:
+        if self.check is None:
+            return
+        code, lines = self.check.exit_code, self.check.lines()
+        title, ink = {None: ("Checking", "warn"), 0: ("Check passed", "good")}.get(
+            code, ("Check failed", "bad")
+        )
+
+        def draw(room: Room) -> Drawing:
+            wrapped = wrapped_log([line.rstrip() for line in lines], room.width)
+            return Drawing(title, wrapped, follow=max(len(wrapped) - 1, 0), border=ink)
+
+        self.verdict.show(draw, (id(self.check), code, *lines))
+
+    def on_input_changed(self) -> None:
+        if self._typing:
+            self._typing.stop()
+        self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._validate)
+
+    def on_option_list_option_highlighted(self) -> None:
+        self._validate()
+
+    def on_input_submitted(self) -> None:
+        self.focus_next()
+
+    def on_option_list_option_selected(self) -> None:
+        self.focus_next()
+
+    def action_scroll(self, direction: int) -> None:
+        self.verdict.move(direction * self.verdict.page)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        if (plan := self._validate()) is None:
+            return self.app.bell()
+        try:
+            if event.button.id == "check":
+                self.check = BackgroundCheck(plan.source, self._order().overrides)
+                return self._show_check()
+            run = plan.create(self.app.logs)
+            start_engine(run, detach=True)
+        except (PiccaError, OSError) as error:
+            return self._refuse(str(error))
+        self.app.pop_screen()
+        return self.app.open_run(run)

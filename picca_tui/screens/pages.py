@@ -1,0 +1,129 @@
+"""Which panels make up each page of a run, and where they go at each size of terminal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from textual.geometry import Region
+
+from picca_engine.contract.state import RunState
+from picca_tui.drawing.lines import Drawing, Room
+from picca_tui.panels import accuracy, geometry, matrix, speed, texts
+from picca_tui.panels.losses import losses
+from picca_tui.screens.layout import Tile, columns, rows, top_and_rest
+from picca_tui.watched_run import WatchedRun
+
+LEAST_CHART_HEIGHT = 7
+WIDE = 140
+StatePainter = Callable[[RunState, Room], Drawing]
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Each page is a method from the area to its tiles."""
+
+    watched: WatchedRun
+    view: matrix.MatrixView
+    wanted: str
+
+    def _of_scores(self, name: str, region: Region, painter: StatePainter) -> Tile:
+        stamp = (self.watched.scores_stamp, self.view)
+        return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
+
+    def _of_steps(self, name: str, region: Region, painter: StatePainter) -> Tile:
+        return Tile(name, region, lambda room: painter(self.watched.shown, room), self.watched.steps_stamp)
+
+    def overview(self, area: Region) -> list[Tile]:
+        watched, tiles = self.watched, []
+        if watched.status in ("failed", "crashed") and not watched.moment:
+            region, area = top_and_rest(
+                area, area.height if area.height < 16 else min(area.height // 2 + 2, 18)
+            )
+            tiles.append(
+                Tile("why", region, partial(texts.post_mortem, watched), (watched.log_stamp, watched.status))
+            )
+        upper, lower = top_and_rest(
+            area, area.height - (max(8, area.height * 3 // 10) if area.height >= 17 else 0)
+        )
+        left, right = columns(upper, *((54, 46) if area.width < 100 else (1, 1)))
+        losses_at, step_at = columns(lower, left.width, right.width)
+        wanted = accuracy.table_height(watched.shown)
+        if wanted > left.height and area.width >= WIDE and lower.height:
+            # A long table takes the whole left side.
+            left, right = columns(area, 2, 3)
+            right, lower = top_and_rest(right, upper.height)
+            losses_at, step_at = columns(lower, 3, 2)
+        table_at, curves_at = top_and_rest(
+            left, wanted if wanted + LEAST_CHART_HEIGHT <= left.height else left.height
+        )
+        spectrum_at, drift_at = rows(right, 1, 1.1)
+        training = watched.status == "running" or watched.moment is not None
+        return [
+            *tiles,
+            self._of_scores("accuracy", table_at, partial(accuracy.accuracy_table, training=training)),
+            self._of_scores("curves", curves_at, accuracy.accuracy_curves),
+            self._of_scores("spectrum", spectrum_at, geometry.spectrum),
+            self._of_scores("drift", drift_at, geometry.subspace_drift),
+            self._of_steps("loss", losses_at, losses),
+            self._of_steps("step", step_at, speed.step_time),
+        ]
+
+    def matrix(self, area: Region) -> list[Tile]:
+        rest, metrics_at = top_and_rest(area, area.height - 4)
+        count = len(self.watched.shown.tasks)
+        _, height = matrix.cell_size(count, Room(rest.width - 4, rest.height - 2))
+        needed = height * (count + 1) + 3
+        map_at, curves_at = top_and_rest(
+            rest, needed if needed + LEAST_CHART_HEIGHT <= rest.height else rest.height
+        )
+        metrics_at, curves_at = top_and_rest(curves_at.union(metrics_at), 4)
+        return [
+            self._of_scores("matrix", map_at, partial(matrix.heat_map, view=self.view)),
+            self._of_scores("metrics", metrics_at, partial(matrix.matrix_metrics, view=self.view)),
+            self._of_scores("curves", curves_at, accuracy.accuracy_curves),
+        ]
+
+    def geometry(self, area: Region) -> list[Tile]:
+        if area.width >= WIDE:
+            upper, lower = rows(area, 1, 1)
+            spectrum_at, image_at, text_at = columns(upper, 2, 1, 1)
+        else:
+            spectrum_at, middle, lower = rows(area, 1, 1, 1.3)
+            image_at, text_at = columns(middle, 1, 1)
+        drift_at, cost_at = columns(lower, 1, 1)
+        return [
+            self._of_scores("spectrum", spectrum_at, geometry.spectrum),
+            self._of_scores("image-angles", image_at, partial(geometry.principal_angles, tower="image")),
+            self._of_scores("text-angles", text_at, partial(geometry.principal_angles, tower="text")),
+            self._of_scores("drift", drift_at, geometry.subspace_drift),
+            self._of_scores("cost", cost_at, geometry.drift_against_loss),
+        ]
+
+    def speed(self, area: Region) -> list[Tile]:
+        gauges = speed.gauges_of(self.watched.shown) or ["host_memory_gb"]
+        figures_at, rest = top_and_rest(area, 6 if len(gauges) > 1 and area.width < 110 else 4)
+        upper, lower = rows(rest, 4, 3)
+        step_at, spread_at = columns(upper, 3, 2)
+        gauges = gauges[: max(area.width // 26, 1)]
+        return [
+            self._of_steps("step", step_at, speed.step_time),
+            self._of_steps("spread", spread_at, speed.step_spread),
+            *(
+                self._of_steps(name, region, partial(speed.gauge, name=name))
+                for name, region in zip(gauges, columns(lower, *[1] * len(gauges)), strict=True)
+            ),
+            self._of_steps("speed", figures_at, speed.speed_figures),
+        ]
+
+    def log(self, area: Region) -> list[Tile]:
+        log_at, events_at = columns(area, 3, 2) if area.width >= WIDE else rows(area, 2, 1)
+        watched, wanted = self.watched, self.wanted
+        log_stamp = (watched.log_stamp, wanted, watched.moment)
+        return [
+            Tile("log", log_at, partial(texts.engine_log, watched, wanted=wanted), log_stamp),
+            Tile("events", events_at, partial(texts.milestones, watched, wanted=wanted)),
+        ]
+
+    def config(self, area: Region) -> list[Tile]:
+        painter = partial(texts.resolved_profile, self.watched, wanted=self.wanted)
+        return [Tile("profile", area, painter, (self.wanted, self.watched.status))]

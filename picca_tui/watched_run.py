@@ -1,0 +1,148 @@
+"""A run as a viewer follows it: its true status, and the moment that is on show. It only reads."""
+
+import os
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
+
+from picca_engine.contract import replay
+from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.events import End, Status
+from picca_engine.contract.liveness import HEARTBEAT_SECONDS
+from picca_engine.contract.replay import Moment
+from picca_engine.contract.run_folder import Request, RunFolder
+from picca_engine.contract.state import RunState
+
+FROZEN_SECONDS = 30.0
+READING_SECONDS = 0.15
+LOG_LINES, LOG_BYTES = 5000, 1024 * 1024
+
+
+class WatchedRun:
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.reader = run.reader()
+        self.status: Status = "running"
+        self.read_share = 1.0
+        """Less than 1 while a long history with no snapshot is being read."""
+        self.frozen_seconds: float | None = None
+        self.problem: str | None = None
+        self.moment: Moment | None = None
+        self._then: RunState | None = None
+        self._was_alive = False
+        self._earlier_end: End | None = None
+        self._log: tuple[int, list[str]] = (-1, [])
+        self.poll()
+
+    @property
+    def now(self) -> RunState:
+        return self.reader.state
+
+    @property
+    def shown(self) -> RunState:
+        return self._then or self.now
+
+    @property
+    def end(self) -> End | None:
+        return None if self.status in ("running", "crashed") else self.now.end
+
+    @property
+    def exit_code(self) -> int:
+        return (
+            self.end.exit_code if self.end else ExitCode.FAILED if self.status == "crashed" else ExitCode.DONE
+        )
+
+    @property
+    def can_resume(self) -> bool:
+        return self.status in ("stopped", "failed", "crashed")
+
+    @property
+    def scores_stamp(self) -> Hashable:
+        """Changes when an estimate, an evaluation or a drift does, or another task begins."""
+        state = self.shown
+        times = [
+            frame.time for frame in (*state.estimates[-1:], *state.drifts[-1:], *state.evaluations.values())
+        ]
+        task = state.recent_steps[-1].task if state.recent_steps else None
+        return (self.moment, self.status, task, state.start is None, state.plan is None, *times)
+
+    @property
+    def steps_stamp(self) -> Hashable:
+        return (self.moment, self.status, self.shown.last_time, self.shown.step)
+
+    def poll(self) -> None:
+        try:
+            self._poll()
+            self.problem = None
+        except InputError as error:
+            self.problem = str(error)
+        except OSError as error:
+            self.problem = f"{error.filename or self.run.path}: cannot be read: {error.strerror}"
+
+    def _poll(self) -> None:
+        # Asked first: an engine that ends between the two looks has left its final event by then.
+        alive = self.run.liveness.is_alive()
+        behind = self.read_share < 1
+        self._read()
+        if self.read_share < 1:
+            return
+        end, beat = self.now.end, self.run.liveness.last_beat()
+        if alive and (behind or not self._was_alive):
+            # A new engine holds the run for a while before its Start puts the last End behind it.
+            self._earlier_end = end
+        self._was_alive = alive
+        if alive:
+            self.status = "running" if end is None or end is self._earlier_end else end.status
+        else:
+            died_starting = end is self._earlier_end and beat is not None
+            self.status = "crashed" if end is None or died_starting else end.status
+        silence = beat[1] if beat and self.status == "running" else 0.0
+        frozen = silence > 3 * HEARTBEAT_SECONDS and silence > self._frozen_after
+        self.frozen_seconds = silence if frozen else None
+
+    def _read(self) -> None:
+        """In slices, so that the screen answers keys throughout."""
+        deadline = time.monotonic() + READING_SECONDS
+        for _ in self.reader.new_events():
+            if time.monotonic() > deadline:
+                self.read_share = self.reader.offset / (self.run.events_file.stat().st_size + 1)
+                return
+        self.read_share = 1.0
+
+    @cached_property
+    def _frozen_after(self) -> float:
+        with suppress(InputError):
+            return self.run.profile().alerts.stalled_seconds or FROZEN_SECONDS
+        return FROZEN_SECONDS
+
+    def is_asked_to(self, request: Request) -> bool:
+        return self.status == "running" and os.path.exists(self.run.requests / request)  # noqa: PTH110
+
+    def log(self) -> list[str]:
+        with suppress(OSError):
+            if (size := self.run.log_file.stat().st_size) != self._log[0]:
+                self._log = (size, self.run.log_tail(LOG_LINES, LOG_BYTES))
+        return self._log[1]
+
+    @property
+    def log_stamp(self) -> Hashable:
+        self.log()
+        return self._log[0]
+
+    def go_to(self, moment: Moment | None) -> None:
+        self.moment = moment
+        self._then = None if moment is None else replay.as_of(self.reader, moment)
+
+    def travel(self, direction: int, *, by_task: bool) -> None:
+        """One stop back or on. Past the last stop lies the present."""
+        stops = replay.task_ends(self.now) if by_task else replay.moments(self.now)
+        if not stops:
+            return
+        if self.moment is None:
+            # The last stop is what the screen shows already.
+            self.go_to(stops[max(len(stops) - 2, 0)] if direction < 0 else None)
+        elif direction < 0:
+            self.go_to(max((stop for stop in stops if stop < self.moment), default=stops[0]))
+        else:
+            self.go_to(min((stop for stop in stops if stop > self.moment), default=None))

@@ -1,0 +1,1 @@
+"""Widgets that put drawings on the screen."""
