@@ -1,7 +1,7 @@
 """A dataset as a reader finds it, before it is split and cut into tasks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,15 @@ def split_named_in(name: str) -> str:
     """The split that a name such as "train.csv" or "captions_val2017.json" speaks of."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), UNSPLIT)
+
+
+def are_numbers(classes: Iterable[str]) -> bool:
+    return all(re.fullmatch(r"-?\d+(\.\d+)?([eE][+-]\d+)?", name) for name in classes)
+
+
+def in_label_order(classes: Collection[str]) -> list[str]:
+    """Numbers go by value, so that a list of `class_names` meets 2 before 10."""
+    return sorted(sorted(classes), key=float) if are_numbers(classes) else sorted(classes)
 
 
 class Example(NamedTuple):

@@ -18,6 +18,11 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def plain_text(cell: Any) -> str:
+    """A caption or a label, with one spelling for its accents and its spaces."""
+    return "" if cell is None else " ".join(composed(str(cell)).split())
+
+
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """Sorted by name, without hidden files and what operating systems leave behind."""
     with os.scandir(folder) as found:

@@ -12,13 +12,15 @@ from picca_engine.data.demo import DEMO_SETS, read_demo
 from picca_engine.data.download import fetch_source
 from picca_engine.data.files import entries
 from picca_engine.data.layouts import explained, read_first, read_path
+from picca_engine.data.listed_images import ImagesNotFoundError
+from picca_engine.data.readers import coop
 from picca_engine.data.readers.concepts import read_construct
 from picca_engine.data.remote import fetch_remote, fetched_copy, is_remote, read_remote
 from picca_engine.data.sources import SOURCES
 
 
 class NotOnDiskError(InputError):
-    """A catalogue set is nowhere under the root."""
+    """A catalogue set, or every image of it, is nowhere under the root."""
 
 
 def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
@@ -58,7 +60,9 @@ def download_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: 
     if repository := CATALOGUE[entry.name].hub:
         fetch_remote(f"hf:{repository}", root, progress)
     elif root and (source := SOURCES.get(entry.name)):
-        fetch_source(source, root / source.folder, progress)
+        # CoOp's split files have to be fetched by hand, and their images belong beside them.
+        waiting = filter(coop.split_files, _places_under(root, CATALOGUE[entry.name]))
+        fetch_source(source, next(waiting, root / source.folder), progress)
     else:
         return False
     return True
@@ -67,9 +71,13 @@ def download_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: 
 def _read_known(name: str, known: Known, request: Request) -> Dataset:
     root = request.root
     places = _places_under(root, known) if root else []
-    dataset = (
-        _read_checklist(known, places, request) if known.checklist_files else read_first(places, request)
-    )
+    fetch = "`picca-tui check --download` fetches it. " if name in SOURCES or known.hub else ""
+    try:
+        dataset = (
+            _read_checklist(known, places, request) if known.checklist_files else read_first(places, request)
+        )
+    except ImagesNotFoundError as error:
+        raise NotOnDiskError(f"{error}. {fetch}Source: {known.origin}") from None
     if dataset is None and known.hub and (copy := fetched_copy(f"hf:{known.hub}", root)):
         columns = request.columns.model_copy(
             update={"caption": request.columns.caption or known.caption_column}
@@ -85,7 +93,6 @@ def _read_known(name: str, known: Known, request: Request) -> Dataset:
     else:
         fault = f"not found; looked for {', '.join(known.places)} in {root}"
         fault += "" if isdir(root) else ", which is not a folder"  # noqa: PTH112 (never raises)
-    fetch = "`picca-tui check --download` fetches it. " if name in SOURCES or known.hub else ""
     raise NotOnDiskError(f"{fault}. {fetch}Source: {known.origin}")
 
 

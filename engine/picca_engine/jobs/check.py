@@ -18,6 +18,7 @@ from picca_engine.contract.errors import ExitCode, InputError, Progress
 from picca_engine.contract.profile import load_profile
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.text import printable
+from picca_engine.data.dataset import are_numbers
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.remote import fetched_copy, is_remote
 from picca_engine.data.stream import load_entry
@@ -144,7 +145,7 @@ def _notes(task: Task) -> Iterator[str]:
         yield from (f"  {line}" for line in task.skipped)
     if task.caveats:
         yield f"{task.name}: not comparable with published results: {'; '.join(task.caveats)}"
-    if task.classes and all(name.isdecimal() for name in task.classes):
+    if task.classes and are_numbers(task.classes):
         yield f"{task.name}: its class names are numbers, which mean little in a prompt; set class_names"
     trained = set(task.train.labels)
     unseen = [name for label, name in enumerate(task.classes) if label not in trained]

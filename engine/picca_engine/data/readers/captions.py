@@ -7,7 +7,7 @@ from typing import Any
 
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits
-from picca_engine.data.files import files_in, read_json, read_lines, subfolders
+from picca_engine.data.files import files_in, plain_text, read_json, read_lines, subfolders
 from picca_engine.data.listed_images import Finder, finder_in, image_finder
 from picca_engine.data.readers.records import merge_captions
 
@@ -31,7 +31,11 @@ def parse_karpathy(file: Path, content: Any, request: Request) -> Dataset | None
     find = image_finder(file, names, request, _beside(file))
     splits: Splits = defaultdict(list)
     for name, image in zip(names, images, strict=True):
-        split = SPLIT_NAMES[image["split"]] if "split" in image else UNSPLIT
+        split = SPLIT_NAMES.get(plain_text(image["split"]).lower()) if "split" in image else UNSPLIT
+        if split is None:
+            raise InputError(
+                f"{file}: {image['filename']} has the split {image['split']!r}; use train, val or test"
+            )
         splits[split] += _captioned(find, name, [sentence["raw"] for sentence in image["sentences"]])
     return Dataset("Karpathy captions", file, "captions", dict(splits))
 
@@ -55,7 +59,7 @@ def read_coco(folder: Path, request: Request) -> Dataset | None:
 def parse_coco(file: Path, content: Any, request: Request) -> Dataset | None:
     if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
         return None
-    if content["annotations"] and "caption" not in content["annotations"][0]:
+    if content["annotations"] and not any("caption" in note for note in content["annotations"]):
         raise InputError(f"{file}: its annotations have no captions; use a captions_*.json file")
     name = file.stem.removeprefix("captions_")
     usual = [file.parent.parent / name, file.parent.parent / "images" / name, *_beside(file)]
@@ -95,7 +99,7 @@ def _beside(file: Path) -> list[Path]:
 
 def _captioned(find: Finder, name: str, texts: list[str]) -> list[Example]:
     """The image as an example, or nothing if it has no caption."""
-    captions = tuple(text.strip() for text in texts if text.strip())
+    captions = tuple(filter(None, map(plain_text, texts)))
     return [Example(*find(name), captions=captions)] if captions else []
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, in_label_order
 from picca_engine.data.files import composed, files_in, subfolders, walk_images
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 
@@ -11,7 +11,7 @@ from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 def read(folder: Path, request: Request) -> Dataset | None:
     folder = _unwrapped(folder)
     found = {split: list_classes(place, request) for split, place in split_folders(folder).items()}
-    classes = sorted({name for listed in found.values() for name in listed})
+    classes = in_label_order({name for listed in found.values() for name in listed})
     if not classes:
         return None
     splits = {split: label_files(listed, classes) for split, listed in found.items()}

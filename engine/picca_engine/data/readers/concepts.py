@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.data.dataset import UNSPLIT, Dataset, Example, Request, Splits
-from picca_engine.data.files import files_in, holding, read_json
+from picca_engine.data.files import files_in, holding, plain_text, read_json
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.pickles import read_pickle
 from picca_engine.data.readers.manifests import read_objects
@@ -81,4 +81,4 @@ def _checklist(file: Path, records: list[Any], request: Request) -> list[Example
 
 
 def _tidy(text: str) -> str:
-    return " ".join(re.sub(r'[.!"()*#:;~]', " ", text.lower()).split()[:WORDS])
+    return " ".join(re.sub(r'[.!"()*#:;~]', " ", plain_text(text).lower()).split()[:WORDS])

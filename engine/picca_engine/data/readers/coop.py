@@ -5,14 +5,18 @@ from typing import Any
 
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, Request
-from picca_engine.data.files import files_in, read_json
+from picca_engine.data.files import files_in, plain_text, read_json
 from picca_engine.data.listed_images import image_finder
 
 IMAGE_FOLDERS = ("images", "dtd/images", "101_ObjectCategories", "2750", "jpg", "SUN397")
 
 
+def split_files(folder: Path) -> list[Path]:
+    return [file for file in files_in(folder, ".json") if file.name.startswith("split_zhou_")]
+
+
 def read(folder: Path, request: Request) -> Dataset | None:
-    files = [file for file in files_in(folder, ".json") if file.name.startswith("split_zhou_")]
+    files = split_files(folder)
     if len(files) > 1:
         raise InputError(f"{folder}: it has {files[0].name} and {files[1].name}; set path to one of them")
     return parse(files[0], read_json(files[0]), request) if files else None
@@ -29,7 +33,7 @@ def parse(file: Path, content: Any, request: Request) -> Dataset | None:
                 raise InputError(
                     f"{file}: entry {number} of {split} is {row!r}; write [image, label, class name]"
                 )
-            if names.setdefault(int(row[1]), str(row[2])) != str(row[2]):
+            if names.setdefault(int(row[1]), plain_text(row[2])) != plain_text(row[2]):
                 raise InputError(
                     f"{file}: label {row[1]} is both {names[int(row[1])]!r} and {row[2]!r}; give it one name"
                 )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits
-from picca_engine.data.files import composed
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits, in_label_order
+from picca_engine.data.files import composed, plain_text
 from picca_engine.data.tasks import ImageSource, Kind
 
 # The earlier a name stands, the more it is preferred.
@@ -35,6 +35,8 @@ COLUMN_NAMES = {
     "negative": ("negativecaption", "negative", "neg", "falsecaption"),
     "split": ("split", "set", "subset", "partition"),
 }
+# What pandas, databases and spreadsheets write where they have nothing.
+NO_VALUE = {"NaN", "nan", "<NA>", "NULL", "n/a", "N/A", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
 NEEDED: dict[Kind, tuple[str, ...]] = {
     "concepts": ("caption", "negative"),
     "captions": ("caption",),
@@ -92,7 +94,7 @@ def build_dataset(
     if not rows:
         raise InputError(f"{location}: it lists no images; add some, or remove the task")
     labels = [-1] * len(rows)
-    if kind == "classes" or all(isinstance(row.label, str | int) and _text(row.label) for row in rows):
+    if kind == "classes" or all(isinstance(row.label, str | int) and plain_text(row.label) for row in rows):
         labels, classes = _indexed(rows, classes) if classes else _named(rows)
     else:
         classes = ()
@@ -119,10 +121,6 @@ def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", composed(name).casefold())
 
 
-def _text(cell: Any) -> str:
-    return "" if cell is None else " ".join(composed(str(cell)).split())
-
-
 def _fault(row: Row, fault: str) -> InputError:
     return InputError(f"{row.place}: row {row.line:,} {fault}")
 
@@ -130,7 +128,7 @@ def _fault(row: Row, fault: str) -> InputError:
 def _split(row: Row) -> str:
     if row.split is None or row.split is UNSPLIT:
         return UNSPLIT
-    if (name := _text(row.split).lower()) not in SPLIT_NAMES:
+    if (name := plain_text(row.split).lower()) not in SPLIT_NAMES:
         raise _fault(row, f"has the split {row.split!r}; use train, val or test")
     return SPLIT_NAMES[name]
 
@@ -152,7 +150,7 @@ def _captions(row: Row, cell: Any, what: str) -> tuple[str, ...]:
     cells = cell if isinstance(cell, list) else [cell]
     if any(isinstance(one, dict | list) for one in cells):
         raise _fault(row, f"has a table for its {what}; give text, or a list of texts")
-    if texts := tuple(filter(None, map(_text, cells))):
+    if texts := tuple(filter(None, map(plain_text, cells))):
         return texts
     raise _fault(row, f"has no {what}; fill it in, or remove the row")
 
@@ -168,18 +166,19 @@ def _named(rows: list[Row]) -> tuple[list[int], Sequence[str]]:
     spelt: dict[str, str] = {}
     names = []
     for row in rows:
-        name = _text(row.label)
+        name = plain_text(row.label)
         if not name or isinstance(row.label, list | dict):
             raise _fault(
                 row, f"has {'several labels' if name else 'no label'}; give it one, or remove the row"
             )
+        if name in NO_VALUE:
+            raise _fault(row, f"has the label {name!r}, which marks a missing value; give it a class")
         first = spelt.setdefault(name.casefold().replace("_", " "), name)
         if first != name:
             raise _fault(
                 row, f"has the label {name!r}, and an earlier row {first!r}; spell the class one way"
             )
         names.append(first)
-    numbered = all(name.isdecimal() for name in spelt)
-    classes = sorted(spelt.values(), key=lambda name: (int(name) if numbered else 0, name))
+    classes = in_label_order(spelt.values())
     labels = {name: label for label, name in enumerate(classes)}
     return [labels[name] for name in names], classes
