@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.profile import load_profile
+from picca_engine.data.stream import load_stream
+from picca_engine.jobs.init import main as init
+from picca_tui.launch import run_job
+from tests.support.datasets import write_class_folders, write_images, write_text
+
+
+def stream_of(profile):
+    return load_stream(load_profile(profile).benchmark)
+
+
+def write_manifest(file, column, texts):
+    names = [f"{file.stem} images/{number}.png" for number in range(20)]
+    write_images(file.parent, names)
+    rows = "".join(f"{name},{texts[row % len(texts)]}\n" for row, name in enumerate(names))
+    return write_text(file, f"image,{column}\n{rows}")
+
+
+def test_each_folder_and_manifest_becomes_a_task_and_the_profile_moves_with_them(tmp_path):
+    folder = tmp_path / "my data"
+    write_class_folders(folder / 'caf\u00e9 "1" [x]', ["a \\ b", "c"])
+    for split in ("train", "test"):
+        write_class_folders(folder / "parts" / split, ["bolt", "nut"], each=2)
+    write_manifest(folder / "birds.csv", "label", ["owl", "wren"])
+    write_manifest(folder / "scenes.csv", "caption", ["a beach", "a road"])
+    write_text(folder / "README.md", "notes")
+    assert run_job("init", folder=folder, to=None) == 0
+    stream = stream_of(shutil.move(folder, tmp_path / "moved") / "picca.toml")
+    assert [(task.name, task.classes) for task in stream.tasks] == [
+        ("birds", ["owl", "wren"]),
+        ('caf\u00e9 "1" [x]', ["a \\ b", "c"]),
+        ("parts", ["bolt", "nut"]),
+    ]
+    assert [(task.name, task.kind) for task in stream.holdout] == [("scenes", "captions")]
+
+
+def test_the_commented_settings_work_once_uncommented(tmp_path):
+    init(str(write_class_folders(tmp_path, ['say "hi"', "yak"])))
+    lines = (tmp_path / "picca.toml").read_text().splitlines()
+    keys = ("steps", "batch_size", "split", "shots", "class_names", "templates")
+    text = "\n".join(
+        line[2:] if line.startswith(tuple(f"# {key} =" for key in keys)) else line for line in lines
+    )
+    profile = load_profile(write_text(tmp_path / "edited.toml", text))
+    assert (profile.benchmark.shots, profile.benchmark.split) == (16, "val")
+    assert load_stream(profile.benchmark).tasks[0].classes == ["better words", "yak"]
+
+
+@pytest.mark.parametrize("layout", ["class folders", "split folders", "manifest", "two manifests"])
+def test_a_folder_that_is_one_dataset_is_one_task(tmp_path, layout):
+    folder = tmp_path / "pets"
+    if layout == "class folders":
+        write_class_folders(folder)
+    for name in {"split folders": ("train", "test")}.get(layout, ()):
+        write_class_folders(folder / name)
+    for name in {"manifest": ("all",), "two manifests": ("train", "test")}.get(layout, ()):
+        write_manifest(folder / f"{name}.csv", "label", ["cat", "dog"])
+    init(str(folder), to=str(tmp_path))
+    assert [(task.name, task.classes) for task in stream_of(tmp_path / "picca.toml").tasks] == [
+        ("pets", ["cat", "dog"])
+    ]
+
+
+def test_the_protocol_follows_the_data(tmp_path):
+    write_manifest(tmp_path / "captions/a.csv", "caption", ["a beach"])
+    write_manifest(tmp_path / "concepts/a.csv", "caption,negative", ["a beach,a road"])
+    for name, protocol in (("captions", "retrieval"), ("concepts", "concepts")):
+        init(str(tmp_path / name))
+        assert load_profile(tmp_path / name / "picca.toml").benchmark.protocol == protocol
+
+
+def test_what_cannot_be_read_is_named_and_left_out(tmp_path, capsys):
+    for name in ("one", "two"):
+        write_class_folders(tmp_path / name)
+    write_text(tmp_path / "faulty.jsonl", json.dumps({"image": "a.png", "label": "a"}) + "\n{")
+    init(str(tmp_path))
+    assert f"left out: {tmp_path}/faulty.jsonl: row 2" in capsys.readouterr().err
+    assert [task.name for task in stream_of(tmp_path / "picca.toml").tasks] == ["one", "two"]
+
+
+def test_it_overwrites_nothing_and_refuses_a_folder_without_tasks(tmp_path):
+    write_text(write_class_folders(tmp_path / "done") / "picca.toml", "mine")
+    (tmp_path / "empty").mkdir()
+    for name, message in (("done", "exists already"), ("empty", "no tasks found"), ("gone", "not a folder")):
+        with pytest.raises(InputError, match=message):
+            init(str(tmp_path / name))
+    assert (tmp_path / "done/picca.toml").read_text() == "mine" and not list((tmp_path / "empty").iterdir())

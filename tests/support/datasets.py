@@ -1,0 +1,71 @@
+"""Small datasets on disk, and short ways to load them."""
+
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from picca_engine.contract.benchmark_settings import BenchmarkSettings
+from picca_engine.contract.errors import InputError
+from picca_engine.data.stream import load_stream
+
+
+def noise(seed, side=16):
+    """The same pixels for the same text, and others for any other."""
+    return np.random.default_rng(zlib.crc32(str(seed).encode())).integers(
+        0, 256, (side, side, 3), dtype=np.uint8
+    )
+
+
+def write_images(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(name)).save(folder / name)
+    return folder
+
+
+def write_text(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text.encode())
+    return file
+
+
+def write_class_folders(folder, classes=("cat", "dog"), each=10):
+    return write_images(folder, [f"{name}/{number}.png" for name in classes for number in range(each)])
+
+
+def benchmark_of(*tasks, holdout=(), **keys):
+    """A task is a catalogue name, a path, or a table of settings."""
+
+    def entry(task):
+        table = (
+            {"name": task} if isinstance(task, str) else task if isinstance(task, dict) else {"path": task}
+        )
+        return {"name": "ours", **table, **({"path": str(table["path"])} if "path" in table else {})}
+
+    keys |= {"root": str(keys["root"])} if "root" in keys else {}
+    return BenchmarkSettings.model_validate(
+        {"tasks": list(map(entry, tasks)), "holdout": list(map(entry, holdout)), **keys}
+    )
+
+
+def load(task, **keys):
+    return load_stream(benchmark_of(task, **keys)).tasks[0]
+
+
+def refusal(*tasks, **keys):
+    with pytest.raises(InputError) as caught:
+        load_stream(benchmark_of(*tasks, **keys))
+    return str(caught.value)
+
+
+def contents(task, split):
+    """What a split holds, whatever its order and wherever it lies."""
+    own = getattr(task, split)
+    texts = [task.classes[label] for label in own.labels] if task.kind == "classes" else own.captions
+    return sorted(zip((image.identity for image in own.images), texts, strict=True))
+
+
+def identities(split):
+    return {image.identity for image in split.images}
