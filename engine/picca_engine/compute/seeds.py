@@ -1,5 +1,6 @@
 """Randomness as a function of the seed and the place in the run, so there is no state to lose."""
 
+import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +28,13 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def seed_libraries(rng: np.random.Generator, device: torch.device) -> None:
+    """So that a method which draws from a global generator still resumes exactly."""
+    seed = draw_seed(rng)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

@@ -31,13 +31,13 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def agree(self, decision: bool) -> bool:
+    def agree(self, decision: int) -> int:
         """The leader's decision, on every rank."""
         if self.size == 1:
             return decision
         flag = torch.tensor([int(decision)])
         dist.broadcast(flag, src=0, group=self.host_group)
-        return bool(flag)
+        return int(flag)
 
 
 class _Gather(torch.autograd.Function):

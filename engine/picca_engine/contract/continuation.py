@@ -1,5 +1,6 @@
 """The profile of a run that continues a finished one."""
 
+import re
 from collections.abc import Iterator
 
 from pydantic import ValidationError
@@ -11,7 +12,9 @@ from picca_engine.contract.profile import differences
 from picca_engine.contract.settings import Profile
 
 # The parent's adapters and method state mean nothing under other values of these.
-FIXED = ("model.", "lora.", "head.", "method.name", "benchmark.protocol")
+FIXED = re.compile(
+    r"(model|lora|head)\.\w+|benchmark\.protocol|method\.(name|k|h|sketch|ridge|perturbations|guard_rank)"
+)
 
 
 def continued(profile: Profile, parent: Profile, source: str) -> Profile:
@@ -39,7 +42,7 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
 
 def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
     for key, now, before in differences(profile, parent):
-        if key.startswith(FIXED):
+        if FIXED.fullmatch(key):
             yield (
                 f"{source}: {key} is {now!r}, but the run given by --from has {before!r}; "
                 "remove the key, or start a run without --from"

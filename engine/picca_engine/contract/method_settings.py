@@ -95,6 +95,7 @@ class ZsclSettings(LwfSettings):
     reference: LocalPath | None = Field(
         None, description="Captioned images to distil on. Default: coco/val2017 under the data root."
     )
+    reference_size: int = Field(4096, ge=2, description="Most reference images, and most captions.")
     consolidation: float = Field(1.0, ge=0, description="Weight of the pull to the task's first weights.")
     snapshots: int = Field(10, ge=0, description="Snapshots averaged over each task; 0 turns that off.")
 

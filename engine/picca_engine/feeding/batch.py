@@ -35,7 +35,8 @@ class Batch:
     """For each image, its row of `texts`."""
     phrases: np.ndarray
     """For each image, the index of its class or caption in the task's phrases."""
-    cached_base_images: Tensor | None = None
+    indices: np.ndarray
+    """For each image, its place in the task's training split."""
     label_smoothing: float = 0.0
 
     def __len__(self) -> int:
@@ -49,13 +50,6 @@ class Batch:
 
     def embed_images(self) -> Tensor:
         return self.model.embed_images(self.images, len(self))
-
-    def base_images(self) -> Tensor:
-        """The untouched model's embeddings of the same images."""
-        if self.cached_base_images is not None:
-            return self.cached_base_images
-        with self.model.adapters.off():
-            return self.embed_images()
 
     def task_loss(self, embedded: Embedded) -> Tensor:
         logits = self.model.logit_scale * embedded.images @ embedded.texts.T

@@ -42,7 +42,6 @@ class Feed:
             self.phrases = Phrases(self.model, captions, None)
         self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
         self._epoch_order = lru_cache(maxsize=2)(self._shuffle)
-        self._base_images: Tensor | None = None
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         return generator(self.profile.train.seed, purpose, self.index, *position)
@@ -58,18 +57,17 @@ class Feed:
             images = (put(held[[index for index, _ in self._order(step)]]) for step in steps)
         return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
 
-    def cache_base_images(self) -> None:
-        """Spare each step its adapter-off image pass, where the images are the same every time."""
+    @torch.no_grad()
+    def embed_held_images(self) -> Tensor | None:
+        """Of every training image, under the adapters as they stand. None unless steps reuse the images."""
         if self._held is None:
-            return
+            return None
         embeddings = []
-        with self.model.adapters.off():
-            for chunk in self._held.split(self.reader.chunk):
-                self.reader.progress(
-                    "embedding training images", len(embeddings) * len(chunk), len(self._held)
-                )
-                embeddings.append(self.model.embed_images(self.model.placement.put(chunk)))
-        self._base_images = torch.cat(embeddings)
+        for start in range(0, len(self._held), self.reader.chunk):
+            self.reader.progress("embedding training images", start, len(self._held))
+            chunk = self._held[start : start + self.reader.chunk]
+            embeddings.append(self.model.embed_images(self.model.placement.put(chunk)))
+        return torch.cat(embeddings)
 
     def some_images(self, most: int, what: str) -> Iterator[Tensor]:
         """Chunks of features of a seeded sample of the training images, not augmented."""
@@ -119,7 +117,7 @@ class Feed:
             texts=texts,
             matches=put(matches),
             phrases=phrases,
-            cached_base_images=None if self._base_images is None else self._base_images[put(indices)],
+            indices=indices,
             label_smoothing=self.profile.train.label_smoothing,
         )
 

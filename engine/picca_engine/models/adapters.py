@@ -1,7 +1,7 @@
 """LoRA adapters through peft, and the ways in which methods need to switch and fold them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -74,18 +74,28 @@ class Adapters:
         up, down = (values[f"{name}.{factor}.weight"].flatten(1) for factor in ("lora_B", "lora_A"))
         return self.scale * up, down
 
+    def stacked_factors(self, names: Sequence[str], values: Mapping[str, Tensor]) -> Factors:
+        """`factors` of several layers of one shape, along a new first dimension."""
+        up, down = (
+            torch.stack([values[f"{name}.{factor}.weight"] for name in names]).flatten(2)
+            for factor in ("lora_B", "lora_A")
+        )
+        return self.scale * up, down
+
     def whole_update(self, name: str) -> Factors:
         """All by which the layer differs from the untouched model's, absorbed adapters included."""
         live = self.factors(name, self.parameters())
         return _joined(self._kept[name], live) if name in self._kept else live
 
-    def state_dict(self) -> dict[str, Tensor]:
-        kept = {
+    def absorbed(self) -> dict[str, Tensor]:
+        return {
             f"{name}.{part}": factor
             for name, factors in self._kept.items()
             for part, factor in zip(("kept_up", "kept_down"), factors, strict=True)
         }
-        return self.snapshot() | kept
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.snapshot() | self.absorbed()
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:

@@ -29,6 +29,9 @@ class Texts:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def rows(self, indices: np.ndarray) -> Self:
+        return type(self)(self.features[indices], self.lengths[indices])
+
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         longest = max(part.features.shape[1] for part in parts)

@@ -1,0 +1,106 @@
+"""Live estimates and drift, from a fixed sample of each test set. None of it reaches training."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picca_engine.compute.seeds import generator
+from picca_engine.evaluation.scorer import Row, Scorer
+from picca_engine.evaluation.test_set import Embedded, TestSet
+from picca_engine.feeding.texts import TextBank
+from picca_engine.geometry.drift import Movement, Probe
+
+# However many tasks there are, the samples stay within this many images, at four or more for each.
+MOST_IMAGES = 4096
+
+
+class Watch:
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer, self.model, settings = scorer, scorer.model, scorer.profile.monitor
+        self.scored = sorted(scorer.wanted(-1))
+        self.probed = [place for place in self.scored if place >= scorer.tasks] or self.scored
+        samples = min(settings.samples, max(MOST_IMAGES // len(self.scored), 4))
+        pairs = -(-settings.probe_pairs // len(self.probed))
+        self.rows = [
+            _spread_sample(found, max(samples, pairs if place in self.probed else 0))
+            for place, found in enumerate(scorer.sets)
+        ]
+        self.sets = [found.sample(rows) for found, rows in zip(scorer.sets, self.rows, strict=True)]
+        self._banks = [
+            bank if found.task.kind == "classes" else TextBank(self.model, found.texts)
+            for found, bank in zip(self.sets, scorer.banks, strict=True)
+        ]
+        self._probe: Probe | None = None
+
+    def prepare(self) -> None:
+        """Measure the probe on the untouched model, which a resumed or continued run still holds."""
+        with self.model.adapters.off():
+            untouched = self._embed(self.probed)
+        self._probe = Probe(*self._pairs(untouched), self.scorer.profile.monitor.probe_directions)
+
+    def embed(self) -> list[Embedded]:
+        with self.model.adapters.merged():
+            found = self._embed(self.scored)
+        return [one._replace(untouched_images=self._untouched.get(place)) for place, one in enumerate(found)]
+
+    def within(self, whole: Sequence[Embedded]) -> list[Embedded]:
+        """The samples' embeddings, for nothing where a full evaluation has just made them."""
+        if any(whole[place].images is None for place in self.scored):
+            return self.embed()
+        return [found.sample(*sample) for found, *sample in zip(whole, self.sets, self.rows, strict=True)]  # type: ignore[arg-type]
+
+    def estimate(self, samples: Sequence[Embedded]) -> Row:
+        return self.scorer.score(samples, self.scored)
+
+    def drift(self, samples: Sequence[Embedded]) -> tuple[Tensor, Movement] | None:
+        """The spectrum at the start, and the probe now. None if the model's output is not finite."""
+        assert self._probe is not None
+        images, texts = self._pairs(samples)
+        if not (images.isfinite().all() and texts.isfinite().all()):
+            return None
+        return self._probe.start.correlations, self._probe.measure(images, texts)
+
+    def _pairs(self, samples: Sequence[Embedded]) -> tuple[Tensor, Tensor]:
+        probed = [samples[place] for place in self.probed]
+        images = [found.images for found in probed if found.images is not None]
+        texts = [found.texts[found.set.own_texts()] for found in probed if found.texts is not None]
+        return torch.cat(images), torch.cat(texts)
+
+    def _embed(self, wanted: Sequence[int]) -> list[Embedded]:
+        reader, put, embedded = self.scorer.reader, self.model.placement.put, []
+        for place, found in enumerate(self.sets):
+            images = texts = None
+            if place in wanted:
+                chunks = self._features[place].split(reader.chunk)
+                images = torch.cat([self.model.embed_images(put(chunk)) for chunk in chunks])
+            if place in wanted or (found.task.kind == "classes" and wanted is self.scored):
+                texts = found.pooled(self._banks[place].embed_all())
+            embedded.append(Embedded(found, images, texts))
+        return embedded
+
+    @cached_property
+    def _features(self) -> dict[int, Tensor]:
+        def read(found: TestSet) -> Tensor:
+            chunks = self.scorer.reader.chunks(found.split.images, "reading the live samples", cached=True)
+            return torch.cat([features for _, features in chunks])
+
+        return {place: read(self.sets[place]) for place in self.scored}
+
+    @cached_property
+    def _untouched(self) -> dict[int, Tensor | None]:
+        if self.scorer.head is None:
+            return {}
+        with self.model.adapters.off():
+            return {place: found.images for place, found in enumerate(self._embed(self.scored))}
+
+
+def _spread_sample(found: TestSet, most: int) -> np.ndarray:
+    """Rows that cover the classes evenly, the same in every run."""
+    order = generator(0, "watched").permutation(len(found.split))
+    if found.task.kind == "classes" and len(order) > most:
+        by_class = order[np.argsort(np.asarray(found.split.labels)[order], kind="stable")]
+        order = by_class[np.linspace(0, len(order), most, endpoint=False).astype(int)]
+    return np.sort(order[:most])

@@ -1,0 +1,41 @@
+"""Anchors: a large vocabulary of prompts that needs no images."""
+
+from pathlib import Path
+
+from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
+
+from picca_engine.contract import limits
+from picca_engine.contract.errors import InputError
+from picca_engine.data.perturb import PLAIN_TEMPLATE
+from picca_engine.feeding.texts import Phrases
+from picca_engine.methods.base import Context
+
+FEWEST = 2
+
+
+def anchor_names(path: str | None) -> list[str]:
+    if path is None:
+        return list(IMAGENET_CLASSNAMES)
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise InputError(
+            f"method.anchors: {path} cannot be read: {error.strerror}; correct the path"
+        ) from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"method.anchors: {path}: byte {error.start} is not UTF-8; save it as UTF-8"
+        ) from None
+    if any("\0" in line for line in lines):
+        raise InputError(f"method.anchors: {path} holds zero bytes, as UTF-16 does; save it as UTF-8")
+    names = list(dict.fromkeys(" ".join(words) for line in lines if (words := line.split())))
+    if not FEWEST <= len(names) <= limits.CLASSES_PER_TASK:
+        raise InputError(
+            f"method.anchors: {path} has {len(names):,} distinct names; "
+            f"give {FEWEST} to {limits.CLASSES_PER_TASK:,}, one a line"
+        )
+    return names
+
+
+def as_prompts(names: list[str], context: Context) -> Phrases:
+    return Phrases(context.model, names, PLAIN_TEMPLATE, context.reader.cache)

@@ -1,0 +1,40 @@
+"""`lwf-anchors`: LwF between the batch's images and sampled anchors, through both towers."""
+
+from torch import Tensor
+
+from picca_engine.compute.seeds import sample
+from picca_engine.contract.method_settings import LwfAnchorsSettings
+from picca_engine.contract.settings import Profile
+from picca_engine.feeding.batch import Batch
+from picca_engine.feeding.feed import Feed
+from picca_engine.methods.anchors import anchor_names, as_prompts
+from picca_engine.methods.base import Context, RemembersAdapters
+from picca_engine.methods.teacher import Teacher, distillation
+
+
+class LwfAnchors(RemembersAdapters):
+    Settings = LwfAnchorsSettings
+    settings: LwfAnchorsSettings
+
+    def __init__(self, settings: LwfAnchorsSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.anchors = as_prompts(anchor_names(settings.anchors), context).plain
+
+    @classmethod
+    def check(cls, settings: LwfAnchorsSettings, profile: Profile) -> None:
+        anchor_names(settings.anchors)
+
+    def begin_task(self, feed: Feed) -> None:
+        self.teacher = Teacher.as_of(feed, self.previous)
+        with self.teacher.in_place():
+            self._teacher_anchors = self.anchors.embed_all()
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        chosen = sample(batch.rng, len(self.anchors), self.settings.anchors_per_step)
+        embedded, scale = batch.embed(self.anchors.take(chosen)), self.model.logit_scale
+        distance = distillation(
+            scale * self.teacher.images(batch) @ self._teacher_anchors[self.model.placement.put(chosen)].T,
+            scale * embedded.images @ embedded.extra[0].T,
+            self.settings.temperature,
+        )
+        return {"task": batch.task_loss(embedded), "distil": self.settings.weight * distance}

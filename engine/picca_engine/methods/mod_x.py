@@ -1,0 +1,36 @@
+"""`mod-x`: hold the off-diagonal of the batch's similarity matrix to the previous model's."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from picca_engine.contract.method_settings import ModXSettings
+from picca_engine.feeding.batch import Batch
+from picca_engine.feeding.feed import Feed
+from picca_engine.feeding.objective import same_text
+from picca_engine.methods.base import RemembersAdapters
+from picca_engine.methods.teacher import Teacher
+
+
+def screened_divergence(teacher: Tensor, student: Tensor, positives: Tensor) -> Tensor:
+    """KL between rows of raw cosines, summed over the rows where the teacher is right."""
+    rows = functional.kl_div(
+        student.log_softmax(dim=1), teacher.log_softmax(dim=1), reduction="none", log_target=True
+    )
+    return (rows * positives.gather(1, teacher.argmax(dim=1, keepdim=True))).sum()
+
+
+class ModX(RemembersAdapters):
+    Settings = ModXSettings
+    settings: ModXSettings
+
+    def begin_task(self, feed: Feed) -> None:
+        self.teacher = Teacher.as_of(feed, self.previous)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        embedded, positives = batch.embed(), same_text(batch.matches)
+        student = embedded.images @ embedded.texts[batch.matches].T
+        teacher = self.teacher.images(batch) @ self.teacher.texts(batch.texts)[batch.matches].T
+        both_ways = screened_divergence(teacher, student, positives) + screened_divergence(
+            teacher.T, student.T, positives
+        )
+        return {"task": batch.task_loss(embedded), "align": self.settings.weight * both_ways / 2}

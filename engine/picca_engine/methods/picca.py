@@ -1,0 +1,138 @@
+"""`picca`: the certificate's losses on transported covariances, with the guard and the tether."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picca_engine.compute.seeds import draw_seed, generator, sample
+from picca_engine.contract.method_settings import PiccaSettings
+from picca_engine.contract.settings import Profile
+from picca_engine.feeding.batch import Batch
+from picca_engine.feeding.feed import Feed
+from picca_engine.feeding.pairs import pair_texts
+from picca_engine.feeding.texts import TextBank
+from picca_engine.geometry.cca import Covariances, centred, mean_variance
+from picca_engine.geometry.certificate import Certificate, anchor_covariances
+from picca_engine.geometry.moments import SecondMoment
+from picca_engine.geometry.transport import Transport, Transported
+from picca_engine.methods import guard
+from picca_engine.methods.anchors import anchor_names, as_prompts
+from picca_engine.methods.base import Context, RemembersAdapters, prefixed, under
+from picca_engine.methods.certified import Certified
+from picca_engine.methods.teacher import Teacher
+from picca_engine.models.encoder import Texts
+
+GUARDED_ANCHORS = 500
+GUARDED_PHRASES = 1024
+# Few enough that all their perturbed forms are prepared once.
+PERTURBED_ANCHORS = 128
+
+
+class Picca(Certified, RemembersAdapters):
+    Settings = PiccaSettings
+    settings: PiccaSettings
+
+    def __init__(self, settings: PiccaSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        names = anchor_names(settings.anchors)
+        self.anchors = as_prompts(names, context).plain
+        chosen = sample(generator(0, "perturbed anchors"), len(names), PERTURBED_ANCHORS)
+        self.perturbed_anchors = as_prompts([names[index] for index in chosen], context)
+
+    @classmethod
+    def check(cls, settings: PiccaSettings, profile: Profile) -> None:  # type: ignore[override]
+        anchor_names(settings.anchors)
+        super().check(settings, profile)
+
+    def start(self, feed: Feed) -> None:
+        super().start(feed)
+        if self.settings.guard:
+            chosen = sample(feed.rng("guarded anchors"), len(self.anchors), GUARDED_ANCHORS)
+            with guard.recording(self.model.adapters) as moments:
+                guard.show_texts(self.model, self.anchors, chosen)
+            self._widen_guard(moments, feed)
+
+    def measure(self, feed: Feed) -> Certificate:
+        if pairs := self.reference_pairs():
+            images = self.context.reader.embed(pairs.test.images, "making the certificate", cached=True)
+            reference = Covariances.of(
+                images, TextBank(self.model, pair_texts(pairs, pairs.test)).embed_all()
+            )
+        else:
+            reference = anchor_covariances(self.anchors.base(np.arange(len(self.anchors))))
+        return self.certify(reference, shared_sketch=True)
+
+    def begin_task(self, feed: Feed) -> None:
+        super().begin_task(feed)
+        settings, self.phrases = self.settings, feed.phrases
+        self.guard = guard.Guard(self.model.adapters, under("guard.", self.carried), self.previous)
+        self.untouched = Teacher.untouched(feed)
+        self._ridge = settings.transport_ridge * mean_variance(self.terms.issued.reference.tt).clamp(min=1e-9)
+        self.anchors.warm_up(base=True)
+        if settings.lambda3:
+            self._perturbed(feed.rng("warm-up"))
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        settings, terms = self.settings, self.terms
+        chosen = sample(batch.rng, len(self.anchors), settings.anchors_per_step)
+        perturbed = [
+            self._perturbed(batch.rng) for _ in range(settings.perturbations if settings.lambda3 else 0)
+        ]
+        embedded = batch.embed(self.anchors.take(chosen), *(texts for texts, _ in perturbed))
+        images = self.untouched.images(batch), embedded.images
+        anchors = self.anchors.base(chosen), embedded.extra[0]
+
+        losses, reference = {"task": batch.task_loss(embedded)}, terms.issued.reference
+        if terms.needs_alignment:
+            view = Transported(
+                reference, self._transport("image", *images), self._transport("text", *anchors)
+            )
+            losses |= terms.alignment(view, batch.step)
+        if perturbed:
+            plain, changed = torch.stack([base for _, base in perturbed]), torch.stack(embedded.extra[1:])
+            transport = self._transport("perturbed", centred(plain), centred(changed))
+            losses |= terms.prompts(Transported(reference, None, transport), batch.step)
+        if settings.guard and (penalty := self.guard.penalty()) is not None:
+            losses["guard"] = settings.guard * penalty
+        if settings.tether_image or settings.tether_text:
+            losses["tether"] = settings.tether_image * _moved(*images) + settings.tether_text * _moved(
+                *anchors
+            )
+        return losses
+
+    def end_task(self, feed: Feed) -> None:
+        if self.settings.guard:
+            phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
+            with guard.recording(self.model.adapters) as moments:
+                for features in feed.some_images(self.settings.guard_images, "widening the guard"):
+                    self.model.embed_images(features)
+                guard.show_texts(self.model, feed.phrases.plain, phrases)
+            self._widen_guard(moments, feed)
+        super().end_task(feed)
+
+    def _widen_guard(self, moments: dict[str, SecondMoment], feed: Feed) -> None:
+        feed.reader.progress("widening the guard", 0, 0)
+        roots, seed = under("guard.", self.carried), draw_seed(feed.rng("guard"))
+        self.carried |= prefixed("guard.", guard.widened(roots, moments, self.settings.guard_rank, seed))
+
+    def _transport(self, group: str, before: Tensor, after: Tensor) -> Transport:
+        smooth = self.running.averages(group, self.settings.beta, after.device)
+        return Transport.fit(before, after, self._ridge, smooth)
+
+    def _perturbed(self, rng: np.random.Generator) -> tuple[Texts, Tensor]:
+        """Some anchors and current names perturbed, and the untouched model's embeddings of them plain."""
+        settings, texts, plain = self.settings, [], []
+        pools = (
+            (self.perturbed_anchors, settings.perturbed_anchors),
+            (self.phrases, settings.perturbed_names),
+        )
+        for phrases, most in pools:
+            if most:
+                chosen = sample(rng, len(phrases), most)
+                texts.append(phrases.perturbed(chosen, settings.perturbation_strength, rng))
+                plain.append(phrases.plain.base(chosen))
+        return Texts.join(texts), torch.cat(plain)
+
+
+def _moved(before: Tensor, after: Tensor) -> Tensor:
+    return (after - before).square().sum(dim=1).mean()

@@ -1,0 +1,95 @@
+"""From `method.name` to a method: a built-in one, or `file.py:Class`."""
+
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from picca_engine.contract.errors import InputError, suggest
+from picca_engine.contract.explain import explain, keys_of
+from picca_engine.contract.method_settings import MethodSettings, is_custom
+from picca_engine.contract.settings import Profile
+from picca_engine.methods.base import Context, Method
+from picca_engine.methods.c_clip import CClip
+from picca_engine.methods.lora import Lora
+from picca_engine.methods.lwf import Lwf
+from picca_engine.methods.lwf_anchors import LwfAnchors
+from picca_engine.methods.mod_x import ModX
+from picca_engine.methods.picca import Picca
+from picca_engine.methods.picca_paper import PiccaPaper
+from picca_engine.methods.rail import Rail
+from picca_engine.methods.wise_ft import WiseFt
+from picca_engine.methods.zero_shot import ZeroShot
+from picca_engine.methods.zscl import Zscl
+
+METHODS: dict[str, type[Method]] = {
+    "picca": Picca,
+    "picca-paper": PiccaPaper,
+    "zero-shot": ZeroShot,
+    "lora": Lora,
+    "lwf": Lwf,
+    "lwf-anchors": LwfAnchors,
+    "wise-ft": WiseFt,
+    "zscl": Zscl,
+    "mod-x": ModX,
+    "c-clip": CClip,
+    "rail": Rail,
+}
+
+
+def resolve_method(profile: Profile) -> tuple[type[Method], MethodSettings]:
+    """The class, and its settings with their defaults filled in."""
+    name = profile.method.name
+    if not is_custom(name):
+        return METHODS[name], profile.method
+    file, _, class_name = name.rpartition(":")
+    found = _import_class(Path(file), class_name)
+    try:
+        return found, found.Settings.model_validate(
+            profile.method.model_dump(), context={"folder": Path(file).parent}
+        )
+    except ValidationError as error:
+        findings = explain(error, list(keys_of(found.Settings, {}, "method.")), "method.")
+        raise InputError(*(f"{name}: {message}" for _, message in findings)) from None
+
+
+def check_method(profile: Profile) -> None:
+    found, settings = resolve_method(profile)
+    found.check(settings, profile)
+
+
+def build_method(context: Context) -> Method:
+    found, settings = resolve_method(context.profile)
+    return found(settings, context)
+
+
+def _import_class(file: Path, class_name: str) -> type[Method]:
+    spec = importlib.util.spec_from_file_location(f"picca_method_{file.stem}", file)
+    if spec is None or spec.loader is None or not file.is_file():
+        raise InputError(f"method.name: {file} is no file; its path starts at the profile's folder")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As when it is run as a script, it can import the files beside it.
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+        ]
+        place = f"{file}, line {lines[-1]}" if lines else file
+        raise InputError(
+            f"method.name: {place}: {type(error).__name__}: {error}; correct the file"
+        ) from error
+    methods = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Method)
+    }
+    if class_name not in methods:
+        own = [name for name, value in methods.items() if value.__module__ == spec.name]
+        way_out = suggest(class_name, own) if own else "derive it from picca_engine.Method"
+        raise InputError(f"method.name: {file} has no method class {class_name!r}; {way_out}")
+    return methods[class_name]

@@ -1,0 +1,7 @@
+"""`zero-shot`: the untouched model, as a floor for the others."""
+
+from picca_engine.methods.base import Method
+
+
+class ZeroShot(Method):
+    trains = False

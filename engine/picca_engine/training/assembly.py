@@ -1,0 +1,72 @@
+"""Puts together the model, the method and the scorer of a run, and announces its plan."""
+
+from dataclasses import replace
+
+from picca_engine.compute.placement import place
+from picca_engine.contract import events
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.settings import Profile
+from picca_engine.evaluation.scorer import METRICS, Scorer
+from picca_engine.feeding.images import ImageReader
+from picca_engine.methods.base import Context
+from picca_engine.methods.registry import build_method, check_method, resolve_method
+from picca_engine.models.factory import build_model, check_model
+from picca_engine.training.checkpoints import Checkpoints
+from picca_engine.training.controls import Controls
+from picca_engine.training.learner import Learner
+from picca_engine.training.ledger import write_ledger
+from picca_engine.training.preparation import Prepared
+from picca_engine.training.provenance import require_same_weights
+from picca_engine.training.reporter import Reporter
+from picca_engine.training.trainer import Trainer
+
+
+def model_problems(profile: Profile, *, needs_start: bool) -> list[str]:
+    """What can be told without loading the model. What a method started from need not exist for ever."""
+    problems = []
+    for check in (
+        lambda: check_model(profile.model, False),
+        lambda: (check_method if needs_start else resolve_method)(profile),
+    ):
+        try:
+            check()
+        except InputError as error:
+            problems += error.problems
+    return problems
+
+
+def assemble(profile: Profile, prepared: Prepared, checkpoints: Checkpoints, controls: Controls) -> Trainer:
+    journal, run = controls.journal, controls.journal.run
+    model = build_model(profile, place(profile.train), controls.progress)
+    if prepared.checkpoint is not None:
+        require_same_weights(prepared.parent or run, model.weights_hash)
+    reader = ImageReader(model, profile, controls.progress)
+    learner = Learner(build_method(Context(profile, model, reader)))
+    if not learner.method.trains:
+        prepared = replace(prepared, ledger=[replace(entry, steps=0) for entry in prepared.ledger])
+    if not prepared.resumes:
+        # A custom method's defaults are known only now, and a resumed run must keep them.
+        if learner.method.settings != profile.method:
+            run.write_profile(profile.model_copy(update={"method": learner.method.settings}))
+        write_ledger(run.path, prepared.ledger)
+    run.update_record(weights_sha256=model.weights_hash, device=model.placement.describe())
+    journal.write(_plan(profile, prepared, model.placement.describe()))
+    scorer = Scorer(prepared.stream, reader, profile, learner.head)
+    return Trainer(
+        prepared, learner, Reporter(scorer, journal, trains=learner.method.trains), checkpoints, controls
+    )
+
+
+def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
+    benchmark = profile.benchmark
+    return events.Plan(
+        steps=[entry.steps for entry in prepared.ledger[: len(prepared.stream.tasks)]],
+        metric=METRICS[benchmark.protocol],
+        device=device,
+        gallery=profile.evaluation.gallery if benchmark.protocol == "retrieval" else None,
+        split=benchmark.split,
+        head="ridge" if profile.has_head else None,
+        unscored=[task.name for task in prepared.sets if not task.test],
+        caveats=prepared.caveats,
+        skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},
+    )

@@ -1,0 +1,146 @@
+"""A run's checkpoints: safetensors files, each vouched for by a JSON file that is written last.
+
+    task-002-step-000060.json          where the run stood, and the SHA-256 of the two files below
+    task-002-step-000060.safetensors   adapters, optimiser and running state
+    carried-002.safetensors            what changes only at task ends, as of two finished tasks
+
+Randomness and the data's order are functions of the seed and the position, so the position is their state.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.stored import NewerFormatError, read_json, sync, write_atomically, write_json
+
+
+class Position(NamedTuple):
+    task: int
+    """How many tasks are finished and scored."""
+    task_step: int
+
+    @property
+    def stem(self) -> str:
+        return f"task-{self.task:03d}-step-{self.task_step:06d}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Path
+    position: Position
+    hashes: dict[str, str]
+
+    @classmethod
+    def read(cls, record: Path) -> "Checkpoint":
+        content = read_json(record)
+        try:
+            checkpoint = cls(record, Position(content["task"], content["task_step"]), dict(content["sha256"]))
+            if checkpoint.position.stem == record.stem:
+                return checkpoint
+        except (KeyError, TypeError, ValueError):
+            pass
+        raise InputError(f"{record}: it is not a checkpoint's record")
+
+    @property
+    def state_file(self) -> Path:
+        return self.record.with_suffix(".safetensors")
+
+    @property
+    def carried_file(self) -> Path:
+        return _carried_file(self.record.parent, self.position)
+
+    def verify(self) -> None:
+        for file in (self.state_file, self.carried_file):
+            try:
+                with file.open("rb") as stream:
+                    whole = hashlib.file_digest(stream, "sha256").hexdigest() == self.hashes.get(file.name)
+            except OSError as error:
+                raise InputError(f"{file}: cannot be read ({error.strerror})") from None
+            if not whole:
+                raise InputError(f"{file}: it is damaged (its SHA-256 is not the recorded one)")
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int = 2) -> None:
+        self.folder, self.keep = folder, keep
+        self.latest: Checkpoint | None = None
+
+    def records(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("task-*-step-*[0-9].json"), key=_numbers, reverse=True)
+
+    def open_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest that is whole. The records of damaged ones are set aside."""
+        for record in self.records():
+            try:
+                checkpoint = Checkpoint.read(record)
+                checkpoint.verify()
+            except NewerFormatError:
+                raise
+            except InputError as error:
+                warn(f"{error.problems[0].partition('; restore')[0]}; going back to what was saved before it")
+                record.replace(record.with_suffix(".damaged"))
+            else:
+                self.latest = checkpoint
+                return checkpoint
+        return None
+
+    def final(self, tasks: int) -> Checkpoint:
+        """That of a finished run. It changes nothing in the folder."""
+        try:
+            checkpoint = Checkpoint.read(self.folder / f"{Position(tasks, 0).stem}.json")
+            checkpoint.verify()
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            problem = error.problems[0].partition("; restore")[0]
+            raise InputError(f"{problem}; restore it from a copy of the run") from None
+        return checkpoint
+
+    def write(self, position: Position, state: bytes, carried: Callable[[], bytes]) -> None:
+        record, carried_file = self.folder / f"{position.stem}.json", _carried_file(self.folder, position)
+        self.folder.mkdir(exist_ok=True)
+        hashes = {}
+        if self.latest is not None and self.latest.position.task == position.task:
+            hashes[carried_file.name] = self.latest.hashes[carried_file.name]
+        else:
+            hashes |= _store(carried_file, carried())
+        hashes |= _store(record.with_suffix(".safetensors"), state)
+        sync(self.folder)
+        write_json(record, {**position._asdict(), "sha256": hashes})
+        sync(self.folder)
+        self.latest = Checkpoint(record, position, hashes)
+        self._prune()
+
+    def _prune(self) -> None:
+        records = self.records()
+        # Those of one task share their carried file, so one of an earlier task stays in case that is damaged.
+        earlier = [record for record in records if _numbers(record)[0] < _numbers(records[0])[0]]
+        kept = {*records[: self.keep], *earlier[:1]}
+        needed = {record.with_suffix(".safetensors") for record in kept}
+        needed |= {_carried_file(self.folder, Position(*_numbers(record))) for record in kept}
+        ours = ("task-*-step-*.safetensors", "carried-*.safetensors", ".*.partial")
+        for file in [*records, *(file for pattern in ours for file in self.folder.glob(pattern))]:
+            if file not in kept and file not in needed:
+                file.unlink(missing_ok=True)
+
+
+def task_folder(checkpoints: Path, finished: int) -> Path:
+    """Holds the adapter and the certificate as they were after that many tasks. It is never pruned."""
+    return checkpoints / f"after-task-{finished:03d}"
+
+
+def _carried_file(folder: Path, position: Position) -> Path:
+    return folder / f"carried-{position.task:03d}.safetensors"
+
+
+def _numbers(record: Path) -> list[int]:
+    return [int(part) for part in record.stem.split("-") if part.isdecimal()]
+
+
+def _store(file: Path, content: bytes) -> dict[str, str]:
+    write_atomically(file, content)
+    return {file.name: hashlib.sha256(content).hexdigest()}

@@ -1,0 +1,52 @@
+"""From whatever ended a run to its final event, with the way out."""
+
+import errno
+import re
+import traceback
+from contextlib import suppress
+
+from picca_engine.contract import events
+from picca_engine.contract.errors import ExitCode, PiccaError
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.training.controls import Stopped
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc"
+)
+LOST_WORKER = re.compile(r"DataLoader worker .* (killed|exited)|Pin memory thread exited")
+
+
+def final_event(error: BaseException, run: RunFolder) -> events.End:
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        return events.End(
+            status="stopped", exit_code=ExitCode.INTERRUPTED, message=str(error) or "it was interrupted"
+        )
+    if isinstance(error, PiccaError):
+        with suppress(OSError):
+            error.report()
+        return events.End(status="failed", exit_code=error.exit_code, message=str(error))
+    with suppress(OSError):
+        traceback.print_exception(error)
+    return events.End(status="failed", exit_code=ExitCode.FAILED, message=_explain(error, run))
+
+
+def _explain(error: BaseException, run: RunFolder) -> str:
+    text = " ".join(str(error).split())
+    if LOST_WORKER.search(text) or "shared memory" in text:
+        return (
+            f"an image loader process died ({text[:200]}). A lack of memory or of room in /dev/shm does that; "
+            "resume, with fewer loaders if it recurs: --set train.workers=2"
+        )
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return f"{run.path}: the disk is full ({error.strerror}); make room, or move the folder, and resume"
+    if (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or OUT_OF_MEMORY.search(text)
+    ):
+        return (
+            f"out of memory ({text[:200] or 'on the host'}); free some, or resume with --set train.micro_batch=8, "
+            "--set train.gradient_checkpointing=true or a smaller evaluation.batch_size"
+        )
+    return f"{type(error).__name__}: {text[:500]}; the traceback is in {run.log_file}. Remove the cause and resume"

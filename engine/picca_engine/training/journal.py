@@ -1,0 +1,110 @@
+"""Writes a run's events, and what is derived from them: the snapshot and the summary."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from picca_engine.contract import events, limits
+from picca_engine.contract.errors import PiccaError
+from picca_engine.contract.event_reader import Snapshot
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.stored import write_atomically, write_json
+from picca_engine.contract.summary import summarise
+
+# A viewer folds this much in well under a tenth of a second.
+SNAPSHOT_EVERY_BYTES = 1_000_000
+RESERVE_BYTES = 256 * 1024
+MESSAGE_LENGTH = 100_000
+
+
+class Journal:
+    """Append-only. What a resumed run does again is not written again, so no curve doubles back."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self._lock = run, threading.RLock()
+        reader = run.reader()
+        self.state = reader.catch_up()
+        self.listeners: list[Callable[[events.Event], None]] = []
+        self._offset = self._snapshot_offset = reader.offset
+        self._file = os.open(run.events_file, os.O_WRONLY | os.O_CREAT, 0o666)
+        # A killed engine may have left half a line, which no viewer has read.
+        os.ftruncate(self._file, self._offset)
+        self._reserve = run.path / ".reserve"
+
+    def reserve_room(self) -> None:
+        """Given up at the end, so that a run which fills the disk can still say so."""
+        self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
+
+    def write(self, event: events.Event) -> None:
+        with self._lock:
+            if self._is_repeat(event):
+                return
+            self._append(event)
+            self.state.apply(event)
+        for listener in self.listeners:
+            listener(event)
+
+    def notice(self, message: str, *, warning: bool = True) -> None:
+        with suppress(OSError):
+            print(f"{'warning: ' if warning else ''}{message}", flush=True)
+        self.write(events.Notice(level="warning" if warning else "info", message=message[:MESSAGE_LENGTH]))
+
+    def sync(self) -> None:
+        os.fsync(self._file)
+
+    def write_summary(self) -> None:
+        with self._lock:
+            summary = summarise(self.state, self.run.path)
+        write_json(self.run.summary_file, summary)
+
+    def snapshot_if_due(self) -> None:
+        with self._lock:
+            if self._offset - self._snapshot_offset < SNAPSHOT_EVERY_BYTES:
+                return
+            self._snapshot_offset = self._offset
+            content = Snapshot(offset=self._offset, state=self.state).model_dump_json().encode()
+        write_atomically(self.run.snapshot_file, content, durable=False)
+
+    def close(self, end: events.End) -> None:
+        """The summary comes first: whoever sees the final event finds it."""
+        self._reserve.unlink(missing_ok=True)
+        end.message = end.message[:MESSAGE_LENGTH]
+        self.state.apply(end)
+        try:
+            self.write_summary()
+        finally:
+            try:
+                self._append(end)
+                self.sync()
+            finally:
+                os.close(self._file)
+        for listener in self.listeners:
+            listener(end)
+
+    def _append(self, event: events.Event) -> None:
+        line = f"{event.model_dump_json()}\n".encode()
+        if len(line) >= limits.EVENT_BYTES:
+            raise PiccaError(
+                f"a {event.type} event of {len(line):,} bytes is past the limit of {limits.EVENT_BYTES:,}; "
+                "use fewer tasks or shorter names"
+            )
+        written = 0
+        try:
+            while written < len(line):
+                written += os.pwrite(self._file, line[written:], self._offset + written)
+        except OSError:
+            os.ftruncate(self._file, self._offset)
+            raise
+        self._offset += written
+
+    def _is_repeat(self, event: events.Event) -> bool:
+        match event:
+            case events.Step():
+                return event.step <= self.state.step
+            case events.Estimate() | events.Drift():
+                return event.step < self.state.step
+            case events.Evaluation():
+                known = self.state.evaluations.get(event.row)
+                return known is not None and known.model_copy(update={"time": event.time}) == event
+        return False

@@ -1,0 +1,135 @@
+"""Everything that learns in a run (adapters, method and head), its step, and its state as tensors."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from picca_engine.compute.seeds import seed_libraries
+from picca_engine.contract.errors import PiccaError
+from picca_engine.contract.stored import FORMAT, write_atomically
+from picca_engine.feeding.batch import Batch
+from picca_engine.feeding.feed import Feed
+from picca_engine.methods.base import Method, prefixed, under
+from picca_engine.methods.certificate_file import dump_certificate
+from picca_engine.methods.ridge_head import RidgeHead
+from picca_engine.training.checkpoints import Checkpoint
+from picca_engine.training.optimiser import Optimiser
+
+
+def dump(tensors: dict[str, Tensor]) -> bytes:
+    # Copies, as safetensors refuses tensors that share their memory.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, {"format": str(FORMAT)})
+
+
+class Learner:
+    def __init__(self, method: Method) -> None:
+        self.method, self.model, self.profile = method, method.model, method.context.profile
+        self.device = self.model.placement.device
+        self.head = None
+        if self.profile.has_head:
+            self.head = RidgeHead(self.profile.head, self.model.dim, self.profile.train.seed, self.device)
+        self.optimiser: Optimiser | None = None
+        self.settled = True
+        """False while a step has changed only a part of the state."""
+        self._restored: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def start(self, feed: Feed) -> None:
+        seed_libraries(feed.rng("start"), self.device)
+        self.method.start(feed)
+
+    @torch.no_grad()
+    def begin_task(self, feed: Feed) -> None:
+        self._feed = feed
+        seed_libraries(feed.rng("begin"), self.device)
+        self.method.begin_task(feed)
+        parameters = {**self.model.adapters.parameters(), **self.method.parameters()}
+        self.optimiser = Optimiser(parameters, self.profile.train, self.model.placement.world)
+        for name, tensor in self._within_task().items() if self._restored else ():
+            tensor.copy_(self._restored[name])
+        self._restored = {}
+
+    def step(self, batch: Batch, rate: float) -> tuple[dict[str, Tensor], Tensor]:
+        """The named losses, and whether the step counted. Nothing here waits for the device."""
+        assert self.optimiser is not None
+        seed_libraries(self._feed.rng("libraries", batch.step), self.device)
+        losses = self.method.losses(batch)
+        if not (isinstance(losses, dict) and losses and all(map(_is_scalar, losses.values()))):
+            raise PiccaError(
+                f"{self.profile.method.name}: losses() must return a dict of scalar tensors, "
+                'such as {"task": loss}; correct it and resume'
+            )
+        total = torch.stack(list(losses.values())).sum()
+        gradients = self.optimiser.gradients(total)
+        self.settled = False
+        with torch.no_grad():
+            finite = self.optimiser.update(total, gradients, rate)
+            self.method.running.commit(finite)
+            self.method.after_step(batch)
+        return {name: loss.detach() for name, loss in losses.items()}, finite
+
+    @torch.no_grad()
+    def end_task(self, feed: Feed) -> None:
+        seed_libraries(feed.rng("end"), self.device)
+        self.method.end_task(feed)
+        self.optimiser = None
+        if self.head is not None:
+            train = feed.task.train
+            with self.model.adapters.off():
+                embeddings = feed.reader.embed(
+                    train.images, "fitting the head", cached=self.profile.cache.training
+                )
+            self.head.learn(embeddings, torch.tensor(train.labels).to(self.device), len(feed.task.classes))
+
+    def state(self) -> dict[str, Tensor]:
+        adapters = prefixed("adapter.", self.model.adapters.snapshot())
+        return adapters | prefixed("running.", self.method.running.values) | self._within_task()
+
+    def carried(self) -> dict[str, Tensor]:
+        """What changes only at task ends."""
+        head = prefixed("head.", self.head.carried) if self.head else {}
+        return (
+            prefixed("adapter.", self.model.adapters.absorbed())
+            | prefixed("method.", self.method.carried)
+            | head
+        )
+
+    def carried_bytes(self) -> int:
+        """All that passes from one task to the next, beside the adapter in training."""
+        return sum(
+            tensor.nbytes for tensor in (*self.carried().values(), *self.method.running.values.values())
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        found: dict[str, Tensor] = {}
+        for file in (checkpoint.carried_file, checkpoint.state_file):
+            found |= {
+                name: tensor.to(self.device, copy=True)
+                for name, tensor in safetensors.torch.load_file(file).items()
+            }
+        self.model.adapters.load_state_dict(under("adapter.", found))
+        self.method.carried = under("method.", found)
+        self.method.running.values = under("running.", found)
+        if self.head is not None:
+            self.head.carried = under("head.", found)
+        self._restored = {
+            name: tensor for name, tensor in found.items() if name.startswith(("optimiser.", "own."))
+        }
+
+    def write_results(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / "adapter.safetensors", dump(self.model.adapters.state_dict()))
+        if (certificate := self.method.certificate()) is not None:
+            write_atomically(folder / "certificate.safetensors", dump_certificate(certificate))
+
+    def _within_task(self) -> dict[str, Tensor]:
+        if self.optimiser is None:
+            return {}
+        return prefixed("optimiser.", self.optimiser.state()) | prefixed("own.", self.method.parameters())
+
+
+def _is_scalar(loss: object) -> bool:
+    return isinstance(loss, Tensor) and loss.ndim == 0

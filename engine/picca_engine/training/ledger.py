@@ -1,0 +1,66 @@
+"""tasks.json: what a run knows of its tasks, so that it notices changed data and outlives deleted data."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.stored import read_json, write_json
+from picca_engine.data.tasks import Kind, Split, Task
+
+FILE = "tasks.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: Kind
+    classes: list[str]
+    templates: list[str]
+    train_sha256: str | None
+    test_sha256: str | None
+    steps: int = 0
+    inherited: bool = False
+
+    @classmethod
+    def of(cls, task: Task, steps: int = 0, *, inherited: bool = False) -> "Entry":
+        hashes = (_hash_split(task.train), _hash_split(task.test))
+        return cls(task.name, task.kind, list(task.classes), list(task.templates), *hashes, steps, inherited)
+
+    def without_images(self) -> Task:
+        """Its class names still compete under `xtail`, and keep their columns in the head."""
+        return Task(self.name, self.kind, Split(), Split(), self.classes, self.templates)
+
+    def same_classes(self, other: "Entry") -> bool:
+        return (self.kind, self.classes, self.templates) == (other.kind, other.classes, other.templates)
+
+    def changes(self, now: "Entry") -> list[str]:
+        """Splits that are not read any more cannot have changed."""
+        found = {
+            "class names or templates": not self.same_classes(now),
+            "training images or labels": now.train_sha256 not in (None, self.train_sha256),
+            "scored images or labels": now.test_sha256 not in (None, self.test_sha256),
+        }
+        return [what for what, changed in found.items() if changed]
+
+
+def read_ledger(run_dir: Path) -> dict[str, Entry]:
+    try:
+        entries = read_json(run_dir / FILE)["tasks"]
+        return {entry["name"]: Entry(*(entry[field.name] for field in fields(Entry))) for entry in entries}
+    except (KeyError, TypeError):
+        raise InputError(f"{run_dir / FILE}: it is damaged; restore it from a copy of the run") from None
+
+
+def write_ledger(run_dir: Path, entries: list[Entry]) -> None:
+    write_json(run_dir / FILE, {"tasks": [asdict(entry) for entry in entries]})
+
+
+def _hash_split(split: Split) -> str | None:
+    if not split:
+        return None
+    digest = hashlib.sha256(json.dumps([list(map(int, split.labels)), list(split.captions)]).encode())
+    for image in split.images:
+        digest.update(image.identity.encode())
+    return digest.hexdigest()

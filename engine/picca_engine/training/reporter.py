@@ -1,0 +1,106 @@
+"""Scores the model, in full or on the live samples, and writes the events."""
+
+import time
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from picca_engine.contract import events
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.state import RunState
+from picca_engine.evaluation.scorer import Row, Scorer
+from picca_engine.evaluation.test_set import Embedded
+from picca_engine.evaluation.watch import Watch
+from picca_engine.training.journal import Journal
+
+
+class Reporter:
+    def __init__(self, scorer: Scorer, journal: Journal, *, trains: bool) -> None:
+        self.scorer, self.journal, self.trains = scorer, journal, trains
+        self.settings = scorer.profile.monitor
+        self.watch = Watch(scorer)
+        self._cost = self._spent = 0.0
+
+    def prepare(self) -> None:
+        self.watch.prepare()
+        self._began = time.monotonic()
+
+    def before_training(self, parent: RunState | None) -> None:
+        """The untouched model's row; and for a continued run, its parent's rows and where it starts."""
+        wanted = self.scorer.wanted(-1)
+        embedded = self.scorer.embed(wanted, untouched=True)
+        untouched = self.scorer.score(embedded, wanted, with_head=False)
+        if parent is None:
+            self._write_row(0, -1, untouched)
+            self._write_live(0, -1, self.watch.within(embedded))
+            return
+        last = len(parent.tasks) - 1
+        self._write_row(0, -1, self._inherit(parent, -1, untouched))
+        for row in range(last):
+            if row in parent.evaluations:
+                self._write_row(0, row, self._inherit(parent, row, None))
+        embedded = self.scorer.embed(wanted, untouched=not self.trains)
+        self._write_row(0, last, self._inherit(parent, last, self.scorer.score(embedded, wanted)))
+        self._write_live(0, last, self.watch.within(embedded))
+
+    def after_task(self, step: int, task: int) -> None:
+        if wanted := self.scorer.wanted(task):
+            embedded = self.scorer.embed(wanted, untouched=not self.trains)
+            self._write_live(step, task, self.watch.within(embedded))
+            self._write_row(step, task, self.scorer.score(embedded, wanted))
+        elif self.settings.enabled:
+            self.estimate(step, task)
+
+    def estimate_is_due(self, step: int) -> bool:
+        """By the step if the profile says so, else whenever one more stays within the budget."""
+        if not self.settings.enabled:
+            return False
+        if self.settings.every is not None:
+            return step % self.settings.every == 0
+        # The first is always taken, as it shows what one costs.
+        return self._spent + self._cost <= self.settings.budget * (time.monotonic() - self._began)
+
+    def estimate(self, step: int, task: int) -> None:
+        began = time.monotonic()
+        self._write_live(step, task, self.watch.embed())
+        self._cost = time.monotonic() - began
+        self._spent += self._cost
+
+    def _write_live(self, step: int, task: int, samples: Sequence[Embedded]) -> None:
+        row = self.watch.estimate(samples)
+        self.journal.write(events.Estimate(step=step, task=task, scores=row.scores, holdout=row.holdout))
+        if (drift := self.watch.drift(samples)) is not None:
+            start, now = drift
+            self.journal.write(
+                events.Drift(
+                    step=step,
+                    task=task,
+                    spectrum=_rounded(now.correlations, 4),
+                    start_spectrum=_rounded(start, 4),
+                    image_angles=_rounded(now.image_angles, 2),
+                    text_angles=_rounded(now.text_angles, 2),
+                )
+            )
+
+    def _write_row(self, step: int, row: int, found: Row) -> None:
+        self.journal.write(events.Evaluation(step=step, row=row, **found._asdict()))
+        self.journal.write_summary()
+
+    def _inherit(self, parent: RunState, row: int, measured: Row | None) -> Row:
+        """The parent's scores, wherever this run has none of its own."""
+        blank: list[Score] = [None] * self.scorer.tasks
+
+        def joined(ours: list[Score], theirs: list[Score]) -> list[Score]:
+            return [old if new is None else new for new, old in zip(ours, [*theirs, *blank], strict=False)]
+
+        known = parent.evaluations[row]
+        ours = measured or Row(blank, dict.fromkeys(known.further, blank), {})
+        return Row(
+            joined(ours.scores, known.scores),
+            {name: joined(scores, known.further.get(name, [])) for name, scores in ours.further.items()},
+            known.holdout | {name: score for name, score in ours.holdout.items() if score is not None},
+        )
+
+
+def _rounded(values: Tensor, digits: int) -> list[Score]:
+    return [round(value, digits) for value in values.tolist()]

@@ -1,0 +1,81 @@
+"""Turns steps into events without making the host wait: values are copied at once and read late."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from picca_engine.compute.placement import Placement
+from picca_engine.contract import events
+from picca_engine.training.journal import Journal
+
+
+class Stopwatch:
+    """On CUDA a call returns before its work is done, so the device's own clock is read."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 if placement.on_cuda else 0)]
+        self._start = self._end = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def stop(self) -> None:
+        self._end = time.perf_counter()
+        if self._events:
+            self._events[1].record()
+
+    def is_done(self) -> bool:
+        return not self._events or self._events[1].query()
+
+    def milliseconds(self) -> float:
+        if not self._events:
+            return 1000 * (self._end - self._start)
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1])
+
+
+@dataclass
+class _Unread:
+    event: events.Step
+    names: list[str]
+    values: Tensor
+    stopwatch: Stopwatch
+
+
+class StepLog:
+    def __init__(self, journal: Journal, placement: Placement) -> None:
+        self.journal, self.placement = journal, placement
+        self.skipped_in_a_row = 0
+        self.culprit = ""
+        self._unread: deque[_Unread] = deque()
+
+    def add(
+        self, event: events.Step, losses: dict[str, Tensor], finite: Tensor, stopwatch: Stopwatch
+    ) -> None:
+        values = torch.stack([*(loss.float() for loss in losses.values()), finite.float()])
+        # A copy that does not block lands in pinned memory, and is whole once the stopwatch has stopped.
+        values = values.to("cpu", non_blocking=self.placement.on_cuda)
+        stopwatch.stop()
+        self._unread.append(_Unread(event, list(losses), values, stopwatch))
+        while self._unread and self._unread[0].stopwatch.is_done():
+            self._write(self._unread.popleft())
+
+    def flush(self) -> None:
+        while self._unread:
+            self._write(self._unread.popleft())
+
+    def _write(self, unread: _Unread) -> None:
+        milliseconds = unread.stopwatch.milliseconds()
+        *values, finite = unread.values.tolist()
+        losses = {name: float(f"{value:.6g}") for name, value in zip(unread.names, values, strict=True)}
+        measured = {"losses": losses, "ms": round(milliseconds, 3), "skipped": not finite}
+        event = events.Step(**unread.event.model_dump(exclude={"time", *measured}), **measured)  # type: ignore[arg-type]
+        self.journal.write(event)
+        self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
+        if not finite:
+            terms = [name for name, value in event.losses.items() if value is None]
+            self.culprit = f"the loss term {' and '.join(terms)}" if terms else "the gradient"
+            if self.skipped_in_a_row == 1:
+                self.journal.notice(f"step {event.step} was skipped: {self.culprit} is not finite")
