@@ -29,7 +29,8 @@ def offered_profiles() -> list[OfferedProfile]:
         if path.resolve() not in shipped.values()
     ]
     found = [profile for profile in found if _is_profile(profile.text)]
-    return found + [OfferedProfile(name, _text(path), True) for name, path in shipped.items()]
+    demo_first = sorted(shipped, key=lambda name: (name != "demo", name))
+    return found + [OfferedProfile(name, _text(shipped[name]), True) for name in demo_first]
 
 
 def _text(path: Path) -> str:

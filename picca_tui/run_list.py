@@ -110,7 +110,7 @@ def _unread_row(run: RunFolder) -> RunRow:
 def _described(row: RunRow, watched: WatchedRun) -> RunRow:
     if watched.problem:
         return replace(row, status="unreadable", problem=watched.problem)
-    if watched.read_share < 1:
+    if not watched.is_known:
         return replace(row, status="reading")
     state, finished = watched.now, watched.status == "finished"
     if start := state.start:

@@ -13,6 +13,7 @@ from picca_engine.contract.liveness import HEARTBEAT_SECONDS
 from picca_engine.contract.replay import Moment
 from picca_engine.contract.run_folder import Request, RunFolder
 from picca_engine.contract.state import RunState
+from picca_tui.skim import skim
 
 FROZEN_SECONDS = 30.0
 READING_SECONDS = 0.15
@@ -30,6 +31,7 @@ class WatchedRun:
         self.problem: str | None = None
         self.moment: Moment | None = None
         self._then: RunState | None = None
+        self._skimmed: RunState | None = None
         self._was_alive = False
         self._earlier_end: End | None = None
         self._log: tuple[int, list[str]] = (-1, [])
@@ -37,7 +39,12 @@ class WatchedRun:
 
     @property
     def now(self) -> RunState:
-        return self.reader.state
+        return self._skimmed or self.reader.state
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `now` is the present, and not some point of a history that is still being read."""
+        return self.read_share == 1 or self._skimmed is not None
 
     @property
     def shown(self) -> RunState:
@@ -65,11 +72,19 @@ class WatchedRun:
             frame.time for frame in (*state.estimates[-1:], *state.drifts[-1:], *state.evaluations.values())
         ]
         task = state.recent_steps[-1].task if state.recent_steps else None
-        return (self.moment, self.status, task, state.start is None, state.plan is None, *times)
+        return (
+            self.moment,
+            self.status,
+            self.read_share < 1,
+            task,
+            state.start is None,
+            state.plan is None,
+            *times,
+        )
 
     @property
     def steps_stamp(self) -> Hashable:
-        return (self.moment, self.status, self.shown.last_time, self.shown.step)
+        return (self.moment, self.status, self.read_share < 1, self.shown.last_time, self.shown.step)
 
     def poll(self) -> None:
         try:
@@ -83,9 +98,9 @@ class WatchedRun:
     def _poll(self) -> None:
         # Asked first: an engine that ends between the two looks has left its final event by then.
         alive = self.run.liveness.is_alive()
-        behind = self.read_share < 1
+        behind = not self.is_known
         self._read()
-        if self.read_share < 1:
+        if not self.is_known:
             return
         end, beat = self.now.end, self.run.liveness.last_beat()
         if alive and (behind or not self._was_alive):
@@ -93,9 +108,9 @@ class WatchedRun:
             self._earlier_end = end
         self._was_alive = alive
         if alive:
-            self.status = "running" if end is None or end is self._earlier_end else end.status
+            self.status = "running" if end is None or end == self._earlier_end else end.status
         else:
-            died_starting = end is self._earlier_end and beat is not None
+            died_starting = end == self._earlier_end and beat is not None
             self.status = "crashed" if end is None or died_starting else end.status
         silence = beat[1] if beat and self.status == "running" else 0.0
         frozen = silence > 3 * HEARTBEAT_SECONDS and silence > self._frozen_after
@@ -103,12 +118,15 @@ class WatchedRun:
 
     def _read(self) -> None:
         """In slices, so that the screen answers keys throughout."""
+        if self.read_share == 1 and (skimmed := skim(self.reader)):
+            self._skimmed, self.read_share = skimmed, 0.0
+            return
         deadline = time.monotonic() + READING_SECONDS
         for _ in self.reader.new_events():
             if time.monotonic() > deadline:
                 self.read_share = self.reader.offset / (self.run.events_file.stat().st_size + 1)
                 return
-        self.read_share = 1.0
+        self.read_share, self._skimmed = 1.0, None
 
     @cached_property
     def _frozen_after(self) -> float:
@@ -137,7 +155,7 @@ class WatchedRun:
     def travel(self, direction: int, *, by_task: bool) -> None:
         """One stop back or on. Past the last stop lies the present."""
         stops = replay.task_ends(self.now) if by_task else replay.moments(self.now)
-        if not stops:
+        if not stops or self.read_share < 1:
             return
         if self.moment is None:
             # The last stop is what the screen shows already.

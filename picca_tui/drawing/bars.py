@@ -51,19 +51,25 @@ def bars(
     shown, marks = _pooled(values, width), _pooled([*against, *[None] * len(values)][: len(values)], width)
     pitch = min(width // len(shown), 8)
     gap = int(pitch >= 3)
+    # Bars that touch may differ in width by a cell unnoticed, and so fill the room.
+    filled = pitch * len(shown) if gap else width
+    widths = [filled * (at + 1) // len(shown) - filled * at // len(shown) - gap for at in range(len(shown))]
     columns = [
         _bar(value, mark, top, rows, ink, room.ascii) for value, mark in zip(shown, marks, strict=True)
     ]
     lines: list[Line] = [
         [
             (f"{labels.get(row, ''):>{margin}} ", "muted"),
-            *merged((column[row][0] * (pitch - gap) + " " * gap, column[row][1]) for column in columns),
+            *merged(
+                (cells[row][0] * wide + " " * gap, cells[row][1])
+                for cells, wide in zip(columns, widths, strict=True)
+            ),
         ]
         for row in range(rows)
     ]
     if rows < room.height:
         first, last = ends or ("1", str(len(values)))
-        between = " " * max(pitch * len(shown) - gap - len(first) - len(last), 1)
+        between = " " * max(filled - gap - len(first) - len(last), 1)
         lines.append([(" " * (margin + 1) + first + between + last, "muted")])
     return lines
 
@@ -81,7 +87,7 @@ def _bar(value: Score, mark: Score, top: float, rows: int, ink: str, ascii: bool
         elif marked - height >= 2:
             cells[row] = (cells[row][0], "warn")
         elif height - marked >= 2:
-            cells[row:] = [(glyph if ascii or glyph != "█" else "▓", "good") for glyph, _ in cells[row:]]
+            cells[row:] = [(glyph.replace("█", "▓").replace("#", "+"), "good") for glyph, _ in cells[row:]]
     return cells[::-1]
 
 

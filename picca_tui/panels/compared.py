@@ -73,8 +73,7 @@ def overlay(comparison: Comparison, room: Room, quantity: Quantity) -> Drawing:
     for number, group in enumerate(comparison.groups):
         mean, spread = over_seeds([quantity.points(member.state) for member in group.members])
         curves.append(Curve(group.letter, curve_ink(number), mean, spread=spread))
-    right = max((member.state.total_steps for member in comparison.members), default=0) or None
-    lines = chart(curves, room, Axes(right=right, floor=quantity.floor, least_span=1, unit=quantity.unit))
+    lines = chart(curves, room, Axes(floor=quantity.floor, least_span=1, unit=quantity.unit))
     if not lines:
         return waiting(quantity.title, "Not measured in these runs.", room)
     ranges = [[("band: the seeds' range", "muted")]] if any(curve.spread for curve in curves) else []

@@ -56,9 +56,7 @@ def spectrum(state: RunState, room: Room) -> Drawing:
             _left_out(drift.spectrum),
             [("█", "accent"), (" now", "muted")],
             [("─", "warn"), (" at the start", "muted")],
-            [("#" if room.ascii else "▓", "good"), (" gained", "muted")]
-            if room.colour or not room.ascii
-            else [],
+            [("+" if room.ascii else "▓", "good"), (" gained", "muted")],
         ],
     )
 

@@ -66,7 +66,7 @@ def live_status(watched: WatchedRun) -> str:
 
 def title_line(watched: WatchedRun, room: Room, readonly: bool) -> Line:
     start = watched.now.start
-    status = badge(live_status(watched) if watched.read_share == 1 else "reading")
+    status = badge(live_status(watched) if watched.is_known else "reading")
     right = [(" read-only  " if readonly else " ", "muted"), *status, (" ", "")]
     parts: list[Line] = []
     if start:
@@ -85,7 +85,7 @@ def title_line(watched: WatchedRun, room: Room, readonly: bool) -> Line:
 
 def progress_line(watched: WatchedRun, room: Room) -> Line:
     state = watched.shown
-    if watched.read_share < 1:
+    if not watched.is_known:
         return _with_bar([("reading the run's history", "")], watched.read_share, 1, [], room)
     if watched.status == "finished" and not watched.moment:
         figures = headline(summarise(state, watched.run.path)["metrics"])
@@ -152,7 +152,11 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
     if alerts := [alert for alert in watched.shown.alerts if alert.time > alerts_seen]:
         count = f" 1 of {len(alerts)}" if len(alerts) > 1 else ""
         found.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
-    if watched.moment:
+    if watched.is_known and watched.read_share < 1:
+        found.append(
+            (f"Reading the history, {watched.read_share:.0%}. Until then, curves are coarse.", "", "warn")
+        )
+    elif watched.moment:
         found.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
     elif watched.status == "finished":
         found.append(("Finished. These are the final results.", "[ replay  q quit", "good"))

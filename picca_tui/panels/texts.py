@@ -74,7 +74,7 @@ def _milestones(state: RunState) -> Iterator[tuple[float, str, str]]:
 
 
 def milestones(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
-    found = sorted(_milestones(watched.shown))
+    found = sorted(_milestones(watched.shown), key=lambda entry: entry[0])
     kept = [entry for entry in found if matches(entry[1], wanted)]
     lines: list[Line] = [
         [(f"{clock(when) if number == 0 else '':9}", "muted"), *piece]

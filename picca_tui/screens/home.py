@@ -14,7 +14,7 @@ from picca_tui.profile_list import OfferedProfile, offered_profiles
 from picca_tui.run_list import RunList, RunRow
 from picca_tui.screens.board import Board
 from picca_tui.screens.layout import Tile, columns, top_and_rest
-from picca_tui.screens.pages import WIDE
+from picca_tui.screens.pages import LEAST_CHART_HEIGHT, WIDE
 from picca_tui.watched_run import WatchedRun
 
 ENDED_EARLY = ("stopped", "failed", "crashed")
@@ -112,9 +112,13 @@ class HomeScreen(Board):
         if watched.status in ("failed", "crashed"):
             return [Tile("preview", area, partial(texts.post_mortem, watched), (stamp, watched.log_stamp))]
         scores = partial(accuracy.accuracy_table, watched.now, training=watched.status == "running")
-        if area.width < WIDE - 40:
+        height = accuracy.table_height(watched.now)
+        if height + LEAST_CHART_HEIGHT <= area.height:
+            table_at, curves_at = top_and_rest(area, height)
+        elif area.width >= WIDE:
+            table_at, curves_at = columns(area, 1, 1)
+        else:
             return [Tile("preview", area, scores, stamp)]
-        table_at, curves_at = columns(area, 2, 3)
         curves = partial(accuracy.accuracy_curves, watched.now)
         return [Tile("preview", table_at, scores, stamp), Tile("curves", curves_at, curves, stamp)]
 

@@ -85,7 +85,6 @@ class LaunchScreen(Screen[None]):
         self._typing: Timer | None = None
 
     def compose(self) -> ComposeResult:
-        devices = [Content(printable(words)) for words in self._devices.values()]
         with Vertical(id="form") as form:
             form.border_title = "New run"
             yield _field(
@@ -94,13 +93,17 @@ class LaunchScreen(Screen[None]):
             yield _field("Overrides", _input("overrides", "", "as in: method.name=lora train.steps=100"))
             yield _field("Name", _input("name", "", "of the run's folder; optional"))
             yield _field("From", _input("parent", "", "a finished run to continue; optional"))
-            yield _field("Device", OptionList(*devices, id="device", compact=True))
+            yield _field("Device", OptionList(*self._device_lines(0), id="device", compact=True))
             yield Horizontal(
                 Button("Launch", id="launch", compact=True),
                 Button("Check", id="check", compact=True),
                 id="buttons",
             )
         yield from (self.verdict, self._footer)
+
+    def _device_lines(self, chosen: int) -> list[Content]:
+        words = enumerate(self._devices.values())
+        return [Content(f"({'*' if at == chosen else ' '}) {printable(text)}") for at, text in words]
 
     def on_mount(self) -> None:
         self._footer.show(lambda room: Drawing(lines=[[(" ", ""), *join(HINTS, room.width - 1)]]))
@@ -184,7 +187,9 @@ class LaunchScreen(Screen[None]):
             self._typing.stop()
         self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._validate)
 
-    def on_option_list_option_highlighted(self) -> None:
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        for at, line in enumerate(self._device_lines(event.option_index)):
+            event.option_list.replace_option_prompt_at_index(at, line)
         self._validate()
 
     def on_input_submitted(self) -> None:

@@ -43,7 +43,7 @@ class Pages:
                 Tile("why", region, partial(texts.post_mortem, watched), (watched.log_stamp, watched.status))
             )
         upper, lower = top_and_rest(
-            area, area.height - (max(8, area.height * 3 // 10) if area.height >= 17 else 0)
+            area, area.height - (max(7, area.height * 3 // 10) if area.height >= 17 else 0)
         )
         left, right = columns(upper, *((54, 46) if area.width < 100 else (1, 1)))
         losses_at, step_at = columns(lower, left.width, right.width)

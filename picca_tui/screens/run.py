@@ -85,9 +85,10 @@ class RunScreen(Board):
     def poll(self) -> bool:
         watched = self.watched
         before, was_reading = (watched.status, watched.now.paused), watched.read_share < 1
+        was_known = watched.is_known
         watched.poll()
         alarms, self._alarms = self._alarms, self._present_alarms()
-        ringing = bool(self._alarms - alarms) and not was_reading
+        ringing = bool(self._alarms - alarms) and was_known
         if ringing:
             self.app.bell()
         if watched.status != before[0] and watched.status in ("failed", "crashed"):
