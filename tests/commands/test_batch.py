@@ -1,0 +1,91 @@
+"""`batch` with real engines: two seeds side by side, of which one is killed, and what comes after."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from picca_engine.contract.run_folder import RunFolder
+from tests.support.commands import ended, engine_of, started
+from tests.support.recorded import write_profile
+from tests.support.tiny import write_digit_task, write_tiny_profile
+
+BATCH = ("batch", "tiny.toml", "--seeds", "0,1", "--name", "exp", "--resume", "--json")
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("batch")
+    write_tiny_profile(folder, tasks=("low", "mid"), method={"name": "lora"}, alerts={"drift": 0.0})
+    runs = [RunFolder(folder / "logs" / f"exp-seed{seed}") for seed in (0, 1)]
+    machine = {"CUDA_VISIBLE_DEVICES": "5,7", "OMP_NUM_THREADS": "2"}
+    with started(*BATCH, "--devices", "0,1", "--summary", "page.md", cwd=folder, **machine) as batch:
+        engines = [engine_of(run) for run in runs]
+        environments = [engine.environ() for engine in engines]
+        engines[0].kill()
+        first = ended(batch)
+    untouched = runs[1].events_file.read_bytes()
+    with started(*BATCH, "--require", "last>=0", "--require", "task.low>100", cwd=folder) as batch:
+        second = ended(batch)
+    return SimpleNamespace(**locals())
+
+
+def summaries(result):
+    return sorted(map(json.loads, result.stdout.splitlines()), key=lambda summary: summary["seed"])
+
+
+def test_each_engine_gets_its_gpu_and_its_share_of_threads(story):
+    given = [(found["CUDA_VISIBLE_DEVICES"], found["OMP_NUM_THREADS"]) for found in story.environments]
+    assert given == [("5", "1"), ("7", "1")]
+
+
+def test_a_crash_is_reported_and_does_not_lose_the_other_seed(story):
+    assert story.first.returncode == 1
+    assert [summary["status"] for summary in summaries(story.first)] == ["crashed", "finished"]
+    for told in ("SIGKILL", "| picca-tui engine log", story.runs[0].resume_command()):
+        assert told in story.first.stderr
+
+
+def test_a_log_gets_plain_lines_with_evaluations_and_alerts(story):
+    assert "exp-seed1: after 2/2 mid: this task" in story.first.stderr
+    assert "exp-seed1: ALERT: " in story.first.stderr
+    assert not set(story.first.stderr) & set("\x1b\r\a")
+
+
+def test_the_page_has_the_crash_and_the_alert(story):
+    page = (story.folder / "page.md").read_text()
+    assert all(told in page for told in ("| 0 | crashed |", "| 1 | finished |", "exp-seed1: alert: "))
+
+
+def test_repeating_finishes_the_rest_and_leaves_the_finished_seed_alone(story):
+    assert summaries(story.second) == [json.loads(run.summary_file.read_bytes()) for run in story.runs]
+    assert [summary["status"] for summary in summaries(story.second)] == ["finished"] * 2
+    assert story.runs[1].events_file.read_bytes() == story.untouched
+
+
+def test_a_missed_requirement_exits_3(story):
+    assert story.second.returncode == 3
+    assert (
+        story.second.stderr.count("task.low>100 is missed") == story.second.stderr.count("last>=0 holds") == 2
+    )
+
+
+def test_run_without_a_terminal_continues_a_parent_as_batch_does(story, picca, tmp_path):
+    write_digit_task(tmp_path / "high", (6, 7))
+    write_profile(tmp_path, "[[benchmark.tasks]]\nname = 'high'\npath = 'high'")
+    parent = story.runs[1]
+    result = picca(
+        "run", "profile.toml", "--from", parent.path, "--require", "task.low.change>=-100", "--json"
+    )
+    assert result.code == 0, result.err
+    (summary,) = result.lines
+    assert (summary["tasks"], list(summary["holdout"])) == (["low", "mid", "high"], ["rest"])
+    assert summary["before"][:2] == parent.summary()["matrix"][-1]
+
+
+def test_bad_data_exits_2_and_the_other_seeds_never_start(picca, tmp_path):
+    profile = write_tiny_profile(tmp_path, tasks=("low", "mid"))
+    gone = ["--set", "benchmark.tasks.0.path=/gone/one", "--set", "benchmark.tasks.1.path=/gone/two"]
+    result = picca("batch", profile, "--seeds", "0-2", *gone)
+    assert (result.code, "/gone/one" in result.err, "/gone/two" in result.err) == (2, True, True)
+    assert len(list((tmp_path / "logs").iterdir())) == 1

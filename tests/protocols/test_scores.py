@@ -1,0 +1,115 @@
+"""The scoring rules, on embeddings that the tests choose."""
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+from torchmetrics.functional.classification import multiclass_accuracy
+
+from picca_engine.data.tasks import Split, Task
+from picca_engine.evaluation import classification, concepts, mtil, retrieval, xtail
+from picca_engine.evaluation.test_set import MAIN, Embedded, TestSet
+from tests.protocols.reference import recalls
+
+CLASSIFIER = classification.Classifier(logit_scale=100.0)
+X, Y, Z = torch.eye(3)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_in_several_chunks(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(retrieval, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr(classification, "ROWS_AT_ONCE", 16)
+
+
+def classified(names, texts, labels, images):
+    split = Split([None] * len(labels), labels=labels)
+    task = Task("task", "classes", Split(), split, classes=names, templates=["a {}"])
+    return Embedded(TestSet(task, split), images, texts)
+
+
+def captioned(captions, vectors, images, kind="captions"):
+    split = Split([None] * len(captions), captions=captions)
+    found = TestSet(Task("task", kind, Split(), split), split)
+    return Embedded(found, images, torch.stack([vectors[text] for text in found.texts]))
+
+
+def noisy(vectors):
+    return normalize(vectors + 0.35 * torch.randn_like(vectors))
+
+
+def random_classes(name, count):
+    texts, labels = normalize(torch.randn(count, 8)), torch.randint(count, (50,))
+    return classified([f"{name}{n}" for n in range(count)], texts, labels.tolist(), noisy(texts[labels]))
+
+
+def random_captions(name, count):
+    """With one to five captions an image."""
+    images = normalize(torch.randn(count, 8))
+    captions = [tuple(f"{name}{row}.{n}" for n in range(row % 5 + 1)) for row in range(count)]
+    vectors = {text: noisy(images[[row]])[0] for row, own in enumerate(captions) for text in own}
+    return captioned(captions, vectors, images)
+
+
+def accuracy(task, texts, offset=0):
+    labels = torch.tensor(task.set.split.labels) + offset
+    return 100 * multiclass_accuracy(task.images @ texts.T, labels, len(texts), average="micro").item()
+
+
+def test_mtil_and_xtail_agree_with_torchmetrics():
+    first, second = tasks = random_classes("a", 7), random_classes("b", 12)
+    known, unknown = ([row[MAIN] for row in rule.score(tasks, CLASSIFIER)] for rule in (mtil, xtail))
+    every = torch.cat([first.texts, second.texts])
+    assert known == pytest.approx([accuracy(first, first.texts), accuracy(second, second.texts)])
+    assert unknown == pytest.approx([accuracy(first, every), accuracy(second, every, offset=7)])
+    assert all(0 < harder < easier < 100 for harder, easier in zip(unknown, known, strict=True))
+
+
+@pytest.mark.parametrize("rounding", [0, 1e-6, -1e-6])
+def test_under_xtail_the_earlier_of_two_equal_names_wins(rounding):
+    objects = classified(["pizza", "lamp"], torch.stack([X, Y]), [0, 1], torch.stack([X, Y]))
+    food = classified(["soup", "pizza"], torch.stack([Z, X * (1 + rounding)]), [0, 1], torch.stack([Z, X]))
+    assert xtail.score([objects, food], CLASSIFIER) == [{MAIN: 100}, {MAIN: 50}]
+    assert xtail.score([food, objects], CLASSIFIER) == [{MAIN: 100}, {MAIN: 50}]
+    assert mtil.score([objects, food], CLASSIFIER) == [{MAIN: 100}, {MAIN: 100}]
+
+
+def test_under_xtail_the_classes_of_an_unscored_task_still_compete():
+    now = classified(["cat", "dog"], torch.stack([X, Y]), [0, 1], normalize(torch.stack([X + 2 * Z, Y])))
+    later = classified(["lynx"], Z[None], [], None)
+    assert xtail.score([now, later], CLASSIFIER) == [{MAIN: 50}, {}]
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_recalls_agree_with_torchmetrics(pooled):
+    tasks = [random_captions("a", 40), random_captions("b", 25)]
+    for task, found in zip(tasks, retrieval.score(tasks, pooled=pooled), strict=True):
+        gallery = [task, *(other for other in tasks if pooled and other is not task)]
+        expected = recalls(
+            torch.cat([own.images for own in gallery]),
+            torch.cat([own.texts for own in gallery]),
+            [captions for own in gallery for captions in own.set.split.captions],
+            queries=len(task.images),
+        )
+        assert {"i2t_r1": found.pop(MAIN), **found} == pytest.approx(expected)
+        assert 0 < expected["t2i_r1"] < expected["t2i_r5"] < expected["t2i_r10"] < 100
+
+
+def test_an_identical_caption_is_a_hit_within_a_task_and_across_a_pooled_gallery():
+    vectors, near = {"a field": X, "a port": Z}, normalize(X + 0.5 * Y, dim=0)
+    together = captioned([("a field",), ("a field",), ("a port",)], vectors, torch.stack([X, near, Z]))
+    apart = [captioned([("a field",)], vectors, image[None]) for image in (X, near)]
+    for found in (*retrieval.score([together], pooled=False), *retrieval.score(apart, pooled=True)):
+        assert (found[MAIN], found["t2i_r1"]) == (100, 100)
+
+
+@pytest.mark.parametrize("vector", [X, X * torch.nan])
+def test_a_collapsed_model_retrieves_nothing(vector):
+    task = captioned([("a",), ("b",)], {"a": vector, "b": vector}, torch.stack([vector, vector]))
+    (found,) = retrieval.score([task], pooled=False)
+    assert (found[MAIN], found["t2i_r1"]) == (0, 0)
+
+
+def test_a_true_caption_has_to_score_strictly_higher():
+    pairs = [("x", "y"), ("y", "x"), ("y", "z"), ("x", "x")]
+    task = captioned(pairs, {"x": X, "y": Y, "z": Z}, X.expand(4, 3), kind="concepts")
+    assert concepts.score([task]) == [{MAIN: 25}]
