@@ -23,6 +23,12 @@ COMMANDS = {
     "compare": "Set runs' results and settings side by side.",
     "check": "Show a profile's tasks and what is missing; --download fetches it.",
     "init": "Write a profile for a folder of your own tasks.",
+    "predict": "Try a run's model on images, before and after training.",
+    "export": "Write a run's model for open_clip, transformers or peft.",
+    "study": "Run one of the paper's experiments, or a grid, over seeds.",
+    "audit": "Measure how far a fine-tuned model has drifted from its base.",
+    "report": "Write an HTML page, figures and tables for runs or a study.",
+    "bench": "Time training and evaluation against plain baselines.",
     "cache": "Show or empty the cache of decoded images.",
 }
 
