@@ -1,1 +1,47 @@
-"""Continual fine-tuning of image-text models with PI-CCA."""
+"""Continual fine-tuning of image-text models with PI-CCA.
+
+The names below are the Python API. Each is imported at its first use, as most of them need torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from picca_engine.api.model import Model as Model
+    from picca_engine.api.model import load_checkpoint as load_checkpoint
+    from picca_engine.api.model import load_model as load_model
+    from picca_engine.api.runs import Run as Run
+    from picca_engine.api.runs import read_run as read_run
+    from picca_engine.api.runs import train as train
+    from picca_engine.contract.errors import InputError as InputError
+    from picca_engine.contract.errors import PiccaError as PiccaError
+    from picca_engine.contract.method_settings import MethodSettings as MethodSettings
+    from picca_engine.feeding.batch import Batch as Batch
+    from picca_engine.feeding.feed import Feed as Feed
+    from picca_engine.methods.base import Method as Method
+
+_MODULES = {
+    "train": "api.runs",
+    "read_run": "api.runs",
+    "Run": "api.runs",
+    "load_model": "api.model",
+    "load_checkpoint": "api.model",
+    "Model": "api.model",
+    "Method": "methods.base",
+    "MethodSettings": "contract.method_settings",
+    "Batch": "feeding.batch",
+    "Feed": "feeding.feed",
+    "PiccaError": "contract.errors",
+    "InputError": "contract.errors",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

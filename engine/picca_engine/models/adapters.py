@@ -1,7 +1,7 @@
 """LoRA adapters through peft, and the ways in which methods need to switch and fold them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,24 +36,25 @@ def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list
     return [name for name in names if settings.targets == "attention" and ATTENTION.search(name)] or names
 
 
+def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> LoraConfig:
+    # As a list, names would also match as suffixes: in the image tower, for CLIP's text layers.
+    pattern = "|".join(map(re.escape, layers))
+    return LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern, **more)
+
+
 class Adapters:
-    def __init__(self, backbone: Backbone, settings: LoraSettings) -> None:
-        """The factors' first values come from torch's global generator."""
+    def __init__(self, backbone: Backbone, settings: LoraSettings | None) -> None:
+        """The factors' first values come from torch's global generator. No settings, no adapters."""
         towers = {"image": backbone.image_tower, "text": backbone.text_tower}
         self.tower_of = {
             name: side
             for side, tower in towers.items()
-            if settings.towers in (side, "both")
+            if settings and settings.towers in (side, "both")
             for name in adaptable_layers(backbone.net, tower, settings)
         }
-        self.scale = settings.scale
-        config = LoraConfig(
-            r=settings.rank,
-            lora_alpha=settings.scale * settings.rank,
-            # As a list, names would also match as suffixes: in the image tower, for CLIP's text layers.
-            target_modules="|".join(map(re.escape, self.tower_of)),
-        )
-        inject_adapter_in_model(config, backbone.net)
+        self.scale = settings.scale if settings else 1.0
+        if settings:
+            inject_adapter_in_model(lora_config(self.tower_of, settings.rank, self.scale), backbone.net)
         self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
         self._kept: dict[str, Factors] = {}
         self._pristine: dict[str, Tensor] = {}

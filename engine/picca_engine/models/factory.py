@@ -37,6 +37,17 @@ def build_model(profile: Profile, placement: Placement, progress: Progress = ign
     return model
 
 
+def build_frozen_model(
+    settings: ModelSettings, placement: Placement, progress: Progress = ignore_progress
+) -> DualEncoder:
+    """With no adapters, for a model that is only measured. Random weights come from seed 0."""
+    with seeded(0):
+        backbone = load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
+    model = DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net))
+    _try_out(model)
+    return model
+
+
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
     """One line on where the weights come from. With `download`, they and the tokenizer are fetched."""
     if download:

@@ -1,0 +1,1 @@
+"""What `import picca_engine` offers."""
