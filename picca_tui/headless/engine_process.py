@@ -2,24 +2,29 @@
 
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
-from picca_engine.contract.errors import ExitCode
+from picca_engine.contract.errors import ExitCode, PiccaError
 from picca_engine.contract.events import End, Event
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.stored import write_json
 from picca_engine.contract.summary import Summary, summarise
 from picca_tui.launch import start_engine
 
+Start = Callable[..., Any]
+"""As `start_engine`. Of what it returns, `pid`, `poll`, `returncode` and `stdin` are used."""
+
 
 class EngineProcess:
-    def __init__(self, run: RunFolder, environment: Mapping[str, str]) -> None:
+    def __init__(self, run: RunFolder, environment: Mapping[str, str], start: Start = start_engine) -> None:
         self.run, self.environment = run, dict(environment)
         self.reader = run.reader()
         self.resumed = self.reader.catch_up().start is not None
         # A resumed run's events still close with an earlier engine's End, so only a new one counts.
         self.end: End | None = None
-        self.process = start_engine(run, detach=False, environment=environment)
+        self.process = start(run, detach=False, environment=environment)
 
     def poll(self) -> list[Event]:
         """The events since the last call. Once `exited` is true, none are left."""
@@ -46,6 +51,11 @@ class EngineProcess:
     def summary(self) -> Summary:
         summary = summarise(self.reader.state, self.run.path)
         return summary if self.end else summary | {"status": "crashed", "message": self._cause_of_death()}
+
+    def record_crash(self) -> None:
+        """The engine could not: summary.json says `running`, and other hosts still trust its heartbeat."""
+        with suppress(PiccaError, OSError), self.run.liveness.held():
+            write_json(self.run.summary_file, self.summary())
 
     def exit_code(self) -> ExitCode:
         if self.end is None:

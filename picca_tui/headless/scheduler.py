@@ -7,12 +7,13 @@ from pathlib import Path
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.new_run import PlannedRun
 from picca_tui.headless.data_check import check_data_first
-from picca_tui.headless.engine_process import EngineProcess
+from picca_tui.headless.engine_process import EngineProcess, Start
 from picca_tui.headless.entry import Batch, Entry
 from picca_tui.headless.folders import line_up, ready_folder
 from picca_tui.headless.interrupts import Interrupts, noting_interrupts
 from picca_tui.headless.progress import Reporter, open_reporter
 from picca_tui.headless.slots import Environment, Slots
+from picca_tui.launch import start_engine
 
 POLL_SECONDS = 0.2
 OnEnd = Callable[[Entry], None]
@@ -42,21 +43,25 @@ def run_entries(
     devices: Sequence[int] = (),
     jobs: int = 1,
     on_end: OnEnd | None = None,
+    start: Start = start_engine,
 ) -> Batch:
     waiting = [entry for entry in entries if entry.exit_code is None]
-    slots = Slots([entry.plan for entry in waiting], devices, jobs)
+    # Finished runs count too: with more threads than before, a resumed run would round its sums otherwise.
+    slots = Slots([entry.plan for entry in entries] if waiting else [], devices, jobs)
     with noting_interrupts() as interrupts, open_reporter(entries) as reporter:
         for warning in slots.warnings:
             reporter.say(f"warning: {warning}", "yellow")
         check_data_first(waiting, reporter, interrupts)
-        _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None)).run(interrupts)
+        _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None), start).run(interrupts)
     return Batch(entries, interrupts.received)
 
 
 class _Scheduler:
-    def __init__(self, entries: list[Entry], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd):
+    def __init__(
+        self, entries: list[Entry], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd, start: Start
+    ) -> None:
         self.entries, self.logs, self.slots = entries, logs, slots
-        self.reporter, self.on_end = reporter, on_end
+        self.reporter, self.on_end, self.start_engine = reporter, on_end, start
         self.waiting = [entry for entry in entries if entry.exit_code is None]
         self.running: dict[Entry, EngineProcess] = {}
         self.stopping = False
@@ -90,7 +95,7 @@ class _Scheduler:
     def _start(self, entry: Entry, environment: Environment) -> None:
         try:
             entry.run = ready_folder(entry, self.logs)
-            self.running[entry] = EngineProcess(entry.run, environment)
+            self.running[entry] = EngineProcess(entry.run, environment, self.start_engine)
         except (PiccaError, OSError) as error:
             self.slots.release(environment)
             entry.exit_code = ExitCode.BAD_INPUT if isinstance(error, InputError) else ExitCode.FAILED
@@ -105,6 +110,8 @@ class _Scheduler:
         del self.running[entry]
         self.slots.release(engine.environment)
         entry.summary, entry.exit_code = engine.summary(), engine.exit_code()
+        if entry.status == "crashed":
+            engine.record_crash()
         self.reporter.ended(entry, engine)
         self.on_end(entry)
         if entry.exit_code == ExitCode.BAD_INPUT:

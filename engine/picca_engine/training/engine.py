@@ -47,6 +47,10 @@ def _work(run: RunFolder, controls: Controls) -> None:
     journal.write_summary()
     alerts = Alerts(profile.alerts, controls)
     journal.listeners.append(alerts.on_event)
+    if profile.logging.tensorboard:
+        from picca_engine.training.tensorboard_mirror import TensorBoardMirror
+
+        journal.listeners.append(TensorBoardMirror(run).on_event)
     pulse = Pulse(controls, alerts)
     with pulse.beating():
         checkpoints = Checkpoints(run.checkpoints, profile.checkpoint.keep)
