@@ -57,7 +57,9 @@ class Model:
             rows += [encoder.embed_texts(encoder.prepare_texts(part)).cpu() for part in _parts(texts)]
         return torch.cat(rows)
 
-    def classify(self, images: Iterable[Picture], labels: Sequence[str], template: str | None = None) -> Tensor:
+    def classify(
+        self, images: Iterable[Picture], labels: Sequence[str], template: str | None = None
+    ) -> Tensor:
         """(images, labels): a softmax over the labels, blended with the head's scores if there is one."""
         chosen = resolve_labels(labels, template, self.tasks)
         prompts = self.embed_texts(prompt for label in chosen for prompt in label.prompts)

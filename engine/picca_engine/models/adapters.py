@@ -56,6 +56,7 @@ class Adapters:
         if settings:
             inject_adapter_in_model(lora_config(self.tower_of, settings.rank, self.scale), backbone.net)
         self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
+        self._net = backbone.net
         self._kept: dict[str, Factors] = {}
         self._pristine: dict[str, Tensor] = {}
 
@@ -87,6 +88,15 @@ class Adapters:
         """All by which the layer differs from the untouched model's, absorbed adapters included."""
         live = self.factors(name, self.parameters())
         return _joined(self._kept[name], live) if name in self._kept else live
+
+    def merged_state(self) -> dict[str, Tensor]:
+        """A copy, on the CPU, of the trained weights under the names that they had before the adapters."""
+        with self.merged():
+            return {
+                name.replace(".base_layer.", "."): tensor.to("cpu", copy=True).contiguous()
+                for name, tensor in self._net.state_dict().items()
+                if ".lora_" not in name
+            }
 
     def absorbed(self) -> dict[str, Tensor]:
         return {

@@ -1,8 +1,9 @@
 """What each model library has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -11,6 +12,7 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.functional import pil_to_tensor
 
 from picca_engine.compute.seeds import seeded
+from picca_engine.contract.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Backbone(nn.Module, ABC):
     rest; its output need not have unit length.
     """
 
+    library = ""
+    """The one that loads what `save` writes. Empty if there is none."""
     resizer: Resizer
     logit_scale: float
     logit_bias: float | None = None
@@ -77,3 +81,11 @@ class Backbone(nn.Module, ABC):
 
     def enable_gradient_checkpointing(self) -> None:
         """Models with too few adapted blocks to gain from it need not implement it."""
+
+    def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From a state of `net` without adapters to one that the library's own model loads."""
+        return dict(state)
+
+    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+        """Write a `library_state`, with all else that the library needs to load it."""
+        raise NotImplementedError

@@ -15,13 +15,17 @@ from picca_engine.models.adapters import Adapters
 from picca_engine.models.backbone import Backbone
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.hub import loading
 from picca_engine.models.open_clip_backbone import check_open_clip, load_open_clip
+from picca_engine.models.transformers_backbone import check_transformers, load_transformers
 
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
     progress("loading the model", 0, 0)
     if model.name == "bridge":
         return bridge.load_bridge(lora.blocks, cache, progress)
+    if model.name.startswith("transformers:"):
+        return load_transformers(model, progress)
     return load_open_clip(model, progress)
 
 
@@ -53,16 +57,24 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
     if download:
         load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
         return f"{settings.name}: loads"
+    is_transformers = settings.name.startswith("transformers:")
     if settings.name == "bridge":
         files = [(bridge.IMAGE_MODEL, "model.safetensors"), (bridge.TEXT_MODEL, "model.safetensors")]
-    elif repository := check_open_clip(settings):
-        files = [(repository, "open_clip_model.safetensors")]
+    elif repository := (check_transformers if is_transformers else check_open_clip)(settings):
+        files = [(repository, "model.safetensors" if is_transformers else "open_clip_model.safetensors")]
     else:
         return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
-    missing = [place for place, name in files if not isinstance(try_to_load_from_cache(place, name), str)]
+    missing = [place for place, name in files if not _is_downloaded(place, name)]
     if missing:
         return f"{settings.name}: not downloaded yet; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
+
+
+def _is_downloaded(repository: str, file: str) -> bool:
+    # Older repositories hold their weights only as a pickle.
+    names = (file, file.replace("model.safetensors", "pytorch_model.bin"))
+    with loading(f"model.name: {repository}", "A repository is named OWNER/NAME, and a folder ./NAME"):
+        return any(isinstance(try_to_load_from_cache(repository, name), str) for name in names)
 
 
 def _hash_weights(net: nn.Module) -> str:

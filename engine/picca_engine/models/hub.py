@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, with progress."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
-from picca_engine.contract.errors import InputError, PiccaError, Progress
+from picca_engine.contract.errors import InputError, PiccaError, Progress, import_extra
 
 MEGABYTE = 1_000_000
 
@@ -36,6 +37,9 @@ def loading(model: str, way_out: str) -> Iterator[None]:
     except (PiccaError, MemoryError):
         raise
     except Exception as error:
+        if re.search("sentencepiece|protobuf", str(error), re.IGNORECASE):
+            for module in ("sentencepiece", "google.protobuf"):
+                import_extra(module, "transformers", f"The tokenizer of {model}")
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"{model}: cannot be loaded ({type(error).__name__}: {reason}). {way_out}"

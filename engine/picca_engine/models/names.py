@@ -1,16 +1,48 @@
-"""Which library a model's name or folder belongs to."""
+"""Which library a model's name or folder belongs to, and where its weights come from."""
 
 import os
+from pathlib import Path
 
-# A peft adapter's folder names its base model, and transformers loads it as a model.
-TRANSFORMERS_FILES = ("config.json", "adapter_config.json")
-OPEN_CLIP_FILE = "open_clip_config.json"
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.settings import ModelSettings
+
+ADAPTER_FILE = "adapter_config.json"
+# A peft adapter's folder names its base model, and transformers takes it for a model.
+MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE)}
+# The second is the key's default, which a profile may still hold from before it named a folder.
+OWN_WEIGHTS = ("own", "openai")
 
 
 def with_scheme(name: str) -> str:
     """The prefixed name of a model's folder. Any other name stays as it is."""
-    folder = os.path.expanduser(name)  # noqa: PTH111 (never raises)
-    for scheme, files in (("local-dir", [OPEN_CLIP_FILE]), ("transformers", TRANSFORMERS_FILES)):
-        if any(os.path.isfile(f"{folder}/{file}") for file in files):  # noqa: PTH113
-            return f"{scheme}:{os.path.abspath(folder)}"  # noqa: PTH100
-    return name
+    folder = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (never raises)
+    return next((f"{scheme}:{folder}" for scheme in MARKS if name and _holds(folder, scheme)), name)
+
+
+def check_folder(scheme: str, folder: str) -> None:
+    if _holds(folder, scheme):
+        return
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise InputError(f"model.name: {folder} is no folder; its path starts at the profile's folder")
+    other = with_scheme(folder)
+    way_out = "name a model's folder" if other == folder else f'for the model there, write "{other}"'
+    raise InputError(f"model.name: {folder} holds no {MARKS[scheme][0]}; {way_out}")
+
+
+def weights_file(settings: ModelSettings) -> str | None:
+    """The checkpoint file that `pretrained` names, if it names one."""
+    pretrained = settings.pretrained
+    if Path(pretrained).is_absolute():
+        if not os.path.isfile(pretrained):  # noqa: PTH113
+            raise InputError(f"model.pretrained is {pretrained!r}, which is no file; correct the path")
+        return pretrained
+    if ":" in settings.name and pretrained not in (*OWN_WEIGHTS, "none"):
+        raise InputError(
+            f"model.pretrained is {pretrained!r}, but {settings.name} brings its own weights; "
+            'remove the key, or use a checkpoint file or "none"'
+        )
+    return None
+
+
+def _holds(folder: str, scheme: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{file}") for file in MARKS[scheme])  # noqa: PTH113

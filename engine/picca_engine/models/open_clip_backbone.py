@@ -1,13 +1,18 @@
 """Models of the open_clip library, by name, from the hub or from a folder."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import open_clip
+import safetensors.torch
 import torch
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from open_clip.push_to_hf_hub import save_for_hf
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import text_global_pool
 from torch import Tensor, nn
@@ -17,16 +22,19 @@ from picca_engine.contract.errors import InputError, Progress, suggest
 from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.hub import fetch, loading
-from picca_engine.models.split_attention import split_attention
+from picca_engine.models.names import check_folder, weights_file, with_scheme
+from picca_engine.models.split_attention import packed_state, split_attention
 
 WAY_OUT = (
     "Run `picca-tui check PROFILE --download` where huggingface.co answers, or set model.pretrained to a "
-    'checkpoint file, or model.name to "local-dir:FOLDER"'
+    'checkpoint file, or model.name to "local-dir:FOLDER". A model of transformers is named '
+    '"transformers:REPO"'
 )
 
 
 class OpenClipBackbone(Backbone):
     net: Any
+    library = "open_clip"
     image_tower = "visual"
 
     def __init__(self, net: Any, tokenizer: Callable[[list[str]], Tensor]) -> None:
@@ -50,9 +58,8 @@ class OpenClipBackbone(Backbone):
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         tokens = self._tokenizer(list(texts))
-        return tokens, tokens.argmax(dim=1) + 1 if self._trims else torch.full(
-            (len(tokens),), tokens.shape[1]
-        )
+        whole = torch.full((len(tokens),), tokens.shape[1])
+        return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
     def embed_images(self, features: Tensor) -> Tensor:
         return self.net.encode_image(self.normalised(features))
@@ -72,25 +79,38 @@ class OpenClipBackbone(Backbone):
     def enable_gradient_checkpointing(self) -> None:
         self.net.set_grad_checkpointing(True)
 
+    def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return packed_state(self.net, state)
+
+    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+        config = open_clip.get_model_config(_architecture(settings))
+        if needs_quick_gelu(settings):
+            config["quick_gelu"] = True
+        save_for_hf(self.net, self._tokenizer, config, folder, skip_weights=True)
+        # It leaves out some of the preprocessing, such as the colour of the padding.
+        file, preprocess = folder / "open_clip_config.json", open_clip.get_model_preprocess_cfg(self.net)
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"preprocess_cfg": preprocess}, indent=2))
+        safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
+
+
+def _architecture(settings: ModelSettings) -> str:
+    """OpenAI writes ViT-B/16, which only some of open_clip's functions take."""
+    return settings.name if ":" in settings.name else settings.name.replace("/", "-")
+
 
 def check_open_clip(settings: ModelSettings) -> str | None:
     """Refuse what cannot work. Returns the hub repository that holds the weights, if one does."""
     name, pretrained = settings.name, settings.pretrained
     scheme, _, place = name.partition(":")
-    is_file = Path(pretrained).is_absolute()
-    if is_file and not Path(pretrained).is_file():
-        raise InputError(f"model.pretrained is {pretrained!r}, which is no file; correct the path")
-    if scheme == "local-dir" and not Path(place, "open_clip_config.json").is_file():
-        raise InputError(
-            f"model.name: {place} holds no open_clip_config.json; name an open_clip model's folder"
-        )
-    if scheme in ("local-dir", "hf-hub"):
-        return place if scheme == "hf-hub" and pretrained != "none" and not is_file else None
-    if name.replace("/", "-") not in open_clip.list_models():
-        raise InputError(f"model.name is {name!r}; {suggest(name, ['bridge', *open_clip.list_models()])}")
-    if pretrained == "none" or is_file:
+    if scheme == "local-dir":
+        check_folder(scheme, place)
+    elif scheme != "hf-hub" and _architecture(settings) not in open_clip.list_models():
+        raise InputError(f"model.name is {name!r}; {_what_was_meant(name)}")
+    if weights_file(settings) or pretrained == "none" or scheme == "local-dir":
         return None
-    tags = open_clip.list_pretrained_tags_by_model(name.replace("/", "-"))
+    if scheme == "hf-hub":
+        return place
+    tags = open_clip.list_pretrained_tags_by_model(_architecture(settings))
     if not _tag_config(settings):
         raise InputError(
             f"model.pretrained is {pretrained!r}; for {name}, {suggest(pretrained, [*tags, 'none'])}"
@@ -98,8 +118,42 @@ def check_open_clip(settings: ModelSettings) -> str | None:
     return _tag_config(settings).get("hf_hub", "").rpartition("/")[0] or None
 
 
+def _what_was_meant(name: str) -> str:
+    scheme, colon, _ = name.partition(":")
+    if with_scheme(name) != name:
+        return f'for that folder, write "{with_scheme(name)}"'
+    if colon:
+        return f"as its prefix, {suggest(scheme, ['transformers', 'hf-hub', 'local-dir'])}"
+    if "/" in name and not name.lower().startswith("vit-"):
+        prefix = "local-dir" if name.startswith((".", "~", "/")) else "hf-hub"
+        return f'write "transformers:{name}" for a model of transformers, or "{prefix}:{name}" for one of open_clip'
+    return suggest(name, ["bridge", *open_clip.list_models()])
+
+
+@contextmanager
+def _weights_not_wanted() -> Iterator[None]:
+    """open_clip warns of random weights even where it was told to load none."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not re.search(
+            "no CLIP weights found|initialized randomly|default weights", record.getMessage()
+        )
+
+    logger = logging.getLogger("open_clip.factory")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def needs_quick_gelu(settings: ModelSettings) -> bool:
+    """OpenAI's weights were trained with QuickGELU, whatever the name says."""
+    return _tag_config(settings).get("quick_gelu", False)
+
+
 def _tag_config(settings: ModelSettings) -> dict[str, Any]:
-    return open_clip.get_pretrained_cfg(settings.name.replace("/", "-"), settings.pretrained)
+    return open_clip.get_pretrained_cfg(_architecture(settings), settings.pretrained)
 
 
 def create_open_clip(settings: ModelSettings, progress: Progress) -> tuple[Any, Any]:
@@ -107,7 +161,10 @@ def create_open_clip(settings: ModelSettings, progress: Progress) -> tuple[Any, 
     repository, pretrained = check_open_clip(settings), settings.pretrained
     from_file = Path(pretrained).is_absolute()
     by_name = pretrained != "none" and not from_file
-    with loading(f"{settings.name} ({pretrained})", WAY_OUT):
+    with (
+        loading(f"{settings.name} ({pretrained})", WAY_OUT),
+        nullcontext() if by_name else _weights_not_wanted(),
+    ):
         if repository:
             # Only for the progress: open_clip knows the other names that weights may have.
             with suppress(EntryNotFoundError, HfHubHTTPError):
@@ -118,12 +175,11 @@ def create_open_clip(settings: ModelSettings, progress: Progress) -> tuple[Any, 
             load_weights=by_name,
             require_pretrained=by_name,
             pretrained_text=False,
-            # OpenAI's weights were trained with QuickGELU, whatever the name says.
-            force_quick_gelu=_tag_config(settings).get("quick_gelu", False),
+            force_quick_gelu=needs_quick_gelu(settings),
         )
         if from_file:
             open_clip.load_checkpoint(net, pretrained)
-        return net.eval(), open_clip.get_tokenizer(settings.name)
+        return net.eval(), open_clip.get_tokenizer(_architecture(settings))
 
 
 def load_open_clip(settings: ModelSettings, progress: Progress) -> OpenClipBackbone:

@@ -1,8 +1,13 @@
 """open_clip's attention with q, k and v as linear layers, which is what peft can adapt."""
 
+from collections.abc import Mapping
+
+import torch
 from open_clip.transformer import Attention
 from torch import Tensor, nn
 from torch.nn import functional
+
+PARTS = ("q_proj", "k_proj", "v_proj")
 
 
 class SplitAttention(nn.Module):
@@ -46,3 +51,18 @@ def split_attention(net: nn.Module) -> None:
             and module.head_scale is None
         ):
             net.set_submodule(name, SplitAttention(module))
+
+
+def split_modules(net: nn.Module) -> list[str]:
+    return [name for name, module in net.named_modules() if isinstance(module, SplitAttention)]
+
+
+def packed_state(net: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From the names of a split model to open_clip's own."""
+    packed = dict(state)
+    for name in split_modules(net):
+        for kind in ("weight", "bias"):
+            packed[f"{name}.in_proj_{kind}"] = torch.cat(
+                [packed.pop(f"{name}.{part}.{kind}") for part in PARTS]
+            )
+    return packed

@@ -32,7 +32,9 @@ class TensorBoardMirror:
             folder.mkdir(exist_ok=True)
             for earlier in folder.glob(f"events.out.tfevents.*{SUFFIX}"):
                 earlier.unlink()
-            self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.3f}{SUFFIX}").open("wb"))
+            self._writer = RecordWriter(
+                (folder / f"events.out.tfevents.{time.time():.3f}{SUFFIX}").open("wb")
+            )
         except OSError as error:
             raise InputError(
                 f"{folder}: cannot be written: {error.strerror}; set logging.tensorboard to false"

@@ -1,0 +1,176 @@
+"""transformers' CLIPModel and SiglipModel, from the hub or from a folder, with their own processor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+import transformers
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from peft import PeftConfig, PeftModel
+from PIL import Image
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from torchvision.transforms.functional import to_pil_image
+
+from picca_engine.contract.errors import InputError, Progress
+from picca_engine.contract.settings import ModelSettings
+from picca_engine.models.backbone import Backbone, Resizer
+from picca_engine.models.hub import fetch, loading
+from picca_engine.models.names import ADAPTER_FILE, check_folder, weights_file
+
+KINDS = ("clip", "siglip")
+WAY_OUT = (
+    "Run `picca-tui check PROFILE --download` where huggingface.co answers, or set model.name to "
+    '"transformers:FOLDER", a folder in which save_pretrained has put both the model and its processor'
+)
+
+
+class TransformersBackbone(Backbone):
+    net: Any
+    library = "transformers"
+    image_tower, text_tower = "vision_model", "text_model"
+
+    def __init__(self, net: Any, processor: Any) -> None:
+        _check_kind(net.config)
+        images = processor.image_processor
+        # The processor's steps after resizing, which we do on the device.
+        unit = 255 * images.rescale_factor if images.do_rescale else 255
+        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+        super().__init__(net, *((torch.tensor(values) / unit).expand(3).tolist() for values in (mean, std)))
+        side = net.config.vision_config.image_size
+        key = f"transformers {transformers.__version__} {images.to_json_string()}"
+        self.resizer = Resizer(partial(_resize, images), (side, side), key)
+        if (size := self.resizer.resize(Image.new("RGB", (60, 40))).size) != (side, side):
+            raise InputError(
+                f"model.name: its processor makes an image {size[0]} × {size[1]} pixels, and the model takes "
+                f"{side} × {side}; save the processor that belongs to the model beside it"
+            )
+        self.logit_scale = net.logit_scale.exp().item()
+        self._is_siglip = net.config.model_type == "siglip"
+        self.logit_bias = net.logit_bias.item() if self._is_siglip else None
+        self._processor = processor
+        # Google's SigLIP processors give no mask, as its models were trained with none.
+        self._masks = self._is_siglip and "attention_mask" in processor.tokenizer.model_input_names
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        encoded = self._processor.tokenizer(
+            list(texts),
+            padding="max_length" if self._is_siglip else "longest",
+            padding_side="right",
+            truncation=True,
+            max_length=self.net.config.text_config.max_position_embeddings,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        tokens, real = encoded["input_ids"], encoded["attention_mask"].bool()
+        if not self._is_siglip:
+            return tokens, real.sum(dim=1)
+        # SigLIP pads with its end-of-text token, so the ids alone would not tell the mask.
+        marked = torch.where(real, tokens, ~tokens) if self._masks else tokens
+        return marked, torch.full((len(tokens),), tokens.shape[1])
+
+    def embed_images(self, features: Tensor) -> Tensor:
+        return self.net.get_image_features(pixel_values=self.normalised(features)).pooler_output
+
+    def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
+        # CLIP's causal mask hides the padding from the token that is pooled.
+        real = features >= 0 if self._masks else None
+        tokens = features if real is None else torch.where(real, features, ~features)
+        return self.net.get_text_features(input_ids=tokens, attention_mask=real).pooler_output
+
+    def enable_gradient_checkpointing(self) -> None:
+        # The library's own acts only in training mode, which would turn dropout on too.
+        for layer in (*self.net.vision_model.encoder.layers, *self.net.text_model.encoder.layers):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+        with _no_progress_bars():
+            self.net.save_pretrained(folder, state_dict=dict(state))
+        self._processor.save_pretrained(folder)
+
+
+def _resize(processor: Any, image: Image.Image) -> Image.Image:
+    resized = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")
+    return to_pil_image(resized["pixel_values"][0].to(torch.uint8))
+
+
+def _check_kind(config: Any) -> None:
+    if config.model_type not in KINDS:
+        raise InputError(
+            f"model.name: {config.name_or_path} is a {config.model_type} model; "
+            "of transformers' models, use a CLIPModel or a SiglipModel, with both towers"
+        )
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    switches = transformers.utils.logging
+    shown = switches.is_progress_bar_enabled()
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            switches.enable_progress_bar()
+
+
+def check_transformers(settings: ModelSettings) -> str | None:
+    """Refuse what cannot work. Returns the hub repository that holds the weights, if one does."""
+    place, file = settings.name.partition(":")[2], weights_file(settings)
+    if Path(place).is_absolute():
+        check_folder("transformers", place)
+        return None
+    return None if file or settings.pretrained == "none" else place
+
+
+def load_transformers(settings: ModelSettings, progress: Progress) -> TransformersBackbone:
+    repository, place = check_transformers(settings), settings.name.partition(":")[2]
+    with loading(settings.name, WAY_OUT), _no_progress_bars():
+        is_adapter = Path(place, ADAPTER_FILE).is_file() and not Path(place, "config.json").is_file()
+        base = PeftConfig.from_pretrained(place).base_model_name_or_path if is_adapter else place
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+        _check_kind(config)
+        processor = transformers.AutoProcessor.from_pretrained(base, trust_remote_code=False)
+        _check_processor(processor, base)
+        if repository:
+            # Only for the progress: transformers knows the other names that weights may have.
+            with suppress(EntryNotFoundError, HfHubHTTPError):
+                fetch(repository, "model.safetensors", progress)
+        net = _with_weights(base, config, settings)
+        if is_adapter:
+            net = PeftModel.from_pretrained(net, place).merge_and_unload(safe_merge=True)
+        return TransformersBackbone(net.eval(), processor)
+
+
+def _check_processor(processor: Any, place: str) -> None:
+    tokenizer = getattr(processor, "tokenizer", None)
+    # Without its files the library makes a tokenizer with no words, to which all texts are alike.
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(
+            f"model.name: {place} lacks the files of its tokenizer or image processor; "
+            "put them there with the processor's save_pretrained"
+        )
+
+
+def _with_weights(place: str, config: Any, settings: ModelSettings) -> Any:
+    file = weights_file(settings)
+    if file or settings.pretrained == "none":
+        net = transformers.AutoModel.from_config(config, dtype=torch.float32)
+        weights = open_clip.factory.load_state_dict(file) if file else net.state_dict()
+        missing = net.load_state_dict(weights, strict=False).missing_keys
+    else:
+        net, report = transformers.AutoModel.from_pretrained(
+            place, config=config, dtype=torch.float32, output_loading_info=True
+        )
+        missing = report["missing_keys"]
+    if missing:
+        # The library would fill them with random values.
+        raise InputError(
+            f"{file or place}: it lacks {len(missing)} of the model's tensors, such as {min(missing)}; "
+            "use the weights of a whole CLIPModel or SiglipModel"
+        )
+    return net
