@@ -22,12 +22,10 @@ from statistics import fmean, median, stdev
 
 import psutil
 
-from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.new_run import create_run
-from picca_engine.contract.run_folder import RunFolder
 from picca_tui.launch import start_engine
 from tests.support.recorded import append_events
-from tests.support.simulated import Simulation
+from tests.support.simulated import Simulation, write_snapshot
 
 PATIENCE_SECONDS = 300
 REPEATS = 5
@@ -102,12 +100,6 @@ def paint(folder: Path) -> None:
     write_snapshot(run)
     time_to_draw("first paint, attach", "Subspace drift", "attach", run.path)
     time_to_draw("first paint, home", "finished", "--logs", folder / "logs")
-
-
-def write_snapshot(run: RunFolder) -> None:
-    reader = run.reader()
-    state = reader.catch_up()
-    run.snapshot_file.write_text(Snapshot(offset=reader.offset, state=state).model_dump_json())
 
 
 def million(folder: Path) -> None:

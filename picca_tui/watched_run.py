@@ -1,6 +1,7 @@
 """A run as a viewer follows it: its true status, and the moment that is on show. It only reads."""
 
 import os
+import re
 import time
 from collections.abc import Hashable
 from contextlib import suppress
@@ -14,10 +15,13 @@ from picca_engine.contract.replay import Moment
 from picca_engine.contract.run_folder import Request, RunFolder
 from picca_engine.contract.state import RunState
 from picca_tui.skim import skim
+from picca_tui.standings import current_task
 
 FROZEN_SECONDS = 30.0
 READING_SECONDS = 0.15
 LOG_LINES, LOG_BYTES = 5000, 1024 * 1024
+# Libraries write these even into a file, and with only the escape removed they are noise.
+_COLOUR_OR_MOVE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class WatchedRun:
@@ -140,7 +144,8 @@ class WatchedRun:
     def log(self) -> list[str]:
         with suppress(OSError):
             if (size := self.run.log_file.stat().st_size) != self._log[0]:
-                self._log = (size, self.run.log_tail(LOG_LINES, LOG_BYTES))
+                lines = self.run.log_tail(LOG_LINES, LOG_BYTES)
+                self._log = (size, [_COLOUR_OR_MOVE.sub("", line) for line in lines])
         return self._log[1]
 
     @property
@@ -158,8 +163,10 @@ class WatchedRun:
         if not stops or self.read_share < 1:
             return
         if self.moment is None:
-            # The last stop is what the screen shows already.
-            self.go_to(stops[max(len(stops) - 2, 0)] if direction < 0 else None)
+            # The last stop is skipped where the screen shows it already, or where its task has not ended.
+            last = stops[-1]
+            is_past = last.step < self.now.step and (not by_task or last.task != current_task(self.now))
+            self.go_to(None if direction > 0 else last if is_past else stops[max(len(stops) - 2, 0)])
         elif direction < 0:
             self.go_to(max((stop for stop in stops if stop < self.moment), default=stops[0]))
         else:

@@ -161,8 +161,8 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
     elif watched.status == "finished":
         found.append(("Finished. These are the final results.", "[ replay  q quit", "good"))
     elif watched.status == "stopped":
-        why = watched.end.message if watched.end else ""
-        found.append((f"Stopped. {why}", "" if readonly else "r resume", "warn"))
+        why = f": {watched.end.message}" if watched.end and watched.end.message else ""
+        found.append((f"Stopped{why}.", "" if readonly else "r resume", "warn"))
     return [
         [(text, f"{ink} reverse") for text, _ in apart([(f" {words}", "")], [(f"  {keys} ", "")], room.width)]
         for words, keys, ink in found

@@ -81,7 +81,7 @@ class Board(Screen[None]):
         self._show_tiles(Region(0, len(lines), width, max(height - len(lines) - 1, 0)))
 
     def _show_tiles(self, area: Region) -> None:
-        tiles = [tile for tile in self.tiles(area) if tile.region.height >= 3 and tile.region.width >= 8]
+        tiles = [tile for tile in self.tiles(area) if tile.is_legible]
         self._tiles = [tile.name for tile in tiles]
         if self._chosen not in self._tiles:
             self._chosen = next(iter(self._tiles), "")

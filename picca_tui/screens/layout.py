@@ -18,6 +18,10 @@ class Tile:
     painter: Painter
     stamp: Hashable = None
 
+    @property
+    def is_legible(self) -> bool:
+        return self.region.height >= 3 and self.region.width >= 8
+
 
 def _cuts(length: int, weights: Sequence[float]) -> list[tuple[int, int]]:
     edges = [0, *(round(length * reached / sum(weights)) for reached in accumulate(weights))]

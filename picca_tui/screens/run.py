@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from textual.geometry import Region
 
+from picca_engine.contract.events import Estimate, Saved
 from picca_engine.contract.run_folder import Request
 from picca_tui.drawing.lines import Line, Room, join, key_hint, width_of
 from picca_tui.keys import bindings
@@ -18,6 +19,8 @@ from picca_tui.watched_run import WatchedRun
 
 Choice = TypeVar("Choice")
 ASKED = {"evaluate": "Asked for a fresh estimate.", "save": "Asked for a checkpoint."}
+DONE = {"evaluate": "Estimated", "save": "Saved"}
+Answer = Estimate | Saved
 
 
 def _next(choices: Sequence[Choice], current: Choice) -> Choice:
@@ -35,8 +38,8 @@ class RunScreen(Board):
         self.view = MatrixView()
         self._alerts_seen = 0.0
         self._alarms = self._present_alarms()
-        self._saved = watched.now.saved
-        self._awaits_save = False
+        self._awaited: dict[Request, Answer | None] = {}
+        """For each request under way, the answer that was the newest when it was made."""
 
     def header(self, room: Room) -> list[Line]:
         watched, readonly = self.watched, self.app.readonly
@@ -95,9 +98,7 @@ class RunScreen(Board):
             watched.go_to(None)
             self.page, self.zoomed = "overview", False
             self.choose("why")
-        if self._awaits_save and watched.now.saved and watched.now.saved is not self._saved:
-            self._awaits_save = False
-            self.flash(f"Saved at step {watched.now.saved.step}.", "good")
+        self._confirm_requests()
         if watched.read_share < 1:
             self.app.poll_soon()
         return (
@@ -105,6 +106,18 @@ class RunScreen(Board):
             or before != (watched.status, watched.now.paused)
             or was_reading > (watched.read_share < 1)
         )
+
+    def _newest_answer(self, request: Request) -> Answer | None:
+        state = self.watched.now
+        return state.saved if request == "save" else state.estimates[-1] if state.estimates else None
+
+    def _confirm_requests(self) -> None:
+        for request, before in list(self._awaited.items()):
+            answer = self._newest_answer(request)
+            # A paused engine does not save the same step twice.
+            if answer and (answer != before or (request == "save" and answer.step == self.watched.now.step)):
+                del self._awaited[request]
+                self.flash(f"{DONE[request]} at step {answer.step}.", "good")
 
     def can(self, action: str) -> bool:
         if action in ("pause", "request", "stop"):
@@ -174,8 +187,7 @@ class RunScreen(Board):
 
     def action_request(self, request: Request) -> None:
         if self.attempt(lambda: self.watched.run.request(request)):
-            if request == "save":
-                self._awaits_save, self._saved = True, self.watched.now.saved
+            self._awaited[request] = self._newest_answer(request)
             self.flash(ASKED[request])
 
     def action_stop(self) -> None:

@@ -8,12 +8,19 @@ import random
 import tomli_w
 
 from picca_engine.contract import events
+from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.stored import read_json, write_json
 from tests.support.recorded import append_events, write_profile
 
 BEGAN = 1_750_000_000.0
 THREE = ("aircraft", "eurosat", "flowers")
+
+
+def write_snapshot(run):
+    reader = run.reader()
+    state = reader.catch_up()
+    run.snapshot_file.write_text(Snapshot(offset=reader.offset, state=state).model_dump_json())
 
 
 class Simulation:

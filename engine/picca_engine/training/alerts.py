@@ -19,6 +19,9 @@ class Alerts:
 
     def on_event(self, event: events.Event) -> None:
         match event:
+            case events.Evaluation() if self.state.start and event.row < self.state.start.inherited:
+                # What the parent run forgot is no reason to stop this one.
+                return
             case events.Evaluation() | events.Estimate():
                 findings = [*self._forgetting(event), *self._holdout_loss(event)]
             case events.Drift():
