@@ -1,18 +1,15 @@
 """`picca-tui compare`"""
 
 import sys
-from collections.abc import Sequence
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from picca_engine.contract.errors import InputError
-from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_tui.commands import options
 from picca_tui.comparing.formats import as_csv, as_json, as_results
-from picca_tui.comparing.groups import Comparison, Member
+from picca_tui.comparing.groups import Comparison, Member, find_runs
 from picca_tui.comparing.settings import stored_settings
 from picca_tui.headless.results import as_markdown, print_results
 from picca_tui.launch import has_terminal
@@ -46,7 +43,7 @@ def compare(
     refresh: RefreshOption = 1.0,
 ) -> None:
     """Set runs side by side: their results, with seeds as mean and spread, and the settings that differ."""
-    folders = _find(runs or [], logs)
+    folders = find_runs(runs or [], logs)
     if curves:
         if not has_terminal():
             raise InputError("--curves needs a terminal (with ssh, add -t); leave it out to print the tables")
@@ -63,14 +60,3 @@ def compare(
         print_results(open_console(sys.stdout), results)
     else:
         print(as_csv(comparison) if format is Format.CSV else as_markdown(results), end="")
-
-
-def _find(names: Sequence[str], logs: Path) -> list[RunFolder]:
-    """A run that is named twice counts once."""
-    found = [] if names else list_runs(logs) or [find_run(None, logs)]
-    for name in names:
-        places = [RunFolder(Path(name)), RunFolder(logs / name)]
-        is_run = any(place.is_run() for place in places)
-        inside = [] if is_run else list_runs(places[0].path) or list_runs(places[1].path)
-        found += inside or [find_run(name, logs)]
-    return list({run.path: run for run in found}.values())

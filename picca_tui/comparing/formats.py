@@ -114,7 +114,7 @@ def as_csv(comparison: Comparison) -> str:
             ]
         )
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows([inert(cell) for cell in row] for row in rows)
     return text.getvalue()
 
 
@@ -123,7 +123,7 @@ def _setting_cell(group: Group, key: str) -> Any:
     return first if not others and (first is None or type(first) in (int, float)) else group.setting(key)
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if not isinstance(cell, str):
         return cell

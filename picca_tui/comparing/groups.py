@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean, stdev
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.requirements import single_scores
-from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, summarise
 from picca_tui.comparing.settings import (
@@ -149,3 +150,14 @@ def _letter(number: int) -> str:
     """A to Z, then AA, as a spreadsheet's columns."""
     before, last = divmod(number, len(ascii_uppercase))
     return (_letter(before - 1) if before else "") + ascii_uppercase[last]
+
+
+def find_runs(names: Sequence[str], logs: Path) -> list[RunFolder]:
+    """A run that is named twice counts once."""
+    found = [] if names else list_runs(logs) or [find_run(None, logs)]
+    for name in names:
+        places = [RunFolder(Path(name)), RunFolder(logs / name)]
+        is_run = any(place.is_run() for place in places)
+        inside = [] if is_run else list_runs(places[0].path) or list_runs(places[1].path)
+        found += inside or [find_run(name, logs)]
+    return list({run.path: run for run in found}.values())
