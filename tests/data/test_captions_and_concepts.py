@@ -102,6 +102,7 @@ def test_construct_vl_follows_its_shipped_split(tmp_path):
     (tmp_path / "vl-checklist/split_file.pickle").write_bytes(pickle.dumps({"image_splits": listed}))
     spatial, size = load_stream(benchmark).tasks[:2]
     assert (list(by_file(spatial.test)), len(spatial.test), len(size.test)) == (["58.jpg", "59.jpg"], 2, 4)
+    assert "BLIP" in spatial.caveats[-1]
 
 
 def test_the_real_caption_sets_have_their_documented_counts(real_data):

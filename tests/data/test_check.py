@@ -14,7 +14,7 @@ import tomli_w
 
 from picca_engine.data.sources import SOURCES
 from picca_engine.jobs.__main__ import main as run_job
-from tests.support.datasets import contents, load, write_class_folders, write_text
+from tests.support.datasets import contents, load, write_class_folders, write_images, write_text
 from tests.support.tiny import write_tiny_clip
 
 
@@ -111,6 +111,18 @@ def test_skipped_images_and_doubtful_classes_are_named(check, tmp_path):
     code, out, _ = check({"name": "own", "path": "own"})
     assert code == 0 and f"own: 1 unreadable image skipped:\n  {own}/1/broken.jpg: it is empty" in out
     assert "class names are numbers" in out
+
+
+def test_a_scored_image_that_is_also_trained_on_is_named(check, tmp_path):
+    own = write_images(
+        tmp_path / "own", [f"{split}/cat/{n}.png" for split in ("train", "test") for n in "ab"]
+    )
+    assert "training images too" not in check({"name": "own", "path": "own"})[1]
+    shutil.copy(own / "train/cat/a.png", own / "test/cat/copy.png")
+    code, out, _ = check({"name": "own", "path": "own"})
+    assert (
+        code == 0 and f"1 of its scored images, such as {own}/test/cat/copy.png, are training images" in out
+    )
 
 
 def test_good_tasks_are_shown_and_every_problem_is_reported_at_once(check, tmp_path):

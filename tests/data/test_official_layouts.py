@@ -1,19 +1,20 @@
 import os
 import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from torchvision import datasets
 
 from picca_engine.contract.profile import load_profile, shipped_profiles
-from picca_engine.data.catalogue import CATALOGUE
+from picca_engine.data.catalogue import CATALOGUE, Sizes
 from picca_engine.data.demo import DEMO_SETS
 from picca_engine.data.prompts import official
 from picca_engine.data.splits import torch_random_split
 from picca_engine.data.stream import load_stream
 from picca_engine.data.tasks import fill
-from tests.support.datasets import contents, load, refusal
+from tests.support.datasets import contents, load, refusal, write_class_folders, write_text
 
 SPLIT_BY_NAME = {
     "aircraft": (datasets.FGVCAircraft, {"split": "train"}, {"split": "test"}),
@@ -144,6 +145,17 @@ def test_other_counts_and_the_other_split_are_marked(coop_tree, torchvision_tree
     assert "2 classes (official: 37)" in counts and "4 test images (official: 3,669)" in counts
     assert split == "torchvision's split is not on disk, so CoOp's is used"
     assert "CoOp's split is not on disk" in load("pets", root=torchvision_tree, protocol="xtail").caveats[1]
+
+
+def test_only_a_whole_set_with_the_official_counts_is_comparable(tmp_path, monkeypatch):
+    for split in ("train", "test"):
+        write_class_folders(tmp_path / "cifar100" / split, ["apple", "baby", "bear"])
+    monkeypatch.setitem(CATALOGUE, "cifar100", replace(CATALOGUE["cifar100"], sizes={"": Sizes(3, 30, 30)}))
+    assert load("cifar100", root=tmp_path, shots=2).caveats == []
+    fewer = load({"name": "cifar100", "classes": ["apple", "bear"]}, root=tmp_path)
+    assert fewer.caveats == ["only 2 of its 3 classes are kept"]
+    write_text(tmp_path / "cifar100/test/baby/0.png", "spoilt")
+    assert load("cifar100", root=tmp_path).caveats == ["1 of its images cannot be read"]
 
 
 def test_every_missing_set_is_reported_at_once_with_its_source(tmp_path):

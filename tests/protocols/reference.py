@@ -12,7 +12,8 @@ def recalls(images, texts, captions, queries):
     asking = owners < queries
     ways = {"i2t": (scores[:queries], right[:queries]), "t2i": (scores.T[asking], right.T[asking])}
     return {
-        f"{way}_r{k}": 100 * torch.stack([retrieval_hit_rate(*row, top_k=k) for row in zip(*own, strict=True)]).mean().item()
+        f"{way}_r{k}": 100
+        * torch.stack([retrieval_hit_rate(*row, top_k=k) for row in zip(*own, strict=True)]).mean().item()
         for way, own in ways.items()
         for k in (1, 5, 10)
     }

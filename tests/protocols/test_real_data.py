@@ -8,7 +8,9 @@ from tests.support.engine import train
 
 TASKS = {
     "mtil": [{"name": "pets"}],
-    "xtail": [{"name": "eurosat", "classes": ["Forest", "River", "Highway or Road", "Pasture Land"], "parts": 2}],
+    "xtail": [
+        {"name": "eurosat", "classes": ["Forest", "River", "Highway or Road", "Pasture Land"], "parts": 2}
+    ],
     "retrieval": [{"name": "ucm"}],
     "concepts": [{"name": "sugarcrepe-add-att"}],
 }

@@ -12,31 +12,28 @@ from torchmetrics.functional.classification import multiclass_accuracy
 from picca_engine.contract.profile import load_profile
 from picca_engine.data.stream import load_stream
 from tests.protocols.reference import recalls
-from tests.support.datasets import write_images, write_text
+from tests.support.datasets import caption_tasks, write_images, write_text
 from tests.support.engine import train
 from tests.support.official_trees import write_coop_tree, write_torchvision_tree
 from tests.support.tiny import write_tiny_clip, write_tiny_profile
 
-MTIL = ["aircraft", "caltech101", "cifar100", "dtd", "eurosat", "flowers", "food", "mnist", "pets", "cars", "sun397"]
+MTIL = [
+    "aircraft",
+    "caltech101",
+    "cifar100",
+    "dtd",
+    "eurosat",
+    "flowers",
+    "food",
+    "mnist",
+    "pets",
+    "cars",
+    "sun397",
+]
 
 
 def nulls(matrix):
     return ["".join("." if score is None else "x" for score in row) for row in matrix]
-
-
-def caption_tasks(folder):
-    """Each row also has a false caption, and each image a caption far beyond the context length."""
-    tasks = []
-    for name in ("red", "blue"):
-        write_images(folder, [f"{name}/{number}.png" for number in range(20)])
-        rows = [
-            f"{name}/{number}.png,{name} {number} {text},not {number},{'train' if number < 8 else 'test'}\n"
-            for number in range(20)
-            for text in ("thing", "very " * 200)
-        ]
-        file = write_text(folder / f"{name}.csv", "image,caption,negative,split\n" + "".join(rows))
-        tasks.append({"name": name, "path": str(file)})
-    return tasks
 
 
 @pytest.fixture
@@ -61,7 +58,9 @@ def library(tmp_path):
 def test_the_shipped_profiles_run_through_every_task(tmp_path, monkeypatch, name, write_tree):
     monkeypatch.chdir(tmp_path)
     model = [f"model.{key}={value}" for key, value in write_tiny_clip(tmp_path / "model").items()]
-    summary = train(name, f"benchmark.root={write_tree(tmp_path / 'root')}", *model, "train.steps=1").summary()
+    summary = train(
+        name, f"benchmark.root={write_tree(tmp_path / 'root')}", *model, "train.steps=1"
+    ).summary()
     tasks = [task for task in MTIL if name == "mtil" or task != "cifar100"]
     assert (summary["status"], summary["protocol"], summary["tasks"]) == ("finished", name, tasks)
     assert nulls(summary["matrix"]) == ["x" * len(tasks)] * len(tasks)
@@ -146,7 +145,12 @@ def test_a_run_on_validation_images_never_opens_a_test_image(tmp_path):
 def test_a_run_takes_odd_images_and_a_lone_one_and_counts_the_unreadable(tmp_path):
     path = write_tiny_profile(tmp_path, tasks=("low",))
     folder = write_images(tmp_path / "data/low/train", ["caf\u00e9 lone/only one.PNG"])
-    for name, mode in (("cmyk.JPG", "CMYK"), ("clear.png", "RGBA"), ("palette.gif", "P"), ("deep.tif", "I;16")):
+    for name, mode in (
+        ("cmyk.JPG", "CMYK"),
+        ("clear.png", "RGBA"),
+        ("palette.gif", "P"),
+        ("deep.tif", "I;16"),
+    ):
         Image.new(mode, (9, 50)).save(folder / "zero" / name)
     write_text(folder / "one/page.jpg", "<html>")
     summary = train(path).summary()

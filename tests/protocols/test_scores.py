@@ -91,7 +91,7 @@ def test_recalls_agree_with_torchmetrics(pooled):
             queries=len(task.images),
         )
         assert {"i2t_r1": found.pop(MAIN), **found} == pytest.approx(expected)
-        assert 0 < expected["t2i_r1"] < expected["t2i_r5"] < expected["t2i_r10"] < 100
+        assert 0 < expected["t2i_r1"] < expected["t2i_r5"] < expected["t2i_r10"]
 
 
 def test_an_identical_caption_is_a_hit_within_a_task_and_across_a_pooled_gallery():

@@ -35,6 +35,21 @@ def write_class_folders(folder, classes=("cat", "dog"), each=10):
     return write_images(folder, [f"{name}/{number}.png" for name in classes for number in range(each)])
 
 
+def caption_tasks(folder):
+    """Each row also has a false caption, and each image a caption far beyond the context length."""
+    tasks = []
+    for name in ("red", "blue"):
+        write_images(folder, [f"{name}/{number}.png" for number in range(20)])
+        rows = [
+            f"{name}/{number}.png,{name} {number} {text},not {number},{'train' if number < 8 else 'test'}\n"
+            for number in range(20)
+            for text in ("thing", "very " * 200)
+        ]
+        file = write_text(folder / f"{name}.csv", "image,caption,negative,split\n" + "".join(rows))
+        tasks.append({"name": name, "path": str(file)})
+    return tasks
+
+
 def benchmark_of(*tasks, holdout=(), **keys):
     """A task is a catalogue name, a path, or a table of settings."""
 

@@ -3,6 +3,7 @@
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.data.catalogue import CATALOGUE, Known, Sizes
 from picca_engine.data.dataset import UNSPLIT, Dataset
+from picca_engine.data.tasks import Task
 
 SOURCES = {"coop": "CoOp's", "torchvision": "torchvision's"}
 
@@ -22,7 +23,15 @@ def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings)
         found.append(f"{missing} split is not on disk, so {SOURCES.get(dataset.source, 'another')} is used")
     elif UNSPLIT in dataset.splits and entry not in benchmark.holdout:
         found.append("it has no official split on disk, so the split is our own")
+    if entry.classes and len(entry.classes) < len(dataset.classes):
+        found.append(f"only {len(entry.classes):,} of its {len(dataset.classes):,} classes are kept")
     return found
+
+
+def unreadable_caveats(entry: TaskSettings, task: Task) -> list[str]:
+    if entry.name in CATALOGUE and task.skipped:
+        return [f"{len(task.skipped):,} of its images cannot be read"]
+    return []
 
 
 def _counts(dataset: Dataset, known: Known) -> list[str]:

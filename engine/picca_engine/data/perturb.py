@@ -43,7 +43,9 @@ def perturb_name(
 
 def perturb_caption(caption: str, strength: float, rng: np.random.Generator) -> str:
     """A caption has no class name, so any of its words may change."""
-    return fill(CAPTION_TEMPLATES[rng.integers(len(CAPTION_TEMPLATES))], perturb_words(caption, strength, rng))
+    return fill(
+        CAPTION_TEMPLATES[rng.integers(len(CAPTION_TEMPLATES))], perturb_words(caption, strength, rng)
+    )
 
 
 def perturb_words(text: str, strength: float, rng: np.random.Generator) -> str:

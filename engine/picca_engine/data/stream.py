@@ -6,7 +6,7 @@ from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import InputError, Progress, ignore_progress
-from picca_engine.data.caveats import caveats
+from picca_engine.data.caveats import caveats, unreadable_caveats
 from picca_engine.data.classes import class_parts
 from picca_engine.data.dataset import KINDS, Dataset, Example, Request
 from picca_engine.data.locate import read_entry, read_place
@@ -109,9 +109,11 @@ def load_entry(
     for name, classes in zip(entry.part_names(), parts, strict=True):
         wanted = None if held_out or name in trained else train
         try:
-            tasks.append(_fill_task(replace(blank, name=name), classes, wanted, scored, progress))
+            task = _fill_task(replace(blank, name=name), classes, wanted, scored, progress)
         except InputError as error:
             problems += error.problems
+        else:
+            tasks.append(replace(task, caveats=[*task.caveats, *unreadable_caveats(entry, task)]))
     if problems:
         raise InputError(*problems)
     return tasks

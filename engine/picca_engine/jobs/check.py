@@ -151,6 +151,9 @@ def _notes(task: Task) -> Iterator[str]:
     unseen = [name for label, name in enumerate(task.classes) if label not in trained]
     if task.train and unseen:
         yield f"{task.name}: {len(unseen):,} of its classes, such as {unseen[0]!r}, have no training image"
+    seen = {image.identity for image in task.train.images}
+    if leaked := [image.name for image in task.test.images if image.identity in seen]:
+        yield f"{task.name}: {len(leaked):,} of its scored images, such as {leaked[0]}, are training images too"
 
 
 def _say(*lines: str) -> None:

@@ -63,9 +63,9 @@ def read_construct(files: Sequence[str], folder: Path, request: Request) -> Data
     for example in examples:
         lot = draw(f"{request.seed}:construct", example.key)
         splits[("train", "val", "test")[listed.get(example.key, (lot >= 0.8) + (lot >= 0.9))]].append(example)
-    caveats = (
-        [] if shipped else [f"ConStruct-VL's split_file.pickle is not in {place}, so the split is our own"]
-    )
+    caveats = ["published scores come from BLIP's matching head, and ours from CLIP's pairwise rule"]
+    if not shipped:
+        caveats.append(f"ConStruct-VL's split_file.pickle is not in {place}, so the split is our own")
     return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats)
 
 

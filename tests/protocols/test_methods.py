@@ -1,0 +1,88 @@
+"""Every method under the protocols that its own tests do not use."""
+
+import json
+import math
+
+import pytest
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.feeding import texts
+from tests.support.datasets import caption_tasks
+from tests.support.engine import adapter_of, new_run, train
+from tests.support.tiny import write_tiny_profile
+
+PAIRS = [
+    (method, protocol)
+    for protocol in ("xtail", "retrieval", "concepts")
+    for method in BUILT_IN_METHODS
+    if method != "rail" or protocol == "xtail"
+]
+UNTRAINED = ("zero-shot", "rail")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("methods")
+    (folder / "anchors.txt").write_text("\n".join(f"thing {number}" for number in range(40)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def profiles(folder):
+    pairs = {"tasks": caption_tasks(folder), "holdout": []}
+    return {
+        protocol: write_tiny_profile(
+            folder / protocol, ("low", "mid"), benchmark={"protocol": protocol, **own}, train={"steps": 3}
+        )
+        for protocol, own in (("xtail", {}), ("retrieval", pairs), ("concepts", pairs))
+    }
+
+
+def overrides_for(method, folder):
+    own = {"method.name": method}
+    if "anchors" in BUILT_IN_METHODS[method].model_fields:
+        own["method.anchors"] = folder / "anchors.txt"
+    if method == "zscl":
+        own["method.reference"] = folder / "red.csv"
+    if method == "rail":
+        own["head.features"] = 64
+    return [f"{key}={value}" for key, value in own.items()]
+
+
+def losses_of(run):
+    events = map(json.loads, run.events_file.read_text().splitlines())
+    return [event["losses"] for event in events if event["type"] == "step"]
+
+
+@pytest.mark.parametrize(("method", "protocol"), PAIRS)
+def test_it_trains_and_fills_the_matrix(folder, profiles, method, protocol):
+    run = train(profiles[protocol], *overrides_for(method, folder))
+    summary, losses = run.summary(), losses_of(run)
+    assert summary["skipped_steps"] == 0
+    assert [[0 <= score <= 100 for score in row] for row in summary["matrix"]] == [[True, True]] * 2
+    if method in UNTRAINED:
+        assert not losses
+        return
+    assert len(losses) == 6 and all(math.isfinite(value) for step in losses for value in step.values())
+    # By the last step the model has moved, so each of the method's own terms has something to say.
+    assert all(losses[-1].values()), losses[-1]
+    first, second = adapter_of(run, 1), adapter_of(run, 2)
+    assert any(name not in first or not first[name].equal(second[name]) for name in second)
+
+
+@pytest.mark.parametrize("method", ["picca", "picca-paper"])
+def test_the_prompt_term_perturbs_captions(folder, profiles, monkeypatch, method):
+    changed, perturb = {}, texts.perturb_caption
+    monkeypatch.setattr(
+        texts, "perturb_caption", lambda caption, *rest: changed.setdefault(caption, perturb(caption, *rest))
+    )
+    run = train(profiles["retrieval"], *overrides_for(method, folder), "train.steps=1")
+    assert changed["red 0 thing"] and any(caption not in new for caption, new in changed.items())
+    assert all(step["pi"] > 0 for step in losses_of(run))
+
+
+@pytest.mark.parametrize("protocol", ["retrieval", "concepts"])
+def test_rail_is_refused_where_there_are_no_classes(profiles, protocol):
+    with pytest.raises(InputError, match="needs class labels"):
+        new_run(profiles[protocol], "method.name=rail")
