@@ -8,7 +8,6 @@ from torch import Tensor
 
 from picca_engine.api.milestone import Milestone
 from picca_engine.api.restore import read_tensors
-from picca_engine.training.ledger import read_ledger
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,5 @@ def read_head(milestone: Milestone) -> Head | None:
     if checkpoint is None:
         return None
     expansion, weights = read_tensors(checkpoint.carried_file, ("head.expansion", "head.weights")).values()
-    ledger = read_ledger(milestone.run.path)
-    classes = [(task, name) for task in milestone.tasks for name in ledger[task].classes]
+    classes = [(task.name, name) for task in milestone.entries() for name in task.classes]
     return Head(expansion, weights, classes, profile.head.share)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from picca_engine.contract.errors import InputError
+from picca_engine.data.files import plain_text
 from picca_engine.data.prompts import PLAIN
 from picca_engine.data.tasks import fill
 from picca_engine.training.ledger import Entry
@@ -42,12 +43,12 @@ def class_names(tasks: Sequence[Entry]) -> list[str]:
 
 def _key(name: str) -> str:
     """Folders are named annual_crop or Annual Crop, and people type either."""
-    return " ".join(name.replace("_", " ").casefold().split())
+    return plain_text(name.replace("_", " ")).casefold()
 
 
 def _check(names: Sequence[str], template: str | None) -> None:
     if isinstance(names, str) or len(names) < 2:
-        raise InputError(f"labels are {names!r}; give two or more to choose from")
+        raise InputError(f"labels are {names!r}; give two or more to choose from, as in --labels cat,dog")
     for key, count in Counter(map(_key, names)).items():
         if not key:
             raise InputError("one of the labels is empty; remove it")

@@ -6,6 +6,7 @@ from pathlib import Path
 from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.training.checkpoints import Checkpoint, Checkpoints, task_folder
+from picca_engine.training.ledger import Entry, read_ledger
 
 ADAPTER_FILE = "adapter.safetensors"
 
@@ -19,6 +20,11 @@ class Milestone:
     @property
     def folder(self) -> Path:
         return task_folder(self.run.checkpoints, len(self.tasks))
+
+    def entries(self) -> list[Entry]:
+        """The tasks' classes and templates."""
+        ledger = read_ledger(self.run.path) if self.tasks else {}
+        return [ledger[name] for name in self.tasks]
 
     def checkpoint(self) -> Checkpoint | None:
         """One that carries the head of this moment. A run keeps only its last few."""
@@ -52,10 +58,9 @@ def find_milestone(run: RunFolder, after: int | str | None = None) -> Milestone:
     if state.status == "finished" or count < max(saved, default=0):
         file = task_folder(run.checkpoints, count) / ADAPTER_FILE
         raise InputError(f"{file}: it is missing; restore it from a copy of the run")
+    task = names[max(count - 1, 0)]
     way_out = "wait for it" if state.status == "running" else f"go on with `{run.resume_command()}`"
-    raise InputError(
-        f"{run.path}: its status is {state.status}, and it has not finished {names[max(count - 1, 0)]}; {way_out}"
-    )
+    raise InputError(f"{run.path}: its status is {state.status}, and it has not finished {task}; {way_out}")
 
 
 def _count(after: int | str, names: list[str]) -> int:

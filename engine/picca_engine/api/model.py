@@ -20,7 +20,7 @@ from picca_engine.api.runs import PathName, read_run
 from picca_engine.contract.errors import InputError
 from picca_engine.data.images import FileImage, to_rgb
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.training.ledger import Entry, read_ledger
+from picca_engine.training.ledger import Entry
 
 AT_ONCE = 64
 Picture = Image.Image | PathName
@@ -91,8 +91,7 @@ def load_model(run: PathName, *, after: int | str | None = None, device: str = "
 
 def model_at(milestone: Milestone, device: str) -> Model:
     encoder = restore_encoder(milestone, in_full_precision(device))
-    ledger = read_ledger(milestone.run.path) if milestone.tasks else {}
-    return Model(encoder, [ledger[name] for name in milestone.tasks], read_head(milestone))
+    return Model(encoder, milestone.entries(), read_head(milestone))
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:

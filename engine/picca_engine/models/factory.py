@@ -1,6 +1,7 @@
 """From a profile to a model with adapters, on its device."""
 
 import hashlib
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -16,8 +17,12 @@ from picca_engine.models.backbone import Backbone
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.hub import loading
-from picca_engine.models.open_clip_backbone import check_open_clip, load_open_clip
-from picca_engine.models.transformers_backbone import check_transformers, load_transformers
+from picca_engine.models.open_clip_backbone import OpenClipBackbone, check_open_clip, load_open_clip
+from picca_engine.models.transformers_backbone import (
+    TransformersBackbone,
+    check_transformers,
+    load_transformers,
+)
 
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
@@ -52,6 +57,28 @@ def build_frozen_model(
     return model
 
 
+def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Placement) -> DualEncoder:
+    """A model that the caller has loaded. It is changed in place."""
+    if hasattr(net, "peft_config"):
+        raise InputError("the model has peft adapters already; load it afresh, or merge them into it")
+    if any(parameter.dtype != torch.float32 for parameter in net.parameters()):
+        raise InputError("the model's weights are not all float32; load it so, and use autocast for speed")
+    if hasattr(net, "get_image_features") and hasattr(tokenizer, "image_processor"):
+        backbone: Backbone = TransformersBackbone(net, tokenizer)
+    elif hasattr(net, "visual") and callable(tokenizer):
+        backbone = OpenClipBackbone(net, tokenizer)
+    else:
+        raise InputError(
+            f"got a {type(net).__name__} and a {type(tokenizer).__name__}; give an open_clip model and its "
+            "tokenizer, or a transformers model and its processor"
+        )
+    with seeded(profile.train.seed):
+        weights_hash, adapters = _hash_weights(net), Adapters(backbone, profile.lora)
+    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch)
+    _try_out(model)
+    return model
+
+
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
     """One line on where the weights come from. With `download`, they and the tokenizer are fetched."""
     if download:
@@ -81,7 +108,7 @@ def _hash_weights(net: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in net.state_dict().items():
         digest.update(name.encode())
-        digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -126,7 +126,7 @@ def _what_was_meant(name: str) -> str:
         return f"as its prefix, {suggest(scheme, ['transformers', 'hf-hub', 'local-dir'])}"
     if "/" in name and not name.lower().startswith("vit-"):
         prefix = "local-dir" if name.startswith((".", "~", "/")) else "hf-hub"
-        return f'write "transformers:{name}" for a model of transformers, or "{prefix}:{name}" for one of open_clip'
+        return f'write "transformers:{name}" for transformers\' format, or "{prefix}:{name}" for open_clip\'s'
     return suggest(name, ["bridge", *open_clip.list_models()])
 
 

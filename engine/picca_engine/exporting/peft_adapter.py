@@ -1,0 +1,63 @@
+"""The adapters as peft saves them, for the library's own model and not for our split one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from peft import LoraConfig
+from torch import nn
+
+from picca_engine.models.adapters import Factors, lora_config
+from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.split_attention import PARTS, split_modules
+
+
+def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
+    """For open_clip, peft cannot adapt an attention's packed weight and its output layer in one adapter.
+
+    So there `folder` holds two, and is none itself: loading it alone must fail, not give half the model.
+    """
+    adapters = encoder.adapters
+    updates = {name: adapters.whole_update(name) for name in adapters.layers}
+    packed = _packed(updates, encoder.backbone.net)
+    if packed:
+        rank, names = _rank(packed), [f"{name}.in_proj_weight" for name in packed]
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
+        _write(folder / "qkv", config, packed)
+    for name, (up, down) in updates.items():
+        patch = adapters.layers[name].base_layer.weight.shape[1:]
+        updates[name] = up.reshape(*up.shape, *[1] * len(patch[1:])), down.reshape(-1, *patch)
+    # The scale is in the factors already.
+    config = lora_config(updates, _rank(updates), 1, base_model_name_or_path=base)
+    _write(folder / "layers" if encoder.backbone.library == "open_clip" else folder, config, updates)
+
+
+def _packed(updates: dict[str, Factors], net: nn.Module) -> dict[str, Factors]:
+    """Takes those of q, k and v out of `updates`, and joins them into one of three times the rank."""
+    packed, attentions = {}, split_modules(net)
+    for name in attentions:
+        if f"{name}.{PARTS[0]}" in updates:
+            ups, downs = zip(*(updates.pop(f"{name}.{part}") for part in PARTS), strict=True)
+            packed[name] = torch.block_diag(*ups), torch.cat(downs)
+    # peft matches these names as suffixes, so those of CLIP's text tower also name its image tower's.
+    for name in attentions:
+        if name not in packed and name.endswith(tuple(f".{adapted}" for adapted in packed)):
+            width, rank = net.get_parameter(f"{name}.{PARTS[0]}.weight").shape[1], _rank(packed)
+            packed[name] = torch.zeros(len(PARTS) * width, rank), torch.zeros(rank, width)
+    return packed
+
+
+def _rank(updates: Mapping[str, Factors]) -> int:
+    return len(next(iter(updates.values()))[1])
+
+
+def _write(folder: Path, config: LoraConfig, updates: Mapping[str, Factors]) -> None:
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    tensors = {
+        f"base_model.model.{name}.{factor}.weight": tensor.detach().contiguous().clone()
+        for name, factors in updates.items()
+        for factor, tensor in zip(("lora_B", "lora_A"), factors, strict=True)
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -1,0 +1,44 @@
+"""The files of an export that hold tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from picca_engine.api.head import read_head
+from picca_engine.api.milestone import Milestone
+from picca_engine.api.restore import in_full_precision, restore_encoder
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.stored import FORMAT
+from picca_engine.exporting.peft_adapter import write_adapter
+from picca_engine.models.open_clip_backbone import needs_quick_gelu
+
+
+@torch.no_grad()
+def write_weights(folder: Path, milestone: Milestone) -> dict[str, Any]:
+    """Returns its share of export.json."""
+    profile, head = milestone.run.profile(), read_head(milestone)
+    if profile.has_head and head is None:
+        raise InputError(
+            f"{milestone.run.path}: it no longer keeps the head as it was after {milestone.tasks[-1]}; "
+            "export its last finished task"
+        )
+    encoder = restore_encoder(milestone, in_full_precision("cpu"))
+    backbone, adapters, model = encoder.backbone, encoder.adapters, profile.model
+    if backbone.library:
+        backbone.save(folder, backbone.library_state(adapters.merged_state()), model)
+    is_transformers = backbone.library == "transformers"
+    write_adapter(folder / "adapter", encoder, model.name.partition(":")[2] if is_transformers else None)
+    if head is not None:
+        tensors = {"expansion": head.expansion, "weights": head.weights}
+        safetensors.torch.save_file(tensors, folder / "head.safetensors", {"format": str(FORMAT)})
+    changed = {side for name, side in adapters.tower_of.items() if adapters.whole_update(name)[0].any()}
+    return {
+        "library": backbone.library or None,
+        "base": model.model_dump() | {"forced_quick_gelu": needs_quick_gelu(model)},
+        "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
+        "reindex_images": "image" in changed,
+        "reindex_texts": "text" in changed,
+        "head": head and {"classes": [list(pair) for pair in head.classes], "share": head.share},
+    }

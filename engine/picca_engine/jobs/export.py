@@ -1,0 +1,26 @@
+"""`picca-tui export`: writes a run's model, and says what it wrote."""
+
+from picca_engine.contract.errors import ExitCode
+from picca_engine.contract.text import printable
+from picca_engine.exporting.export import export
+
+
+def main(run: str, to: str, after: str | None) -> int:
+    record = export(run, to, after=after)
+    library, scores = record["library"], record["results"]["scores"]
+    parts = {
+        f"the merged model for {library}": library,
+        "the peft adapter": True,
+        "the certificate": record["certificate"],
+        "the head": record["head"],
+    }
+    tasks = sum(row["role"] != "held out" for row in scores)
+    lines = [
+        f"{record['run']}, after {record['tasks'][-1]} (task {len(record['tasks'])} of {tasks})",
+        f"{to} holds {', '.join(part for part, written in parts.items() if written)} and the model card.",
+        *([] if library else ["There is no merged model, as no library holds bridge as one."]),
+        f"Images {'must' if record['reindex_images'] else 'need not'} be indexed again.",
+        "README.md there has the results, and the lines that load it.",
+    ]
+    print(*map(printable, lines), sep="\n")
+    return ExitCode.DONE

@@ -1,0 +1,109 @@
+"""`picca-tui predict`: the likeliest labels of some images, before and after training."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from picca_engine.api.labels import class_names, resolve_labels
+from picca_engine.api.milestone import find_milestone
+from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.stored import FORMAT
+from picca_engine.contract.text import printable
+from picca_engine.data.files import walk_images
+from picca_engine.data.images import FileImage
+
+LOG_WIDTH = 1_000
+Ranked = list[dict[str, Any]]
+
+
+def main(request: str) -> int:
+    """The arguments come in a file, as a command line has no room for thousands of paths in one word."""
+    return predict(**json.loads(Path(request).read_bytes()))
+
+
+def predict(
+    run: str,
+    images: list[str],
+    labels: list[str] | None,
+    template: str | None,
+    top: int,
+    after: str | None,
+    device: str,
+    as_json: bool,
+) -> int:
+    milestone = find_milestone(RunFolder(Path(run)), after)
+    tasks = milestone.entries()
+    if labels is None and not (labels := class_names(tasks)):
+        raise InputError(f"{run}: it has learned no classes; give the labels, as in --labels cat,dog")
+    resolve_labels(labels, template, tasks)
+    files, problems = _readable(images)
+    if files:
+        from picca_engine.api.model import model_at
+
+        model = model_at(milestone, device)
+        before, now = (
+            [_ranked(row, labels, top) for row in version.classify(files, labels, template).tolist()]
+            for version in (model.untrained, model)
+        )
+        rows = list(zip(files, before, now, strict=True))
+        if as_json:
+            for file, was, is_now in rows:
+                print(json.dumps({"format": FORMAT, "image": file, "before": was, "after": is_now}))
+        else:
+            _print_table(rows, milestone.tasks[-1] if milestone.tasks else "no task")
+        profile = milestone.run.profile()
+        if profile.has_head and milestone.tasks and model.head is None:
+            print("The run no longer keeps the head of that task: this is the model alone.", file=sys.stderr)
+        if profile.model.name == "bridge":
+            print("The model is bridge, a small stand-in. It is not CLIP.", file=sys.stderr)
+    if problems:
+        raise InputError(*problems)
+    return ExitCode.DONE
+
+
+def _readable(places: list[str]) -> tuple[list[str], list[str]]:
+    """(files, problems). One bad image costs none of the others their answer."""
+    files, problems = [], []
+    for place in places:
+        try:
+            found = list(walk_images(place)) if os.path.isdir(place) else [place]  # noqa: PTH112 (never raises)
+        except OSError as error:
+            problems.append(f"{error.filename}: {error.strerror}")
+            continue
+        if not found:
+            problems.append(f"{place}: it holds no images; name image files, or a folder of them")
+        for file in found:
+            try:
+                FileImage(file).verify()
+                files.append(file)
+            except OSError as error:
+                problems.append(f"{file}: {error.strerror or error}")
+    return files, problems
+
+
+def _ranked(scores: list[float], labels: list[str], top: int) -> Ranked:
+    best = sorted(zip(labels, scores, strict=True), key=lambda pair: -pair[1])[:top]
+    return [{"label": label, "score": round(100 * score, 4)} for label, score in best]
+
+
+def _print_table(rows: list[tuple[str, Ranked, Ranked]], task: str) -> None:
+    titles = ("image", "before training", "%", f"after {task}", "%")
+    columns = [
+        Column(Text(printable(title)), justify="right" if title == "%" else "left", overflow="fold")
+        for title in titles
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for file, before, after in rows:
+        for place, guesses in enumerate(zip(before, after, strict=True)):
+            cells = [cell for guess in guesses for cell in (guess["label"], f"{guess['score']:z.1f}")]
+            texts = (Text(printable(cell)) for cell in ("" if place else file, *cells))
+            table.add_row(*texts, style="dim" if place else "")
+    Console(width=None if sys.stdout.isatty() else LOG_WIDTH).print(table)
