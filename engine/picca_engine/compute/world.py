@@ -12,8 +12,9 @@ from torch import Tensor
 class World:
     rank: int = 0
     size: int = 1
-    host_group: Any = None
-    """A gloo group, for decisions that must not wait on a GPU."""
+    local_rank: int = 0
+    """Among the `local_size` ranks of this host."""
+    local_size: int = 1
 
     @property
     def leads(self) -> bool:
@@ -31,12 +32,16 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def meet(self) -> None:
+        """Returns when every rank has called it."""
+        self.sum(torch.zeros(1))
+
     def agree(self, decision: int) -> int:
-        """The leader's decision, on every rank."""
+        """The leader's decision, on every rank. It travels between the hosts, and waits for no GPU."""
         if self.size == 1:
             return decision
         flag = torch.tensor([int(decision)])
-        dist.broadcast(flag, src=0, group=self.host_group)
+        dist.broadcast(flag, src=0)
         return int(flag)
 
 

@@ -1,5 +1,6 @@
 """Every key of a profile, declared once. Defaults suit CLIP; `defaults.py` has `bridge`'s."""
 
+import os
 from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
@@ -33,7 +34,8 @@ class ModelSettings(Section):
     @classmethod
     def _locate_folder(cls, name: str, info: ValidationInfo) -> str:
         scheme, _, place = name.partition(":")
-        if scheme == "local-dir" or (scheme == "transformers" and place.startswith((".", "~", "/"))):
+        is_folder = place.startswith((".", "~", "/")) or os.path.isdir(absolute(place, info))  # noqa: PTH112 (never raises)
+        if scheme == "local-dir" or (scheme == "transformers" and is_folder):
             return f"{scheme}:{absolute(place, info)}"
         return name
 
@@ -92,12 +94,13 @@ class TrainSettings(Section):
         "auto", description="Of the towers. `auto` is bf16 on a GPU that has it."
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
+    cuda_graphs: bool = Field(False, description="With `compile`, replay the towers as CUDA graphs.")
     micro_batch: int = Field(
         0, ge=0, description="Accumulate gradients over chunks this large, for small cards; 0 is off."
     )
     gradient_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
     workers: int | None = Field(
-        None, ge=0, description="Image loader processes. Default: up to 8 with a GPU, else none."
+        None, ge=0, description="Image loader processes. Default: up to 16 with a GPU, else none."
     )
 
 
@@ -179,6 +182,10 @@ class Profile(Section):
             raise ValueError(f"{key}, which needs class labels, and {protocol} has none; use mtil or xtail")
         if self.train.devices > self.train.batch_size:
             raise ValueError(f"train.devices is {self.train.devices}; use at most train.batch_size")
+        if self.train.cuda_graphs and (self.train.micro_batch or not self.train.compile):
+            raise ValueError(
+                "train.cuda_graphs is true; it needs train.compile = true and train.micro_batch = 0"
+            )
         return self
 
     @property

@@ -39,6 +39,8 @@ class Scorer:
         self.reader, self.model, self.profile, self.head = reader, reader.model, profile, head
         self.protocol = profile.benchmark.protocol
         self.banks = [TextBank(self.model, found.texts, reader.cache) for found in self.sets]
+        self.keeps_untouched = head is not None
+        """Whether every row needs the untouched model's embeddings, which then are made only once."""
         self._untouched: dict[int, Tensor] = {}
 
     def wanted(self, row: int, *, always: bool = False) -> set[int]:
@@ -72,10 +74,13 @@ class Scorer:
         return embedded
 
     def untouched_images(self, place: int) -> Tensor:
-        if place not in self._untouched:
-            with self.model.adapters.off():
-                self._untouched[place] = self._images(place)
-        return self._untouched[place]
+        if place in self._untouched:
+            return self._untouched[place]
+        with self.model.adapters.off():
+            images = self._images(place)
+        if self.keeps_untouched:
+            self._untouched[place] = images
+        return images
 
     def score(self, embedded: Sequence[Embedded], wanted: Collection[int], *, with_head: bool = True) -> Row:
         found = self._score_tasks(embedded[: self.tasks], self.head if with_head else None)

@@ -1,5 +1,7 @@
 """Live estimates and drift, from a fixed sample of each test set. None of it reaches training."""
 
+import copy
+import time
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -15,6 +17,8 @@ from picca_engine.geometry.drift import Movement, Probe
 
 # However many tasks there are, the samples stay within this many images, at four or more for each.
 MOST_IMAGES = 4096
+# A shorter estimate shows no progress, which would only flicker between the steps.
+QUIET_SECONDS = 5.0
 
 
 class Watch:
@@ -70,24 +74,22 @@ class Watch:
         return torch.cat(images), torch.cat(texts)
 
     def _embed(self, wanted: Sequence[int]) -> list[Embedded]:
-        reader, put, embedded = self.scorer.reader, self.model.placement.put, []
+        """The images come from the disk cache each time, so that memory does not grow with the tasks."""
+        began, reader, embedded = time.monotonic(), copy.copy(self.scorer.reader), []
+
+        def progress(what: str, done: int, total: int) -> None:
+            if self._probe is None or time.monotonic() - began > QUIET_SECONDS:
+                self.scorer.reader.progress(what, done, total)
+
+        reader.progress = progress
         for place, found in enumerate(self.sets):
             images = texts = None
             if place in wanted:
-                chunks = self._features[place].split(reader.chunk)
-                images = torch.cat([self.model.embed_images(put(chunk)) for chunk in chunks])
+                images = reader.embed(found.split.images, f"sampling {found.task.name}", cached=True)
             if place in wanted or (found.task.kind == "classes" and wanted is self.scored):
                 texts = found.pooled(self._banks[place].embed_all())
             embedded.append(Embedded(found, images, texts))
         return embedded
-
-    @cached_property
-    def _features(self) -> dict[int, Tensor]:
-        def read(found: TestSet) -> Tensor:
-            chunks = self.scorer.reader.chunks(found.split.images, "reading the live samples", cached=True)
-            return torch.cat([features for _, features in chunks])
-
-        return {place: read(self.sets[place]) for place in self.scored}
 
     @cached_property
     def _untouched(self) -> dict[int, Tensor | None]:

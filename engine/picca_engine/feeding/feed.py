@@ -1,7 +1,7 @@
 """A task's batches. Each is a function of the seed, the task's place and the step alone."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -41,7 +41,10 @@ class Feed:
             self._caption_index = {caption: place for place, caption in enumerate(captions)}
             self.phrases = Phrases(self.model, captions, None)
         self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
-        self._epoch_order = lru_cache(maxsize=2)(self._shuffle)
+        # Two epochs, as the loader runs ahead of the steps.
+        self._epoch_order = lru_cache(maxsize=2)(
+            partial(_shuffle, profile.train.seed, index, len(task.train))
+        )
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         return generator(self.profile.train.seed, purpose, self.index, *position)
@@ -53,27 +56,35 @@ class Feed:
         if self._held is None:
             images = self.reader.decode(self.task.train.images, map(self._order, steps), len(steps))
         else:
-            held, put = self._held, self.model.placement.put
-            images = (put(held[[index for index, _ in self._order(step)]]) for step in steps)
+            mine = self.model.placement.world.share(self.size)
+            images = (self._take_held(self._indices(step)[mine]) for step in steps)
         return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
 
     @torch.no_grad()
     def embed_held_images(self) -> Tensor | None:
-        """Of every training image, under the adapters as they stand. None unless steps reuse the images."""
+        """Of every training image, under the adapters as they stand. None unless steps reuse the images.
+
+        Every rank must call it.
+        """
         if self._held is None:
             return None
-        embeddings = []
-        for start in range(0, len(self._held), self.reader.chunk):
-            self.reader.progress("embedding training images", start, len(self._held))
-            chunk = self._held[start : start + self.reader.chunk]
-            embeddings.append(self.model.embed_images(self.model.placement.put(chunk)))
-        return torch.cat(embeddings)
+        placement, count = self.model.placement, len(self._held)
+        embeddings = torch.zeros(count, self.model.dim, device=placement.device)
+        for span in self.reader.spans(count, shared=True):
+            self.reader.progress("embedding training images", span.start, count)
+            rows = slice(span.start, span.stop)
+            embeddings[rows] = self.model.embed_images(placement.put(self._held[rows]))
+        return placement.world.sum(embeddings)
+
+    def release(self) -> None:
+        """Free the images now: a method may keep its feed until the next one has been filled."""
+        vars(self).pop("_held", None)
 
     def some_images(self, most: int, what: str) -> Iterator[Tensor]:
         """Chunks of features of a seeded sample of the training images, not augmented."""
         chosen = np.sort(sample(self.rng("sample"), len(self.task.train), most))
         if self._held is not None:
-            return map(self.model.placement.put, self._held[chosen].split(self.reader.chunk))
+            return (self._take_held(chosen[span]) for span in self.reader.spans(len(chosen)))
         sources = [self.task.train.images[index] for index in chosen]
         return (features for _, features in self.reader.chunks(sources, what, cached=False))
 
@@ -81,18 +92,24 @@ class Feed:
     def _held(self) -> Tensor | None:
         """Every training image after the frozen stage, if they fit and each is used at least once."""
         sources, cache = self.task.train.images, self.profile.cache
-        fits = len(sources) * self.model.image_bytes <= cache.memory_gb * 1e9
-        if self.profile.train.augment or not fits or len(sources) > self.steps * self.size:
+        size = len(sources) * self.model.image_bytes
+        if (
+            self.profile.train.augment
+            or size > cache.memory_gb * 1e9
+            or len(sources) > self.steps * self.size
+        ):
             return None
-        held = None
+        held, home = None, self.model.placement.home_for(size)
         for rows, features in self.reader.chunks(sources, "reading training images", cached=cache.training):
             if held is None:
-                held = torch.empty(len(sources), *features.shape[1:], dtype=features.dtype)
+                held = torch.empty(len(sources), *features.shape[1:], dtype=features.dtype, device=home)
             held[rows] = features
         return held
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        return self.rng("order", epoch).permutation(len(self.task.train))
+    def _take_held(self, indices: np.ndarray) -> Tensor:
+        held, put = self._held, self.model.placement.put
+        assert held is not None
+        return put(held[torch.from_numpy(indices)]) if held.is_cpu else held[put(indices)]
 
     def _indices(self, step: int) -> np.ndarray:
         """An epoch's last short batch is dropped, so that no batch holds an image twice."""
@@ -156,3 +173,7 @@ class Feed:
         own = set(self.phrases.plain.texts)
         prompts = dict.fromkeys(fill(task.templates[0], name) for task in earlier for name in task.classes)
         return [prompt for prompt in prompts if prompt not in own]
+
+
+def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:
+    return generator(seed, "order", task, epoch).permutation(images)

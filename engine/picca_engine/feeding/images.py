@@ -1,6 +1,5 @@
 """Decodes images, in worker processes where that pays, and caches what the frozen stage makes of them."""
 
-import os
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from picca_engine.compute.cores import usable_cores
 from picca_engine.contract.errors import PiccaError, Progress
 from picca_engine.contract.settings import Profile
 from picca_engine.data.tasks import ImageSource
@@ -17,7 +17,7 @@ from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
 
 CPU_CHUNK = 32
-MOST_WORKERS = 8
+MOST_WORKERS = 16
 Order = Sequence[tuple[int, int | None]]
 """One batch: each image's index, and the seed of its augmentation if it has one."""
 
@@ -55,9 +55,15 @@ class ImageReader:
         self.chunk = CPU_CHUNK if placement.on_cpu else profile.evaluation.batch_size
         self.workers = profile.train.workers
         if self.workers is None:
-            self.workers = (
-                min(MOST_WORKERS, (os.cpu_count() or 1) // placement.world.size) if placement.on_cuda else 0
-            )
+            # One core stays with the process that feeds the GPU.
+            spare = usable_cores() // placement.world.local_size - 1
+            self.workers = max(0, min(MOST_WORKERS, spare)) if placement.on_cuda else 0
+
+    def spans(self, images: int, *, shared: bool = False) -> list[range]:
+        """Always cut alike, as a product's last bits depend on its shape. If `shared`, only this rank's."""
+        world = self.model.placement.world
+        spans = [range(start, min(start + self.chunk, images)) for start in range(0, images, self.chunk)]
+        return spans[world.rank :: world.size] if shared else spans
 
     def decode(
         self, sources: Sequence[ImageSource], orders: Iterable[Order], batches: int
@@ -81,15 +87,8 @@ class ImageReader:
     def chunks(
         self, sources: Sequence[ImageSource], what: str, *, cached: bool, shared: bool = False
     ) -> Iterator[tuple[slice, Tensor]]:
-        """(rows, their features). Chunks are always cut alike, so their bits never depend on the cache.
-
-        If `shared`, each rank gets only its own chunks.
-        """
-        world = self.model.placement.world
-        starts = range(0, len(sources), self.chunk)[
-            slice(world.rank, None, world.size) if shared else slice(None)
-        ]
-        spans = [range(start, min(start + self.chunk, len(sources))) for start in starts]
+        """(rows, their features), whose bits never depend on the cache. If `shared`, only this rank's."""
+        spans = self.spans(len(sources), shared=shared)
         keys = [self._cache_key(sources, span) if cached else None for span in spans]
         missing = {
             span for span, key in zip(spans, keys, strict=True) if key is None or not self.cache.has(key)

@@ -1,6 +1,7 @@
 """The model as methods and scorers use it: unit-length fp32 embeddings of the whole batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from picca_engine.compute.placement import Placement
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.backbone import Backbone
+from picca_engine.models.compiled import Compiler, Tower
 
 # A CPU gains more from little padding than from large products; a GPU, the other way round.
 TEXTS_AT_ONCE = {"cpu": 32}
@@ -62,8 +64,16 @@ class DualEncoder:
         self.placement = placement
         self.weights_hash = weights_hash
         self.micro_batch = micro_batch
-        self.image_tower: Callable[..., Tensor] = backbone.embed_images
-        self.text_tower: Callable[..., Tensor] = backbone.embed_texts
+        self.image_tower: Tower = backbone.embed_images
+        self.text_tower: Tower = backbone.embed_texts
+        self.compiler: Compiler | None = None
+
+    def compile(self, warn: Callable[[str], None], *, cuda_graphs: bool = False) -> None:
+        self.compiler = Compiler(self.adapters, self.placement, warn, cuda_graphs=cuda_graphs)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around a training step's forward and backward passes."""
+        return self.compiler.step() if self.compiler else nullcontext()
 
     @property
     def logit_scale(self) -> float:
@@ -114,7 +124,9 @@ class DualEncoder:
         )
         return (world.gather(embeddings, len(texts)) if shared else embeddings)[put(np.argsort(order))]
 
-    def _run(self, tower: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def _run(self, eager: Tower, *inputs: Tensor) -> Tensor:
+        tower = self.compiler.choose(eager, inputs) if self.compiler else eager
+
         def embed() -> Tensor:
             with self.placement.autocast():
                 embeddings = tower(*inputs)

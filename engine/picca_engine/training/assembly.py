@@ -1,10 +1,11 @@
 """Puts together the model, the method and the scorer of a run, and announces its plan."""
 
 from dataclasses import replace
+from functools import partial
 
 from picca_engine.compute.placement import place
 from picca_engine.contract import events
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.settings import Profile
 from picca_engine.evaluation.scorer import METRICS, Scorer
 from picca_engine.feeding.images import ImageReader
@@ -13,10 +14,13 @@ from picca_engine.methods.registry import build_method, check_method, resolve_me
 from picca_engine.models.factory import build_model, check_model
 from picca_engine.training.checkpoints import Checkpoints
 from picca_engine.training.controls import Controls
+from picca_engine.training.journal import Journal
 from picca_engine.training.learner import Learner
 from picca_engine.training.ledger import write_ledger
 from picca_engine.training.preparation import Prepared
+from picca_engine.training.process import leave
 from picca_engine.training.provenance import require_same_weights
+from picca_engine.training.ranks.team import Team
 from picca_engine.training.reporter import Reporter
 from picca_engine.training.trainer import Trainer
 
@@ -35,26 +39,51 @@ def model_problems(profile: Profile, *, needs_start: bool) -> list[str]:
     return problems
 
 
-def assemble(profile: Profile, prepared: Prepared, checkpoints: Checkpoints, controls: Controls) -> Trainer:
+def assemble(
+    profile: Profile,
+    prepared: Prepared,
+    checkpoints: Checkpoints,
+    controls: Controls,
+    team: Team | None = None,
+) -> Trainer:
     journal, run = controls.journal, controls.journal.run
-    model = build_model(profile, place(profile.train), controls.progress)
+    placement = place(profile.train, team.world if team else None)
+    leads = placement.world.leads
+    if team and team.size > 1 and leads:
+        controls.progress("waiting for the other ranks", 0, 0)
+        team.join()
+        team.watch_followers(partial(_give_up, journal))
+        controls.pauses_anywhere = False
+    model = build_model(profile, placement, controls.progress)
+    if profile.train.compile:
+        model.compile(journal.notice, cuda_graphs=profile.train.cuda_graphs)
     if prepared.checkpoint is not None:
         require_same_weights(prepared.parent or run, model.weights_hash)
     reader = ImageReader(model, profile, controls.progress)
     learner = Learner(build_method(Context(profile, model, reader)))
     if not learner.method.trains:
         prepared = replace(prepared, ledger=[replace(entry, steps=0) for entry in prepared.ledger])
-    if not prepared.resumes:
+    if leads and not prepared.resumes:
         # A custom method's defaults are known only now, and a resumed run must keep them.
         if learner.method.settings != profile.method:
             run.write_profile(profile.model_copy(update={"method": learner.method.settings}))
         write_ledger(run.path, prepared.ledger)
-    run.update_record(weights_sha256=model.weights_hash, device=model.placement.describe())
-    journal.write(_plan(profile, prepared, model.placement.describe()))
+    if leads:
+        run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
+    journal.write(_plan(profile, prepared, placement.describe()))
     scorer = Scorer(prepared.stream, reader, profile, learner.head)
     return Trainer(
         prepared, learner, Reporter(scorer, journal, trains=learner.method.trains), checkpoints, controls
     )
+
+
+def _give_up(journal: Journal, cause: str) -> None:
+    """The main thread is stuck on a GPU, in a collective with a rank that is gone."""
+    try:
+        journal.close(events.End(status="failed", exit_code=ExitCode.FAILED, message=cause))
+    finally:
+        journal.run.liveness.stop_beating()
+        leave(ExitCode.FAILED)
 
 
 def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:

@@ -56,14 +56,15 @@ class Learner:
         """The named losses, and whether the step counted. Nothing here waits for the device."""
         assert self.optimiser is not None
         seed_libraries(self._feed.rng("libraries", batch.step), self.device)
-        losses = self.method.losses(batch)
-        if not (isinstance(losses, dict) and losses and all(map(_is_scalar, losses.values()))):
-            raise PiccaError(
-                f"{self.profile.method.name}: losses() must return a dict of scalar tensors, "
-                'such as {"task": loss}; correct it and resume'
-            )
-        total = torch.stack(list(losses.values())).sum()
-        gradients = self.optimiser.gradients(total)
+        with self.model.stepping():
+            losses = self.method.losses(batch)
+            if not (isinstance(losses, dict) and losses and all(map(_is_scalar, losses.values()))):
+                raise PiccaError(
+                    f"{self.profile.method.name}: losses() must return a dict of scalar tensors, "
+                    'such as {"task": loss}; correct it and resume'
+                )
+            total = torch.stack(list(losses.values())).sum()
+            gradients = self.optimiser.gradients(total)
         self.settled = False
         with torch.no_grad():
             finite = self.optimiser.update(total, gradients, rate)
@@ -76,6 +77,7 @@ class Learner:
         seed_libraries(feed.rng("end"), self.device)
         self.method.end_task(feed)
         self.optimiser = None
+        feed.release()
         if self.head is not None:
             train = feed.task.train
             with self.model.adapters.off():

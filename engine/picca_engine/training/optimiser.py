@@ -43,6 +43,9 @@ class Optimiser:
             parameter.grad = None
         loss.backward()
         found = [torch.zeros_like(one) if one.grad is None else one.grad for one in self.parameters.values()]
+        # A CUDA graph's next replay overwrites them.
+        for parameter in self.parameters.values():
+            parameter.grad = None
         if self.world.size == 1:
             return found
         flat = self.world.sum(torch.cat([gradient.flatten() for gradient in found])) / self.world.size
@@ -56,6 +59,15 @@ class Optimiser:
         """Returns whether the loss and the gradients were finite; if not, nothing has changed."""
         norm = nn.utils.get_total_norm(gradients)
         finite = (norm + loss).isfinite()
+        excess = (norm / self.settings.clip_norm).clamp(min=1.0)
+        if norm.device.type != "mps":
+            self._adamw(gradients, rate, excess, (~finite).float())
+        elif finite:
+            # Apple's kernel has long ignored the scale and the flag, so there the host does wait.
+            self._adamw([gradient / excess for gradient in gradients], rate, None, None)
+        return finite
+
+    def _adamw(self, gradients: list[Tensor], rate: float, scale: Tensor | None, skip: Tensor | None) -> None:
         adamw(
             list(self.parameters.values()),
             gradients,
@@ -65,8 +77,8 @@ class Optimiser:
             self._counts,
             fused=True,
             # The kernel divides the gradients by this, which clips their norm.
-            grad_scale=(norm / self.settings.clip_norm).clamp(min=1.0),
-            found_inf=(~finite).float(),
+            grad_scale=scale,
+            found_inf=skip,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
@@ -75,4 +87,3 @@ class Optimiser:
             eps=1e-8,
             maximize=False,
         )
-        return finite

@@ -20,10 +20,12 @@ class Reporter:
         self.settings = scorer.profile.monitor
         self.watch = Watch(scorer)
         self._cost = self._spent = 0.0
+        scorer.keeps_untouched |= not trains
 
     def prepare(self) -> None:
+        self._began, self._first_step = time.monotonic(), self.journal.state.step
         self.watch.prepare()
-        self._began = time.monotonic()
+        self._setup = time.monotonic() - self._began
 
     def before_training(self, parent: RunState | None) -> None:
         """The untouched model's row; and for a continued run, its parent's rows and where it starts."""
@@ -32,7 +34,7 @@ class Reporter:
         untouched = self.scorer.score(embedded, wanted, with_head=False)
         if parent is None:
             self._write_row(0, -1, untouched)
-            self._write_live(0, -1, self.watch.within(embedded))
+            self._write_live(0, -1, embedded)
             return
         last = len(parent.tasks) - 1
         self._write_row(0, -1, self._inherit(parent, -1, untouched))
@@ -41,12 +43,12 @@ class Reporter:
                 self._write_row(0, row, self._inherit(parent, row, None))
         embedded = self.scorer.embed(wanted, untouched=not self.trains)
         self._write_row(0, last, self._inherit(parent, last, self.scorer.score(embedded, wanted)))
-        self._write_live(0, last, self.watch.within(embedded))
+        self._write_live(0, last, embedded)
 
     def after_task(self, step: int, task: int) -> None:
         if wanted := self.scorer.wanted(task):
             embedded = self.scorer.embed(wanted, untouched=not self.trains)
-            self._write_live(step, task, self.watch.within(embedded))
+            self._write_live(step, task, embedded)
             self._write_row(step, task, self.scorer.score(embedded, wanted))
         elif self.settings.enabled:
             self.estimate(step, task)
@@ -58,15 +60,24 @@ class Reporter:
         if self.settings.every is not None:
             return step % self.settings.every == 0
         # The first is always taken, as it shows what one costs.
-        return self._spent + self._cost <= self.settings.budget * (time.monotonic() - self._began)
+        if not self._cost:
+            return True
+        # Setting up is paid off over the whole run, or the first minutes would have no estimates.
+        done = (step - self._first_step) / max(self.journal.state.total_steps - self._first_step, 1)
+        owed = self._setup * done + self._spent + self._cost
+        return owed <= self.settings.budget * (time.monotonic() - self._began)
 
     def estimate(self, step: int, task: int) -> None:
         began = time.monotonic()
-        self._write_live(step, task, self.watch.embed())
+        self._write_live(step, task, None)
         self._cost = time.monotonic() - began
-        self._spent += self._cost
 
-    def _write_live(self, step: int, task: int, samples: Sequence[Embedded]) -> None:
+    def _write_live(self, step: int, task: int, whole: Sequence[Embedded] | None) -> None:
+        """From `whole` test sets, where they have just been embedded."""
+        # Work that is still queued on a GPU belongs to the evaluation.
+        self.scorer.model.placement.wait()
+        began = time.monotonic()
+        samples = self.watch.embed() if whole is None else self.watch.within(whole)
         row = self.watch.estimate(samples)
         self.journal.write(events.Estimate(step=step, task=task, scores=row.scores, holdout=row.holdout))
         if (drift := self.watch.drift(samples)) is not None:
@@ -81,6 +92,7 @@ class Reporter:
                     text_angles=_rounded(now.text_angles, 2),
                 )
             )
+        self._spent += time.monotonic() - began
 
     def _write_row(self, step: int, row: int, found: Row) -> None:
         self.journal.write(events.Evaluation(step=step, row=row, **found._asdict()))

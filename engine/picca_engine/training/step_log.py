@@ -47,6 +47,7 @@ class _Unread:
 class StepLog:
     def __init__(self, journal: Journal, placement: Placement) -> None:
         self.journal, self.placement = journal, placement
+        self.has_steps = False
         self.skipped_in_a_row = 0
         self.culprit = ""
         self._unread: deque[_Unread] = deque()
@@ -58,21 +59,25 @@ class StepLog:
         # A copy that does not block lands in pinned memory, and is whole once the stopwatch has stopped.
         values = values.to("cpu", non_blocking=self.placement.on_cuda)
         stopwatch.stop()
+        self.has_steps = True
         self._unread.append(_Unread(event, list(losses), values, stopwatch))
         while self._unread and self._unread[0].stopwatch.is_done():
-            self._write(self._unread.popleft())
+            self._write_oldest()
 
     def flush(self) -> None:
         while self._unread:
-            self._write(self._unread.popleft())
+            self._write_oldest()
 
-    def _write(self, unread: _Unread) -> None:
+    def _write_oldest(self) -> None:
+        unread = self._unread[0]
         milliseconds = unread.stopwatch.milliseconds()
         *values, finite = unread.values.tolist()
         losses = {name: float(f"{value:.6g}") for name, value in zip(unread.names, values, strict=True)}
         measured = {"losses": losses, "ms": round(milliseconds, 3), "skipped": not finite}
         event = events.Step(**unread.event.model_dump(exclude={"time", *measured}), **measured)  # type: ignore[arg-type]
         self.journal.write(event)
+        # Only now, or a full disk would leave a gap in the history.
+        self._unread.popleft()
         self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
         if not finite:
             terms = [name for name, value in event.losses.items() if value is None]

@@ -45,6 +45,8 @@ class Trainer:
         prepared = self.prepared
         if prepared.checkpoint is not None:
             self.learner.restore(prepared.checkpoint)
+        # The leader's first checkpoint must not replace one that a follower has yet to read.
+        self.placement.world.meet()
         self.reporter.prepare()
         if not prepared.resumes:
             self.reporter.before_training(prepared.parent.reader().catch_up() if prepared.parent else None)
@@ -60,10 +62,12 @@ class Trainer:
         self._save()
         try:
             self._take_steps(feed)
-        except (Exception, Stopped):
+        except (Exception, Stopped) as error:
+            # After a broken collective, the device may hang, or hold what only some ranks have sent.
+            sound = self.placement.world.size == 1 or isinstance(error, Stopped | PiccaError)
             # The fault is what gets reported, also where it keeps this from working.
             with suppress(OSError, MemoryError, RuntimeError):
-                if self.learner.settled:
+                if sound and self.learner.settled:
                     self._save()
             raise
         # What follows is done again from here if it is cut short.
@@ -81,6 +85,8 @@ class Trainer:
         entry = next(entry for entry in self.profile.benchmark.tasks if feed.task.name in entry.part_names())
         peak = entry.learning_rate or self.profile.train.learning_rate
         batches = feed.batches(self.position.task_step)
+        if self.profile.train.compile and not self.log.has_steps:
+            self.controls.progress("compiling the model", 0, 0)
         for task_step in range(self.position.task_step, feed.steps):
             asked = time.perf_counter()
             batch = next(batches)
@@ -110,8 +116,9 @@ class Trainer:
                     total=self.journal.state.step,
                 )
             )
+        world = self.placement.world
         while True:
-            due = Due(self.placement.world.agree(self._due(last=last)))
+            due = Due(world.agree(self._due(last=last) if world.leads else 0))
             if due:
                 self.log.flush()
             if Due.GIVE_UP in due:

@@ -1,0 +1,98 @@
+"""`torchrun ... -m picca_engine RUN_FOLDER`: one rank of a run that several processes share."""
+
+import argparse
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from picca_engine.contract.errors import ExitCode, InputError, PiccaError
+from picca_engine.contract.new_run import plan_run
+from picca_engine.contract.profile import differences
+from picca_engine.contract.run_folder import RunFolder, find_run
+from picca_engine.training.controls import StopSignal
+from picca_engine.training.engine import run_engine
+from picca_engine.training.process import keep_from_children, leave, on_stop_signals
+from picca_engine.training.ranks.follower import follow
+from picca_engine.training.ranks.team import Team
+
+POLL_SECONDS = 0.5
+
+
+def is_rank() -> bool:
+    """A cluster may set these variables for a whole job, so an engine that picca-tui starts ignores them."""
+    return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys() and "--lock-fd" not in sys.argv
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="torchrun ... -m picca_engine", description=__doc__)
+    parser.add_argument("run", type=Path, help="A run folder, on a file system that every node shares.")
+    parser.add_argument("--profile", help="Make the run from this profile, unless the folder holds one.")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Override a setting.")
+    parser.add_argument("--from", dest="parent", metavar="RUN", help="Train on top of this finished run.")
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
+    arguments, team = parser.parse_args(), Team.from_environment()
+    if arguments.profile is None and (arguments.set or arguments.parent):
+        parser.error("--set and --from need --profile")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_leave_with_torchrun, args=[os.getppid()], daemon=True).start()
+    try:
+        return follow(arguments.run, team) if team.rank else _lead(arguments, team)
+    except PiccaError as error:
+        return error.report()
+
+
+def _lead(arguments: argparse.Namespace, team: Team) -> int:
+    stop = StopSignal()
+    on_stop_signals(stop.set)
+    if arguments.supervised:
+        threading.Thread(target=_obey_the_supervisor, args=[stop], daemon=True).start()
+        run_engine(RunFolder(arguments.run), stop, team)
+        # The supervisor reads the outcome from the events, and torchrun would call a stop a crash.
+        return ExitCode.DONE
+    if arguments.profile is not None:
+        _create_unless_there(RunFolder(arguments.run), arguments)
+    run = find_run(arguments.run, Path("logs"))
+    keep_from_children(run.liveness.claim())
+    run.withdraw()
+    code = run_engine(run, stop, team)
+    if code == ExitCode.DONE and team.size > 1:
+        # If the run was finished already, the followers are still waiting to meet the leader.
+        team.join()
+    return code
+
+
+def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
+    """So the same command starts a job and resumes it when it is requeued."""
+    logs = run.path.parent
+    plan = plan_run(arguments.profile, arguments.set, logs, name=run.name, parent=arguments.parent)
+    if not run.path.exists():
+        plan.create(logs)
+    elif not run.is_run() and not run.is_half_made():
+        raise InputError(f"{run.path} exists and is not a run; name another folder")
+    elif not run.has_progress():
+        with run.liveness.held():
+            run.clear()
+            plan.initialise(run)
+    elif changed := [key for key, *_ in differences(plan.profile, run.profile()) if key in plan.stated]:
+        raise InputError(
+            f"{run.path}: it was started with another {', '.join(changed)}; name another folder, "
+            "or leave out --profile and --set to resume it as it is"
+        )
+
+
+def _obey_the_supervisor(stop: StopSignal) -> None:
+    """It writes the reason for a stop. It also holds the run's lock, so nothing may outlive it."""
+    with suppress(OSError):
+        while reason := os.read(0, 1024):
+            stop.set(reason.decode(errors="replace"))
+    leave(ExitCode.FAILED)
+
+
+def _leave_with_torchrun(parent: int) -> None:
+    # Each rank has a session of its own, so a signal to torchrun's group does not reach it.
+    while os.getppid() == parent:
+        time.sleep(POLL_SECONDS)
+    leave(ExitCode.FAILED)
