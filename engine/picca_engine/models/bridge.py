@@ -21,6 +21,7 @@ from picca_engine.geometry.cca import with_ridge
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.hub import fetch, loading
+from picca_engine.models.tile_convolution import TileConvolution
 
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -38,7 +39,7 @@ class Bridge(Backbone):
     def __init__(self, resnet: nn.Module, bert: nn.Module, tokenizer: Tokenizer, adapted_blocks: int) -> None:
         net = nn.ModuleDict({"image": resnet, "text": bert})
         super().__init__(net, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
-        self.resizer = Resizer(Resize(SIZE, InterpolationMode.BILINEAR), SIZE, "squash 128 bilinear")
+        self.resizer = Resizer(Resize(SIZE, InterpolationMode.BICUBIC), SIZE, "squash 128 bicubic")
         self.frozen_stage = f"all but {adapted_blocks} blocks"
         self._tokenizer = tokenizer
         # Plain lists, so that no module is registered under a second name.
@@ -113,6 +114,8 @@ def load_bridge(adapted_blocks: int, cache: DiskCache, progress: Progress) -> Br
         tokenizer = Tokenizer.from_file(fetch(TEXT_MODEL, "tokenizer.json", progress))
         resnet = timm.create_model("resnet18")
         resnet.load_state_dict(load_file(image_weights))
+        last = resnet.layer4[-1]
+        last.conv1, last.conv2 = TileConvolution.like(last.conv1), TileConvolution.like(last.conv2)
         config._attn_implementation = "sdpa"
         bert = BertModel(config)
         # The file holds a table of positions that BertModel no longer stores.

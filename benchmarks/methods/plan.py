@@ -1,0 +1,43 @@
+"""Which runs the comparison consists of."""
+
+from trials import Trial, Trials
+
+STREAMS = ("A", "B")
+SEEDS = (0, 1, 2)
+VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
+SEARCHED_STREAM = "B"
+
+
+def _values(key: str, *values: float) -> dict[str, tuple[str, ...]]:
+    return {f"{key} {value:g}": (f"method.{key}={value}",) for value in values}
+
+
+def _paper_weights(factor: float) -> tuple[str, ...]:
+    return tuple(f"method.lambda{n}={factor * weight:g}" for n, weight in ((1, 1), (2, 0.1), (3, 0.05)))
+
+
+SEARCHES = {
+    "lwf-anchors": _values("weight", 0.3, 1, 3),
+    "lwf": _values("weight", 0.3, 1, 3),
+    "wise-ft": _values("weight", 0.3, 0.5, 0.8),
+    "zscl": _values("consolidation", 0.001, 0.03, 1),
+    "mod-x": _values("weight", 20, 200, 2000),
+    "c-clip": _values("weight", 0.3, 1, 3),
+    "picca-paper": {f"λ × {factor:g}": _paper_weights(factor) for factor in (0.01, 0.1, 1)},
+}
+
+
+def searched(trials: Trials, method: str) -> dict[str, float]:
+    """For each value tried, the mean of Average and Last on a validation fold."""
+    scores = {}
+    for label, overrides in SEARCHES[method].items():
+        found = trials.figures(Trial(SEARCHED_STREAM, 0, (f"method.name={method}", *overrides, *VALIDATION)))
+        scores[label] = (found["average"] + found["last"]) / 2
+    return scores
+
+
+def tuned(trials: Trials, method: str) -> tuple[str, ...]:
+    if method not in SEARCHES:
+        return (f"method.name={method}",)
+    scores = searched(trials, method)
+    return (f"method.name={method}", *SEARCHES[method][max(scores, key=scores.__getitem__)])
