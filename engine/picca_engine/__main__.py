@@ -2,18 +2,16 @@
 
 import argparse
 import os
-import signal
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.run_folder import find_run
 from picca_engine.training.controls import StopSignal
 from picca_engine.training.engine import run_engine
+from picca_engine.training.process import keep_from_children, leave, on_stop_signals
+from picca_engine.training.ranks import entry
 
 
 def main() -> int:
@@ -24,20 +22,16 @@ def main() -> int:
     arguments = parser.parse_args()
 
     stop = StopSignal()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: stop.set(f"it received {signal.Signals(number).name}"))
+    on_stop_signals(stop.set)
     if arguments.stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, args=[stop], daemon=True).start()
-    # So that NVML and CUDA number the GPUs alike.
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     try:
         run = find_run(arguments.run, Path("logs"))
         lock = arguments.lock_fd
         if lock is None:
             lock = run.liveness.claim()
             run.withdraw()
-        _keep_from_children(lock)
+        keep_from_children(lock)
         return run_engine(run, stop)
     except PiccaError as error:
         return error.report()
@@ -51,23 +45,8 @@ def _stop_when_stdin_closes(stop: StopSignal) -> None:
     stop.set("the command that started it ended")
 
 
-def _keep_from_children(lock: int) -> None:
-    """A loader worker that held the lock would make a killed engine look alive."""
-    os.set_inheritable(lock, False)
-    engine = os.getpid()
-    os.register_at_fork(after_in_child=lambda: os.close(lock) if os.getppid() == engine else None)
-
-
-def _leave(code: int) -> None:
-    """Loader workers ignore SIGTERM, and a library's thread may hang: neither may keep the GPU."""
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    with suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code)
-
-
 if __name__ == "__main__":
-    _leave(main())
+    # So that NVML and CUDA number the GPUs alike.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    leave(entry.main() if entry.is_rank() else main())

@@ -16,6 +16,8 @@ class Entry:
     run: RunFolder | None = None
     """None until its turn comes, so that a run that never starts leaves no folder."""
     start_over: bool = False
+    adjusted: bool = False
+    """The plan's settings are to replace the stored ones."""
     summary: Summary | None = None
     exit_code: ExitCode | None = None
     """None if it was never started."""

@@ -2,15 +2,20 @@
 
 import os
 import reprlib
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from picca_engine.contract.adjustments import Change, adjusted, changes
 from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.profile import differences
+from picca_engine.contract.profile import MOST_PROBLEMS
 from picca_engine.contract.run_folder import RunFolder
 from picca_tui.headless.entry import Entry
+from picca_tui.output import open_console, say
 
 
 def line_up(plans: Sequence[PlannedRun], logs: Path, *, resume: bool) -> list[Entry]:
@@ -34,7 +39,7 @@ def line_up(plans: Sequence[PlannedRun], logs: Path, *, resume: bool) -> list[En
 
 def existing_entry(run: RunFolder) -> Entry:
     """A run that goes on with its stored settings, or is done already."""
-    run.liveness.refuse_if_alive()
+    _await_silence(run)
     record, summary = run.record(), run.summary()
     parent = Path(record["parent"]) if record.get("parent") else None
     entry = Entry(PlannedRun(run.profile(), record.get("source") or run.name, run.name, parent), run)
@@ -53,6 +58,9 @@ def ready_folder(entry: Entry, logs: Path) -> RunFolder:
             if not entry.run.has_progress():
                 entry.run.clear()
                 entry.plan.initialise(entry.run)
+    elif entry.adjusted:
+        with entry.run.liveness.held():
+            entry.run.write_profile(entry.plan.profile)
     return entry.run
 
 
@@ -66,39 +74,50 @@ def _entry(plan: PlannedRun, logs: Path, resume: bool) -> Entry:
         raise InputError(f"{run.path} exists; add --resume, or choose another --name")
     if run.is_run():
         run.record()  # Refuses a newer format.
-    run.liveness.refuse_if_alive()
+    _await_silence(run)
     if not run.has_progress():
         return Entry(plan, run, start_over=True)
     entry = existing_entry(run)
-    conflicts = list(_conflicts(plan, entry.plan))
+    stored = entry.plan
+    # By name, since a folder of runs may have been moved as a whole.
+    parents = [one.parent.name if one.parent else "no run" for one in (stored, plan)]
+    asked = list(_asked_changes(plan, stored))
+    if parents[0] != parents[1]:
+        conflicts = [f"it continues {parents[0]}, but --from now gives {parents[1]}"]
+    else:
+        conflicts = [_conflict(change) for change in asked if not change.keeps_the_experiment]
     if conflicts:
         way_out = "choose another --name, or repeat the first command"
-        raise InputError(*(f"{run.path}: {conflict}; {way_out}" for conflict in conflicts))
-    entry.plan = PlannedRun(entry.plan.profile, plan.source, plan.name, plan.parent)
+        raise InputError(*(f"{run.path}: {conflict}; {way_out}" for conflict in conflicts[:MOST_PROBLEMS]))
+    entry.plan = PlannedRun(adjusted(stored.profile, asked), plan.source, plan.name, plan.parent)
+    entry.adjusted = bool(asked)
     return entry
 
 
-def _conflicts(asked: PlannedRun, stored: PlannedRun) -> Iterator[str]:
-    """Only what is asked for explicitly can conflict: a default that has changed gives way."""
-    # By name, since a folder of runs may have been moved as a whole.
-    parents = [plan.parent.name if plan.parent else "no run" for plan in (stored, asked)]
-    if parents[0] != parents[1]:
-        yield f"it continues {parents[0]}, but --from now gives {parents[1]}"
-        return
-    for key, now, before in differences(asked.profile, stored.profile):
-        if key in asked.stated:
-            key, now, before = _first_difference(key, now, before)
-            yield f"it was started with {key} = {_shown(before)}, but the command now gives {_shown(now)}"
+def _asked_changes(asked: PlannedRun, stored: PlannedRun) -> Iterator[Change]:
+    """Only what is asked for explicitly counts: a default that has changed gives way."""
+    # A requeued job may find its data in another place, and say so through the environment.
+    stated = asked.stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
+    for change in changes(asked.profile, stored.profile):
+        if any(f"{change.key}.".startswith(f"{key}.") for key in stated):
+            yield change
 
 
-def _first_difference(key: str, now: object, before: object) -> tuple[str, object, object]:
-    """Narrow a difference between two lists of tasks down to one key of one task."""
-    if isinstance(now, list) and isinstance(before, list):
-        now, before = dict(enumerate(now)), dict(enumerate(before))
-    if not isinstance(now, dict) or not isinstance(before, dict):
-        return key, now, before
-    part = next(part for part in now | before if now.get(part) != before.get(part))
-    return _first_difference(f"{key}.{part}", now.get(part), before.get(part))
+def _conflict(change: Change) -> str:
+    key, now, before = change
+    return f"it was started with {key} = {_shown(before)}, but the command now gives {_shown(now)}"
+
+
+def _await_silence(run: RunFolder) -> None:
+    """A job that is requeued at once must not be refused for the last heartbeat of its own dead engine."""
+    told = False
+    while run.liveness.is_fading():
+        if not told:
+            told = True
+            waiting = f"{run.name}: its engine on another host is silent; waiting to see if it is gone"
+            say(open_console(sys.stderr), f"{waiting} (up to {SILENCE_SECONDS:.0f} s)")
+        time.sleep(HEARTBEAT_SECONDS)
+    run.liveness.refuse_if_alive()
 
 
 def _shown(value: object) -> str:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
+from picca_engine.contract.adjustments import under_new_root
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.explain import explain
+from picca_engine.contract.overrides import is_moved
 from picca_engine.contract.profile import differences
 from picca_engine.contract.settings import Profile
 
@@ -28,7 +30,8 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
         raise InputError(
             f"{source}: the run given by --from has trained every task named here; add a task with a new name"
         )
-    places = {entry.name: entry for entry in [*ours.tasks, *ours.holdout]}
+    followed = [under_new_root(entry, theirs.root, ours.root) for entry in [*theirs.tasks, *theirs.holdout]]
+    places = {entry.name: entry for entry in [*followed, *ours.tasks, *ours.holdout]}
     tasks = [*_relocated(theirs.tasks, places), *new_tasks]
     # A set that is now trained on is held out no longer.
     holdout = _without([*_relocated(theirs.holdout, places), *_without(ours.holdout, theirs.holdout)], tasks)
@@ -42,7 +45,7 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
 
 def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
     for key, now, before in differences(profile, parent):
-        if FIXED.fullmatch(key):
+        if FIXED.fullmatch(key) and not is_moved(now, before):
             yield (
                 f"{source}: {key} is {now!r}, but the run given by --from has {before!r}; "
                 "remove the key, or start a run without --from"
@@ -56,6 +59,6 @@ def _without(entries: list[TaskSettings], known: list[TaskSettings]) -> list[Tas
 
 def _relocated(entries: list[TaskSettings], places: dict[str, TaskSettings]) -> list[TaskSettings]:
     def place(entry: TaskSettings) -> dict[str, str]:
-        return places.get(entry.name, entry).model_dump(include={"path", "images"}, exclude_none=True)
+        return places[entry.name].model_dump(include={"path", "images"}, exclude_none=True)
 
     return [entry.model_copy(update=place(entry)) for entry in entries]

@@ -14,6 +14,7 @@ from picca_engine.contract.stored import NewerFormatError, read_json, write_json
 HEARTBEAT_SECONDS = 1.0
 # Long enough for a network file system's attribute cache and a little clock skew.
 SILENCE_SECONDS = 90.0
+FADING_SECONDS = 10.0
 
 
 class Liveness:
@@ -42,6 +43,11 @@ class Liveness:
         """The name of another host whose engine has this run."""
         beat = self.last_beat()
         return beat[0] if beat and beat[0] != socket.gethostname() and beat[1] < SILENCE_SECONDS else None
+
+    def is_fading(self) -> bool:
+        """Whether all that holds the run is another host's heartbeat, which has stopped of late."""
+        beat = self.last_beat()
+        return bool(beat and beat[1] > FADING_SECONDS and self.other_host() and not self.is_locked())
 
     def is_alive(self) -> bool:
         """Needs read permission only."""
@@ -72,16 +78,11 @@ class Liveness:
             raise InputError(
                 f"{self.lock_file}: cannot be opened: {error.strerror}; work on your own copy of the run"
             ) from None
-        if not _lock(descriptor) or self.other_host():
-            os.close(descriptor)
-            raise self._taken()
         try:
-            self.beat()
-        except OSError as error:
+            self._take(descriptor)
+        except BaseException:
             os.close(descriptor)
-            raise PiccaError(
-                f"{self.run_dir}: cannot be written: {error.strerror}; make room and retry"
-            ) from None
+            raise
         return descriptor
 
     @contextmanager
@@ -93,6 +94,23 @@ class Liveness:
         finally:
             self.stop_beating()
             os.close(descriptor)
+
+    def _take(self, descriptor: int) -> None:
+        try:
+            locked = _lock(descriptor)
+        except OSError as error:
+            raise InputError(
+                f"{self.lock_file}: cannot be locked: {error.strerror}; use --logs DIR on a file system "
+                "that supports flock"
+            ) from None
+        if not locked or self.other_host():
+            raise self._taken()
+        try:
+            self.beat()
+        except OSError as error:
+            raise PiccaError(
+                f"{self.run_dir}: cannot be written: {error.strerror}; make room and retry"
+            ) from None
 
     def _taken(self) -> InputError:
         host = self.other_host()

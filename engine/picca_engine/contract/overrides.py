@@ -13,6 +13,7 @@ from picca_engine.contract.errors import InputError
 from picca_engine.contract.method_settings import BUILT_IN_METHODS, PiccaSettings
 
 PATH_KEYS = (".root", ".path", ".images", ".reference", ".certificate", ".anchors", ".pretrained")
+_FOLDERS = re.compile(r"^((?:local-dir|transformers):)?/(?:.*/)?")
 _LENGTH = re.compile(r"((?:train|benchmark\.tasks\.-?\d+)\.)(steps|epochs)")
 
 
@@ -35,10 +36,16 @@ def from_here(path: str) -> str:
     return path if path.startswith("~") else str(Path(path).absolute())
 
 
+def is_moved(now: object, before: object) -> bool:
+    """Whether two settings name a file or folder of the same name, in whatever place."""
+    names = [_FOLDERS.sub(r"\1/", value) for value in (now, before) if isinstance(value, str)]
+    return len(names) == 2 and names[0] == names[1]
+
+
 def _still_meant(settings: Table, section: str, chosen: str) -> Table:
     """The file's keys belong to the method or model that it named."""
     if "name" in settings:
-        return settings if settings["name"] == chosen else {}
+        return settings if is_moved(chosen, settings["name"]) else {}
     if section == "method" and chosen in BUILT_IN_METHODS:
         only_the_defaults = PiccaSettings.model_fields.keys() - BUILT_IN_METHODS[chosen].model_fields.keys()
         return {key: value for key, value in settings.items() if key not in only_the_defaults}

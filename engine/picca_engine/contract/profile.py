@@ -49,13 +49,19 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     overridden = apply_overrides(table, overrides)
     check_format(table.get("format", FORMAT), path)
     try:
-        return build_profile(table, path.absolute().parent, parent)
+        profile = build_profile(table, path.absolute().parent, parent)
     except ValidationError as error:
         method = BUILT_IN_METHODS.get(str(_named(table, "method", parent)), MethodSettings)
         findings = islice(explain(error, list(keys_of(Profile, {"method": method}))), MOST_PROBLEMS)
         raise InputError(
             *(f"{path}{' (--set)' if key in overridden else ''}: {message}" for key, message in findings)
         ) from None
+    try:
+        dump_profile(profile).encode()
+    except UnicodeEncodeError as error:
+        line = error.object[: error.end].rpartition("\n")[2]
+        raise InputError(f"{path}: {line}... is not UTF-8, so no run can store it; rename it") from None
+    return profile
 
 
 def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> Profile:

@@ -106,6 +106,11 @@ class RunFolder:
         state = reader.catch_up()
         if state.end is None:
             state.status = "running" if alive else "crashed"
+        elif state.end.status != "finished":
+            # A new engine holds the run for a moment before its first event puts the last End behind it.
+            beat = self.liveness.last_beat() if alive else None
+            taken_again = beat is not None and time.time() - beat[1] > state.end.time
+            state.status = "running" if taken_again else state.end.status
         return state
 
     def state(self) -> RunState:
@@ -160,7 +165,9 @@ def _created(run: RunFolder) -> float:
 
 def find_run(name: str | Path | None, logs: Path) -> RunFolder:
     """A run by its folder or by its name under `logs`; with no name, the newest."""
-    for candidate in [] if name is None else [RunFolder(Path(name)), RunFolder(logs / name)]:
+    # Shells leave the ~ of `--from=~/run` alone.
+    places = [] if name is None else [Path(os.path.expanduser(name)), logs / name]  # noqa: PTH111 (never raises)
+    for candidate in map(RunFolder, places):
         if candidate.is_run():
             candidate.record()  # Refuses a newer format.
             return candidate

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.errors import InputError, PiccaError
 from picca_engine.contract.stored import NewerFormatError, read_json, sync, write_atomically, write_json
 
 
@@ -58,7 +58,7 @@ class Checkpoint:
                 with file.open("rb") as stream:
                     whole = hashlib.file_digest(stream, "sha256").hexdigest() == self.hashes.get(file.name)
             except OSError as error:
-                raise InputError(f"{file}: cannot be read ({error.strerror})") from None
+                raise InputError(f"{file}: cannot be read ({error.strerror})") from error
             if not whole:
                 raise InputError(f"{file}: it is damaged (its SHA-256 is not the recorded one)")
 
@@ -81,6 +81,13 @@ class Checkpoints:
             except NewerFormatError:
                 raise
             except InputError as error:
+                cause = error.__cause__
+                if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                    # It may well be whole, and going back would write over it.
+                    raise PiccaError(
+                        f"{cause.filename or record}: cannot be read ({cause.strerror}); put that right "
+                        f"and resume, or delete {record.name} to go back to what was saved before it"
+                    ) from None
                 warn(f"{error.problems[0].partition('; restore')[0]}; going back to what was saved before it")
                 record.replace(record.with_suffix(".damaged"))
             else:

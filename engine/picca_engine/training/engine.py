@@ -1,32 +1,43 @@
-"""One engine's life on a run, from its first event to its last. torch is imported only once the data is read."""
+"""One engine's life on a run, from first event to last. torch is imported only once the data is read."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from picca_engine.contract import events
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
+from picca_engine.contract.text import printable
 from picca_engine.training.alerts import Alerts
 from picca_engine.training.checkpoints import Checkpoints
 from picca_engine.training.controls import Controls, StopSignal
 from picca_engine.training.faults import final_event
 from picca_engine.training.journal import Journal
 from picca_engine.training.preparation import parent_of, prepare
-from picca_engine.training.provenance import record_code, record_process
+from picca_engine.training.provenance import record_code, record_process, record_threads
 from picca_engine.training.pulse import Pulse
+from picca_engine.training.ranks.supervisor import supervise
+from picca_engine.training.ranks.team import Team
 
 
-def run_engine(run: RunFolder, stop: StopSignal | None = None) -> ExitCode:
-    """Start or resume a run, whose lock the caller holds. However it ends, the events say how."""
+def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None = None) -> ExitCode:
+    """Start or resume a run, whose lock the caller holds. However it ends, the events say how.
+
+    With a `team`, this process is the leading rank of several.
+    """
+    stop = stop or StopSignal()
     if run.reader().catch_up().status == "finished":
         run.liveness.stop_beating()
         return ExitCode.DONE
+    if team is None and _needs_ranks(run):
+        return supervise(run, stop)
     journal = Journal(run)
+    first_step = journal.state.step
     try:
-        _work(run, Controls(journal, stop or StopSignal()))
+        with team.naming_losses() if team else nullcontext():
+            _work(run, Controls(journal, stop), team)
         end = events.End(status="finished", exit_code=ExitCode.DONE)
     except BaseException as error:
-        end = final_event(error, run)
+        end = final_event(error, run, has_trained=journal.state.step > first_step)
     try:
         journal.close(end)
     except OSError as error:
@@ -39,7 +50,15 @@ def run_engine(run: RunFolder, stop: StopSignal | None = None) -> ExitCode:
     return ExitCode(end.exit_code)
 
 
-def _work(run: RunFolder, controls: Controls) -> None:
+def _needs_ranks(run: RunFolder) -> bool:
+    try:
+        return run.profile().train.devices > 1
+    except InputError:
+        # It is raised again where it becomes the run's final event.
+        return False
+
+
+def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
     journal, profile = controls.journal, run.profile()
     record_process(run)
     journal.write(_start_event(run, profile, journal.state.start))
@@ -55,6 +74,10 @@ def _work(run: RunFolder, controls: Controls) -> None:
     with pulse.beating():
         checkpoints = Checkpoints(run.checkpoints, profile.checkpoint.keep)
         newest, prepared, problems = checkpoints.open_newest(journal.notice), None, []
+        if newest is not None and -1 not in journal.state.evaluations:
+            journal.notice(
+                f"{run.events_file} has lost its beginning, so the summary will lack the earlier scores"
+            )
         if warning := record_code(run, profile, resumes=newest is not None):
             journal.notice(warning)
         try:
@@ -69,7 +92,9 @@ def _work(run: RunFolder, controls: Controls) -> None:
             raise InputError(*problems)
         for warning in prepared.warnings:
             journal.notice(warning)
-        trainer = assemble(profile, prepared, checkpoints, controls)
+        trainer = assemble(profile, prepared, checkpoints, controls, team)
+        if trainer.placement.on_cpu and (warning := record_threads(run, resumes=prepared.resumes)):
+            journal.notice(warning)
         if trainer.placement.on_cuda:
             pulse.gpu = trainer.placement.device.index
         trainer.run()
@@ -88,6 +113,6 @@ def _start_event(run: RunFolder, profile: Profile, earlier: events.Start | None)
         seed=profile.train.seed,
         tasks=profile.benchmark.task_names(),
         holdout=profile.benchmark.holdout_names(),
-        parent=run.record().get("parent"),
+        parent=(path := run.record().get("parent")) and printable(path),
         inherited=inherited,
     )

@@ -14,10 +14,12 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc"
 )
-LOST_WORKER = re.compile(r"DataLoader worker .* (killed|exited)|Pin memory thread exited")
+LOST_WORKER = re.compile(
+    r"DataLoader worker .* (killed|exited)|Pin memory thread exited|shared memory|</torch_"
+)
 
 
-def final_event(error: BaseException, run: RunFolder) -> events.End:
+def final_event(error: BaseException, run: RunFolder, *, has_trained: bool = False) -> events.End:
     if isinstance(error, Stopped | KeyboardInterrupt):
         return events.End(
             status="stopped", exit_code=ExitCode.INTERRUPTED, message=str(error) or "it was interrupted"
@@ -25,7 +27,9 @@ def final_event(error: BaseException, run: RunFolder) -> events.End:
     if isinstance(error, PiccaError):
         with suppress(OSError):
             error.report()
-        return events.End(status="failed", exit_code=error.exit_code, message=str(error))
+        # Exit code 2 promises that nothing was trained.
+        code = ExitCode.FAILED if has_trained else error.exit_code
+        return events.End(status="failed", exit_code=code, message=str(error))
     with suppress(OSError):
         traceback.print_exception(error)
     return events.End(status="failed", exit_code=ExitCode.FAILED, message=_explain(error, run))
@@ -33,20 +37,33 @@ def final_event(error: BaseException, run: RunFolder) -> events.End:
 
 def _explain(error: BaseException, run: RunFolder) -> str:
     text = " ".join(str(error).split())
-    if LOST_WORKER.search(text) or "shared memory" in text:
+    if LOST_WORKER.search(text) or _broke_between_processes(error):
         return (
-            f"an image loader process died ({text[:200]}). A lack of memory or of room in /dev/shm does that; "
-            "resume, with fewer loaders if it recurs: --set train.workers=2"
+            f"an image loader process died ({text[:200] or type(error).__name__}). A lack of memory "
+            "or of room in /dev/shm does that; resume, with fewer loaders if it recurs: --set train.workers=2"
         )
     if isinstance(error, OSError) and error.errno in NO_ROOM:
-        return f"{run.path}: the disk is full ({error.strerror}); make room, or move the folder, and resume"
+        return (
+            f"{error.filename or run.path}: the disk is full ({error.strerror}); make room "
+            "(`picca-tui cache clear` may), or move the run's folder, and resume"
+        )
     if (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
         or OUT_OF_MEMORY.search(text)
     ):
         return (
-            f"out of memory ({text[:200] or 'on the host'}); free some, or resume with --set train.micro_batch=8, "
-            "--set train.gradient_checkpointing=true or a smaller evaluation.batch_size"
+            f"out of memory ({text[:200] or 'on the host'}); free some, or resume with "
+            "--set train.micro_batch=8, --set train.gradient_checkpointing=true "
+            "or a smaller evaluation.batch_size"
         )
-    return f"{type(error).__name__}: {text[:500]}; the traceback is in {run.log_file}. Remove the cause and resume"
+    cause = f"{type(error).__name__}: {text[:500]}"
+    return f"{cause}; the traceback is in {run.log_file}. Remove the cause and resume"
+
+
+def _broke_between_processes(error: BaseException) -> bool:
+    """A batch is fetched from its worker after the queue has announced it; by then the worker may be dead."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, OSError | EOFError) and any(
+        file.endswith("resource_sharer.py") for file in files
+    )

@@ -11,6 +11,7 @@ from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.stored import write_atomically, write_json
 from picca_engine.contract.summary import summarise
+from picca_engine.contract.text import printable
 
 # A viewer folds this much in well under a tenth of a second.
 SNAPSHOT_EVERY_BYTES = 1_000_000
@@ -24,13 +25,19 @@ class Journal:
     def __init__(self, run: RunFolder) -> None:
         self.run, self._lock = run, threading.RLock()
         reader = run.reader()
+        self._snapshot_offset = reader.offset
         self.state = reader.catch_up()
         self.listeners: list[Callable[[events.Event], None]] = []
-        self._offset = self._snapshot_offset = reader.offset
+        self._offset = reader.offset
         self._file = os.open(run.events_file, os.O_WRONLY | os.O_CREAT, 0o666)
         # A killed engine may have left half a line, which no viewer has read.
         os.ftruncate(self._file, self._offset)
         self._reserve = run.path / ".reserve"
+        if not self._snapshot_offset:
+            # After a power cut it may lie past the events' end, and would seem right once they had grown.
+            run.snapshot_file.unlink(missing_ok=True)
+        for leftover in run.path.rglob(".*.partial"):
+            leftover.unlink(missing_ok=True)
 
     def reserve_room(self) -> None:
         """Given up at the end, so that a run which fills the disk can still say so."""
@@ -46,9 +53,10 @@ class Journal:
             listener(event)
 
     def notice(self, message: str, *, warning: bool = True) -> None:
+        message = _storable(message)
         with suppress(OSError):
             print(f"{'warning: ' if warning else ''}{message}", flush=True)
-        self.write(events.Notice(level="warning" if warning else "info", message=message[:MESSAGE_LENGTH]))
+        self.write(events.Notice(level="warning" if warning else "info", message=message))
 
     def sync(self) -> None:
         os.fsync(self._file)
@@ -69,7 +77,7 @@ class Journal:
     def close(self, end: events.End) -> None:
         """The summary comes first: whoever sees the final event finds it."""
         self._reserve.unlink(missing_ok=True)
-        end.message = end.message[:MESSAGE_LENGTH]
+        end.message = _storable(end.message)
         self.state.apply(end)
         try:
             self.write_summary()
@@ -108,3 +116,8 @@ class Journal:
                 known = self.state.evaluations.get(event.row)
                 return known is not None and known.model_copy(update={"time": event.time}) == event
         return False
+
+
+def _storable(message: str) -> str:
+    """It may quote a file name that is not UTF-8, which no event can hold."""
+    return printable(message[:MESSAGE_LENGTH], keep_lines=True)

@@ -22,11 +22,15 @@ class Entry:
     test_sha256: str | None
     steps: int = 0
     inherited: bool = False
+    root: str | None = None
+    """The data root that it was read under, where a later run with another root may still find it."""
 
     @classmethod
-    def of(cls, task: Task, steps: int = 0, *, inherited: bool = False) -> "Entry":
+    def of(cls, task: Task, steps: int = 0, *, inherited: bool = False, root: str | None = None) -> "Entry":
         hashes = (_hash_split(task.train), _hash_split(task.test))
-        return cls(task.name, task.kind, list(task.classes), list(task.templates), *hashes, steps, inherited)
+        return cls(
+            task.name, task.kind, list(task.classes), list(task.templates), *hashes, steps, inherited, root
+        )
 
     def without_images(self) -> Task:
         """Its class names still compete under `xtail`, and keep their columns in the head."""
@@ -48,7 +52,8 @@ class Entry:
 def read_ledger(run_dir: Path) -> dict[str, Entry]:
     try:
         entries = read_json(run_dir / FILE)["tasks"]
-        return {entry["name"]: Entry(*(entry[field.name] for field in fields(Entry))) for entry in entries}
+        known = {field.name for field in fields(Entry)}
+        return {entry["name"]: Entry(**{key: entry[key] for key in known & set(entry)}) for entry in entries}
     except (KeyError, TypeError):
         raise InputError(f"{run_dir / FILE}: it is damaged; restore it from a copy of the run") from None
 

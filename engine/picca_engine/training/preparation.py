@@ -55,63 +55,78 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     known = read_ledger(run.path) if checkpoint else {}
     if parent is not None:
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
-        known = {
-            name: replace(entry, steps=0, inherited=True) for name, entry in read_ledger(parent.path).items()
-        }
+        known = _bequest(parent, profile)
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
-    tasks, ledger, warnings, caveats, problems = [], [], [], [], []
+    sets, problems = _Sets(profile, known, progress), []
     for entry in (*benchmark.tasks, *benchmark.holdout):
-        earlier = [known[name] for name in entry.part_names() if name in known]
-        # A set that the parent held out may be trained on now.
-        inherited = any(
-            one.inherited and (one.name in trained or entry in benchmark.holdout) for one in earlier
-        )
         try:
-            if inherited:
-                found = _inherited(entry, earlier, profile, progress, warnings)
+            if all(name in known and known[name].inherited for name in entry.part_names()):
+                sets.add_inherited(entry)
             else:
-                found = load_entry(entry, benchmark, progress, trained)
+                sets.add_own(entry, trained)
         except InputError as error:
             problems += error.problems
-            continue
-        for task in found:
-            now, before = (
-                Entry.of(task, _steps(entry, task, profile), inherited=inherited),
-                known.get(task.name),
-            )
-            changes = before.changes(now) if before else []
-            if changes and inherited:
-                caveats.append(f"{task.name}: its scored images are not those of the parent run")
-            elif changes and parent is None:
-                problems.append(
+    if problems:
+        raise InputError(*problems)
+    tasks, count = sets.tasks, len(benchmark.task_names())
+    warnings = [*sets.unscored, *sets.altered, *(_skipped(task) for task in tasks if task.skipped)]
+    caveats = [*sets.altered, *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats)]
+    if benchmark.protocol == "xtail" and any(entry.inherited for entry in sets.ledger):
+        caveats.append("the parent's rows were scored without the new tasks' classes")
+    return Prepared(Stream(tasks[:count], tasks[count:]), sets.ledger, checkpoint, parent, warnings, caveats)
+
+
+def _bequest(parent: RunFolder, profile: Profile) -> dict[str, Entry]:
+    """The parent's sets, but for those that it held out and that are trained on now."""
+    still = {*parent.profile().benchmark.task_names(), *profile.benchmark.holdout_names()}
+    entries = read_ledger(parent.path).values()
+    return {entry.name: replace(entry, steps=0, inherited=True) for entry in entries if entry.name in still}
+
+
+class _Sets:
+    """Reads a run's sets one by one, and holds each against what is `known` of it."""
+
+    def __init__(self, profile: Profile, known: dict[str, Entry], progress: Progress) -> None:
+        self.profile, self.benchmark, self.known, self.progress = profile, profile.benchmark, known, progress
+        self.tasks: list[Task] = []
+        self.ledger: list[Entry] = []
+        self.unscored: list[str] = []
+        self.altered: list[str] = []
+
+    def add_own(self, entry: TaskSettings, trained: list[str]) -> None:
+        for task in load_entry(entry, self.benchmark, self.progress, trained):
+            now = Entry.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
+            before = self.known.get(task.name, now)
+            if changes := before.changes(now):
+                raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
                     f"({task.location}); put the data back as it was, or start a new run"
                 )
-            tasks.append(task)
-            ledger.append(before if before and (inherited or parent is None) else now)
-    if problems:
-        raise InputError(*problems)
-    warnings += [*caveats, *(_skipped(task) for task in tasks if task.skipped)]
-    caveats += [f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats]
-    if benchmark.protocol == "xtail" and any(entry.inherited for entry in ledger):
-        caveats.append("the parent's rows were scored without the new tasks' classes")
-    count = len(benchmark.task_names())
-    return Prepared(Stream(tasks[:count], tasks[count:]), ledger, checkpoint, parent, warnings, caveats)
+            self.tasks.append(task)
+            self.ledger.append(before)
 
-
-def _inherited(
-    entry: TaskSettings, earlier: list[Entry], profile: Profile, progress: Progress, warnings: list[str]
-) -> list[Task]:
-    """A parent's task is scored where its test set still exists."""
-    try:
-        found = load_scored(entry, profile.benchmark, progress)
-        if all(one.same_classes(Entry.of(task)) for one, task in zip(earlier, found, strict=True)):
-            return found
-        reason = f"{entry.name}: its classes are not those of the parent run"
-    except InputError as error:
-        reason = error.problems[0]
-    warnings.append(f"{entry.name} is not scored. {reason}")
-    return [one.without_images() for one in earlier]
+    def add_inherited(self, entry: TaskSettings) -> None:
+        """A parent's set is scored where its test images still exist: under our root, or under its own."""
+        earlier, reasons = [self.known[name] for name in entry.part_names()], []
+        for root in dict.fromkeys([self.benchmark.root, earlier[0].root]):
+            try:
+                found = load_scored(entry, self.benchmark.model_copy(update={"root": root}), self.progress)
+            except InputError as error:
+                reasons.append(error.problems[0])
+                continue
+            pairs = list(zip(earlier, map(Entry.of, found), strict=True))
+            if all(before.same_classes(now) for before, now in pairs):
+                changed = [before.name for before, now in pairs if before.changes(now)]
+                self.altered += [
+                    f"{name}: its scored images are not those of the parent run" for name in changed
+                ]
+                self.tasks += found
+                self.ledger += [replace(before, root=root) for before in earlier]
+                return
+            reasons.append(f"{entry.name}: its classes are not those of the parent run")
+        self.unscored.append(f"{entry.name} is not scored. {reasons[0]}")
+        self.tasks += [before.without_images() for before in earlier]
+        self.ledger += earlier
 
 
 def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
@@ -127,4 +142,5 @@ def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
 def _skipped(task: Task) -> str:
     named = "".join(f"\n  {line}" for line in task.skipped[:MOST_NAMED_IMAGES])
     rest = "\n  `picca-tui check` names them all" if task.skipped[MOST_NAMED_IMAGES:] else ""
-    return f"{task.name}: {len(task.skipped):,} unreadable image{'s' * (len(task.skipped) > 1)} skipped:{named}{rest}"
+    count = len(task.skipped)
+    return f"{task.name}: {count:,} unreadable image{'s' * (count > 1)} skipped:{named}{rest}"

@@ -50,12 +50,23 @@ def record_code(run: RunFolder, profile: Profile, *, resumes: bool) -> str | Non
     return f"the code has changed since the last checkpoint ({'; '.join(changes)}), so results may differ"
 
 
+def record_threads(run: RunFolder, *, resumes: bool) -> str | None:
+    """Returns a warning if the number has changed, as it decides the order in which a CPU adds."""
+    import torch
+
+    before, now = run.record().get("threads"), torch.get_num_threads()
+    run.update_record(threads=now)
+    if not resumes or before in (None, now):
+        return None
+    return f"it now has {now} CPU threads, not {before}, so results may differ in their rounding"
+
+
 def require_same_weights(trained: RunFolder, weights_sha256: str) -> None:
     recorded = trained.record().get("weights_sha256")
     if recorded != weights_sha256:
         model = trained.profile().model
         hint = ", and train.seed, which random weights come from" if model.pretrained == "none" else ""
         raise InputError(
-            f"{model.name} ({model.pretrained}): its weights are not those that {trained.path} was trained on "
-            f"(SHA-256 {weights_sha256[:12]}, not {str(recorded)[:12]}); restore the weights{hint}"
+            f"{model.name} ({model.pretrained}): its weights are not those that {trained.path} was "
+            f"trained on (SHA-256 {weights_sha256[:12]}, not {str(recorded)[:12]}); restore the weights{hint}"
         )

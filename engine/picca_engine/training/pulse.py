@@ -2,8 +2,9 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 
@@ -15,6 +16,17 @@ from picca_engine.training.controls import Controls
 
 POLL_SECONDS = 0.2
 SYSTEM_EVERY_SECONDS = 2.0
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """Without this thread a run would ignore `stop`, and other hosts would take it for dead."""
+    try:
+        yield
+    except OSError:
+        pass  # Training meets a full disk soon enough, and reports it.
+    except Exception as error:
+        warnings.warn(f"the monitor failed: {error!r}", stacklevel=1)
 
 
 class Pulse:
@@ -38,14 +50,14 @@ class Pulse:
         next_beat = next_system = 0.0
         while not done.wait(POLL_SECONDS):
             now = time.monotonic()
-            # Training meets a full disk soon enough, and reports it.
-            with suppress(OSError):
+            with _surviving():
                 self.controls.poll()
-                self.alerts.on_silence(now - self.controls.last_moved)
+            with _surviving():
                 if now >= next_beat:
                     next_beat = now + HEARTBEAT_SECONDS
                     self.journal.run.liveness.beat()
                     self.journal.snapshot_if_due()
+                self.alerts.on_silence(now - self.controls.last_moved)
                 if now >= next_system and not self.journal.state.paused:
                     next_system = now + SYSTEM_EVERY_SECONDS
                     self.journal.write(self._system())

@@ -1,0 +1,72 @@
+"""What may change in the course of a run: where and how it is computed, but not what it computes."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from picca_engine.contract.benchmark_settings import TaskSettings
+from picca_engine.contract.overrides import is_moved
+from picca_engine.contract.profile import differences
+from picca_engine.contract.settings import Profile
+
+ADJUSTABLE = re.compile(
+    r"train\.(devices?|micro_batch|gradient_checkpointing|workers|compile|cuda_graphs|max_skipped_steps)"
+    r"|evaluation\.batch_size|(checkpoint|cache|alerts|logging)\.\w+"
+    r"|benchmark\.(root|(tasks|holdout)\.\d+\.(path|images))"
+)
+
+
+class Change(NamedTuple):
+    key: str
+    """Dotted, down to one key of one task, as in benchmark.tasks.0.path."""
+    now: Any
+    before: Any
+
+    @property
+    def keeps_the_experiment(self) -> bool:
+        return bool(ADJUSTABLE.fullmatch(self.key)) or is_moved(self.now, self.before)
+
+
+def changes(now: Profile, before: Profile) -> Iterator[Change]:
+    for key, ours, theirs in differences(now, before):
+        yield from _narrowed(Change(key, ours, theirs))
+
+
+def adjusted(profile: Profile, made: list[Change]) -> Profile:
+    """The profile after those changes. Paths that lay under the root move with it."""
+    table = profile.model_dump()
+    for change in made:
+        if change.key == "benchmark.root":
+            for key in ("tasks", "holdout"):
+                entries = getattr(profile.benchmark, key)
+                table["benchmark"][key] = [
+                    under_new_root(entry, change.before, change.now).model_dump() for entry in entries
+                ]
+    for change in made:
+        *path, leaf = change.key.split(".")
+        place = table
+        for part in path:
+            place = place[int(part)] if isinstance(place, list) else place[part]
+        place[leaf] = change.now
+    return Profile.model_validate(table)
+
+
+def under_new_root(entry: TaskSettings, old: str | None, new: str | None) -> TaskSettings:
+    """Stored paths are absolute. One that lay under the old root follows, if the new root holds it."""
+    if not (old and new and entry.path and Path(entry.path).is_relative_to(old)):
+        return entry
+    moved = Path(new, Path(entry.path).relative_to(old))
+    return entry.model_copy(update={"path": str(moved)}) if moved.exists() else entry
+
+
+def _narrowed(change: Change) -> Iterator[Change]:
+    key, now, before = change
+    if isinstance(now, list) and isinstance(before, list):
+        now, before = dict(enumerate(now)), dict(enumerate(before))
+    if not isinstance(now, dict) or not isinstance(before, dict):
+        yield change
+        return
+    for part in now | before:
+        if now.get(part) != before.get(part):
+            yield from _narrowed(Change(f"{key}.{part}", now.get(part), before.get(part)))
