@@ -49,8 +49,8 @@ def bars(
     if rows < 1 or width < 1 or not values:
         return []
     shown, marks = _pooled(values, width), _pooled([*against, *[None] * len(values)][: len(values)], width)
-    pitch = min(width // len(shown), 8)
-    gap = int(pitch >= 3)
+    pitch = min((width + 1) // len(shown), 16)
+    gap = max(pitch // 4, int(pitch >= 3))
     # Bars that touch may differ in width by a cell unnoticed, and so fill the room.
     filled = pitch * len(shown) if gap else width
     widths = [filled * (at + 1) // len(shown) - filled * at // len(shown) - gap for at in range(len(shown))]
@@ -61,8 +61,8 @@ def bars(
         [
             (f"{labels.get(row, ''):>{margin}} ", "muted"),
             *merged(
-                (cells[row][0] * wide + " " * gap, cells[row][1])
-                for cells, wide in zip(columns, widths, strict=True)
+                (" " * gap * bool(at) + cells[row][0] * wide, cells[row][1])
+                for at, (cells, wide) in enumerate(zip(columns, widths, strict=True))
             ),
         ]
         for row in range(rows)

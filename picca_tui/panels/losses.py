@@ -56,7 +56,7 @@ def _ink(state: RunState, name: str) -> str:
 
 def _charts(state: RunState, room: Room, columns: int, rows: int) -> list[Line]:
     width, height = (room.width + 2) // columns - 2, room.height // rows
-    axes = replace(step_axes(state), floor=0)
+    axes = replace(step_axes(state), floor=0, least_span=1e-3)
     blocks = []
     for name, series in state.losses.items():
         curve = Curve(name, _ink(state, name), means(series))

@@ -105,8 +105,16 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
             (shorten(name, room.width // 2), "warn"),
             (f" {done:,}/{total:,}" if total else "", ""),
         ]
-        return _with_bar(doing, done, total, times, room, "warn")
+        if not state.recent_steps or state.end:
+            return _with_bar(doing, done, total, times, room, "warn")
+        # Once training has begun the bar stays the run's, or it would jump at every evaluation.
+        return _with_bar([*_task_number(state), *doing], state.step, state.total_steps, times, room)
     return _with_bar(_position(state, room), state.step, state.total_steps, times, room)
+
+
+def _task_number(state: RunState) -> Line:
+    task = current_task(state)
+    return [] if task is None else labelled("task", f"{task + 1}/{len(state.tasks)} ")
 
 
 def _position(state: RunState, room: Room) -> Line:
@@ -116,16 +124,12 @@ def _position(state: RunState, room: Room) -> Line:
     steps = state.plan.steps[task] if state.plan and task < len(state.plan.steps) else 0
     step = f"{state.recent_steps[-1].task_step:>{len(str(steps))}}/{steps}"
     name = shorten(state.tasks[task], room.width // 5)
-    return [
-        *labelled("task", f"{task + 1}/{len(state.tasks)} "),
-        (f"{name}  ", "bold"),
-        *labelled("step", step),
-    ]
+    return [*_task_number(state), (f"{name}  ", "bold"), *labelled("step", step)]
 
 
 def _with_bar(left: Line, done: float, total: float, right: Line, room: Room, ink: str = "accent") -> Line:
     # The ends keep their widths, so that the bar does not jump about as figures change.
-    left = fit(left, max(width_of(left), min(room.width // 3, 40)))
+    left = fit(left, max(width_of(left), min(room.width // 2, 48)))
     right = fit(right, max(width_of(right), 27 if room.width >= 110 else 10), ">")
     width = room.width - width_of(left) - width_of(right) - 11
     if not total or width < 4:

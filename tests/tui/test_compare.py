@@ -1,0 +1,64 @@
+import csv
+import io
+import json
+from statistics import fmean, stdev
+
+import pytest
+from typer.testing import CliRunner
+
+from picca_tui.cli import app
+from picca_tui.comparing.curves import over_seeds
+from tests.support.simulated import Simulation
+
+
+def compare(*arguments):
+    result = CliRunner().invoke(app, ["compare", *arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.fixture
+def lasts(logs):
+    """Two seeds of two experiments, and a third seed that crashed. Returns each experiment's Last scores."""
+    Simulation(steps=2, seed=2).record(logs, "picca-2", until=3)
+    return {
+        method: [
+            Simulation(steps=2, method=method, seed=seed)
+            .record(logs, f"{method}-{seed}", [f"lora.rank={rank}", f"monitor.samples={10 + seed}"])
+            .summary()["metrics"]["last"]
+            for seed in (0, 1)
+        ]
+        for method, rank in (("lora", 4), ("picca", 16))
+    }
+
+
+def test_every_format_gives_the_mean_and_spread_of_the_finished_seeds(lasts):
+    expected = [(fmean(scores), stdev(scores)) for scores in lasts.values()]
+    groups = json.loads(compare("--json"))["groups"]
+    assert [tuple(group["scores"]["last"].values()) for group in groups] == expected
+    assert [(group["n"], len(group["runs"])) for group in groups] == [(2, 2), (2, 3)]
+    rows = csv.DictReader(io.StringIO(compare("--format", "csv")))
+    assert [(float(row["last"]), float(row["last.sd"])) for row in rows] == expected
+    for text in (compare(), compare("--format", "markdown")):
+        assert all(f"{mean:.1f}±{spread:.1f}" in text for mean, spread in expected)
+        assert "picca-2 has no results: its status is crashed" in text
+
+
+def test_only_the_settings_that_differ_are_listed(lasts):
+    assert set(json.loads(compare("--json", "lora-0", "picca-0"))["settings"]) == {"lora.rank", "method.name"}
+    each = json.loads(compare("--json", "--each", "lora-0", "lora-1", "logs/lora-1"))
+    assert set(each["settings"]) == {"train.seed", "monitor.samples"}
+    assert [group["label"] for group in each["groups"]] == ["lora-0", "lora-1"]
+
+
+def test_a_name_is_no_formula_in_a_spreadsheet_and_no_markup_on_a_page(logs):
+    Simulation(steps=1).record(logs, "=1+1|[x]")
+    assert next(csv.DictReader(io.StringIO(compare("--format", "csv"))))["runs"] == "'=1+1|[x]"
+    assert r"=1+1\|\[x\]" in compare("--format", "markdown")
+
+
+def test_seeds_measured_at_different_steps_are_averaged_where_all_have_been():
+    mean, spread = over_seeds([[(0, 0.0), (10, 10.0)], [(0, 2.0), (4, 6.0), (20, 22.0)]])
+    assert mean[-1][0] == 10
+    assert all(value == pytest.approx(step + 1) for step, value in mean)
+    assert all(high - low == pytest.approx(2) for _, low, high in spread)
