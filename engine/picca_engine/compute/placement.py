@@ -41,7 +41,7 @@ class Placement:
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def home_for(self, size: int) -> torch.device:
-        """Where to keep this many bytes of input: on a GPU that can spare them, which saves each step a copy."""
+        """Where to keep this many bytes of input. A GPU that can spare them saves each step a copy."""
         spare = (
             self.on_cuda and size <= SPARE_SHARE * torch.cuda.get_device_properties(self.device).total_memory
         )

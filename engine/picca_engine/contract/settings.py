@@ -24,7 +24,8 @@ class ModelSettings(Section):
     name: str = Field(
         "ViT-B-16-quickgelu",
         min_length=1,
-        description="An open_clip name, `hf-hub:REPO`, `local-dir:DIR`, `transformers:REPO_OR_DIR` or `bridge`.",
+        description="An open_clip name, `hf-hub:REPO`, `local-dir:DIR`, `transformers:REPO_OR_DIR` or "
+        "`bridge`.",
     )
     pretrained: str = Field(
         "openai", description="A tag, a checkpoint file, or `none` for random weights from the run's seed."

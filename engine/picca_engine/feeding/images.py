@@ -31,7 +31,7 @@ class _Decoder(Dataset[Tensor | str]):
         self.sources, self.resizer = sources, resizer
 
     def __getitem__(self, order: Any) -> Tensor | str:
-        """The pixels, or what went wrong: an exception would come out of a worker wrapped in its traceback."""
+        """The pixels, or what went wrong: a worker's exception would come wrapped in its traceback."""
         pixels = []
         for index, augment_seed in order:
             try:
@@ -53,11 +53,9 @@ class ImageReader:
         self.cache = DiskCache(profile.cache)
         placement = model.placement
         self.chunk = CPU_CHUNK if placement.on_cpu else profile.evaluation.batch_size
-        self.workers = profile.train.workers
-        if self.workers is None:
-            # One core stays with the process that feeds the GPU.
-            spare = usable_cores() // placement.world.local_size - 1
-            self.workers = max(0, min(MOST_WORKERS, spare)) if placement.on_cuda else 0
+        # One core stays with the process that feeds the GPU.
+        spare = max(0, usable_cores() // placement.world.local_size - 1) if placement.on_cuda else 0
+        self.workers = min(MOST_WORKERS, spare) if profile.train.workers is None else profile.train.workers
 
     def spans(self, images: int, *, shared: bool = False) -> list[range]:
         """Always cut alike, as a product's last bits depend on its shape. If `shared`, only this rank's."""
@@ -73,7 +71,7 @@ class ImageReader:
             _Decoder(sources, self.model.backbone.resizer),
             batch_size=None,
             sampler=orders,
-            num_workers=min(self.workers or 0, batches),
+            num_workers=min(self.workers, batches),
             pin_memory=self.model.placement.on_cuda,
             worker_init_fn=_leave_signals_to_the_engine,
             # Or it would draw from the global generator, at a point that a resumed run does not share.

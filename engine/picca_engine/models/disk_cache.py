@@ -33,12 +33,14 @@ class DiskCache:
         return False
 
     def get(self, key: Key) -> Tensors | None:
+        """Mapped from the file, to spare a copy: whoever keeps them copies them."""
         if not self.settings.enabled:
             return None
         path, tensors = self._path(key), None
-        with suppress(OSError):
+        # torch reports a file that it cannot map, such as one just evicted, as a RuntimeError.
+        with suppress(OSError, RuntimeError):
             try:
-                tensors = safetensors.torch.load(path.read_bytes())
+                tensors = safetensors.torch.load_file(path)
             except SafetensorError:
                 path.unlink()
             else:
@@ -53,10 +55,10 @@ class DiskCache:
 
     def remember(self, key: Key, make: Callable[[], Tensors]) -> Tensors:
         """On the CPU if they were found, else wherever `make` put them."""
-        tensors = self.get(key)
-        if tensors is None:
-            self.put(key, tensors := make())
-        return tensors
+        if (found := self.get(key)) is not None:
+            return {name: tensor.clone() for name, tensor in found.items()}
+        self.put(key, made := make())
+        return made
 
     def _path(self, key: Key) -> Path:
         text = "\0".join((str(FORMAT), *key)).encode(errors="surrogateescape")

@@ -61,6 +61,9 @@ class DualEncoder:
     ) -> None:
         self.backbone = backbone.to(placement.device).eval()
         self.adapters = adapters
+        for layer in adapters.layers.values():
+            # peft would copy each bf16 input to fp32, only for autocast to copy it back.
+            layer.cast_input_dtype_enabled = False
         self.placement = placement
         self.weights_hash = weights_hash
         self.micro_batch = micro_batch

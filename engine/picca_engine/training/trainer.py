@@ -124,8 +124,9 @@ class Trainer:
             if Due.GIVE_UP in due:
                 raise PiccaError(
                     f"{self.log.skipped_in_a_row} steps in a row were skipped, up to step {self.step}: "
-                    f"{self.log.culprit} is not finite. The weights are those of the last good step. Correct the "
-                    "term and resume, or start again with a lower train.learning_rate or train.precision=fp32"
+                    f"{self.log.culprit} is not finite. The weights are those of the last good step. "
+                    "Correct the term and resume, or start again with a lower train.learning_rate or "
+                    "train.precision=fp32"
                 )
             if Due.ESTIMATE in due:
                 self.reporter.estimate(self.step, self.position.task)

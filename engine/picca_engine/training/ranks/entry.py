@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from picca_engine.contract.adjustments import adjusted, asked_changes
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.profile import differences
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.training.controls import StopSignal
 from picca_engine.training.engine import run_engine
@@ -55,6 +55,7 @@ def _lead(arguments: argparse.Namespace, team: Team) -> int:
     if arguments.profile is not None:
         _create_unless_there(RunFolder(arguments.run), arguments)
     run = find_run(arguments.run, Path("logs"))
+    _await_silence(run)
     keep_from_children(run.liveness.claim())
     run.withdraw()
     code = run_engine(run, stop, team)
@@ -70,17 +71,27 @@ def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
     plan = plan_run(arguments.profile, arguments.set, logs, name=run.name, parent=arguments.parent)
     if not run.path.exists():
         plan.create(logs)
-    elif not run.is_run() and not run.is_half_made():
+        return
+    if not run.is_run() and not run.is_half_made():
         raise InputError(f"{run.path} exists and is not a run; name another folder")
-    elif not run.has_progress():
-        with run.liveness.held():
+    _await_silence(run)
+    with run.liveness.held():
+        if not run.has_progress():
             run.clear()
             plan.initialise(run)
-    elif changed := [key for key, *_ in differences(plan.profile, run.profile()) if key in plan.stated]:
-        raise InputError(
-            f"{run.path}: it was started with another {', '.join(changed)}; name another folder, "
-            "or leave out --profile and --set to resume it as it is"
-        )
+        elif asked := asked_changes(plan, run.profile()):
+            if refused := [change.key for change in asked if not change.keeps_the_experiment]:
+                raise InputError(
+                    f"{run.path}: it was started with another {refused[0]}; name another folder, "
+                    "or leave out --profile and --set to resume it as it is"
+                )
+            run.write_profile(adjusted(run.profile(), asked))
+
+
+def _await_silence(run: RunFolder) -> None:
+    """A job that is requeued at once must not be refused for the last heartbeat of its own dead engine."""
+    while run.liveness.is_fading():
+        time.sleep(POLL_SECONDS)
 
 
 def _obey_the_supervisor(stop: StopSignal) -> None:

@@ -40,7 +40,7 @@ def supervise(run: RunFolder, stop: StopSignal) -> ExitCode:
         finally:
             ranks.kill()
     end = run.reader().catch_up().end
-    # torchrun answers a follower's death with SIGTERM, which a leader that is still starting takes for a stop.
+    # torchrun answers a follower's death with SIGTERM, which a leader still starting takes for a stop.
     if end is None or end == earlier or (end.status == "stopped" and ranks.first_gone and not stop.reason):
         end = _end_for(ranks.first_gone, stop, run)
         Journal(run).close(end)

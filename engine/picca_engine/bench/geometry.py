@@ -1,0 +1,128 @@
+"""The certificate's three losses with their backward pass: ours against eigh and SVD under autograd.
+
+Both sides get the same embeddings and keep the same running statistics. No tower runs.
+"""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from picca_engine.bench.clock import Clock, alternate, ratio
+from picca_engine.compute.placement import Placement
+from picca_engine.compute.seeds import generator
+from picca_engine.contract.errors import Progress
+from picca_engine.contract.method_settings import PiccaSettings
+from picca_engine.geometry.cca import Covariances, centred, mean_variance, whitener
+from picca_engine.geometry.certificate import Certificate, anchor_covariances, certify
+from picca_engine.geometry.sketch import orthonormal
+from picca_engine.geometry.transport import Transport, Transported
+from picca_engine.methods.certified import CertificateLosses
+from picca_engine.methods.running import RunningState
+
+ANCHORS = 1000
+MOVEMENT = 0.1
+
+
+class Geometry:
+    """`picca`'s, on random embeddings of unit length that training has moved a little."""
+
+    def __init__(self, settings: PiccaSettings, dim: int, batch: int, placement: Placement) -> None:
+        self.settings, self.running, self.step = settings, RunningState(), 0
+        self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
+        draws = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> Tensor:
+            return placement.put(functional.normalize(torch.randn(*shape, dim, generator=draws), dim=-1))
+
+        self.certificate = certify(
+            anchor_covariances(draw(ANCHORS)),
+            k=settings.k,
+            h=settings.h,
+            relative_ridge=settings.ridge,
+            sketch=settings.sketch,
+            shared_sketch=True,
+            rng=generator(0, "sketch"),
+        )
+        self.terms = CertificateLosses(self.certificate, settings, self.running)
+        self._ridge = settings.transport_ridge * mean_variance(self.certificate.reference.tt)
+        perturbed = (settings.perturbations, settings.perturbed_anchors + settings.perturbed_names)
+        shapes = {"image": (batch,), "text": (settings.anchors_per_step,), "perturbed": perturbed}
+        self._before = {group: draw(*shape) for group, shape in shapes.items()}
+        self.after = {
+            group: (before + MOVEMENT * draw(*shapes[group])).requires_grad_()
+            for group, before in self._before.items()
+        }
+
+    def losses(self, plain: Transported, perturbed: Transported) -> dict[str, Tensor]:
+        return self.terms.alignment(plain, self.step) | self.terms.prompts(perturbed, self.step)
+
+    def take_step(self) -> dict[str, Tensor]:
+        reference = self.certificate.reference
+        losses = self.losses(
+            Transported(reference, self._transport("image"), self._transport("text")),
+            Transported(reference, None, self._transport("perturbed")),
+        )
+        torch.autograd.grad(
+            torch.stack(list(losses.values())).sum(), list(self.after.values()), allow_unused=True
+        )
+        self.running.commit(self._finite)
+        self.step += 1
+        return losses
+
+    def _transport(self, group: str) -> Transport:
+        before, after = self._before[group], self.after[group]
+        if group == "perturbed":
+            before, after = centred(before), centred(after)
+        smooth = self.running.averages(group, self.settings.beta, after.device)
+        return Transport.fit(before, after, self._ridge, smooth)
+
+
+class LiteralGeometry(Geometry):
+    """Forms the covariances, whitens them by eigh and takes M's SVD, at every step."""
+
+    def losses(self, plain: Transported, perturbed: Transported) -> dict[str, Tensor]:
+        settings, target = self.settings, self.certificate.target
+        correlations, image_basis, text_basis = _sketched_cca(plain.covariances(), self.certificate)
+        text_bases = _sketched_cca(perturbed.covariances(), self.certificate)[2]
+        return {
+            "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
+            "sub": settings.lambda2 * target.subspace_loss(image_basis, text_basis),
+            "pi": settings.lambda3 * target.prompt_loss(text_bases, settings.eta),
+        }
+
+
+def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[Tensor, Tensor, Tensor]:
+    ridge, k = certificate.ridge, len(certificate.target.correlations)
+    whitened = whitener(covariances.vv, ridge) @ covariances.vt @ whitener(covariances.tt, ridge)
+    left, values, right = torch.linalg.svd(whitened)
+    return (
+        values[..., :k],
+        orthonormal(certificate.image_sketch.mT @ left[..., :k]),
+        orthonormal(certificate.text_sketch.mT @ right.mT[..., :k]),
+    )
+
+
+def race_geometry(
+    settings: PiccaSettings, dim: int, batch: int, clock: Clock, rounds: int, progress: Progress
+) -> dict[str, Any]:
+    """One of our rounds is a whole refresh interval, the refresh included."""
+    ours, literal = (kind(settings, dim, batch, clock.placement) for kind in (Geometry, LiteralGeometry))
+    interval, refreshes = settings.refresh_every, []
+
+    def one_interval() -> float:
+        first = clock.time(ours.take_step)
+        rest = clock.time(lambda: [ours.take_step() for _ in range(interval - 1)])
+        refreshes.append(max(0.0, first - rest / max(interval - 1, 1)))
+        return (first + rest) / interval
+
+    contenders = {"plain": lambda: clock.time(literal.take_step), "picca": one_interval}
+    alternate(contenders, 1, "warming up the geometry", progress)
+    times = alternate(contenders, rounds, "timing the geometry", progress)
+    medians = {name: statistics.median(found) for name, found in times.items()}
+    return {
+        "geometry_speedup": ratio(times["plain"], times["picca"]),
+        "geometry_ms": medians | {"refresh": statistics.median(refreshes[1:])},
+    }

@@ -1,0 +1,77 @@
+"""The benchmark's figures as text."""
+
+from typing import Any
+
+from picca_engine.contract.text import printable
+
+CONTENDERS = {
+    "plain": "plain LoRA (baseline)",
+    "lora": "our lora",
+    "picca": "picca",
+    "picca_augmented": "picca, augmented",
+}
+PARTS = {
+    "image_forward": "image tower, forward",
+    "text_forward": "text tower, forward",
+    "losses": "losses and geometry",
+    "backward": "backward pass",
+    "optimiser": "optimiser",
+    "other": "batch and running state",
+}
+BASELINES = """\
+Baselines
+  step        peft LoRA on the same layers, whole towers, prompts as the tokenizer pads them
+  geometry    the same losses by eigh and SVD under autograd, at every step
+  evaluation  decodes and encodes every image and prompt each time, adapters unmerged"""
+
+
+def report(found: dict[str, Any]) -> str:
+    heading = (
+        f"{printable(found['model'])} on {found['device']}, {'compiled' if found['compiled'] else 'eager'}: "
+        f"batch {found['batch_size']}, {found['classes']} classes, {found['anchors_per_step']} anchors\n"
+        f"Medians of {found['rounds']} alternating rounds, by {found['clock']}; "
+        f"CPU threads: {found['threads']}"
+    )
+    return "\n\n".join([heading, _steps(found), _parts(found), _speedups(found), BASELINES])
+
+
+def _steps(found: dict[str, Any]) -> str:
+    lines = [f"{'Step':26}{'ms':>10}{'peak memory':>14}{'of matmul peak':>17}"]
+    lines += [
+        f"  {label:24}{found['step_ms'][name]:10,.1f}{found['peak_memory_gb'][name]:11.2f} GB"
+        f"{found['matmul_peak_share'][name]:17.0%}"
+        for name, label in CONTENDERS.items()
+    ]
+    lines += [
+        f"  The device's matmul peak measures {found['matmul_peak_tflops']:.3g} TFLOP/s.",
+        f"  picca takes {found['step_ratio']:.2f}× the baseline's time, and "
+        f"{found['step_ratio_augmented']:.2f}× with augmentation.",
+        f"  It takes {found['step_ratio_own_lora']:.2f}× the time of our own lora: the price of protection.",
+    ]
+    return "\n".join(lines)
+
+
+def _parts(found: dict[str, Any]) -> str:
+    parts = found["step_parts_ms"]
+    lines = [f"{'Within a picca step':26}{'mean ms':>10}{'share':>14}"]
+    lines += [
+        f"  {label:24}{parts[name]:10,.1f}{parts[name] / sum(parts.values()):14.0%}"
+        for name, label in PARTS.items()
+    ]
+    return "\n".join(lines)
+
+
+def _speedups(found: dict[str, Any]) -> str:
+    lines = [f"{'':26}{'ms':>10}{'baseline ms':>14}{'speed-up':>17}"]
+    for race, label in (("geometry", "Geometry, a step"), ("evaluation", "Repeated evaluation")):
+        times = found[f"{race}_ms"]
+        lines.append(
+            f"{label:26}{times['picca']:10,.1f}{times['plain']:14,.1f}{found[f'{race}_speedup']:16.2f}×"
+        )
+    for part, count in (("images", found["test_images"]), ("prompts", found["classes"])):
+        lines.append(f"  {f'its {count:,} {part}':48}{found[f'evaluation_speedup_{part}']:16.2f}×")
+    lines.append(
+        f"  Our geometry includes a refresh of {found['geometry_ms']['refresh']:,.1f} ms "
+        f"every {found['refresh_every']} steps."
+    )
+    return "\n".join(lines)
