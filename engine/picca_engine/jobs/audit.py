@@ -1,0 +1,96 @@
+"""`picca-tui audit`: measures two models on the same pairs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract.audit_request import AuditRequest, Subject
+from picca_engine.contract.errors import ExitCode, InputError, PiccaError, Progress
+from picca_engine.contract.settings import Profile
+from picca_engine.contract.stored import read_json, write_json
+from picca_engine.data.splits import draw
+from picca_engine.data.stream import load_scored
+from picca_engine.data.tasks import Task
+from picca_engine.jobs.progress import showing_progress
+
+FEWEST_PAIRS = 4
+
+
+def main(request_file: str, result_file: str) -> int:
+    request = AuditRequest.model_validate(read_json(Path(request_file)))
+    with showing_progress() as progress:
+        result = _measure(request, _read_sets(request, progress), progress)
+    write_json(Path(result_file), result, durable=False)
+    return ExitCode.DONE
+
+
+def _read_sets(request: AuditRequest, progress: Progress) -> list[Task]:
+    sets, problems = [], []
+    for pairs in request.pairs:
+        try:
+            sets += [
+                _sampled(task, request.limit) for task in load_scored(pairs.entry, pairs.benchmark, progress)
+            ]
+        except InputError as error:
+            problems += [f"--pairs {problem}" for problem in error.problems]
+    for task in sets:
+        texts = len(set(task.test.labels or (captions[0] for captions in task.test.captions)))
+        if len(task.test) < FEWEST_PAIRS or texts < 2:
+            problems.append(
+                f"--pairs {task.name}: it has {len(task.test)} images with {texts} distinct texts; "
+                f"a correlation needs at least {FEWEST_PAIRS} and 2, and a few hundred images to mean much"
+            )
+    if problems:
+        raise InputError(*problems)
+    return sets
+
+
+def _sampled(task: Task, limit: int | None) -> Task:
+    rows = sorted(range(len(task.test)), key=lambda row: draw("audit", str(row)))[:limit]
+    return replace(task, test=task.test.take(sorted(rows)))
+
+
+def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dict[str, Any]:
+    progress("loading torch", 0, 0)
+    from picca_engine.analysis.audit import compare_views, view_sets
+    from picca_engine.analysis.subjects import open_subject, open_weights
+    from picca_engine.api.restore import in_full_precision
+
+    placement, base, tuned = in_full_precision(request.device), request.base, request.tuned
+    with _about(base or tuned):
+        base_model = open_subject(base or tuned, placement, progress)
+    with _about(tuned):
+        if base is None:
+            tuned_model = base_model
+        elif tuned.file:
+            tuned_model = open_weights(tuned.file, base, base_model, progress)
+        else:
+            tuned_model = open_subject(tuned, placement, progress)
+        if tuned_model.dim != base_model.dim:
+            raise InputError(
+                f"its embeddings have {tuned_model.dim} dimensions, and the base's {base_model.dim}; "
+                "give --base the model that it was fine-tuned from"
+            )
+    profile = Profile(benchmark=request.pairs[0].benchmark.model_copy(update={"protocol": "mtil"}))
+    with _about(base or tuned):
+        before = view_sets(base_model, sets, profile, progress, untouched=base is None)
+    with _about(tuned):
+        after = view_sets(tuned_model, sets, profile, progress, untouched=False)
+    views = zip(sets, before, after, strict=True)
+    return {
+        "device": placement.describe(),
+        "sets": [compare_views(*each, request.directions) for each in views],
+        "skipped_images": {task.name: len(task.skipped) for task in sets if task.skipped},
+    }
+
+
+@contextmanager
+def _about(subject: Subject) -> Iterator[None]:
+    """Says which of the two models a problem is with."""
+    try:
+        yield
+    except PiccaError as error:
+        named = (one if subject.label in one else f"{subject.label}: {one}" for one in error.problems)
+        raise type(error)(*named) from None

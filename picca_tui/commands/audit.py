@@ -1,0 +1,129 @@
+"""`picca-tui audit`"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from picca_engine.contract.audit_request import AuditRequest
+from picca_engine.contract.errors import ExitCode
+from picca_engine.contract.requirements import Requirement, parse_requirements
+from picca_engine.contract.stored import read_json, write_json
+from picca_tui.auditing.outcome import Audit, audit_document, figure_names, figures_of, means
+from picca_tui.auditing.request import model_name, pairs_named, subjects
+from picca_tui.commands import options
+from picca_tui.launch import run_job
+from picca_tui.output import open_console, print_json, say
+from picca_tui.reporting.folder import check_room, write_report
+from picca_tui.reporting.tables import print_document
+
+
+def audit(
+    tuned: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A run, a model's folder, a checkpoint file, or NAME@WEIGHTS.",
+            autocompletion=options.complete_run,
+        ),
+    ],
+    base: Annotated[
+        str | None,
+        typer.Option(
+            "--base",
+            metavar="MODEL",
+            help="What it was fine-tuned from, as in ViT-B-16-quickgelu@openai. Default: a run's untrained model.",
+        ),
+    ] = None,
+    pairs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--pairs",
+            metavar="SET",
+            help="A path, a catalogue name, one of the run's sets, or a profile. Repeatable. "
+            "Default: the run's held-out sets.",
+        ),
+    ] = None,
+    root: Annotated[
+        Path | None,
+        typer.Option(
+            "--root", metavar="DIR", help="Where catalogue sets lie. Default: the run's, or $PICCA_DATA."
+        ),
+    ] = None,
+    after: Annotated[
+        str | None,
+        typer.Option("--after", metavar="TASK", help="The run's model after this task, or this many."),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--require",
+            metavar="CONDITION",
+            help='Exit 3 unless it holds, as in "accuracy_change>=-2". Repeatable.',
+        ),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=4, help="A fixed sample of this many images a set.")
+    ] = None,
+    directions: Annotated[
+        int, typer.Option(metavar="K", min=1, help="Most canonical directions compared.")
+    ] = 32,
+    to: Annotated[Path | None, typer.Option("--to", metavar="DIR", help="Write a report there too.")] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print the results on stdout as a line of JSON.")
+    ] = False,
+    device: Annotated[
+        str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, mps, cuda or cuda:N.")
+    ] = "auto",
+    logs: options.Logs = options.DEFAULT_LOGS,
+) -> None:
+    """Measure how far a fine-tuned model has drifted from its base, wherever it was trained.
+
+    Exit codes: 0 done, 1 it could not be measured, 2 bad input, 3 a --require was missed, 130 interrupted.
+    """
+    theirs, ours = subjects(tuned, base, after, logs)
+    sets = pairs_named(pairs or [], theirs, ours, root)
+    requirements = parse_requirements(require or [], figure_names(sets))
+    if to is not None:
+        check_room(to)
+    request = AuditRequest(
+        base=theirs, tuned=ours, pairs=sets, limit=limit, directions=directions, device=device
+    )
+    found = _judged(_measured(request), requirements)
+    print_document(open_console(sys.stderr if json else sys.stdout), audit_document(found, in_full=False))
+    if json:
+        print_json(found)
+    errors, figures = open_console(sys.stderr), figures_of(found)
+    for requirement in requirements:
+        say(errors, requirement.describe(figures), "green" if requirement.holds(figures) else "bold red")
+    if to is not None:
+        say(errors, str(write_report(audit_document(found, in_full=True), to)))
+    if not all(one["holds"] for one in found["requirements"]):
+        raise typer.Exit(ExitCode.REQUIREMENT_MISSED)
+
+
+def _measured(request: AuditRequest) -> Audit:
+    with tempfile.TemporaryDirectory() as folder:
+        asked, result = Path(folder, "request.json"), Path(folder, "result.json")
+        write_json(asked, request.model_dump(), durable=False)
+        if code := run_job("audit", request_file=str(asked), result_file=str(result)):
+            raise typer.Exit(code)
+        found = read_json(result)
+    named = {
+        "model": model_name(request.base or request.tuned),
+        "base": request.base.label if request.base else "its untrained model",
+        "tuned": request.tuned.label,
+        "figures": means(found["sets"]),
+    }
+    return {"format": found["format"], **named, **found}
+
+
+def _judged(found: Audit, requirements: list[Requirement]) -> Audit:
+    figures = figures_of(found)
+    checks = [
+        {"requirement": str(one), "value": figures[one.key], "holds": one.holds(figures)}
+        for one in requirements
+    ]
+    return found | {"requirements": checks}

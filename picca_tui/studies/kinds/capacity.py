@@ -1,0 +1,135 @@
+"""`study capacity`: k and h against the score, the certificate's size and the step time."""
+
+from statistics import median
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from picca_engine.contract.errors import InputError
+from picca_tui.comparing.groups import Group, Member, Spread
+from picca_tui.reporting.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace
+from picca_tui.reporting.estimates import spread_of
+from picca_tui.reporting.of_runs import metric_column
+from picca_tui.studies.design import Request, Variant, certificate_of, combinations
+from picca_tui.studies.statistics import pareto_front
+from picca_tui.studies.stored import Study
+
+KEYS = ("method.k", "method.h")
+COSTS = {"Certificate (MB)": "size", "Step (ms)": "time"}
+
+
+class Size(NamedTuple):
+    k: int
+    h: int
+    bytes: int
+
+
+class Point(NamedTuple):
+    group: Group
+    size: Size
+    seeds: list[float]
+    score: Spread
+    step_ms: Spread
+
+
+def variants(request: Request) -> list[Variant]:
+    settings = certificate_of(request.profile, "capacity")
+    if settings.certificate:
+        raise InputError("study capacity: method.certificate is set, which fixes k and h; remove that key")
+    for key in request.varied.keys() - set(KEYS):
+        raise InputError(f"--vary {key}: capacity varies method.k and method.h only; use `study grid`")
+    around = (
+        [settings.k // 4, settings.k // 2, settings.k, 2 * settings.k],
+        [settings.h // 2, settings.h, 2 * settings.h],
+    )
+    defaults = {
+        key: [str(size) for size in sizes if size > 1] for key, sizes in zip(KEYS, around, strict=True)
+    }
+    return combinations(defaults | dict(request.varied))
+
+
+def analyse(study: Study) -> Section:
+    metric = metric_column(study.record.metric)
+    points = [
+        Point(group, _size(group.finished[0]), seeds, score, step_ms)
+        for group in study.groups
+        if (score := spread_of(seeds := list(study.by_seed(group).values())))
+        and (step_ms := spread_of([_step_ms(member) for member in group.finished]))
+    ]
+    costs = {
+        "Certificate (MB)": [point.size.bytes / 1e6 for point in points],
+        "Step (ms)": [point.step_ms.mean for point in points],
+    }
+    fronts = {
+        title: pareto_front(
+            [(cost, study.sign * one.score.mean) for cost, one in zip(own, points, strict=True)]
+        )
+        for title, own in costs.items()
+    }
+    columns = [
+        Column("variant", "Variant"),
+        Column("k", "k used", 0),
+        Column("h", "h used", 0),
+        Column("n", "n", 0),
+        metric,
+        Column("certificate_bytes", "Bytes", 0),
+        Column("step_ms", "Step (ms)", 1),
+        Column("front", "Pareto front"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            *(point.group.label, point.size.k, point.size.h, len(point.group.finished)),
+            *(point.score, point.size.bytes, point.step_ms),
+            ", ".join(name for name, is_on in zip(COSTS.values(), on, strict=True) if is_on),
+        ]
+        for point, *on in zip(points, *fronts.values(), strict=True)
+    ]
+    note = (
+        "k and h are capped to fit the model. Bytes is the size of certificate.safetensors, and Step a run's "
+        "median by the clock, so other work on the machine counts. On a front, no other variant's mean is as "
+        "good at a lower cost; mind the spread over seeds."
+    )
+    plots = [_front(title, metric.title, points, costs[title], fronts[title]) for title in costs]
+    caption = "Each variant's mean, with a line from its lowest to its highest seed, and the Pareto fronts."
+    figures = [Figure("capacity", caption, plots), _by_k_and_h(points, metric.title)] if points else []
+    return Section("Capacity", [Table("capacity", "Certificate capacity", columns, rows, note), *figures])
+
+
+def _front(cost_name: str, metric: str, points: list[Point], costs: list[float], on: list[bool]) -> Plot:
+    placed = sorted(zip(costs, points, on, strict=True), key=lambda one: one[0])
+    front = [(cost, point) for cost, point, is_on in placed if is_on]
+    every = Trace(
+        "every variant",
+        [(cost, point.score.mean) for cost, point, _ in placed],
+        [(cost, min(point.seeds), max(point.seeds)) for cost, point, _ in placed],
+        line=False,
+        markers=True,
+        reference=True,
+    )
+    names = [f"{point.size.k}, {point.size.h}" for _, point in front]
+    best = Trace(
+        "Pareto front (k, h)", [(x, point.score.mean) for x, point in front], markers=True, names=names
+    )
+    return Plot(f"{metric} against {COSTS[cost_name]}", cost_name, metric, [every, best])
+
+
+def _by_k_and_h(points: list[Point], metric: str) -> Figure:
+    means = {tuple(map(point.group.setting, KEYS)): point.score.mean for point in points}
+    ks, hs = (sorted(set(sizes), key=int) for sizes in zip(*means, strict=True))
+    heatmap = Heatmap(metric, "h", "k", hs, ks, [[means.get((k, h)) for h in hs] for k in ks])
+    return Figure("capacity-grid", f"{metric} for each k and h as asked, as the mean over seeds.", [heatmap])
+
+
+def _size(member: Member) -> Size:
+    file = member.run.checkpoints / f"after-task-{len(member.state.tasks):03d}" / "certificate.safetensors"
+    try:
+        with safe_open(file, "np") as opened:
+            h, k = opened.get_slice("image_basis").get_shape()
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{file}: cannot be read ({error}); restore it from a copy of the run") from None
+    return Size(k, h, file.stat().st_size)
+
+
+def _step_ms(member: Member) -> float | None:
+    times = [bucket.mean for bucket in member.state.step_ms.buckets]
+    return median(times) if times else None

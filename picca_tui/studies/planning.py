@@ -1,0 +1,135 @@
+"""From a study's variants to runs, among which are all that were made before with the same settings and code."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from picca_engine.contract.code_version import code_version
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.contract.profile import flatten, to_table
+from picca_engine.contract.run_folder import RunFolder, list_runs, slug
+from picca_engine.contract.settings import Profile
+from picca_tui.studies.design import Variant
+
+# The probe and the samples decide the drift figures, and the device the step times, so those count.
+CHANGES_NO_RESULT = re.compile(
+    r"train\.workers|monitor\.(enabled|budget|every)|(checkpoint|cache|alerts|logging)\..*"
+)
+
+
+class Arm(NamedTuple):
+    variant: Variant
+    """With all the overrides that make it, the command's own included."""
+    plans: list[PlannedRun]
+    """One for each seed, named after its folder."""
+
+
+def fingerprint(profiles: Iterable[Profile], code: str = "") -> str:
+    settings = [
+        {key: value for key, value in flatten(to_table(profile)) if not CHANGES_NO_RESULT.fullmatch(key)}
+        for profile in profiles
+    ]
+    return hashlib.sha256(json.dumps([settings, code], sort_keys=True).encode()).hexdigest()[:10]
+
+
+def plan_arms(
+    base: PlannedRun, overrides: Sequence[str], variants: Sequence[Variant], seeds: Sequence[int], logs: Path
+) -> list[Arm]:
+    """Of variants that come to the same settings, the first stays. Touches no disk."""
+    methods = {base.profile.method.name, *(_method_of(variant, base) for variant in variants)}
+    distinct: dict[str, tuple[Variant, PlannedRun]] = {}
+    problems = []
+    for variant in variants:
+        method = _method_of(variant, base)
+        own = [override for override in variant.overrides if _applies(override, method, methods)]
+        shared = [override for override in overrides if _applies(override, method, methods)]
+        try:
+            plan = _reordered(plan_run(base.source, [*shared, *own], logs), variant.order)
+        except InputError as error:
+            problems += error.problems
+            continue
+        label = _without(variant.label, set(variant.overrides) - set(own))
+        distinct.setdefault(fingerprint([plan.profile]), (Variant(label, shared + own, variant.order), plan))
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+    earlier = _EarlierRuns(logs)
+    return [
+        Arm(variant, [earlier.named(plan.with_seed(seed), variant) for seed in seeds])
+        for variant, plan in distinct.values()
+    ]
+
+
+def _method_of(variant: Variant, base: PlannedRun) -> str:
+    chosen = dict(override.split("=", 1) for override in variant.overrides).get("method.name")
+    return base.profile.method.name if chosen is None else chosen.strip("\"'")
+
+
+def _applies(override: str, method: str, methods: set[str]) -> bool:
+    """A key of one of the study's methods is left out for those that lack it."""
+    section, _, key = override.partition("=")[0].strip().partition(".")
+    if section != "method" or method not in BUILT_IN_METHODS or key in BUILT_IN_METHODS[method].model_fields:
+        return True
+    return all(
+        other in BUILT_IN_METHODS and key not in BUILT_IN_METHODS[other].model_fields for other in methods
+    )
+
+
+def _without(label: str, overrides: set[str]) -> str:
+    for override in overrides:
+        label = (
+            f" {label} ".replace(f" {override} ", " ").replace(f" {override.partition('.')[2]} ", " ").strip()
+        )
+    return label
+
+
+def _reordered(plan: PlannedRun, order: Sequence[int]) -> PlannedRun:
+    benchmark = plan.profile.benchmark
+    tasks = [benchmark.tasks[place] for place in order] or benchmark.tasks
+    profile = plan.profile.model_copy(update={"benchmark": benchmark.model_copy(update={"tasks": tasks})})
+    return replace(plan, profile=profile)
+
+
+class _EarlierRuns:
+    def __init__(self, logs: Path) -> None:
+        self.logs = logs
+        self._codes: dict[str, str] = {}
+        self._by_fingerprint: dict[str, list[RunFolder]] = {}
+        for run in list_runs(logs):
+            # A run that cannot be read is in nobody's way.
+            with suppress(InputError):
+                record = run.record()
+                if not record.get("parent") and not record.get("earlier_code"):
+                    # The engine adds a custom method's defaults to the profile, so the name counts too.
+                    keys = {fingerprint([run.profile()], record.get("code", "")), run.name[-10:]}
+                    for key in keys:
+                        self._by_fingerprint.setdefault(key, []).append(run)
+
+    def named(self, plan: PlannedRun, variant: Variant) -> PlannedRun:
+        method = plan.profile.method.name
+        code = self._codes.get(method) or self._codes.setdefault(method, code_version(plan.profile))
+        key = fingerprint([plan.profile], code)
+        found = [run for run in self._by_fingerprint.get(key, []) if run.record().get("code", code) == code]
+        finished = (run for run in found if run.state().status == "finished")
+        # Another command's unfinished run is that command's to go on with.
+        begun = (run for run in found if run.name.endswith(key))
+        run = next(itertools.chain(finished, begun), None)
+        name = run.name if run else self._free_name(plan, variant, key)
+        return replace(plan, name=name, stated=frozenset())
+
+    def _free_name(self, plan: PlannedRun, variant: Variant, key: str) -> str:
+        stem = f"{slug(f'{Path(plan.source).stem}-{variant.label}')}-seed{plan.profile.train.seed}"
+        names = (f"{stem}{f'-{attempt}' * (attempt > 1)}-{key}" for attempt in itertools.count(1))
+        return next(name for name in names if self._is_free(RunFolder(self.logs / name)))
+
+    @staticmethod
+    def _is_free(run: RunFolder) -> bool:
+        return not os.path.lexists(run.path) or run.is_half_made()

@@ -1,0 +1,60 @@
+"""Whether a difference is more than noise, what correlates, and what is on a Pareto front."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+from picca_tui.reporting.document import Interval
+from picca_tui.reporting.estimates import mean_interval
+
+RESAMPLES = 2_000
+FEWEST_CLUSTERS = 4
+Key = TypeVar("Key", bound=Hashable)
+
+
+def paired(scores: Mapping[Key, float], reference: Mapping[Key, float]) -> list[float]:
+    """Runs of one seed share their start and their batches, so they are subtracted from each other."""
+    return [score - reference[seed] for seed, score in scores.items() if seed in reference]
+
+
+def verdict(differences: Sequence[float], sign: int = 1) -> str | None:
+    interval = mean_interval(differences)
+    if interval is None:
+        return None
+    if interval.low is None or interval.high is None:
+        return "needs more seeds"
+    if interval.low <= 0 <= interval.high:
+        return "within noise"
+    return "better" if sign * interval.value > 0 else "worse"
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
+    """For (cost, gain) pairs: whether no other is as good in both and better in one."""
+    return [
+        not any(other != point and other[0] <= point[0] and other[1] >= point[1] for other in points)
+        for point in points
+    ]
+
+
+def correlation(clusters: Sequence[Sequence[tuple[float, float]]], *, ranks: bool) -> Interval | None:
+    """Pearson's coefficient over all points, or Spearman's. None where it has no meaning.
+
+    The interval is a percentile bootstrap that draws whole clusters: more seeds of one variant
+    say little that is new about the line through the variants.
+    """
+    import numpy as np
+    from scipy.stats import rankdata
+
+    arrays = [np.array(cluster, dtype=float) for cluster in clusters if cluster]
+
+    def coefficient(chosen: Sequence[int]) -> float | None:
+        points = np.concatenate([arrays[place] for place in chosen])
+        if len(points) < 3 or not np.ptp(points, axis=0).all():
+            return None
+        return float(np.corrcoef((rankdata(points, axis=0) if ranks else points).T)[0, 1])
+
+    whole = coefficient(range(len(arrays))) if arrays else None
+    if whole is None or len(arrays) < FEWEST_CLUSTERS:
+        return None if whole is None else Interval(whole)
+    draws = np.random.default_rng(0).integers(len(arrays), size=(RESAMPLES, len(arrays)))
+    resampled = [found for chosen in draws if (found := coefficient(chosen)) is not None]
+    return Interval(whole, *np.percentile(resampled, [2.5, 97.5]).tolist())
