@@ -117,12 +117,10 @@ def test_a_scored_image_that_is_also_trained_on_is_named(check, tmp_path):
     own = write_images(
         tmp_path / "own", [f"{split}/cat/{n}.png" for split in ("train", "test") for n in "ab"]
     )
-    assert "training images too" not in check({"name": "own", "path": "own"})[1]
+    assert "trained on too" not in check({"name": "own", "path": "own"})[1]
     shutil.copy(own / "train/cat/a.png", own / "test/cat/copy.png")
     code, out, _ = check({"name": "own", "path": "own"})
-    assert (
-        code == 0 and f"1 of its scored images, such as {own}/test/cat/copy.png, are training images" in out
-    )
+    assert code == 0 and f"1 of its scored images, such as {own}/test/cat/copy.png, are trained on" in out
 
 
 def test_good_tasks_are_shown_and_every_problem_is_reported_at_once(check, tmp_path):

@@ -30,10 +30,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def profiles(folder):
-    pairs = {"tasks": caption_tasks(folder), "holdout": []}
+    pairs = {"tasks": caption_tasks(folder)}
     return {
         protocol: write_tiny_profile(
-            folder / protocol, ("low", "mid"), benchmark={"protocol": protocol, **own}, train={"steps": 3}
+            folder / protocol,
+            ("low", "mid"),
+            benchmark={"protocol": protocol, "holdout": [], **own},
+            train={"steps": 2},
+            monitor={"enabled": False},
         )
         for protocol, own in (("xtail", {}), ("retrieval", pairs), ("concepts", pairs))
     }
@@ -64,7 +68,7 @@ def test_it_trains_and_fills_the_matrix(folder, profiles, method, protocol):
     if method in UNTRAINED:
         assert not losses
         return
-    assert len(losses) == 6 and all(math.isfinite(value) for step in losses for value in step.values())
+    assert len(losses) == 4 and all(math.isfinite(value) for step in losses for value in step.values())
     # By the last step the model has moved, so each of the method's own terms has something to say.
     assert all(losses[-1].values()), losses[-1]
     first, second = adapter_of(run, 1), adapter_of(run, 2)

@@ -7,12 +7,10 @@ from tests.support.datasets import write_text
 from tests.support.engine import train
 
 TASKS = {
-    "mtil": [{"name": "pets"}],
-    "xtail": [
-        {"name": "eurosat", "classes": ["Forest", "River", "Highway or Road", "Pasture Land"], "parts": 2}
-    ],
-    "retrieval": [{"name": "ucm"}],
-    "concepts": [{"name": "sugarcrepe-add-att"}],
+    "mtil": {"name": "eurosat", "classes": ["Forest", "River"]},
+    "xtail": {"name": "dtd", "classes": ["banded", "bubbly", "bumpy", "cobwebbed"], "parts": 2},
+    "retrieval": {"name": "ucm"},
+    "concepts": {"name": "sugarcrepe-add-att"},
 }
 
 
@@ -20,9 +18,10 @@ TASKS = {
 def test_training_beats_zero_shot_on_the_task_just_trained(tmp_path, real_data, protocol):
     profile = {
         "model": {"name": "bridge"},
-        "train": {"steps": 12, "batch_size": 16},
-        "monitor": {"enabled": False},
-        "benchmark": {"protocol": protocol, "root": str(real_data), "tasks": TASKS[protocol]},
+        "method": {"name": "lora"},
+        "train": {"steps": 6, "batch_size": 12},
+        "monitor": {"enabled": False, "probe_pairs": 8, "samples": 8},
+        "benchmark": {"protocol": protocol, "root": str(real_data), "tasks": [TASKS[protocol]]},
     }
     summary = train(write_text(tmp_path / "real.toml", tomli_w.dumps(profile))).summary()
     for task, before in enumerate(summary["zero_shot"]):

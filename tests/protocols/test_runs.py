@@ -32,6 +32,11 @@ MTIL = [
 ]
 
 
+def lora_profile(folder, **tables):
+    """With the cheapest method that trains."""
+    return write_tiny_profile(folder, **{"method": {"name": "lora"}, "monitor": {"enabled": False}, **tables})
+
+
 def nulls(matrix):
     return ["".join("." if score is None else "x" for score in row) for row in matrix]
 
@@ -71,7 +76,7 @@ def test_the_shipped_profiles_run_through_every_task(tmp_path, monkeypatch, name
 def test_zero_shot_accuracy_is_that_of_open_clip_and_torchmetrics(tmp_path, library, split):
     model, embed = library
     templates = ["a photo of a {}.", "{} written by hand", "the digit {}"]
-    path = write_tiny_profile(tmp_path, model=model, method={"name": "zero-shot"})
+    path = lora_profile(tmp_path, model=model, method={"name": "zero-shot"})
     overrides = [f"benchmark.tasks.{n}.templates={json.dumps(templates)}" for n in range(3)]
     overrides.append(f"benchmark.split={split}")
     expected = []
@@ -88,7 +93,7 @@ def test_zero_shot_accuracy_is_that_of_open_clip_and_torchmetrics(tmp_path, libr
 def test_zero_shot_recalls_are_those_of_open_clip_and_torchmetrics(tmp_path, library, gallery):
     model, embed = library
     benchmark = {"protocol": "retrieval", "tasks": caption_tasks(tmp_path)}
-    path = write_tiny_profile(tmp_path, model=model, benchmark=benchmark, evaluation={"gallery": gallery})
+    path = lora_profile(tmp_path, model=model, benchmark=benchmark, evaluation={"gallery": gallery})
     splits = [task.test for task in load_stream(load_profile(path).benchmark).tasks]
     splits = splits if gallery == "pooled" else splits[:1]
     embedded = [embed(split, [text for own in split.captions for text in own]) for split in splits]
@@ -102,7 +107,7 @@ def test_zero_shot_recalls_are_those_of_open_clip_and_torchmetrics(tmp_path, lib
 
 def test_concepts_report_both_kinds_of_forgetting(tmp_path):
     benchmark = {"protocol": "concepts", "tasks": caption_tasks(tmp_path)}
-    summary = train(write_tiny_profile(tmp_path, benchmark=benchmark)).summary()
+    summary = train(lora_profile(tmp_path, benchmark=benchmark)).summary()
     (learnt, _), (kept, _) = summary["matrix"]
     assert learnt > summary["zero_shot"][0] and summary["metric"] == "Pair accuracy"
     assert summary["metrics"]["forgetting"] == summary["metrics"]["stepwise_forgetting"] == learnt - kept
@@ -111,7 +116,7 @@ def test_concepts_report_both_kinds_of_forgetting(tmp_path):
 @pytest.mark.parametrize("protocol", ["xtail", "retrieval"])
 def test_scoring_less_leaves_null_cells_and_changes_no_other(tmp_path, protocol):
     benchmark = {"protocol": protocol} | ({"tasks": caption_tasks(tmp_path)} if protocol != "xtail" else {})
-    path = write_tiny_profile(tmp_path, benchmark=benchmark, evaluation={"gallery": "pooled"})
+    path = lora_profile(tmp_path, benchmark=benchmark, evaluation={"gallery": "pooled"})
     whole = train(path).summary()["matrix"]
     for override, patterns in {
         "evaluation.tasks=seen": {"xtail": ["x..", "xx.", "xxx"], "retrieval": ["x.", "xx"]},
@@ -125,7 +130,7 @@ def test_scoring_less_leaves_null_cells_and_changes_no_other(tmp_path, protocol)
 
 
 def test_a_task_overrides_its_length_and_learning_rate(tmp_path):
-    path = write_tiny_profile(tmp_path, train={"schedule": "constant", "warmup": 0.0})
+    path = lora_profile(tmp_path, train={"schedule": "constant", "warmup": 0.0})
     overrides = ["tasks.0.steps=2", "tasks.1.epochs=2", "tasks.1.learning_rate=0.003"]
     run = train(path, *(f"benchmark.{override}" for override in overrides))
     events = map(json.loads, run.events_file.read_text().splitlines())
@@ -135,7 +140,7 @@ def test_a_task_overrides_its_length_and_learning_rate(tmp_path):
 
 
 def test_a_run_on_validation_images_never_opens_a_test_image(tmp_path):
-    path = write_tiny_profile(tmp_path, benchmark={"split": "val"})
+    path = lora_profile(tmp_path, benchmark={"split": "val"})
     for file in tmp_path.glob("data/*/test/*/*.png"):
         file.write_bytes(b"spoilt")
     summary = train(path).summary()
@@ -143,7 +148,7 @@ def test_a_run_on_validation_images_never_opens_a_test_image(tmp_path):
 
 
 def test_a_run_takes_odd_images_and_a_lone_one_and_counts_the_unreadable(tmp_path):
-    path = write_tiny_profile(tmp_path, tasks=("low",))
+    path = lora_profile(tmp_path, tasks=("low",))
     folder = write_images(tmp_path / "data/low/train", ["caf\u00e9 lone/only one.PNG"])
     for name, mode in (
         ("cmyk.JPG", "CMYK"),

@@ -1,15 +1,11 @@
 """`picca-tui check`: shows what a profile would train on, and everything that stands in its way."""
 
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn
-from rich.progress import Progress as Bars
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -23,22 +19,22 @@ from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.remote import fetched_copy, is_remote
 from picca_engine.data.stream import load_entry
 from picca_engine.data.tasks import Task, fill
+from picca_engine.jobs.progress import showing_progress
 
 LOG_WIDTH = 1_000
-LOG_EVERY_SECONDS = 10
 WIDE = 130
 SAMPLE_LENGTH = 100
 
 
 def main(profile: str, overrides: list[str], download: bool) -> int:
     settings = load_profile(profile, overrides)
-    with _progress() as progress:
+    with showing_progress() as progress:
         tasks, notes, problems = _check_data(settings.benchmark, download, progress)
     if tasks:
         console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
         console.print(_table(tasks, settings.benchmark, wide=console.width >= WIDE))
     _say(*notes, *(note for task in tasks for note in _notes(task)))
-    with _progress() as progress:
+    with showing_progress() as progress:
         notes, model_problems = _check_model(settings, download, progress)
     _say(*notes)
     if problems or model_problems:
@@ -153,35 +149,9 @@ def _notes(task: Task) -> Iterator[str]:
         yield f"{task.name}: {len(unseen):,} of its classes, such as {unseen[0]!r}, have no training image"
     seen = {image.identity for image in task.train.images}
     if leaked := [image.name for image in task.test.images if image.identity in seen]:
-        yield f"{task.name}: {len(leaked):,} of its scored images, such as {leaked[0]}, are training images too"
+        yield f"{task.name}: {len(leaked):,} of its scored images, such as {leaked[0]}, are trained on too"
 
 
 def _say(*lines: str) -> None:
     for line in lines:
         print(printable(line), flush=True)
-
-
-@contextmanager
-def _progress() -> Iterator[Progress]:
-    """A bar on a terminal. In a log, a line for each download and then one now and then."""
-    if not sys.stderr.isatty():
-        yield _LogLines()
-        return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    with Bars(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
-        bar = bars.add_task("")
-        yield lambda what, done, total: bars.update(
-            bar, description=printable(what), completed=done, total=total
-        )
-
-
-class _LogLines:
-    def __init__(self) -> None:
-        self.what, self.due = "", time.monotonic() + LOG_EVERY_SECONDS
-
-    def __call__(self, what: str, done: int, total: int) -> None:
-        new_download = what != self.what and what.lower().startswith("downloading")
-        self.what = what
-        if new_download or time.monotonic() >= self.due:
-            self.due = time.monotonic() + LOG_EVERY_SECONDS
-            print(printable(what) + (f": {done / total:.0%}" if total else ""), file=sys.stderr, flush=True)
