@@ -130,9 +130,10 @@ class PiccaLoss:
     def _check_step(self, pixels: Tensor, embeddings: Tensor) -> None:
         shape = (len(pixels), self._encoder.dim)
         if not (isinstance(embeddings, Tensor) and pixels.ndim == 4 and embeddings.shape == shape):
+            got = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
             raise InputError(
                 f"the loss takes pixels (n, 3, H, W) and a tensor of their embeddings {shape}, and got "
-                f"{tuple(pixels.shape)} and {tuple(getattr(embeddings, 'shape', ())) or type(embeddings).__name__}"
+                f"{tuple(pixels.shape)} and {got}"
             )
         adapts_images = "image" in self._encoder.adapters.tower_of.values()
         if not torch.is_grad_enabled() or (adapts_images and not embeddings.requires_grad):

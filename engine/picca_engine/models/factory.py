@@ -17,6 +17,7 @@ from picca_engine.models.backbone import Backbone
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.hub import loading
+from picca_engine.models.names import OWN_WEIGHTS
 from picca_engine.models.open_clip_backbone import OpenClipBackbone, check_open_clip, load_open_clip
 from picca_engine.models.transformers_backbone import (
     TransformersBackbone,
@@ -28,6 +29,7 @@ from picca_engine.models.transformers_backbone import (
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
     progress("loading the model", 0, 0)
     if model.name == "bridge":
+        _check_bridge(model)
         return bridge.load_bridge(lora.blocks, cache, progress)
     if model.name.startswith("transformers:"):
         return load_transformers(model, progress)
@@ -86,6 +88,7 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
         return f"{settings.name}: loads"
     is_transformers = settings.name.startswith("transformers:")
     if settings.name == "bridge":
+        _check_bridge(settings)
         files = [(bridge.IMAGE_MODEL, "model.safetensors"), (bridge.TEXT_MODEL, "model.safetensors")]
     elif repository := (check_transformers if is_transformers else check_open_clip)(settings):
         files = [(repository, "model.safetensors" if is_transformers else "open_clip_model.safetensors")]
@@ -95,6 +98,13 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
     if missing:
         return f"{settings.name}: not downloaded yet; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
+
+
+def _check_bridge(settings: ModelSettings) -> None:
+    if settings.pretrained not in OWN_WEIGHTS:
+        raise InputError(
+            f"model.pretrained is {settings.pretrained!r}, but bridge has its own weights; remove the key"
+        )
 
 
 def _is_downloaded(repository: str, file: str) -> bool:

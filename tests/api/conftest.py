@@ -1,0 +1,3 @@
+from tests.commands.conftest import picca
+
+__all__ = ["picca"]

@@ -1,0 +1,48 @@
+"""A real open_clip ViT in the real engine, under every method."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.methods.registry import METHODS
+from picca_engine.training.learner import Learner
+from picca_engine.training.optimiser import Optimiser
+from tests.support.engine import train
+
+
+@pytest.mark.parametrize("method", BUILT_IN_METHODS)
+def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_of, monkeypatch):
+    profile, learners, reached = profile_of("open_clip-clip"), [], set()
+    begin_task, gradients = Learner.begin_task, Optimiser.gradients
+
+    def watch_task(learner, feed):
+        learners.append(learner)
+        begin_task(learner, feed)
+
+    def watch_gradients(optimiser, total):
+        parameters = learners[-1].model.adapters.parameters()
+        found = torch.autograd.grad(total, list(parameters.values()), retain_graph=True)
+        reached.update(name for name, one in zip(parameters, found, strict=True) if one.any())
+        return gradients(optimiser, total)
+
+    monkeypatch.setattr(Learner, "begin_task", watch_task)
+    monkeypatch.setattr(Optimiser, "gradients", watch_gradients)
+    own = {"zscl": [f"method.reference={profile.parent / 'data' / 'rest'}"], "rail": ["head.features=64"]}
+    run = train(profile, f"method.name={method}", "train.steps=2", "lora.targets=all", *own.get(method, []))
+
+    model = learners[-1].model
+    adapters = model.adapters
+    assert reached == (set(adapters.parameters()) if METHODS[method].trains else set())
+    assert run.summary()["skipped_steps"] == 0
+    net = model.backbone.net
+    assert all(".lora_" in name for name, weight in net.named_parameters() if weight.requires_grad)
+    # c-clip folds adapters into the weights by design, and keeps the first ones for `off`.
+    with adapters.off() if method == "c-clip" else torch.no_grad():
+        frozen = {
+            name.replace(".base_layer", ""): one
+            for name, one in net.state_dict().items()
+            if ".lora_" not in name
+        }
+    saved = safetensors.torch.load_file(profile.parent / "base" / "open_clip_model.safetensors")
+    torch.testing.assert_close(model.backbone.library_state(frozen), saved, rtol=0, atol=0)

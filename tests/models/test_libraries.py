@@ -1,0 +1,256 @@
+"""CLIP and SigLIP of both libraries, as the engine sees them."""
+
+import json
+import logging
+import shutil
+import sys
+
+import open_clip
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+
+import picca_engine
+from picca_engine.compute.placement import Placement
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.profile import load_profile
+from picca_engine.contract.settings import ModelSettings
+from picca_engine.models.factory import build_model, check_model
+from tests.models import plain_user
+from tests.support.engine import adapter_of
+from tests.support.libraries import KINDS, write_model
+from tests.support.tiny import TINY_CLIP, write_tiny_clip
+
+
+def embeddings(model, photos):
+    return model.embed_images(photos), model.embed_texts(plain_user.TEXTS)
+
+
+def gradients(profile, *overrides):
+    """Of some embeddings, with the adapters moved off zero. Also how many numbers autograd kept."""
+    model, kept = build_model(load_profile(profile, overrides), Placement()), []
+    parameters = model.adapters.parameters()
+    for parameter in parameters.values():
+        parameter.data += 0.01
+    pixels = torch.arange(2 * 3 * 32 * 32).view(2, 3, 32, 32).to(torch.uint8)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor.numel()) or tensor, lambda x: x
+    ):
+        images = model.embed_images(model.prepare_images(pixels))
+        texts = model.embed_texts(model.prepare_texts(plain_user.TEXTS))
+    return torch.autograd.grad((images @ texts.T).sum(), list(parameters.values())), sum(kept)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_zero_adapters_give_the_library_s_own_embeddings(kind, profile_of, photos):
+    profile = load_profile(profile_of(kind), ["lora.targets=all"])
+    ours = picca_engine.Model(build_model(profile, Placement()))
+    theirs = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
+    assert_close(embeddings(ours, photos), theirs)
+    live = ours.encoder.embed_texts(ours.encoder.prepare_texts(plain_user.TEXTS))
+    assert torch.equal(live, ours.untrained.embed_texts(plain_user.TEXTS))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_lowers_the_loss_and_reaches_every_adapter(kind, run_of):
+    run = run_of(kind)
+    losses = [event["losses"]["task"] for event in picca_engine.read_run(run.path).events("step")]
+    assert sum(losses[9:12]) < 0.95 * sum(losses[:3])
+    start, end = build_model(run.profile(), Placement()).adapters, adapter_of(run)
+    assert set(start.tower_of.values()) == {"image", "text"}
+    # Two blocks in each tower, with q, k, v and o, where timm has qkv and proj.
+    assert len(start.layers) == (12 if kind == "open_clip-siglip" else 16)
+    # With no weight decay, only a gradient moves a factor.
+    assert not [name for name, value in start.parameters().items() if torch.equal(value, end[name])]
+
+
+@pytest.mark.parametrize("kind", ["open_clip-siglip", "transformers-siglip"])
+def test_siglip_trains_with_its_own_sigmoid_loss_and_bias(kind, profile_of):
+    profile = load_profile(profile_of(kind))
+    model, net = build_model(profile, Placement()), plain_user.load(profile.model.name)["model"]
+    images = model.prepare_images(
+        torch.arange(3 * 3 * 32 * 32).view(3, 3, 32, 32).remainder(251).to(torch.uint8)
+    )
+    rows = torch.arange(3)
+    texts = model.prepare_texts(plain_user.TEXTS)
+    batch = picca_engine.Batch(model, "captions", 0, None, images, texts, rows, rows.numpy(), rows.numpy())
+    embedded = batch.embed()
+    expected = open_clip.loss.SigLipLoss()(
+        embedded.images, embedded.texts, net.logit_scale.exp(), net.logit_bias
+    )
+    assert net.logit_bias.item() == -10
+    assert_close(batch.task_loss(embedded), expected.reshape(()))
+    assert set(texts.lengths) == {16}
+
+
+def test_siglip_is_masked_where_its_processor_gives_a_mask(tmp_path, profile_of, photos):
+    name = write_model("transformers-siglip", tmp_path, model_input_names=["input_ids", "attention_mask"])[
+        "name"
+    ]
+    masked = embeddings(picca_engine.load_checkpoint(name), photos)
+    assert_close(masked, plain_user.embeddings(photos, **plain_user.load(name)))
+    unmasked = picca_engine.load_checkpoint(profile_of("transformers-siglip").parent / "base")
+    assert not torch.allclose(masked[1], unmasked.embed_texts(plain_user.TEXTS), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"custom_text": True},
+        {
+            "vision_cfg": {
+                "image_size": 32,
+                "layers": [1, 1, 1, 1],
+                "width": 8,
+                "head_width": 32,
+                "patch_size": None,
+            }
+        },
+        {"text_cfg": TINY_CLIP["text_cfg"] | {"no_causal_mask": True}},
+    ],
+    ids=["own text tower", "resnet", "bidirectional"],
+)
+def test_other_open_clip_architectures_keep_their_embeddings(changes, tmp_path, profile_of, photos):
+    name = write_tiny_clip(tmp_path, TINY_CLIP | changes)["name"]
+    theirs = plain_user.load(name)
+    safetensors.torch.save_file(theirs["model"].state_dict(), tmp_path / "open_clip_model.safetensors")
+    profile = load_profile(profile_of("open_clip-clip"), [f"model.name={name}"])
+    ours = picca_engine.Model(build_model(profile, Placement()))
+    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(kind, profile_of):
+    plain, plain_kept = gradients(profile_of(kind))
+    recomputed, kept = gradients(profile_of(kind), "train.gradient_checkpointing=true")
+    assert_close(recomputed, plain)
+    assert kept < plain_kept / 2
+
+
+@pytest.mark.parametrize("kind", ["open_clip-clip", "transformers-clip"])
+def test_a_checkpoint_file_replaces_the_folder_s_weights(kind, profile_of, tmp_path, photos):
+    name = load_profile(profile_of(kind)).model.name
+    theirs = plain_user.load(name)
+    for parameter in theirs["model"].parameters():
+        parameter.data *= 1.1
+    state = {f"module.{key}": value for key, value in theirs["model"].state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "epoch_3.pt")
+    ours = picca_engine.load_checkpoint(name, tmp_path / "epoch_3.pt")
+    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+
+
+def test_a_peft_adapter_s_folder_is_a_model(profile_of, tmp_path, photos):
+    theirs = plain_user.load(load_profile(profile_of("transformers-clip")).model.name)
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    get_peft_model(theirs["model"], config).save_pretrained(tmp_path)
+    assert_close(
+        embeddings(picca_engine.load_checkpoint(tmp_path), photos), plain_user.embeddings(photos, **theirs)
+    )
+
+
+def test_half_precision_weights_are_trained_in_fp32(profile_of, tmp_path):
+    shutil.copytree(profile_of("transformers-clip").parent / "base", tmp_path, dirs_exist_ok=True)
+    transformers.CLIPModel.from_pretrained(tmp_path, dtype=torch.float16).save_pretrained(tmp_path)
+    net = picca_engine.load_checkpoint(tmp_path).encoder.backbone.net
+    assert {parameter.dtype for parameter in net.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", ["open_clip-clip", "transformers-clip"])
+def test_random_weights_follow_the_seed_and_raise_no_warning(kind, profile_of, caplog):
+    profile, hashes = profile_of(kind), []
+    caplog.clear()
+    for seed in (1, 1, 2):
+        settings = load_profile(profile, ["model.pretrained=none", f"train.seed={seed}"])
+        hashes.append(build_model(settings, Placement()).weights_hash)
+    assert hashes[0] == hashes[1] != hashes[2]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def without_tokenizer(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+
+
+def without_a_tensor(folder):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights["text_projection.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def with_another_processor(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
+
+
+def with_one_tower(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config["vision_config"]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (without_tokenizer, "lacks the files of its tokenizer"),
+        (without_a_tensor, "lacks 1 of the model's tensors, such as text_projection.weight"),
+        (with_another_processor, "224 × 224 pixels, and the model takes 32 × 32"),
+        (with_one_tower, "is a clip_vision_model model"),
+        (
+            lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
+            "cannot be loaded",
+        ),
+        (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
+    ],
+)
+def test_an_incomplete_transformers_folder_is_refused(damage, message, profile_of, tmp_path):
+    shutil.copytree(profile_of("transformers-clip").parent / "base", tmp_path, dirs_exist_ok=True)
+    damage(tmp_path)
+    with pytest.raises(InputError, match=message):
+        picca_engine.load_checkpoint(tmp_path)
+
+
+def test_an_open_clip_folder_without_weights_is_refused(tmp_path):
+    write_tiny_clip(tmp_path)
+    with pytest.raises(InputError, match="cannot be loaded"):
+        picca_engine.load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "pretrained", "message"),
+    [
+        ("{clip}", "openai", 'write "transformers:{clip}"'),
+        ("local-dir:{clip}", "own", 'write "transformers:{clip}"'),
+        ("transformers:{open}", "own", 'write "local-dir:{open}"'),
+        ("transformers:{open}/gone", "own", "is no folder"),
+        ("openai/clip-vit-base-patch16", "openai", 'write "transformers:openai/clip-vit-base-patch16"'),
+        ("transformer:openai/clip-vit-base-patch16", "own", "did you mean transformers?"),
+        ("transformers:no/such/folder", "own", "OWNER/NAME"),
+        ("transformers:{clip}", "laion2b_s34b_b88k", "brings its own weights"),
+        ("ViT-B16", "openai", "did you mean ViT-B-16?"),
+        ("ViT-B/16", "opnai", "did you mean openai?"),
+        ("ViT-B-16", "{open}/gone.pt", "no file"),
+        ("bridge", "{open}/open_clip_model.safetensors", "bridge has its own weights"),
+    ],
+)
+def test_a_wrong_name_says_what_to_write(name, pretrained, message, profile_of):
+    places = {
+        "clip": profile_of("transformers-clip").parent / "base",
+        "open": profile_of(KINDS[0]).parent / "base",
+    }
+    with pytest.raises(InputError) as refused:
+        check_model(ModelSettings(name=name.format(**places), pretrained=pretrained.format(**places)), False)
+    assert message.format(**places) in str(refused.value)
+
+
+def test_a_tokenizer_that_lacks_its_extra_says_how_to_install_it(profile_of, monkeypatch):
+    folder = profile_of("transformers-siglip").parent / "base"
+
+    def lacking(*_, **__):
+        raise ImportError("SiglipTokenizer requires the SentencePiece library")
+
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lacking)
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(InputError, match=r"pip install .*\[transformers\]"):
+        picca_engine.load_checkpoint(folder)
