@@ -88,6 +88,14 @@ def test_litter_links_and_odd_names_are_taken_in_stride(tmp_path):
     )
 
 
+def test_a_name_from_an_old_encoding_will_do_for_an_image_but_not_for_a_class(tmp_path):
+    latin = os.fsdecode(b"caf\xe9")
+    (write_class_folders(tmp_path) / "cat/0.png").rename(tmp_path / f"cat/{latin}.png")
+    assert load(tmp_path).skipped == []
+    (tmp_path / "cat").rename(tmp_path / latin)
+    assert "is not UTF-8; rename its folder" in refusal(tmp_path)
+
+
 def spoil(folder):
     Image.fromarray(noise("large", 200)).save(folder / "cut.jpg")
     os.truncate(folder / "cut.jpg", (folder / "cut.jpg").stat().st_size - 400)

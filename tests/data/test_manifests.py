@@ -43,6 +43,8 @@ def folder(tmp_path):
         ("other-machine.csv", CLEAN.replace("img/", "/home/nobody/data/img/")),
         ("bare-names.csv", CLEAN.replace("img/", "")),
         ("decomposed.csv", CLEAN.replace("\u00e9", "e\u0301")),
+        ("invisible.csv", CLEAN.replace('"dog",test', "dog\0\u200b,test")),
+        ("cut-emoji.jsonl", "\n".join(map(json.dumps, OBJECTS)).replace('"dog"', '"dog\\ud83d"', 1)),
         ("lines.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, OBJECTS))),
         ("list.json", json.dumps(OBJECTS)),
     ],

@@ -1,6 +1,7 @@
 """Whole runs of a tiny open_clip model."""
 
 import json
+import os
 
 import open_clip
 import pytest
@@ -150,6 +151,8 @@ def test_a_run_on_validation_images_never_opens_a_test_image(tmp_path):
 def test_a_run_takes_odd_images_and_a_lone_one_and_counts_the_unreadable(tmp_path):
     path = lora_profile(tmp_path, tasks=("low",))
     folder = write_images(tmp_path / "data/low/train", ["caf\u00e9 lone/only one.PNG"])
+    (folder / "two/0.png").rename(folder / "two" / os.fsdecode(b"latin-1 \xe9.png"))
+    (folder / "../test/two/8.png").rename(folder / "../test/two" / os.fsdecode(b"latin-1 \xe9.png"))
     for name, mode in (
         ("cmyk.JPG", "CMYK"),
         ("clear.png", "RGBA"),

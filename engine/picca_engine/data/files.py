@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from picca_engine.contract.errors import InputError
 from picca_engine.data.images import IMAGE_SUFFIXES
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+# Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.
+_NOT_TEXT = re.compile(r"[\0\u200b\ufeff\ud800-\udfff]")
 
 
 def composed(text: str) -> str:
@@ -20,7 +23,7 @@ def composed(text: str) -> str:
 
 def plain_text(cell: Any) -> str:
     """A caption or a label, with one spelling for its accents and its spaces."""
-    return "" if cell is None else " ".join(composed(str(cell)).split())
+    return "" if cell is None else " ".join(composed(_NOT_TEXT.sub("", str(cell))).split())
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:

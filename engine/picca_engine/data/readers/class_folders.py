@@ -1,5 +1,6 @@
 """A folder for each class, with or without train, val and test folders above them."""
 
+import os
 from pathlib import Path
 
 from picca_engine.contract.errors import InputError
@@ -14,6 +15,11 @@ def read(folder: Path, request: Request) -> Dataset | None:
     classes = in_label_order({name for listed in found.values() for name in listed})
     if not classes:
         return None
+    for name in classes:
+        if name != name.encode(errors="replace").decode():
+            raise InputError(
+                f"{folder}: the class name {os.fsencode(name)!r} is not UTF-8; rename its folder"
+            )
     splits = {split: label_files(listed, classes) for split, listed in found.items()}
     return Dataset("class folders", folder, "classes", splits, classes)
 
