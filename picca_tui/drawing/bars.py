@@ -1,6 +1,6 @@
 """Bar charts, sparklines and progress bars."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from picca_engine.contract.metrics import Score, mean_of_known
@@ -10,6 +10,8 @@ from picca_tui.drawing.numbers import compact
 EIGHTHS = " ▁▂▃▄▅▆▇█"
 ASCII_EIGHTHS = " __..==##"
 ASCII_LEVELS = " __.--~''"
+SHADED = str.maketrans("█#", "░:")
+LEAST_PAIR = 4
 
 
 def merged(spans: Iterable[Span]) -> Line:
@@ -29,21 +31,29 @@ def _pooled(values: Sequence[Score], count: int) -> list[Score]:
     ]
 
 
+def fits_pairs(count: int, room: Room) -> bool:
+    """Whether each of so many bars has room for a second one beside it."""
+    return (room.width - 3) // max(count, 1) >= LEAST_PAIR
+
+
 def bars(
     values: Sequence[Score],
     room: Room,
-    top: float,
+    span: tuple[float, float],
     ink: str,
     *,
     against: Sequence[Score] = (),
     unit: str = "",
     ends: tuple[str, str] | None = None,
+    caption: Callable[[float], str] | None = None,
 ) -> list[Line]:
-    """Upright bars from zero. A rule marks each value of `against`, and what a bar gained is tinted."""
-    rows = room.height - (room.height >= 6)
-    labels = {rows - 1: f"0{unit}", 0: compact(top) + unit}
+    """Upright bars. Where there is room, each value of `against` is a shaded bar beside its own;
+    else a rule marks it, and what a bar gained is tinted. Under wide bars stand their captions.
+    """
+    rows, (bottom, top) = room.height - (room.height >= 5), span
+    labels = {rows - 1: compact(bottom) + unit, 0: compact(top) + unit}
     if rows >= 7:
-        labels[rows // 2] = compact(top / 2) + unit
+        labels[rows // 2] = compact((bottom + top) / 2) + unit
     margin = max(3, *map(len, labels.values()))
     width = room.width - margin - 1
     if rows < 1 or width < 1 or not values:
@@ -53,25 +63,24 @@ def bars(
     gap = max(pitch // 4, int(pitch >= 3))
     # Bars that touch may differ in width by a cell unnoticed, and so fill the room.
     filled = pitch * len(shown) if gap else width
-    widths = [filled * (at + 1) // len(shown) - filled * at // len(shown) - gap for at in range(len(shown))]
-    columns = [
-        _bar(value, mark, top, rows, ink, room.ascii) for value, mark in zip(shown, marks, strict=True)
-    ]
-    lines: list[Line] = [
-        [
-            (f"{labels.get(row, ''):>{margin}} ", "muted"),
-            *merged(
-                (" " * gap * bool(at) + cells[row][0] * wide, cells[row][1])
-                for at, (cells, wide) in enumerate(zip(columns, widths, strict=True))
-            ),
-        ]
-        for row in range(rows)
-    ]
-    if rows < room.height:
+    lines: list[Line] = [[(f"{labels.get(row, ''):>{margin}} ", "muted")] for row in range(rows)]
+    plain = room.ascii or not room.colour
+    for at, pair in enumerate(zip(shown, marks, strict=True)):
+        wide = filled * (at + 1) // len(shown) - filled * at // len(shown) - gap
+        value, mark = (None if one is None else one - bottom for one in pair)
+        shaded = max(wide // 3, 1) if against and fits_pairs(len(values), room) else 0
+        own = _bar(value, None if shaded else mark, top - bottom, rows, ink, room.ascii)
+        beside = _bar(mark, None, top - bottom, rows, "muted" if plain else "faint", room.ascii)
+        for line, (glyph, glyph_ink), (other, other_ink) in zip(lines, own, beside, strict=True):
+            line += [((other.translate(SHADED) if plain else other) * shaded, other_ink)] * bool(shaded)
+            line.append((glyph * (wide - shaded) + " " * gap * (at + 1 < len(shown)), glyph_ink))
+    captions = ["" if value is None or caption is None else caption(value) for value in shown]
+    if 0 < max(map(len, captions)) < pitch:
+        foot = "".join(text.center(pitch - gap).ljust(pitch) for text in captions).rstrip()
+    else:
         first, last = ends or ("1", str(len(values)))
-        between = " " * max(filled - gap - len(first) - len(last), 1)
-        lines.append([(" " * (margin + 1) + first + between + last, "muted")])
-    return lines
+        foot = first + " " * max(filled - gap - len(first) - len(last), 1) + last
+    return [*map(merged, lines), [(" " * (margin + 1) + foot, "muted")]][: room.height]
 
 
 def _bar(value: Score, mark: Score, top: float, rows: int, ink: str, ascii: bool) -> list[Span]:

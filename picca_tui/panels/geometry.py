@@ -10,10 +10,10 @@ from picca_engine.contract.events import Drift
 from picca_engine.contract.metrics import Score, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
-from picca_tui.drawing.bars import bars
+from picca_tui.drawing.bars import bars, fits_pairs
 from picca_tui.drawing.chart import Axes, Curve, Point, chart, legend
 from picca_tui.drawing.lines import Drawing, Line, Room, labelled, waiting
-from picca_tui.drawing.numbers import compact, quantity
+from picca_tui.drawing.numbers import compact, quantity, score
 from picca_tui.panels.timeline import known, step_axes
 from picca_tui.standings import losses_on_samples
 
@@ -46,19 +46,25 @@ def spectrum(state: RunState, room: Room) -> Drawing:
     if not state.drifts:
         return _no_probe(title, state, room)
     drift = state.drifts[-1]
-    peak = max((value or 0.0 for value in (*drift.spectrum, *drift.start_spectrum)), default=1.0)
-    top = next((top for top in (0.1, 0.2, 0.4, 0.6, 0.8) if peak <= top), 1.0)
+    both = [value for value in (*drift.spectrum, *drift.start_spectrum) if value is not None] or [0.0]
+    top = next((top for top in (0.1, 0.2, 0.4, 0.6, 0.8) if max(both) <= top), 1.0)
+    # A probe of few classes has only high correlations, whose changes would not show on an axis from 0.
+    bottom = next((bottom for bottom in (0.8, 0.6, 0.4) if min(both) >= bottom + 0.03), 0.0)
+    if fits_pairs(len(drift.spectrum), room):
+        start: list[Line] = [[(":", "muted") if room.ascii else ("█" if room.colour else "░", "faint")]]
+    else:
+        start = [[("─", "warn")], [("+" if room.ascii else "▓", "good"), (" gained", "muted")]]
+    start[0].append((" at the start", "muted"))
     return Drawing(
         title,
-        bars(drift.spectrum, room, top, "accent", against=drift.start_spectrum),
+        bars(drift.spectrum, room, (bottom, top), "accent", against=drift.start_spectrum, caption=_short),
         figures=[labelled("moved", compact(round(drift_figures(drift)["spectral"] or 0.0, 3)))],
-        notes=[
-            _left_out(drift.spectrum),
-            [("█", "accent"), (" now", "muted")],
-            [("─", "warn"), (" at the start", "muted")],
-            [("+" if room.ascii else "▓", "good"), (" gained", "muted")],
-        ],
+        notes=[_left_out(drift.spectrum), [("█", "accent"), (" now", "muted")], *start],
     )
+
+
+def _short(correlation: float) -> str:
+    return f"{correlation:.2f}".removeprefix("0")
 
 
 def principal_angles(state: RunState, room: Room, tower: Tower) -> Drawing:
@@ -73,7 +79,7 @@ def principal_angles(state: RunState, room: Room, tower: Tower) -> Drawing:
     largest = max((angle for angle in angles if angle is not None), default=None)
     return Drawing(
         title,
-        bars(angles, room, top, TOWER_INKS[tower], unit="°"),
+        bars(angles, room, (0, top), TOWER_INKS[tower], unit="°", caption=score),
         figures=[
             labelled("mean", _degrees(mean_of_known(angles), room)),
             labelled("max", _degrees(largest, room)),

@@ -25,7 +25,9 @@ def losses(state: RunState, room: Room) -> Drawing:
     skipped = [(f"{state.skipped_steps} skipped as not finite", "warn")] if state.skipped_steps else []
     grid = _best_grid(len(state.losses), room)
     lines = _charts(state, room, *grid) if grid else _sparklines(state, room)
-    return Drawing("Loss", lines, figures=figures, notes=[skipped])
+    below = [] if grid else list(state.losses)[room.height :]
+    notes = [skipped, *([(f"{name} ", "muted"), *_value(state, name)] for name in below)]
+    return Drawing("Loss", lines, figures=figures, notes=notes)
 
 
 def no_steps(state: RunState) -> str:

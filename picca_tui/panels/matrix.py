@@ -29,6 +29,7 @@ MEANINGS = {
     "last": "the final row",
     "forgetting": "each earlier task's best from its own row on, minus its final score",
 }
+OTHER_METRICS = {"holdout": "Held out", "holdout_change": "its change", "stepwise_forgetting": "Stepwise"}
 CHANGE = "change from zero-shot"
 CHANGE_LEVELS = (0.5, 1, 2, 4, 8, 16, 32)
 
@@ -70,7 +71,7 @@ def cells_behind(metric: str, state: RunState, further: str | None = None) -> se
 
 def cell_size(tasks: int, room: Room) -> tuple[int, int]:
     """Cells grow to use the room; with little of it they lose their decimals, then their digits."""
-    width = min(max((room.width - min(room.width // 5, 16)) // max(tasks, 1), 1), 18)
+    width = min(max((room.width - min(room.width // 5, 16)) // max(tasks, 1), 1), 24)
     height = 3 if width >= 9 and 3 * (tasks + 1) + 1 <= room.height else 1
     return width, height
 
@@ -84,7 +85,8 @@ def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
     longest = max(width_of([(name, "")]) for name in (*state.tasks, "zero-shot"))
     label = max(min(longest + digits + 2, room.width - width * count), min(room.width // 5, 16))
     columns = _window(view.column, count, (room.width - label) // width)
-    rows = [row - 1 for row in _window(view.row + 1, count + 1, (room.height - 1) // height)]
+    # The zero-shot row stays in view, as every other is read against it.
+    rows = [-1, *_window(view.row, count, (room.height - 1) // height - 1)]
     behind = cells_behind(view.metric, state, view.further) if view.metric else None
     lines: list[Line] = []
     for row in rows:
@@ -96,9 +98,10 @@ def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
         values = _values(state, row, view)
         cells = [_cell(values[column], (row, column), view, behind, width, room) for column in columns]
         above: Line = [(" " * label, ""), *((" " * width, _plain(ink)) for _, ink in cells)]
-        middle = [*fit([(name, "bold" if row == view.row else "muted")], label), *cells]
+        middle = fit([(name, "bold" if row == view.row else "muted")], label)
+        middle += [span for cell in cells for span in _marked_figure(*cell)]
         lines += [above, middle, above] if height == 3 else [middle]
-    shown = f"rows {rows[0] + 1}-{rows[-1] + 1}" if rows and len(rows) <= count else ""
+    shown = f"rows {rows[1] + 1}-{rows[-1] + 1}" if 1 < len(rows) <= count else ""
     return Drawing(
         title,
         lines,
@@ -131,6 +134,14 @@ def _values(state: RunState, row: int, view: MatrixView) -> list[Score]:
 
 def _plain(ink: str) -> str:
     return ink.replace("underline", "").replace("reverse", "")
+
+
+def _marked_figure(text: str, ink: str) -> Line:
+    """The underline and the cursor cover a cell's figure, and not its whole width."""
+    before, figure, after = text.partition(text.strip() or text)
+    return (
+        [(before, _plain(ink)), (figure, ink), (after, _plain(ink))] if ink != _plain(ink) else [(text, ink)]
+    )
 
 
 def _tint(value: float, change: bool) -> tuple[str, int]:
@@ -210,8 +221,8 @@ def matrix_metrics(state: RunState, room: Room, view: MatrixView) -> Drawing:
     ]
     others = summarise(state, Path())["metrics"] if count and done == count else {}
     figures += [
-        labelled(name.replace("_", " "), numbers.score(others[name]))
-        for name in ("holdout", "holdout_change", "stepwise_forgetting")
+        labelled(label, numbers.score(others[name]))
+        for name, label in OTHER_METRICS.items()
         if others.get(name) is not None
     ]
     if view.metric:

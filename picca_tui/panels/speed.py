@@ -74,7 +74,8 @@ def step_time(state: RunState, room: Room) -> Drawing:
         labelled("data", quantity(now.data_wait, "")),
         labelled("img/s", compact(now.images_a_second)),
     ]
-    notes = legend(curves, room)
+    # The data wait's comes first, since the title says what the other curve is.
+    notes = legend(curves, room)[::-1]
     if "gpu_percent" in gauges_of(state):
         load = labelled("GPU", f"{_reading(state, 'gpu_percent')} {_reading(state, 'gpu_memory_gb')}")
         notes = [load, *notes]
@@ -93,7 +94,7 @@ def step_spread(state: RunState, room: Room) -> Drawing:
     tally = Counter(min(int(time // size - low), count - 1) for time in times)
     counts: list[Score] = [tally[place] for place in range(max(tally) + 1)]
     ends = (quantity(low * size, " ms"), quantity((low + len(counts)) * size, " ms"))
-    lines = bars(counts, room, round_step(max(tally.values())), "accent", ends=ends)
+    lines = bars(counts, room, (0, round_step(max(tally.values()))), "accent", ends=ends)
     return Drawing(title, lines, figures=[labelled("last", str(len(times)))])
 
 

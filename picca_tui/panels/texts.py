@@ -7,12 +7,14 @@ from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.text import printable
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, key_hint, labelled, waiting, wrap
-from picca_tui.drawing.numbers import score
+from picca_tui.drawing.numbers import quantity, score
 from picca_tui.standings import at
 from picca_tui.watched_run import WatchedRun
 
 TEXT_HINTS = [key_hint("/", "filter"), key_hint("y", "copy")]
 LONGEST_LINE = 2000
+Milestone = tuple[float, str, str]
+"""(time, words, ink)"""
 
 
 def clock(moment: float) -> str:
@@ -53,7 +55,9 @@ def engine_log(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
     )
 
 
-def _milestones(state: RunState) -> Iterator[tuple[float, str, str]]:
+def _milestones(state: RunState) -> Iterator[Milestone]:
+    if state.start:
+        yield state.start.time, "an engine took the run", "muted"
     for row, evaluation in state.evaluations.items():
         if row < 0:
             yield evaluation.time, f"zero-shot: mean {score(mean_of_known(evaluation.scores))}", ""
@@ -70,17 +74,21 @@ def _milestones(state: RunState) -> Iterator[tuple[float, str, str]]:
     if state.saved:
         yield state.saved.time, f"saved at step {state.saved.step}", "muted"
     if state.end:
-        yield state.end.time, f"{state.end.status} {state.end.message}", "bold"
+        yield state.end.time, ": ".join(filter(None, (state.end.status, state.end.message))), "bold"
+
+
+def _timed_lines(entries: Sequence[Milestone], width: int) -> list[Line]:
+    return [
+        [(f"{clock(when) if number == 0 else '':9}", "muted"), *piece]
+        for when, text, ink in sorted(entries, key=lambda entry: entry[0])
+        for number, piece in enumerate(wrap(text, width - 9, ink))
+    ]
 
 
 def milestones(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
-    found = sorted(_milestones(watched.shown), key=lambda entry: entry[0])
+    found = list(_milestones(watched.shown))
     kept = [entry for entry in found if matches(entry[1], wanted)]
-    lines: list[Line] = [
-        [(f"{clock(when) if number == 0 else '':9}", "muted"), *piece]
-        for when, text, ink in kept
-        for number, piece in enumerate(wrap(text, room.width - 9, ink))
-    ]
+    lines = _timed_lines(kept, room.width)
     unread = watched.reader.unreadable_lines
     return Drawing(
         "Events",
@@ -136,11 +144,20 @@ def cause_of_end(watched: WatchedRun) -> str:
     return (watched.end.message if watched.end else "") or f"The run {watched.status}."
 
 
+def _last_sign_of_life(state: RunState) -> list[Milestone]:
+    """With its memory, since a lack of that is what most often has an engine killed."""
+    doing = state.phase.name if state.phase else "paused" if state.paused else f"step {state.step}"
+    memory = state.systems[-1].host_memory_gb if state.systems else None
+    held = "" if memory is None else f", with {quantity(memory, ' GB')} of host memory"
+    return [(state.last_time, f"last heard: {doing}{held}", "")] if state.start and not state.end else []
+
+
 def post_mortem(watched: WatchedRun, room: Room) -> Drawing:
     command = watched.run.resume_command()
     head = [
         *wrap(cause_of_end(watched), room.width, "bold")[: max(room.height // 2, 1)],
         *wrap(command, room.width, "accent"),
+        *_timed_lines(_last_sign_of_life(watched.now), room.width),
         [("The end of engine.log:", "muted")],
     ]
     lines = wrapped_log(watched.log()[-200:], room.width)

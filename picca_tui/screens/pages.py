@@ -1,7 +1,7 @@
 """Which panels make up each page of a run, and where they go at each size of terminal."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from textual.geometry import Region
@@ -13,7 +13,7 @@ from picca_tui.panels.losses import losses
 from picca_tui.screens.layout import Tile, columns, rows, top_and_rest
 from picca_tui.watched_run import WatchedRun
 
-LEAST_CHART_HEIGHT = 7
+LEAST_CHART_HEIGHT = 6
 WIDE = 140
 StatePainter = Callable[[RunState, Room], Drawing]
 
@@ -36,9 +36,9 @@ class Pages:
     def overview(self, area: Region) -> list[Tile]:
         watched, tiles = self.watched, []
         if watched.status in ("failed", "crashed") and not watched.moment:
-            region, area = top_and_rest(
-                area, area.height if area.height < 16 else min(area.height // 2 + 2, 18)
-            )
+            most = area.height if area.height < 16 else min(area.height // 2 + 2, 18)
+            why = texts.post_mortem(watched, Room(area.width - 4, most - 2))
+            region, area = top_and_rest(area, min(len(why.head) + len(why.lines) + 2, most))
             tiles.append(
                 Tile("why", region, partial(texts.post_mortem, watched), (watched.log_stamp, watched.status))
             )
@@ -71,14 +71,18 @@ class Pages:
     def matrix(self, area: Region) -> list[Tile]:
         rest, metrics_at = top_and_rest(area, area.height - 4)
         count = len(self.watched.shown.tasks)
-        _, height = matrix.cell_size(count, Room(rest.width - 4, rest.height - 2))
+        # With room for two maps, the second shows what the first does not.
+        across = 2 if rest.width >= 2 * (20 + max(7 * count, 40)) else 1
+        _, height = matrix.cell_size(count, Room(rest.width // across - 4, rest.height - 2))
         needed = height * (count + 1) + 3
         map_at, curves_at = top_and_rest(
             rest, needed if needed + LEAST_CHART_HEIGHT <= rest.height else rest.height
         )
         metrics_at, curves_at = top_and_rest(curves_at.union(metrics_at), 4)
+        other = replace(self.view, values=None if self.view.values == matrix.CHANGE else matrix.CHANGE)
+        maps = zip(("matrix", "change"), columns(map_at, *[1] * across), (self.view, other), strict=False)
         return [
-            self._of_scores("matrix", map_at, partial(matrix.heat_map, view=self.view)),
+            *(self._of_scores(name, at, partial(matrix.heat_map, view=view)) for name, at, view in maps),
             self._of_scores("metrics", metrics_at, partial(matrix.matrix_metrics, view=self.view)),
             self._of_scores("curves", curves_at, accuracy.accuracy_curves),
         ]
@@ -102,7 +106,7 @@ class Pages:
     def speed(self, area: Region) -> list[Tile]:
         gauges = speed.gauges_of(self.watched.shown) or ["host_memory_gb"]
         figures_at, rest = top_and_rest(area, 6 if len(gauges) > 1 and area.width < 110 else 4)
-        upper, lower = rows(rest, 4, 3)
+        upper, lower = rows(rest, 4 if len(gauges) > 1 else 7, 3)
         step_at, spread_at = columns(upper, 3, 2)
         gauges = gauges[: max(area.width // 26, 1)]
         return [
@@ -116,8 +120,10 @@ class Pages:
         ]
 
     def log(self, area: Region) -> list[Tile]:
-        log_at, events_at = columns(area, 3, 2) if area.width >= WIDE else rows(area, 2, 1)
         watched, wanted = self.watched, self.wanted
+        # A run that goes well writes next to nothing to its log.
+        height = min(max(len(watched.log()) + 2, 5), area.height * 2 // 3)
+        log_at, events_at = columns(area, 1, 1) if area.width >= WIDE else top_and_rest(area, height)
         log_stamp = (watched.log_stamp, wanted, watched.moment)
         return [
             Tile("log", log_at, partial(texts.engine_log, watched, wanted=wanted), log_stamp),
