@@ -16,7 +16,8 @@ Settings = dict[str, Any]
 SETS = ("benchmark.tasks", "benchmark.holdout")
 # Seeds of one experiment may run on different cards, or be watched differently.
 NO_PART_OF_THE_EXPERIMENT = re.compile(
-    r"train\.(seed|device|workers)|evaluation\.batch_size|(monitor|checkpoint|cache|alerts|logging)\..*"
+    r"train\.(seed|devices?|workers|compile|cuda_graphs|micro_batch|gradient_checkpointing)"
+    r"|evaluation\.batch_size|(monitor|checkpoint|cache|alerts|logging)\..*"
 )
 
 

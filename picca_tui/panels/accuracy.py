@@ -36,7 +36,10 @@ def accuracy_table(state: RunState, room: Room, *, training: bool = False) -> Dr
     current = current_task(state) if training else None
     reached = max(last_row(state), current_task(state) or 0)
     names: list[Line] = [
-        [("▶" if task == current else " ", "accent"), (one.name, _name_ink(task, current, reached))]
+        [
+            ("▶" if task == current else " ", "accent"),
+            (one.name, _name_ink(task, current, reached, len(tasks))),
+        ]
         for task, one in enumerate(tasks)
     ]
     names += [[(" ", ""), (one.name, "")] for one in held_out]
@@ -61,7 +64,10 @@ def accuracy_table(state: RunState, room: Room, *, training: bool = False) -> Dr
     )
 
 
-def _name_ink(task: int, current: int | None, reached: int) -> str:
+def _name_ink(task: int, current: int | None, reached: int, count: int) -> str:
+    if count <= CURVE_INKS:
+        # The names are then the curves' legend, for which a narrow chart has no room.
+        return curve_ink(task) + " bold" * (task == current)
     return "bold" if task == current else "muted" if task > reached else ""
 
 

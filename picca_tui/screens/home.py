@@ -14,7 +14,7 @@ from picca_tui.profile_list import OfferedProfile, offered_profiles
 from picca_tui.run_list import RunList, RunRow
 from picca_tui.screens.board import Board
 from picca_tui.screens.layout import Tile, columns, top_and_rest
-from picca_tui.screens.pages import LEAST_CHART_HEIGHT, WIDE
+from picca_tui.screens.pages import LEAST_CHART_HEIGHT, WIDE, post_mortem_above
 from picca_tui.watched_run import WatchedRun
 
 ENDED_EARLY = ("stopped", "failed", "crashed")
@@ -108,9 +108,13 @@ class HomeScreen(Board):
         if self._previewed is None or self._previewed.run.path != row.run.path:
             self._previewed = WatchedRun(row.run)
         watched = self._previewed
-        stamp = (row.run.path, watched.scores_stamp)
         if watched.status in ("failed", "crashed"):
-            return [Tile("preview", area, partial(texts.post_mortem, watched), (stamp, watched.log_stamp))]
+            why, area = post_mortem_above(watched, area)
+            return [why, *self._scores(watched, area)]
+        return self._scores(watched, area)
+
+    def _scores(self, watched: WatchedRun, area: Region) -> list[Tile]:
+        stamp = (watched.run.path, watched.scores_stamp)
         scores = partial(accuracy.accuracy_table, watched.now, training=watched.status == "running")
         height = accuracy.table_height(watched.now)
         if height + LEAST_CHART_HEIGHT <= area.height:

@@ -18,6 +18,15 @@ WIDE = 140
 StatePainter = Callable[[RunState, Room], Drawing]
 
 
+def post_mortem_above(watched: WatchedRun, area: Region) -> tuple[Tile, Region]:
+    """Why the run died, and the room that is left below that."""
+    most = area.height if area.height < 16 else min(area.height // 2 + 2, 18)
+    why = texts.post_mortem(watched, Room(area.width - 4, most - 2))
+    region, rest = top_and_rest(area, min(len(why.head) + len(why.lines) + 2, most))
+    stamp = (watched.run.path, watched.log_stamp, watched.status, watched.now.last_time)
+    return Tile("why", region, partial(texts.post_mortem, watched), stamp), rest
+
+
 @dataclass(frozen=True)
 class Pages:
     """Each page is a method from the area to its tiles."""
@@ -36,12 +45,8 @@ class Pages:
     def overview(self, area: Region) -> list[Tile]:
         watched, tiles = self.watched, []
         if watched.status in ("failed", "crashed") and not watched.moment:
-            most = area.height if area.height < 16 else min(area.height // 2 + 2, 18)
-            why = texts.post_mortem(watched, Room(area.width - 4, most - 2))
-            region, area = top_and_rest(area, min(len(why.head) + len(why.lines) + 2, most))
-            tiles.append(
-                Tile("why", region, partial(texts.post_mortem, watched), (watched.log_stamp, watched.status))
-            )
+            why, area = post_mortem_above(watched, area)
+            tiles.append(why)
         upper, lower = top_and_rest(
             area, area.height - (max(7, area.height * 3 // 10) if area.height >= 17 else 0)
         )

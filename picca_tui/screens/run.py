@@ -18,7 +18,10 @@ from picca_tui.screens.pages import Pages
 from picca_tui.watched_run import WatchedRun
 
 Choice = TypeVar("Choice")
-ASKED = {"evaluate": "Asked for a fresh estimate.", "save": "Asked for a checkpoint."}
+ASKED = {
+    "evaluate": "Asked for a fresh estimate; it is taken between two steps.",
+    "save": "Asked for a checkpoint; it is saved between two steps.",
+}
 DONE = {"evaluate": "Estimated", "save": "Saved"}
 Answer = Estimate | Saved
 
