@@ -65,7 +65,8 @@ def audit_document(audit: Audit, *, in_full: bool) -> Document:
         [Column("set", "Set"), Column("directions", "k", 0), *GEOMETRY],
         rows([[len(one["spectrum"])] for one in sets], GEOMETRY),
         "Angles are the mean principal angle between the two models' top k canonical subspaces, and spectral "
-        "drift the distance between their canonical correlations. A CKA of 1 is no change beyond rotation and scale.",
+        "drift the distance between their canonical correlations. "
+        "A CKA of 1 is no change beyond rotation and scale.",
     )
     sections = [Section("Results", [accuracy, geometry])]
     if in_full:

@@ -21,8 +21,9 @@ def subjects(tuned: str, base: str | None, after: str | None, logs: Path) -> tup
     ours, theirs = _subject(tuned, logs), None if base is None else _subject(base, logs)
     if not ours.run and theirs is None:
         runs = [run.name for run in list_runs(logs)[-20:]]
+        hint = f" ({suggest(tuned, runs)})" if runs and not ours.file else ""
         raise InputError(
-            f"{tuned}: it is no run in {logs}{f' ({suggest(tuned, runs)})' if runs and not ours.file else ''}; "
+            f"{tuned}: it is no run in {logs}{hint}; "
             f"for a model from elsewhere, say what it was fine-tuned from, as in {BASE_EXAMPLE}"
         )
     if theirs is not None and theirs.file:

@@ -34,7 +34,7 @@ def audit(
         typer.Option(
             "--base",
             metavar="MODEL",
-            help="What it was fine-tuned from, as in ViT-B-16-quickgelu@openai. Default: a run's untrained model.",
+            help="Its origin, as in ViT-B-16-quickgelu@openai. Default: a run's untrained model.",
         ),
     ] = None,
     pairs: Annotated[

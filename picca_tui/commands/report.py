@@ -36,7 +36,7 @@ def report(
     each: Annotated[bool, typer.Option("--each", help="Show each run alone: do not group seeds.")] = False,
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
-    """Write one self-contained HTML page, its figures as PDF and PNG, and its tables as Markdown, LaTeX and CSV."""
+    """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV."""
     studies = [study for name in runs if (study := find_study(name, logs))]
     if studies and (len(runs) > 1 or each):
         raise InputError(f"{studies[0].folder} is a study, which has a report of its own; name it alone")
@@ -47,7 +47,7 @@ def report(
         groups = _with_distinct_labels(Comparison(members, group_seeds=not each).groups)
     if not any(group.finished for group in groups):
         raise InputError(
-            f"{', '.join(runs)}: no run has finished, so there are no results yet; `picca-tui runs` shows each status"
+            f"{', '.join(runs)}: no run has finished yet; `picca-tui runs` shows each one's status"
         )
     document = study_document(studies[0], in_full=True) if studies else _of_runs(groups)
     page = write_report(replace(document, title=title or document.title), to)

@@ -1,4 +1,4 @@
-"""From a study's variants to runs, among which are all that were made before with the same settings and code."""
+"""From a study's variants to runs. One made before with the same settings and code is used again."""
 
 import hashlib
 import itertools

@@ -74,7 +74,7 @@ def find_study(name: str, logs: Path) -> Study | None:
                 return Study(folder, StudyRecord.model_validate(read_json(folder / RECORD)))
             except ValidationError:
                 raise InputError(
-                    f"{folder / RECORD}: it is damaged; repeat the `picca-tui study` command, which writes it "
-                    "again and keeps the runs"
+                    f"{folder / RECORD}: it is damaged; repeat the `picca-tui study` command, "
+                    "which writes it again and keeps the runs"
                 ) from None
     return None

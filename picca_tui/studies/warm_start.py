@@ -1,5 +1,6 @@
 """Forks a study's engines from one process that has imported torch, which takes as long as a short run."""
 
+import gc
 import os
 import runpy
 import signal
@@ -68,6 +69,7 @@ def _start_server(environment: Mapping[str, str]) -> None:
     forkserver.set_forkserver_preload(PRELOADED)
     resource_tracker.ensure_running()
     # Thread counts are read on import. A safe path is `python -P`.
+    ours = dict(os.environ)
     os.environ.update(environment, PYTHONSAFEPATH="1")
     # It must outlast a Ctrl-C, to report the ends of the engines; it leaves when they and we have.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
@@ -75,12 +77,20 @@ def _start_server(environment: Mapping[str, str]) -> None:
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        _set_environment(ours)
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 def _become_engine(
     run: str, log: str, lock: Connection, stdin: Connection, environment: dict[str, str]
 ) -> None:
     os.setsid()
+    # Or the first collection would copy every page of torch's objects.
+    gc.freeze()
     for number in STOPPING:
         # Drops a signal that was meant for the study's group, whose answer will be to close stdin.
         signal.signal(number, signal.signal(number, signal.SIG_IGN))
@@ -88,7 +98,6 @@ def _become_engine(
     output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     for source, target in ((stdin.fileno(), 0), (output, 1), (output, 2)):
         os.dup2(source, target)
-    os.environ.clear()
-    os.environ.update(environment)
+    _set_environment(environment)
     sys.argv = ["picca_engine", run, "--lock-fd", str(lock.fileno()), "--stop-with-stdin"]
     runpy.run_module("picca_engine", run_name="__main__")

@@ -20,7 +20,7 @@ from picca_engine.jobs.progress import showing_progress
 
 
 def main(files: dict[str, str], strengths: list[float], draws: int, gpu: int | None = None) -> int:
-    """`files` says where each run's scores go. The runs share their tasks; one's failure spares the others."""
+    """`files` says where each run's scores go. They share their tasks. One's failure spares the rest."""
     # So that `gpu` counts as --devices does.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     untrained: dict[str, Curves] = {}

@@ -1,5 +1,7 @@
 """`study ablation`: the method without each of its terms."""
 
+import json
+import re
 from typing import NamedTuple
 
 from picca_engine.contract.method_settings import CertificateSettings
@@ -25,15 +27,17 @@ PAPERS_TERMS = (
     Term("smoothing", ("beta",), off=1),
 )
 CERTIFICATE = Term("certificate", ("lambda1", "lambda2", "lambda3"))
-SWITCH = "0 turns it off"
+# How a setting's description says that it is a switch.
+SWITCH = re.compile(r"0 turns|With 0")
 DRAWN = ("last", "forgetting", "holdout")
 
 
 def own_terms(settings: CertificateSettings) -> list[Term]:
-    """Each weight beyond the paper's that can be turned off. Keys that begin alike make one term."""
+    """Each setting beyond the paper's that can be turned off. Keys that begin alike make one term."""
     keys: dict[str, list[str]] = {}
     for key, field in type(settings).model_fields.items():
-        if key not in CertificateSettings.model_fields and SWITCH in (field.description or ""):
+        is_switch = field.annotation is bool or SWITCH.search(field.description or "")
+        if is_switch and key not in CertificateSettings.model_fields:
             keys.setdefault(key.partition("_")[0], []).append(key)
     return [Term(name if own[1:] else own[0].replace("_", " "), tuple(own)) for name, own in keys.items()]
 
@@ -45,7 +49,8 @@ def variants(request: Request) -> list[Variant]:
         return any(getattr(settings, key) != term.off for key in term.keys)
 
     def without(*terms: Term) -> list[str]:
-        return [f"method.{key}={term.off}" for term in terms for key in term.keys]
+        values = {key: type(getattr(settings, key))(term.off) for term in terms for key in term.keys}
+        return [f"method.{key}={json.dumps(value)}" for key, value in values.items()]
 
     found = [Variant(settings.name)]
     for term in PAPERS_TERMS:

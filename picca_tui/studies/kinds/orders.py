@@ -58,7 +58,7 @@ def analyse(study: Study) -> Section:
     columns = [Column("metric", "Metric"), *(Column(key, title, 1) for key, title in titles.items())]
     note = (
         "Of the orders' means over seeds; the last column is the pooled spread of the seeds within an order. "
-        "Transfer and Average weigh a task by its place, so they vary with the order even if nothing is forgotten."
+        "Transfer and Average weigh a task by its place, so they vary with the order even without forgetting."
     )
     orders = [[group.label, ", ".join(group.finished[0].state.tasks)] for group in groups]
     caption = "Each order's mean (dot) and seeds (ticks). The line is the mean of the orders."

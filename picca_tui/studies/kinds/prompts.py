@@ -92,8 +92,8 @@ def _tables(effects: list[list[Cell]], accuracies: list[list[Cell]], study: Stud
     judged = [Column("difference", "Difference", 1, signed=True), Column("verdict", "Verdict")]
     paired_note = "The difference is with the term minus without it, seed by seed, and its 95% t interval."
     drawn_note = (
-        f"Each figure is the mean over {study.record.draws} perturbed templates, each used alone for all classes "
-        "and the same for every run. Training perturbs the familiar templates and never sees the others."
+        f"Each figure is the mean over {study.record.draws} perturbed templates, the same for every run, "
+        "each used alone for all classes. Training perturbs the familiar templates and never sees the others."
     )
     by_strength = [templates, Column("strength", "Strength", 1), *arms, Column("untrained", "Untrained", 1)]
     return [
