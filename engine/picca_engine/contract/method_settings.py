@@ -75,7 +75,19 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
     guard_images: int = Field(128, ge=1, description="Training images that a task adds to the guard.")
     tether_image: float = Field(0.3, ge=0, description="Weight of the images' tether; 0 turns it off.")
-    tether_text: float = Field(3.0, ge=0, description="Weight of the anchors' tether; 0 turns it off.")
+    tether_text: float = Field(30.0, ge=0, description="Weight of the anchors' tether; 0 turns it off.")
+    tether_names: float = Field(
+        30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
+    )
+    names_per_step: int = Field(16, ge=1, description="Earlier class prompts sampled at each step.")
+    averaging: bool = Field(True, description="End a task with the adapter's average over its last steps.")
+    kept_adapters: int = Field(
+        12,
+        ge=0,
+        le=1000,
+        description="Finished tasks' adapters kept exactly; more are compressed to that rank. With 0, one "
+        "adapter goes on through all tasks.",
+    )
 
 
 class LwfSettings(MethodSettings):

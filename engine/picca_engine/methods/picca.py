@@ -1,4 +1,4 @@
-"""`picca`: the certificate's losses on transported covariances, with the guard and the tether."""
+"""`picca`: the certificate's losses on transported covariances, with the guard and the tethers."""
 
 import numpy as np
 import torch
@@ -10,15 +10,16 @@ from picca_engine.contract.settings import Profile
 from picca_engine.feeding.batch import Batch
 from picca_engine.feeding.feed import Feed
 from picca_engine.feeding.pairs import pair_texts
-from picca_engine.feeding.texts import TextBank
+from picca_engine.feeding.texts import MOST_KEPT, TextBank
 from picca_engine.geometry.cca import Covariances, centred, mean_variance
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.geometry.moments import SecondMoment
 from picca_engine.geometry.transport import Transport, Transported
-from picca_engine.methods import guard
+from picca_engine.methods import consolidation, guard
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, prefixed, under
 from picca_engine.methods.certified import Certified
+from picca_engine.methods.earlier_prompts import add_prompts, read_prompts
 from picca_engine.methods.teacher import Teacher
 from picca_engine.models.encoder import Texts
 
@@ -69,6 +70,7 @@ class Picca(Certified, RemembersAdapters):
         self.untouched = Teacher.untouched(feed)
         self._ridge = settings.transport_ridge * mean_variance(self.terms.issued.reference.tt).clamp(min=1e-9)
         self.anchors.warm_up(base=True)
+        self._recall_names(feed)
         if settings.lambda3:
             self._perturbed(feed.rng("warm-up"))
 
@@ -78,7 +80,9 @@ class Picca(Certified, RemembersAdapters):
         perturbed = [
             self._perturbed(batch.rng) for _ in range(settings.perturbations if settings.lambda3 else 0)
         ]
-        embedded = batch.embed(self.anchors.take(chosen), *(texts for texts, _ in perturbed))
+        recalled = sample(batch.rng, len(self.names), settings.names_per_step)
+        names = [self.names.take(recalled)] if len(recalled) else []
+        embedded = batch.embed(self.anchors.take(chosen), *(texts for texts, _ in perturbed), *names)
         images = self.untouched.images(batch), embedded.images
         anchors = self.anchors.base(chosen), embedded.extra[0]
 
@@ -89,7 +93,8 @@ class Picca(Certified, RemembersAdapters):
             )
             losses |= terms.alignment(view, batch.step)
         if perturbed:
-            plain, changed = torch.stack([base for _, base in perturbed]), torch.stack(embedded.extra[1:])
+            plain = torch.stack([base for _, base in perturbed])
+            changed = torch.stack(embedded.extra[1 : 1 + len(perturbed)])
             transport = self._transport("perturbed", centred(plain), centred(changed))
             losses |= terms.prompts(Transported(reference, None, transport), batch.step)
         if settings.guard and (penalty := self.guard.penalty()) is not None:
@@ -98,9 +103,17 @@ class Picca(Certified, RemembersAdapters):
             losses["tether"] = settings.tether_image * _moved(*images) + settings.tether_text * _moved(
                 *anchors
             )
+        if names:
+            learned = self._learned_names[self.model.placement.put(recalled)]
+            losses["names"] = settings.tether_names * _moved(learned, embedded.extra[-1])
         return losses
 
+    def after_step(self, batch: Batch) -> None:
+        if self.settings.averaging:
+            consolidation.average_in(self.model.adapters, self.running, batch.step)
+
     def end_task(self, feed: Feed) -> None:
+        consolidation.adopt_average(self.model.adapters, self.running)
         if self.settings.guard:
             phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
             with guard.recording(self.model.adapters) as moments:
@@ -108,7 +121,23 @@ class Picca(Certified, RemembersAdapters):
                     self.model.embed_images(features)
                 guard.show_texts(self.model, feed.phrases.plain, phrases)
             self._widen_guard(moments, feed)
+        # Captions describe single images, so they are not kept.
+        if self.settings.tether_names and feed.phrases.template is not None:
+            self.carried["prompts"] = add_prompts(self.carried.get("prompts"), feed.phrases.plain.texts)
+        if rank := self.settings.kept_adapters * self.context.profile.lora.rank:
+            consolidation.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)
+
+    def _recall_names(self, feed: Feed) -> None:
+        """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
+        own = set(feed.phrases.plain.texts)
+        earlier = read_prompts(self.carried.get("prompts")) if self.settings.tether_names else []
+        earlier = [prompt for prompt in earlier if prompt not in own]
+        chosen = np.sort(sample(feed.rng("recalled names"), len(earlier), MOST_KEPT))
+        self.names = TextBank(self.model, [earlier[index] for index in chosen])
+        if len(self.names):
+            with self.model.adapters.as_of(self.previous):
+                self._learned_names = self.names.embed_all()
 
     def _widen_guard(self, moments: dict[str, SecondMoment], feed: Feed) -> None:
         feed.reader.progress("widening the guard", 0, 0)
