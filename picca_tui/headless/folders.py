@@ -5,10 +5,10 @@ import reprlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from picca_engine.contract.adjustments import Change, adjusted, changes
+from picca_engine.contract.adjustments import Change, adjusted, asked_changes
 from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from picca_engine.contract.new_run import PlannedRun
@@ -81,7 +81,7 @@ def _entry(plan: PlannedRun, logs: Path, resume: bool) -> Entry:
     stored = entry.plan
     # By name, since a folder of runs may have been moved as a whole.
     parents = [one.parent.name if one.parent else "no run" for one in (stored, plan)]
-    asked = list(_asked_changes(plan, stored))
+    asked = asked_changes(plan, stored.profile)
     if parents[0] != parents[1]:
         conflicts = [f"it continues {parents[0]}, but --from now gives {parents[1]}"]
     else:
@@ -92,15 +92,6 @@ def _entry(plan: PlannedRun, logs: Path, resume: bool) -> Entry:
     entry.plan = PlannedRun(adjusted(stored.profile, asked), plan.source, plan.name, plan.parent)
     entry.adjusted = bool(asked)
     return entry
-
-
-def _asked_changes(asked: PlannedRun, stored: PlannedRun) -> Iterator[Change]:
-    """Only what is asked for explicitly counts: a default that has changed gives way."""
-    # A requeued job may find its data in another place, and say so through the environment.
-    stated = asked.stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
-    for change in changes(asked.profile, stored.profile):
-        if any(f"{change.key}.".startswith(f"{key}.") for key in stated):
-            yield change
 
 
 def _conflict(change: Change) -> str:

@@ -1,21 +1,9 @@
-import json
 import sys
-from dataclasses import dataclass
 
 import pytest
 
 from picca_tui.cli import main
-
-
-@dataclass
-class Result:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def lines(self):
-        return [json.loads(line) for line in self.out.splitlines()]
+from tests.support.commands import Result
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """`batch` with real engines: two seeds side by side, of which one is killed, and what comes after."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from picca_engine.contract.run_folder import RunFolder
-from tests.support.commands import ended, engine_of, started
+from tests.support.commands import completed, engine_of, started
 from tests.support.recorded import write_profile
 from tests.support.tiny import write_digit_task, write_tiny_profile
 
@@ -18,38 +21,29 @@ def story(tmp_path_factory):
     folder = tmp_path_factory.mktemp("batch")
     write_tiny_profile(folder, tasks=("low", "mid"), method={"name": "lora"}, alerts={"drift": 0.0})
     runs = [RunFolder(folder / "logs" / f"exp-seed{seed}") for seed in (0, 1)]
-    machine = {"CUDA_VISIBLE_DEVICES": "5,7", "OMP_NUM_THREADS": "2"}
-    with started(*BATCH, "--devices", "0,1", "--summary", "page.md", cwd=folder, **machine) as batch:
-        engines = [engine_of(run) for run in runs]
-        environments = [engine.environ() for engine in engines]
-        engines[0].kill()
-        first = ended(batch)
+    with started(*BATCH, "--jobs", "2", "--summary", "page.md", cwd=folder) as batch:
+        engine_of(runs[0]).kill()
+        first = batch.ended()
     untouched = runs[1].events_file.read_bytes()
-    with started(*BATCH, "--require", "last>=0", "--require", "task.low>100", cwd=folder) as batch:
-        second = ended(batch)
+    second = completed(*BATCH, "--require", "last>=0", "--require", "task.low>100", cwd=folder)
     return SimpleNamespace(**locals())
 
 
 def summaries(result):
-    return sorted(map(json.loads, result.stdout.splitlines()), key=lambda summary: summary["seed"])
-
-
-def test_each_engine_gets_its_gpu_and_its_share_of_threads(story):
-    given = [(found["CUDA_VISIBLE_DEVICES"], found["OMP_NUM_THREADS"]) for found in story.environments]
-    assert given == [("5", "1"), ("7", "1")]
+    return sorted(result.lines, key=lambda summary: summary["seed"])
 
 
 def test_a_crash_is_reported_and_does_not_lose_the_other_seed(story):
-    assert story.first.returncode == 1
+    assert story.first.code == 1
     assert [summary["status"] for summary in summaries(story.first)] == ["crashed", "finished"]
     for told in ("SIGKILL", "| picca-tui engine log", story.runs[0].resume_command()):
-        assert told in story.first.stderr
+        assert told in story.first.err
 
 
 def test_a_log_gets_plain_lines_with_evaluations_and_alerts(story):
-    assert "exp-seed1: after 2/2 mid: this task" in story.first.stderr
-    assert "exp-seed1: ALERT: " in story.first.stderr
-    assert not set(story.first.stderr) & set("\x1b\r\a")
+    assert "exp-seed1: after 2/2 mid: this task" in story.first.err
+    assert "exp-seed1: ALERT: " in story.first.err
+    assert not set(story.first.err) & set("\x1b\r\a")
 
 
 def test_the_page_has_the_crash_and_the_alert(story):
@@ -64,28 +58,41 @@ def test_repeating_finishes_the_rest_and_leaves_the_finished_seed_alone(story):
 
 
 def test_a_missed_requirement_exits_3(story):
-    assert story.second.returncode == 3
-    assert (
-        story.second.stderr.count("task.low>100 is missed") == story.second.stderr.count("last>=0 holds") == 2
-    )
+    assert story.second.code == 3
+    assert story.second.err.count("task.low>100 is missed") == story.second.err.count("last>=0 holds") == 2
 
 
-def test_run_without_a_terminal_continues_a_parent_as_batch_does(story, picca, tmp_path):
+def test_run_without_a_terminal_continues_a_parent_in_a_fresh_engine(story, tmp_path):
+    """Nothing is forked here, and the folder holds a file that would shadow one of Python's."""
     write_digit_task(tmp_path / "high", (6, 7))
     write_profile(tmp_path, "[[benchmark.tasks]]\nname = 'high'\npath = 'high'")
+    write_profile(tmp_path, "raise SystemExit(9)", "random.py")
     parent = story.runs[1]
-    result = picca(
-        "run", "profile.toml", "--from", parent.path, "--require", "task.low.change>=-100", "--json"
-    )
-    assert result.code == 0, result.err
-    (summary,) = result.lines
+    command = [
+        Path(sys.executable).with_name("picca-tui"),
+        "run",
+        "profile.toml",
+        "--from",
+        parent.path,
+        "--json",
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)
     assert (summary["tasks"], list(summary["holdout"])) == (["low", "mid", "high"], ["rest"])
     assert summary["before"][:2] == parent.summary()["matrix"][-1]
 
 
-def test_bad_data_exits_2_and_the_other_seeds_never_start(picca, tmp_path):
+def test_an_engine_gets_the_gpu_of_its_slot(tmp_path):
+    profile = write_tiny_profile(tmp_path, tasks=("low",))
+    write_profile(tmp_path, "import os\nraise ValueError(os.environ['CUDA_VISIBLE_DEVICES'])", "tell.py")
+    asked = ("batch", profile, "--set", "method.name=tell.py:Tell", "--devices", "1")
+    assert "ValueError: 7;" in completed(*asked, cwd=tmp_path, CUDA_VISIBLE_DEVICES="5,7").err
+
+
+def test_bad_data_exits_2_and_the_other_seeds_never_start(tmp_path):
     profile = write_tiny_profile(tmp_path, tasks=("low", "mid"))
     gone = ["--set", "benchmark.tasks.0.path=/gone/one", "--set", "benchmark.tasks.1.path=/gone/two"]
-    result = picca("batch", profile, "--seeds", "0-2", *gone)
+    result = completed("batch", profile, "--seeds", "0-2", *gone, cwd=tmp_path)
     assert (result.code, "/gone/one" in result.err, "/gone/two" in result.err) == (2, True, True)
     assert len(list((tmp_path / "logs").iterdir())) == 1

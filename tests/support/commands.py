@@ -1,19 +1,43 @@
-"""The command as a process of its own, for tests that signal it."""
+"""The command as a process of its own, for tests that signal it or that make it start engines."""
 
+import json
 import os
-import signal
-import subprocess
-import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-PATIENCE_SECONDS = 240
+from tests.support.forked import PATIENCE_SECONDS, exit_code, fork, picca_tui
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+class Command:
+    def __init__(self, arguments, cwd, environment, scratch):
+        self._out, self._err = Path(scratch, "out"), Path(scratch, "err")
+        self.process = fork(picca_tui, *arguments, cwd=cwd, output=self._out, errors=self._err, **environment)
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def ended(self):
+        return Result(exit_code(self.process), self._out.read_text(), self._err.read_text())
+
+
+def wait_for(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
@@ -23,23 +47,21 @@ def wait_for(condition):
 @contextmanager
 def started(*arguments, cwd, **environment):
     """Whatever happens in the test, neither the command nor its engines outlive it."""
-    command = [sys.executable, "-m", "picca_tui", *map(str, arguments)]
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=cwd, env=os.environ | environment, text=True, **pipes) as process:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = Command(arguments, cwd, environment, scratch)
         try:
-            yield process
+            yield command
         finally:
-            with suppress(psutil.Error):
-                for child in (
-                    psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ()
-                ):
-                    child.send_signal(signal.SIGKILL)
-            process.kill()
+            if command.process.is_alive():
+                with suppress(psutil.Error):
+                    for child in psutil.Process(command.process.pid).children(recursive=True):
+                        child.kill()
+                command.process.kill()
 
 
-def ended(process):
-    out, err = process.communicate(timeout=PATIENCE_SECONDS)
-    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+def completed(*arguments, cwd, **environment):
+    with started(*arguments, cwd=cwd, **environment) as command:
+        return command.ended()
 
 
 def engine_of(run):

@@ -9,8 +9,8 @@ from picca_engine.training.checkpoints import task_folder
 from picca_engine.training.engine import run_engine
 
 
-def new_run(profile, *overrides, parent=None, logs=None):
-    return create_run(profile, overrides, logs or Path(profile).parent / "logs", parent=parent)
+def new_run(profile, *overrides, parent=None, logs=None, name=None):
+    return create_run(profile, overrides, logs or Path(profile).parent / "logs", parent=parent, name=name)
 
 
 def resume(run, stop=None):

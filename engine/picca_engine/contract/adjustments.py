@@ -1,14 +1,18 @@
 """What may change in the course of a run: where and how it is computed, but not what it computes."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from picca_engine.contract.benchmark_settings import TaskSettings
 from picca_engine.contract.overrides import is_moved
 from picca_engine.contract.profile import differences
 from picca_engine.contract.settings import Profile
+
+if TYPE_CHECKING:
+    from picca_engine.contract.new_run import PlannedRun
 
 ADJUSTABLE = re.compile(
     r"train\.(devices?|micro_batch|gradient_checkpointing|workers|compile|cuda_graphs|max_skipped_steps)"
@@ -31,6 +35,17 @@ class Change(NamedTuple):
 def changes(now: Profile, before: Profile) -> Iterator[Change]:
     for key, ours, theirs in differences(now, before):
         yield from _narrowed(Change(key, ours, theirs))
+
+
+def asked_changes(asked: "PlannedRun", stored: Profile) -> list[Change]:
+    """Where a repeated command differs in what it states. A default that has changed gives way."""
+    # A requeued job may find its data in another place, and say so through the environment.
+    stated = asked.stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
+    return [
+        change
+        for change in changes(asked.profile, stored)
+        if any(f"{change.key}.".startswith(f"{key}.") for key in stated)
+    ]
 
 
 def adjusted(profile: Profile, made: list[Change]) -> Profile:

@@ -97,7 +97,9 @@ class ImageReader:
             if span in missing:
                 features = next(decoded)
             elif (found := self.cache.get(key or ())) is not None:
-                features = self.model.placement.put(found["features"])
+                # Copied on a CPU too, where a product's last bits can depend on its input's alignment.
+                mapped, placement = found["features"], self.model.placement
+                features = mapped.clone() if placement.on_cpu else placement.put(mapped)
             else:
                 features = next(self._decode_spans(sources, [span]))
             if key is not None and not self.cache.has(key):

@@ -1,0 +1,129 @@
+"""Between refreshes a step asks nothing of the device that would make the host wait. No GPU is needed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from picca_engine.compute.placement import Placement
+from picca_engine.contract import events
+from picca_engine.training.step_log import StepLog
+from tests.support.steps import TRAINED_METHODS, Stepper
+
+# On CUDA each of these reads a status, a size or a value back.
+WAITING = {
+    *("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_pinv", "linalg_matrix_exp"),
+    *("_linalg_check_errors", "cholesky", "cholesky_solve", "cholesky_inverse"),
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim", "bincount"),
+}
+
+
+class Waited(AssertionError):
+    pass
+
+
+class NoWaiting(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if name in WAITING:
+            raise Waited(name)
+        result = func(*args, **(kwargs or {}))
+        tensors = [
+            leaf for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf) and leaf.ndim
+        ]
+        if len({tensor.device for tensor in tensors}) > 1:
+            raise Waited(f"{name} copies between the host and the device")
+        return result
+
+
+class OnMeta(Placement):
+    """Tensors there have no values, so reading one back raises. Only `put` may bring data over."""
+
+    def put(self, values):
+        with _disable_current_modes():
+            return super().put(values)
+
+    def home_for(self, size):
+        return self.device
+
+
+@pytest.mark.parametrize(
+    "waits",
+    [
+        *(torch.linalg.eigh, torch.linalg.svd, torch.linalg.cholesky, torch.linalg.inv),
+        lambda matrix: torch.linalg.solve(matrix, matrix),
+        lambda matrix: torch.cholesky_solve(matrix, matrix),
+        lambda matrix: float(matrix.sum()),
+        lambda matrix: matrix.to("meta"),
+        lambda matrix: torch.eye(3, device="meta")[[0, 1]],
+    ],
+)
+def test_the_mode_rejects_what_would_wait(waits):
+    with pytest.raises(Waited), NoWaiting():
+        waits(torch.eye(3))
+
+
+@pytest.mark.parametrize("method", ["picca", "picca-paper"])
+def test_only_refresh_steps_decompose(tiny, method):
+    stepper = Stepper(tiny, "method.refresh_every=3", "method.alpha=0.01", method=method).in_second_task()
+    stepper.step()
+    with NoWaiting():
+        stepper.losses(2)
+    with pytest.raises(Waited, match="eigh|svd"), NoWaiting():
+        stepper.step()
+
+
+# zscl keeps its reference images on the host, and setting that up cannot be done on `meta`.
+@pytest.mark.parametrize(
+    ("method", "overrides"),
+    [
+        *((method, []) for method in TRAINED_METHODS if method != "zscl"),
+        ("picca", ["train.augment=true", "train.micro_batch=24", "benchmark.protocol=xtail"]),
+    ],
+)
+def test_a_step_reads_nothing_back(tiny, method, overrides):
+    overrides = ["lora.blocks=1", *overrides]
+    real = Stepper(tiny, *overrides, method=method).in_second_task()
+    real.step()
+    stepper = Stepper(tiny, *overrides, method=method, placement=OnMeta(torch.device("meta")))
+    ours, theirs = stepper.learner.method, real.learner.method
+    ours.carried, ours.running.values = (
+        {name: tensor.to("meta") for name, tensor in state.items()}
+        for state in (theirs.carried, theirs.running.values)
+    )
+    stepper.begin(1)
+    next(stepper.batches)
+    with NoWaiting():
+        losses, finite = stepper.step()
+    assert losses.keys() == real.step()[0].keys()
+    with pytest.raises(RuntimeError, match="meta"):
+        bool(finite)
+
+
+def test_a_zscl_step_calls_nothing_that_waits(tiny):
+    stepper = Stepper(tiny, method="zscl").in_second_task()
+    with NoWaiting():
+        assert stepper.step()[0].keys() == {"task", "distil", "pull"}
+
+
+def test_logged_values_are_read_only_once_the_device_has_them():
+    written, finished = [], set()
+    log = StepLog(SimpleNamespace(write=written.append), Placement())
+
+    def add(step):
+        stopwatch = SimpleNamespace(
+            stop=lambda: None, is_done=lambda: step in finished, milliseconds=lambda: 2
+        )
+        event = events.Step(step=step, task=0, task_step=step, losses={})
+        log.add(event, {"task": torch.tensor(step / 2)}, torch.tensor(True), stopwatch)
+
+    add(1)
+    add(2)
+    assert written == []
+    finished.add(1)
+    add(3)
+    assert [event.step for event in written] == [1]
+    log.flush()
+    assert [(event.losses, event.ms) for event in written] == [({"task": loss}, 2) for loss in (0.5, 1, 1.5)]

@@ -1,0 +1,219 @@
+"""Each fast path against the plain way to the same numbers."""
+
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from torch.nn import functional
+from torch.testing import assert_close
+from transformers import BertConfig, BertModel
+
+from picca_engine.bench.geometry import Geometry, LiteralGeometry
+from picca_engine.bench.meter import Meter
+from picca_engine.bench.plain import Plain
+from picca_engine.bench.workload import Workload
+from picca_engine.compute.placement import Placement
+from picca_engine.compute.world import World
+from picca_engine.contract.method_settings import PiccaSettings
+from picca_engine.contract.settings import LoraSettings, TrainSettings
+from picca_engine.evaluation.scorer import Scorer
+from picca_engine.evaluation.watch import Watch
+from picca_engine.feeding import texts
+from picca_engine.feeding.texts import TextBank
+from picca_engine.models.adapters import Adapters
+from picca_engine.models.bridge import Bridge
+from picca_engine.models.encoder import DualEncoder, Texts
+from picca_engine.training.optimiser import Optimiser
+from tests.support.steps import Stepper, distance
+
+TEXTS = [f"a {'very ' * (number % 11)}small {number}" for number in range(70)]
+
+
+@pytest.fixture(scope="module")
+def ours(tiny):
+    return Stepper(tiny, "lora.targets=all", method="lora").shake(1)
+
+
+def plain_twin(stepper):
+    """open_clip's own model under peft, with the same weights and adapters."""
+    plain = Plain(Workload(stepper.profile, stepper.stream.tasks[0], Placement()), stepper.model)
+    plain.net.load_state_dict(stepper.model.backbone.net.state_dict())
+    return plain
+
+
+def pixels_of(stepper, split):
+    return torch.stack([stepper.model.backbone.resizer(image.open()) for image in split.images])
+
+
+def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny):
+    """Trimmed prompts, held images, the class token's last block, the lean GELU and the fused optimiser."""
+    whole_task = ("train.batch_size=24", "train.learning_rate=0.001", "lora.targets=all")
+    stepper = Stepper(tiny, *whole_task, method="lora").shake(1)
+    plain = plain_twin(stepper)
+    stepper.begin(0)
+    losses = torch.stack([terms["task"] for terms in stepper.losses(5)])
+    assert_close(losses, torch.stack([plain.step() for _ in range(5)]), rtol=1e-4, atol=0)
+    assert losses[-1] < 0.95 * losses[0]
+
+
+def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
+    pixels, plain = pixels_of(ours, ours.stream.tasks[0].test), plain_twin(ours)
+    with Meter() as theirs:
+        wanted = functional.normalize(plain.encode_images(pixels))
+    with Meter() as short:
+        assert_close(ours.model.embed_images(pixels), wanted)
+    assert short.flops < 0.8 * theirs.flops
+
+    seen = []
+    last = ours.model.backbone.net.visual.transformer.resblocks[-1].attn.out_proj
+    with last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])):
+        assert_close(ours.model.embed_images(pixels), wanted)
+    assert seen == [17]
+
+
+@pytest.mark.parametrize("most_kept", [4096, 10])
+def test_kept_trimmed_and_joined_texts_embed_as_whole_ones_do(ours, monkeypatch, most_kept):
+    monkeypatch.setattr(texts, "MOST_KEPT", most_kept)
+    plain, bank = plain_twin(ours), TextBank(ours.model, TEXTS)
+    wanted = functional.normalize(plain.encode_texts(*ours.model.backbone.tokenize(TEXTS)))
+    short, long = np.array([11, 0, 0, 23]), np.arange(69, 5, -1)
+    joined = Texts.join([bank.take(short), bank.take(long)])
+    assert joined.features.shape[1] < 32
+    assert_close(ours.model.embed_texts(joined), wanted[np.concatenate([short, long])])
+    assert_close(bank.embed_all(), wanted)
+    with ours.model.adapters.off():
+        untouched = ours.model.embed_texts(ours.model.prepare_texts(TEXTS))
+    assert_close(bank.base(short), untouched[short])
+    assert distance(untouched, wanted.detach()) > 0.01
+
+
+def test_merged_and_cached_evaluation_is_the_plain_one_and_restores_every_bit(ours, own_cache):
+    plain, scorer = plain_twin(ours), Scorer(ours.stream, ours.reader, ours.profile, None)
+    before = {name: tensor.clone() for name, tensor in ours.model.backbone.state_dict().items()}
+    cold, warm = scorer.embed({0})[0], scorer.embed({0})
+    wanted = functional.normalize(plain.encode_images(pixels_of(ours, ours.stream.tasks[0].test)))
+    assert_close(cold.images, wanted)
+    assert_close(cold.texts, plain.embed_classes())
+    assert torch.equal(warm[0].images, cold.images)
+    assert scorer.score(warm, {0}).scores[0] == plain.evaluate(batch_size=5, workers=0)
+    assert_close(ours.model.backbone.state_dict(), before, rtol=0, atol=0)
+
+
+def test_samples_taken_from_a_full_evaluation_are_those_that_an_estimate_embeds(ours):
+    monitor = ours.profile.monitor.model_copy(update={"samples": 7, "probe_pairs": 9})
+    scorer = Scorer(ours.stream, ours.reader, ours.profile.model_copy(update={"monitor": monitor}), None)
+    watch = Watch(scorer)
+    taken, embedded = watch.within(scorer.embed(scorer.wanted(-1))), watch.embed()
+    assert [len(found.images) for found in taken] == [7, 7, 9]
+    assert_close([found[1:3] for found in taken], [found[1:3] for found in embedded])
+
+
+@pytest.mark.parametrize("method", ["picca", "lwf"])
+def test_held_images_and_their_teacher_s_embeddings_change_no_loss(tiny, method):
+    held, decoded = (
+        Stepper(tiny, f"cache.memory_gb={room}", method=method).in_second_task() for room in (2, 0)
+    )
+    with Meter() as few:
+        found = held.losses(4)
+    with Meter() as many:
+        wanted = decoded.losses(4)
+    assert_close(found, wanted, rtol=1e-3, atol=1e-6)
+    assert few.flops < many.flops
+
+
+def test_a_finished_task_s_images_are_freed_whoever_keeps_its_feed(tiny):
+    stepper = Stepper(tiny, method="lora")
+    feed = stepper.begin(0)
+    images, stepper.batches = weakref.ref(feed._held), None
+    stepper.learner.end_task(feed)
+    assert images() is None
+
+
+def test_loader_processes_give_the_batches_of_the_main_process(tiny):
+    alone, helped = (
+        Stepper(tiny, "train.augment=true", f"train.workers={workers}", method="lora").feed(0).batches(997)
+        for workers in (0, 2)
+    )
+    assert_close([batch.images for batch in helped], [batch.images for batch in alone], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["picca", "lwf-anchors", "c-clip"])
+@pytest.mark.parametrize("saving", ["train.micro_batch=3", "train.gradient_checkpointing=true"])
+def test_saving_memory_changes_no_gradient(tiny, method, saving):
+    """Teachers swap the weights between the forward pass and its recomputation."""
+    found = []
+    for overrides in ([], [saving]):
+        stepper = Stepper(tiny, "cache.memory_gb=0", *overrides, method=method).in_second_task()
+        with Meter() as meter:
+            found.append((stepper.gradients(), meter.peak))
+    (wanted, whole), (gradients, less) = found
+    assert distance(gradients, wanted) < 1e-4
+    assert less < 0.8 * whole
+
+
+def test_bf16_towers_keep_the_direction_of_the_gradient_and_leave_the_rest_in_fp32(tiny):
+    exact, rounded = (Stepper(tiny, f"train.precision={kind}").in_second_task() for kind in ("fp32", "bf16"))
+    assert 1e-4 < distance(rounded.gradients(), exact.gradients()) < 0.2
+    losses, finite = rounded.step()
+    kinds = {tensor.dtype for tensor in (*losses.values(), *rounded.learner.state().values())}
+    assert finite and kinds == {torch.float32}
+
+
+def test_the_held_frame_gives_the_losses_of_eigh_and_svd_at_a_refresh():
+    settings = PiccaSettings(k=8, h=24, refresh_every=2)
+    held, literal = (kind(settings, 48, 16, Placement()) for kind in (Geometry, LiteralGeometry))
+    for _ in range(3):
+        found, wanted = held.take_step(), literal.take_step()
+        assert_close(found, wanted, rtol=5e-3, atol=0)
+
+
+def test_the_fused_optimiser_is_clipped_adamw_and_skips_what_is_not_finite():
+    draws = torch.Generator().manual_seed(0)
+    fused, plain = (torch.nn.Parameter(torch.ones(5, 3)) for _ in range(2))
+    ours = Optimiser({"weight": fused}, TrainSettings(clip_norm=2, weight_decay=0.1), World())
+    theirs = torch.optim.AdamW([plain], 0.01, weight_decay=0.1)
+    for size, loss in ((0.1, 1), (10, 1), (torch.inf, 1), (1, torch.nan), (0.3, 1)):
+        gradient = size * torch.randn(5, 3, generator=draws)
+        counted = ours.update(torch.tensor(float(loss)), [gradient.clone()], 0.01)
+        assert counted == (size != torch.inf and loss == 1)
+        if counted:
+            plain.grad = gradient
+            torch.nn.utils.clip_grad_norm_([plain], 2)
+            theirs.step()
+        assert_close(fused, plain)
+
+
+def test_bridge_s_cached_lower_blocks_and_its_upper_ones_make_up_the_whole_towers():
+    words = sorted({word for text in TEXTS for word in text.split()})
+    tokenizer = Tokenizer(WordLevel({word: number for number, word in enumerate(words)}))
+    tokenizer.pre_tokenizer = Whitespace()
+    tokenizer.enable_padding()
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    resnet, bert = timm.create_model("resnet18"), BertModel(BertConfig(vocab_size=len(words), **sizes))
+    bridge = Bridge(resnet, bert, tokenizer, adapted_blocks=1).eval()
+    bridge.projection = torch.randn(512, 24)
+    model = DualEncoder(bridge, Adapters(bridge, LoraSettings(blocks=1, targets="all")), Placement(), "")
+    with torch.no_grad():
+        for parameter in model.adapters.parameters().values():
+            parameter.normal_(std=0.05)
+        pixels = torch.randint(256, (2, 3, 128, 128), dtype=torch.uint8)
+        images = resnet.forward_features(bridge.normalised(pixels)).mean(dim=(2, 3)) @ bridge.projection
+        assert_close(model.embed_images(model.prepare_images(pixels)), functional.normalize(images))
+        alone = [bert(bridge.tokenize([text])[0]).last_hidden_state.mean(dim=1) for text in TEXTS]
+        assert_close(TextBank(model, TEXTS).embed_all(), functional.normalize(torch.cat(alone)))
+
+
+def test_a_sample_of_many_classes_always_holds_the_batch_s_own(tiny):
+    stepper = Stepper(tiny, "train.max_prompts=5", method="lora")
+    task = stepper.stream.tasks[0]
+    stepper.stream.tasks[0] = replace(task, classes=[*task.classes, *TEXTS])
+    feed = stepper.begin(0)
+    batch, every = next(stepper.batches), feed.phrases.plain.embed_all()
+    assert len(batch.texts) == 5
+    assert_close(batch.embed().texts[batch.matches], every[batch.phrases])

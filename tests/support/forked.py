@@ -1,0 +1,98 @@
+"""Real commands and engines as processes of their own, forked from one that has imported torch already."""
+
+import gc
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+PATIENCE_SECONDS = 240
+# A child imports its parent's main module, which is pytest.
+PRELOADED = [
+    "pytest",
+    "picca_engine.training.assembly",
+    "picca_engine.training.engine",
+    "picca_tui.cli",
+    "picca_tui.commands.resume",
+]
+
+
+def fork(target, *arguments, cwd, output, errors=None, **environment):
+    """`target(*arguments)` in a new process and session, with its output in files."""
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    setting = (str(cwd), os.environ | environment, str(output), str(errors or output))
+    process = multiprocessing.get_context("forkserver").Process(
+        target=_child, args=(setting, target, arguments)
+    )
+    process.start()
+    return process
+
+
+def fork_engine(run, mishap=None):
+    """`python -m picca_engine RUN`. `mishap(run)` is called in that process first."""
+    return fork(_engine, run.path, mishap, cwd=run.path.parent, output=run.log_file)
+
+
+def exit_code(process):
+    process.join(PATIENCE_SECONDS)
+    if process.exitcode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise AssertionError("it never ended")
+    return process.exitcode
+
+
+def picca_tui(*arguments):
+    """A target: the command, whose engines are forked from it where they would be started afresh."""
+    from picca_tui import cli, launch
+
+    launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _popen_without_exec})
+    sys.argv = ["picca-tui", *map(str, arguments)]
+    cli.main()
+
+
+def _child(setting, target, arguments):
+    cwd, environment, output, errors = setting
+    # Or the first collection would copy every page of torch's objects.
+    gc.freeze()
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, file in ((1, output), (2, errors)):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), number)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    target(*arguments)
+
+
+def _engine(path, mishap, options=()):
+    from picca_engine.contract.run_folder import RunFolder
+
+    if mishap:
+        mishap(RunFolder(Path(path)))
+    sys.argv = ["picca_engine", str(path), *options]
+    runpy.run_module("picca_engine", run_name="__main__")
+
+
+def _popen_without_exec(command, **options):
+    return subprocess.Popen(command, preexec_fn=partial(_in_place_of_exec, command, options), **options)
+
+
+def _in_place_of_exec(command, options):
+    try:
+        (lock,) = options["pass_fds"]
+        os.closerange(3, lock)
+        os.closerange(lock + 1, 4096)
+        os.environ.update(options["env"])
+        path, *rest = command[command.index("picca_engine") + 1 :]
+        _engine(path, None, rest)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,0 +1,88 @@
+"""A learner on a profile's stream, stepped by hand."""
+
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from picca_engine.compute.placement import place
+from picca_engine.compute.seeds import seeded
+from picca_engine.contract.errors import ignore_progress
+from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.contract.profile import load_profile
+from picca_engine.data.stream import load_stream
+from picca_engine.feeding.feed import Feed
+from picca_engine.feeding.images import ImageReader
+from picca_engine.methods.anchors import anchor_names
+from picca_engine.methods.base import Context
+from picca_engine.methods.registry import METHODS, build_method
+from picca_engine.models.factory import build_model
+from picca_engine.training.learner import Learner
+
+TRAINED_METHODS = [name for name, method in METHODS.items() if method.trains]
+STEPS = 1000
+
+
+def quickly(file, method="picca"):
+    """Overrides that choose a method, with few anchors, and reference images where it needs them."""
+    folder, overrides = Path(file).parent, [f"method.name={method}"]
+    if "anchors" in BUILT_IN_METHODS[method].model_fields:
+        (folder / "anchors.txt").write_text("\n".join(anchor_names(None)[::25]))
+        overrides += [f"method.anchors={folder / 'anchors.txt'}", "method.anchors_per_step=9"]
+    if method == "zscl":
+        overrides.append(f"method.reference={folder / 'data' / 'rest'}")
+    return overrides
+
+
+class Stepper:
+    def __init__(self, file, *overrides, method="picca", placement=None):
+        self.profile = profile = load_profile(file, [*quickly(file, method), *overrides])
+        self.stream = load_stream(profile.benchmark)
+        self.model = build_model(profile, placement or place(profile.train))
+        self.reader = ImageReader(self.model, profile, ignore_progress)
+        self.learner = Learner(build_method(Context(profile, self.model, self.reader)))
+
+    def feed(self, index):
+        tasks = self.stream.tasks
+        return Feed(tasks[index], index, STEPS, tasks[:index], self.reader, self.profile)
+
+    def begin(self, index):
+        feed = self.feed(index)
+        self.learner.begin_task(feed)
+        self.batches = feed.batches()
+        return feed
+
+    def in_second_task(self):
+        """With adapters that are not zero, and have moved since the first task, every term is at work."""
+        self.learner.start(self.feed(0))
+        self.shake(1)
+        self.learner.end_task(self.begin(0))
+        self.shake(2)
+        self.begin(1)
+        return self
+
+    @torch.no_grad()
+    def shake(self, seed):
+        with seeded(seed):
+            for parameter in self.model.adapters.parameters().values():
+                parameter.add_(0.02 * torch.randn(parameter.shape).to(parameter.device))
+        return self
+
+    def step(self):
+        return self.learner.step(next(self.batches), 0.001)
+
+    def losses(self, steps):
+        """Each step's terms. A later step's depend on all that the earlier ones did."""
+        return [self.learner.step(batch, 0.001)[0] for batch in islice(self.batches, steps)]
+
+    def gradients(self):
+        """Of the next batch's whole loss, end to end."""
+        with self.model.stepping():
+            losses = self.learner.method.losses(next(self.batches))
+            gradients = self.learner.optimiser.gradients(torch.stack(list(losses.values())).sum())
+        return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def distance(found, wanted):
+    """Relative to the size of what is wanted."""
+    return float((found.cpu() - wanted.cpu()).norm() / wanted.norm().cpu())
