@@ -16,7 +16,9 @@ def average_in(adapters: Adapters, running: RunningState, step: int) -> None:
         running.values |= prefixed("mean.", adapters.snapshot())
         return
     now = adapters.parameters()
-    torch._foreach_lerp_(list(mean.values()), [now[name] for name in mean], (RECENCY + 1) / (step + RECENCY + 1))
+    torch._foreach_lerp_(
+        list(mean.values()), [now[name] for name in mean], (RECENCY + 1) / (step + RECENCY + 1)
+    )
 
 
 def adopt_average(adapters: Adapters, running: RunningState) -> None:
