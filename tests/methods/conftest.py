@@ -59,10 +59,10 @@ class Workbench:
 
     def updates(self, values=None):
         """Each layer's ΔW in full: of the given adapters, or all by which the model has changed."""
-        factors = (
-            self.adapters.whole_update if values is None else lambda name: self.adapters.factors(name, values)
-        )
-        return {name: torch.mm(*factors(name)).detach() for name in self.adapters.layers}
+        factors = self.adapters.whole_updates()
+        if values is not None:
+            factors = {name: self.adapters.factors(name, values) for name in factors}
+        return {name: torch.mm(*pair).detach() for name, pair in factors.items()}
 
 
 @pytest.fixture(scope="session")

@@ -71,7 +71,7 @@ def test_only_refresh_steps_decompose(tiny, method):
     stepper.step()
     with NoWaiting():
         stepper.losses(2)
-    with pytest.raises(Waited, match="eigh|svd"), NoWaiting():
+    with pytest.raises(Waited, match=r"eigh|svd"), NoWaiting():
         stepper.step()
 
 
@@ -90,7 +90,7 @@ def test_a_step_reads_nothing_back(tiny, method, overrides):
     stepper = Stepper(tiny, *overrides, method=method, placement=OnMeta(torch.device("meta")))
     ours, theirs = stepper.learner.method, real.learner.method
     ours.carried, ours.running.values = (
-        {name: tensor.to("meta") for name, tensor in state.items()}
+        {name: tensor if name == "prompts" else tensor.to("meta") for name, tensor in state.items()}
         for state in (theirs.carried, theirs.running.values)
     )
     stepper.begin(1)

@@ -55,7 +55,8 @@ class PiccaLoss:
     def task(self, names: Sequence[str], template: str | None = PLAIN[0]) -> Iterator[None]:
         """Around one task's steps. `names` are its class names, or with no template its captions.
 
-        Leaving it without an exception ends the task: what it taught is protected from then on.
+        Leaving it without an exception ends the task: what it taught is protected from then on, and the
+        adapters begin afresh, so each task needs a new optimiser.
         """
         if self._feed is not None:
             raise InputError("task() was called inside another task(); end that one first")
@@ -106,7 +107,7 @@ class PiccaLoss:
         """Copies of the adapters and of all that the method carries."""
         method, counts = self._method, {"format": FORMAT, "tasks": self._tasks, "step": self._step}
         state = (
-            prefixed("adapter.", self._encoder.adapters.parameters())
+            prefixed("adapter.", self._encoder.adapters.state_dict())
             | prefixed("method.", method.carried)
             | prefixed("running.", method.running.values)
         )

@@ -17,7 +17,7 @@ from picca_engine.data.tasks import Split, Task
 
 FULL_BATCH, CPU_BATCH, FULL_CLASSES = 64, 8, 100
 GPU_TEST_IMAGES = 8192
-SCALED = ("anchors_per_step", "perturbed_anchors", "perturbed_names", "guard_images")
+SCALED = ("anchors_per_step", "perturbed_anchors", "perturbed_names", "names_per_step", "guard_images")
 # ImageNet's commonest size. The count is a prime, so that no two chunks hold the same images.
 PHOTO_SIZE, MOST_FILES = (500, 375), 251
 

@@ -15,7 +15,8 @@ from picca_engine.contract.settings import Profile
 
 # The parent's adapters and method state mean nothing under other values of these.
 FIXED = re.compile(
-    r"(model|lora|head)\.\w+|benchmark\.protocol|method\.(name|k|h|sketch|ridge|perturbations|guard_rank)"
+    r"(model|lora|head)\.\w+|benchmark\.protocol"
+    r"|method\.(name|k|h|sketch|ridge|perturbations|guard_rank|kept_adapters)"
 )
 
 

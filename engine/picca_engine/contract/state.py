@@ -1,5 +1,6 @@
 """The one fold from events to the state of a run, shared by the engine and every viewer."""
 
+from itertools import pairwise
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -141,7 +142,7 @@ def _add_frame(frames: list[Frame], frame: Frame) -> None:
         return
     gap = 2 * (frame.step - frames[0].step) / MOST_FRAMES
     kept = frames[:1]
-    for candidate, following in zip(frames[1:], frames[2:], strict=False):
+    for candidate, following in pairwise(frames[1:]):
         if candidate.step - kept[-1].step >= gap or _task_of(candidate) != _task_of(following):
             kept.append(candidate)
     frames[:] = [*kept, frame]

@@ -19,7 +19,7 @@ def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
     So there `folder` holds two, and is none itself: loading it alone must fail, not give half the model.
     """
     adapters = encoder.adapters
-    updates = {name: adapters.whole_update(name) for name in adapters.layers}
+    updates = adapters.whole_updates()
     packed = _packed(updates, encoder.backbone.net)
     if packed:
         rank, names = _rank(packed), [f"{name}.in_proj_weight" for name in packed]

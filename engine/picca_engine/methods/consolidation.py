@@ -1,4 +1,4 @@
-"""What `picca` makes of a task's adapter: an average over its last steps, folded into a store of fixed rank."""
+"""What `picca` makes of a task's adapter: the mean of its last steps, folded into a store of fixed rank."""
 
 import torch
 
@@ -31,7 +31,8 @@ def adopt_average(adapters: Adapters, running: RunningState) -> None:
 def fold(adapters: Adapters, rank: int, seed: int) -> None:
     """The next task gets a fresh adapter, and all of that adapter's rank."""
     adapters.absorb(1.0, seed)
-    kept, fitted = adapters.absorbed(), {}
+    kept = adapters.absorbed()
+    fitted: dict[str, torch.Tensor] = {}
     for layer in adapters.layers:
         names = f"{layer}.kept_up", f"{layer}.kept_down"
         fitted |= zip(names, with_rank(kept[names[0]], kept[names[1]], rank), strict=True)

@@ -84,10 +84,11 @@ class Adapters:
         )
         return self.scale * up, down
 
-    def whole_update(self, name: str) -> Factors:
-        """All by which the layer differs from the untouched model's, absorbed adapters included."""
-        live = self.factors(name, self.parameters())
-        return _joined(self._kept[name], live) if name in self._kept else live
+    def whole_updates(self) -> dict[str, Factors]:
+        """All by which each layer differs from the untouched model's, absorbed adapters included."""
+        parameters, kept = self.parameters(), self._without_spare_rank()
+        live = {name: self.factors(name, parameters) for name in self.layers}
+        return {name: _joined(kept[name], own) if name in kept else own for name, own in live.items()}
 
     def merged_state(self) -> dict[str, Tensor]:
         """A copy, on the CPU, of the trained weights under the names that they had before the adapters."""
@@ -99,14 +100,16 @@ class Adapters:
             }
 
     def absorbed(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{part}": factor
-            for name, factors in self._kept.items()
-            for part, factor in zip(("kept_up", "kept_down"), factors, strict=True)
-        }
+        return _named(self._kept)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.snapshot() | self.absorbed()
+        return self.snapshot() | _named(self._without_spare_rank())
+
+    def _without_spare_rank(self) -> dict[str, Factors]:
+        """A store of fixed rank ends in columns of zeros until it is full. All layers keep one rank."""
+        used = [int(column) for up, _ in self._kept.values() for column in up.any(dim=0).nonzero()[-1:]]
+        rank = max(used, default=0) + 1
+        return {name: (up[:, :rank], down[:rank]) for name, (up, down) in self._kept.items()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -177,6 +180,14 @@ class Adapters:
                 stack.callback(setattr, layer, "_disable_adapters", layer.disable_adapters)
                 layer._disable_adapters = True
             yield
+
+
+def _named(kept: Mapping[str, Factors]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{part}": factor
+        for name, factors in kept.items()
+        for part, factor in zip(("kept_up", "kept_down"), factors, strict=True)
+    }
 
 
 def _joined(first: Factors, second: Factors) -> Factors:

@@ -47,7 +47,7 @@ class TileConvolution(nn.Conv2d):
             return (products.flatten(1).T @ TO_MAP.T).view(len(input), -1, SIDE, SIDE)
 
     def _kernel_values(self) -> Tensor:
-        # Merging adapters swaps the weight's storage. Holding the old one keeps its address from being reused.
+        # Merging adapters swaps the weight's storage. Holding the old one keeps its address from reuse.
         weight = self.weight.detach()
         if self._transformed is None or self._transformed[0].data_ptr() != weight.data_ptr():
             values = FROM_KERNEL @ weight.transpose(0, 1).reshape(-1, TAPS**2).T
