@@ -106,8 +106,9 @@ class PiccaLoss:
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the adapters and of all that the method carries."""
         method, counts = self._method, {"format": FORMAT, "tasks": self._tasks, "step": self._step}
+        adapters = self._encoder.adapters
         state = (
-            prefixed("adapter.", self._encoder.adapters.state_dict())
+            prefixed("adapter.", adapters.snapshot() | adapters.absorbed())
             | prefixed("method.", method.carried)
             | prefixed("running.", method.running.values)
         )

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -34,7 +35,11 @@ class Contender:
     def __init__(self, workload: Workload, reader: ImageReader, profile: Profile) -> None:
         self.profile = profile
         self.learner = learner = Learner(build_method(Context(profile, reader.model, reader)))
-        first, second = (Feed(workload.task, index, ENDLESS, [], reader, profile) for index in (0, 1))
+        # Under the same names the tether on earlier prompts would be idle.
+        earlier = replace(workload.task, classes=[f"small {name}" for name in workload.task.classes])
+        first, second = (
+            Feed(task, index, ENDLESS, [], reader, profile) for index, task in enumerate((earlier, workload.task))
+        )
         learner.start(first)
         learner.begin_task(first)
         learner.end_task(first)

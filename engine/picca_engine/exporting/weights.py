@@ -33,7 +33,7 @@ def write_weights(folder: Path, milestone: Milestone) -> dict[str, Any]:
     if head is not None:
         tensors = {"expansion": head.expansion, "weights": head.weights}
         safetensors.torch.save_file(tensors, folder / "head.safetensors", {"format": str(FORMAT)})
-    changed = {side for name, side in adapters.tower_of.items() if adapters.whole_update(name)[0].any()}
+    changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
     return {
         "library": backbone.library or None,
         "base": model.model_dump() | {"forced_quick_gelu": needs_quick_gelu(model)},
