@@ -1,3 +1,0 @@
-from tests.commands.conftest import picca
-
-__all__ = ["picca"]

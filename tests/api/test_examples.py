@@ -1,0 +1,109 @@
+"""docs/python.md, run as it is written."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import open_clip
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import picca_engine
+from picca_engine.contract.run_folder import RunFolder
+from tests.resume.streams import STEPS, assert_same_run, stop_after, write_stream
+from tests.support.commands import completed
+from tests.support.engine import new_run
+from tests.support.libraries import python_blocks, write_model
+from tests.support.tiny import write_digit_task, write_tiny_profile
+
+
+@pytest.fixture(scope="module")
+def page(pytestconfig):
+    return (pytestconfig.rootpath / "docs" / "python.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def done(page, tmp_path_factory):
+    """The folder and the variables that the examples leave."""
+    folder = tmp_path_factory.mktemp("examples")
+    model = write_model("open_clip-clip", folder / "base")
+    write_tiny_profile(folder, ("low", "mid"), model=model).rename(folder / "profile.toml")
+    for name, digits in (("birds", (0, 1)), ("machines", (2, 3))):
+        shutil.copytree(write_digit_task(folder / "digits" / name, digits, train=24) / "train", folder / name)
+    shutil.copy(folder / "birds" / "zero" / "0.png", folder / "photo.jpg")
+    names = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for block in python_blocks(page):
+            exec(block, names)
+    return SimpleNamespace(**names, folder=folder)
+
+
+def test_a_run_is_trained_and_read(done):
+    run = picca_engine.read_run(done.folder / "logs" / "first")
+    assert run.status == "finished"
+    assert len(done.losses) == 2 * 20
+    assert run.summary["tasks"] == ["low", "mid"]
+
+
+def test_the_exported_model_is_the_trained_one(done):
+    photo = [done.folder / "photo.jpg"]
+    torch.testing.assert_close(done.shipped.embed_images(photo), done.model.embed_images(photo))
+    assert not torch.allclose(done.model.embed_images(photo), done.model.untrained.embed_images(photo))
+
+
+def test_the_weights_of_one_s_own_loop_load_in_open_clip(done):
+    plain = open_clip.create_model(f"local-dir:{done.folder / 'base'}").eval()
+    pixels = torch.stack([done.task[index][0] for index in range(4)])
+    untouched = plain.encode_image(pixels)
+    plain.load_state_dict(torch.load(done.folder / "tuned.pt"))
+    torch.testing.assert_close(plain.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(plain.encode_image(pixels), untouched, atol=1e-3)
+    assert done.picca.terms.keys() == {"spec", "sub", "pi", "guard", "tether", "names"}
+
+
+def test_the_state_of_one_s_own_loop_brings_back_every_task(done):
+    again = picca_engine.PiccaLoss(
+        open_clip.create_model(f"local-dir:{done.folder / 'base'}"), done.tokenizer, {"lora.rank": 8}
+    )
+    again.load_state_dict(done.picca.state_dict())
+    torch.testing.assert_close(again.merged_state_dict(), done.picca.merged_state_dict(), atol=0, rtol=0)
+
+
+def test_tensorboard_s_own_reader_finds_the_events(done):
+    run = picca_engine.read_run(done.folder / "logs" / "first")
+    mirror = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [point.step for point in mirror.Scalars("loss/task")] == list(range(1, 41))
+    assert [point.value for point in mirror.Scalars("loss/task")] == pytest.approx(done.losses, rel=1e-5)
+    scores = [run.summary["zero_shot"][0], *(row[0] for row in run.summary["matrix"])]
+    assert [point.value for point in mirror.Scalars("score/low")] == pytest.approx(scores, abs=1e-3)
+
+
+def test_predict_scores_labels_before_and_after_training(done):
+    arguments = ("predict", "first", "photo.jpg", "--labels", "sparrow,tractor", "--json")
+    result = completed(*arguments, cwd=done.folder)
+    assert result.code == 0, result.err
+    (line,) = result.lines
+    for key, model in (("before", done.model.untrained), ("after", done.model)):
+        wanted = model.classify([done.folder / "photo.jpg"], done.labels)[0].tolist()
+        found = {one["label"]: one["score"] for one in line[key]}
+        assert [found[label] for label in done.labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
+
+
+def test_one_s_own_method_runs_under_batch_and_resumes_exactly(page, tmp_path):
+    profile = write_stream(tmp_path)
+    (tmp_path / "tether.py").write_text(python_blocks(page)[-1])
+    (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    profile.write_text(f"{profile.read_text()}\n{table}")
+    whole = completed("batch", profile, "--json", cwd=tmp_path)
+    assert whole.code == 0, whole.err
+    stopped = stop_after(STEPS + 1, new_run(profile))
+    assert completed("resume", stopped.path, "--headless", cwd=tmp_path).code == 0
+    assert_same_run(stopped, RunFolder(tmp_path / whole.lines[0]["run_dir"]))
+    last = [event for event in map(json.loads, stopped.events_file.read_text().splitlines()) if "losses" in event]
+    assert last[-1]["losses"]["tether"] > 0
+
+    mistyped = completed("batch", profile, "--set", "method.wieght=1", cwd=tmp_path)
+    assert (mistyped.code, "method.weight" in mistyped.err) == (2, True), mistyped.err

@@ -1,0 +1,130 @@
+"""What the default method promises: a state of fixed size, terms at rest on the untouched model, switches."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from picca_engine.contract.errors import InputError
+from picca_engine.geometry.updates import with_rank
+from picca_engine.methods.consolidation import RECENCY
+from picca_engine.methods.earlier_prompts import read_prompts
+from tests.support.steps import Stepper
+from tests.support.tiny import DIGITS
+
+ALL_TERMS = {"task", "spec", "sub", "pi", "guard", "tether", "names"}
+
+
+@pytest.fixture
+def bench(workbench, anchors):
+    return lambda *overrides: workbench("picca", anchors, "method.anchors_per_step=9", *overrides)
+
+
+def test_the_state_is_as_large_after_20_tasks_as_after_2(bench):
+    ours = bench("train.steps=2", "lora.blocks=1")
+    ours.tasks = [ours.tasks[index % 3] for index in range(20)]
+    shapes = []
+    for index in range(20):
+        ours.learn(index)
+        state = ours.learner.carried() | ours.learner.state()
+        shapes.append({name: tensor.shape for name, tensor in state.items() if name != "method.prompts"})
+    assert shapes[1] == shapes[19]
+    assert read_prompts(ours.method.carried["prompts"]) == [f"a photo of a {name}." for name in taught(ours)]
+
+
+def taught(ours):
+    names = list(dict.fromkeys(name for task in ours.tasks for name in task.classes))
+    assert sorted(names) == sorted(DIGITS[:8])
+    return names
+
+
+def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench):
+    ours = bench()
+    losses = ours.method.losses(ours.begin(0))
+    assert losses.keys() == ALL_TERMS - {"names"}
+    for name in ("spec", "sub", "guard", "tether"):
+        assert losses[name].item() == pytest.approx(0, abs=2e-3), name
+    assert losses["pi"] > 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "gone"),
+    [
+        ([], set()),
+        (["lambda1"], {"spec"}),
+        (["lambda2"], {"sub"}),
+        (["lambda3"], {"pi"}),
+        (["guard"], {"guard"}),
+        (["tether_image", "tether_text"], {"tether"}),
+        (["tether_names"], {"names"}),
+    ],
+)
+def test_each_term_has_its_switch(tiny, keys, gone):
+    losses, _ = Stepper(tiny, *(f"method.{key}=0" for key in keys)).in_second_task().step()
+    assert losses.keys() == ALL_TERMS - gone
+    assert all(loss > 0 for loss in losses.values())
+
+
+def test_with_everything_off_it_is_lora(bench, workbench):
+    weights = ("lambda1", "lambda2", "lambda3", "guard", "tether_image", "tether_text", "tether_names")
+    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.averaging=false")
+    plain = workbench("lora")
+    for index in range(2):
+        ours.learn(index)
+        plain.learn(index)
+    torch.testing.assert_close(ours.updates(), plain.updates(), atol=1e-4, rtol=1e-3)
+
+
+def test_a_task_ends_at_the_weighted_mean_of_its_steps_and_the_next_begins_afresh(bench):
+    ours = bench()
+    ours.begin(0)
+    snapshots = ours.take_steps()
+    ours.learner.end_task(ours.feed)
+    weights = torch.stack([torch.arange(step + 1.0, step + RECENCY + 1).prod() for step in range(len(snapshots))])
+    mean = {
+        name: sum(weight * one[name] for weight, one in zip(weights / weights.sum(), snapshots, strict=True))
+        for name in snapshots[0]
+    }
+    torch.testing.assert_close(ours.updates(), ours.updates(mean))
+    assert not any(update.any() for update in ours.updates(ours.adapters.snapshot()).values())
+
+
+def test_the_name_tether_frees_a_class_that_is_taught_again(bench):
+    ours = bench()
+    ours.tasks = [ours.tasks[0], ours.tasks[1], ours.tasks[0]]
+    for index in range(2):
+        ours.learn(index)
+    batch = ours.begin(2)
+    assert list(ours.method.names.texts) == [f"a photo of a {name}." for name in ours.tasks[1].classes]
+    assert ours.method.losses(batch)["names"].item() == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("sketch", ["gaussian", "hadamard"])
+def test_a_certificate_comes_from_anchors_from_pairs_or_from_a_file(bench, tiny, tmp_path, sketch):
+    def issued(*overrides):
+        ours = bench(f"method.sketch={sketch}", "method.h=16", "method.k=4", *overrides)
+        ours.learn(0)
+        return ours
+
+    measured = issued(f"method.reference={tiny.parent / 'data' / 'rest'}")
+    measured.learner.write_results(tmp_path)
+    saved = issued(f"method.certificate={tmp_path / 'certificate.safetensors'}")
+    of_pairs, of_file, of_anchors = (one.method.certificate().tensors() for one in (measured, saved, issued()))
+    torch.testing.assert_close(of_file, of_pairs, atol=0, rtol=0)
+    assert torch.equal(of_anchors["vt"], of_anchors["tt"])
+    assert not torch.allclose(of_pairs["vt"], of_pairs["tt"])
+
+
+def test_a_file_that_is_no_certificate_is_refused(bench, tiny):
+    with pytest.raises(InputError, match=r"tiny\.toml"):
+        bench(f"method.certificate={tiny}").begin(0)
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 100))
+def test_the_store_holds_the_nearest_update_of_its_rank(given_rank, rank, seed):
+    draws = torch.Generator().manual_seed(seed)
+    up, down = (torch.randn(*shape, generator=draws).double() for shape in ((7, given_rank), (given_rank, 12)))
+    left, right = with_rank(up, down, rank)
+    assert (left.shape, right.shape) == ((7, rank), (rank, 12))
+    beyond = torch.linalg.svdvals(up @ down)[rank:]
+    assert (left @ right - up @ down).norm().item() == pytest.approx(beyond.norm().item(), abs=1e-9)

@@ -1,0 +1,46 @@
+import open_clip
+import pytest
+import torch
+
+from tests.support.engine import train
+from tests.support.libraries import write_model
+from tests.support.steps import quickly
+from tests.support.tiny import write_tiny_profile
+
+
+@pytest.fixture
+def profile(tmp_path):
+    model = write_model("open_clip-clip", tmp_path / "base")
+    return write_tiny_profile(tmp_path, ("low", "mid"), model=model, train={"steps": 10})
+
+
+def audited(picca, *arguments, code=0):
+    result = picca("audit", *arguments, "--json")
+    assert result.code == code, result.err
+    return result.lines[0]["figures"]
+
+
+def test_a_model_has_not_drifted_from_itself(picca, profile):
+    found = audited(picca, "base", "--base", "base", "--pairs", "data/low", "--require", "accuracy_change==0")
+    assert [found[key] for key in ("image_angle", "text_angle", "spectral")] == pytest.approx([0] * 3, abs=0.01)
+    assert [found["image_cka"], found["text_cka"]] == pytest.approx([1, 1])
+
+
+def test_lora_drifts_more_than_picca(picca, profile):
+    plain, held = (
+        audited(picca, train(profile, *quickly(profile, method)).path) for method in ("lora", "picca")
+    )
+    assert plain["text_angle"] > held["text_angle"] > 0
+
+
+def test_a_checkpoint_from_open_clip_s_own_trainer_can_fail_a_requirement(picca, profile, tmp_path):
+    """Only its image tower has changed."""
+    net = open_clip.create_model(f"local-dir:{tmp_path / 'base'}")
+    noise = torch.Generator().manual_seed(0)
+    net.visual.proj.data += 0.2 * torch.randn(net.visual.proj.shape, generator=noise)
+    state = {f"module.{name}": tensor for name, tensor in net.state_dict().items()}
+    torch.save({"epoch": 3, "name": "theirs", "state_dict": state}, tmp_path / "epoch_3.pt")
+    arguments = ("epoch_3.pt", "--base", "base", "--pairs", "data/low", "--require", "image_angle<=1")
+    found = audited(picca, *arguments, code=3)
+    assert found["image_angle"] > 10
+    assert found["image_cka"] < 0.999 < found["text_cka"]

@@ -1,0 +1,95 @@
+"""Studies as commands, on real engines."""
+
+import signal
+
+import pytest
+
+from picca_engine.contract.run_folder import list_runs
+from tests.resume.streams import choosing, write_stream
+from tests.support.commands import started, wait_for
+
+PICKY = '''
+from picca_engine import Method, MethodSettings
+
+
+class Settings(MethodSettings):
+    weight: float = 1.0
+
+
+class Picky(Method):
+    Settings = Settings
+
+    def losses(self, batch):
+        return {"task": batch.task_loss(batch.embed()) * (1 / self.settings.weight)}
+'''
+
+
+@pytest.fixture
+def profile(tmp_path):
+    return write_stream(tmp_path, ("low", "mid"))
+
+
+def setting(overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+def statuses(found):
+    return {one["label"]: [run["status"] for run in one["runs"]] for one in found["variants"]}
+
+
+def test_an_interrupted_study_goes_on_and_trains_nothing_twice(picca, profile, tmp_path):
+    command = ("study", "grid", profile, "--vary", "train.steps=1,150", "--seeds", "0", "--json")
+    command += ("--set", "method.name=lora", "--set", "monitor.enabled=false")
+    with started(*command, cwd=tmp_path) as first:
+        wait_for(lambda: any(run.state().step > 3 for run in list_runs(tmp_path / "logs")))
+        first.signal(signal.SIGINT)
+        assert first.ended().code == 130
+    runs = {run.state().status: run for run in list_runs(tmp_path / "logs")}
+    assert runs.keys() == {"finished", "stopped"}
+    history = runs["finished"].events_file.read_bytes()
+
+    again = picca(*command)
+    assert again.code == 0, again.err
+    assert list(statuses(again.lines[0]).values()) == [["finished"], ["finished"]]
+    assert len(list_runs(tmp_path / "logs")) == 2
+    assert runs["finished"].events_file.read_bytes() == history
+    assert {run.profile().benchmark.split for run in runs.values()} == {"val"}
+
+
+def test_a_failed_run_does_not_lose_the_others(picca, profile, tmp_path):
+    (tmp_path / "picky.py").write_text(PICKY)
+    varied = ("--set", "method.name=picky.py:Picky", "--vary", "method.weight=0,1")
+    result = picca("study", "grid", profile, *varied, "--seeds", "0", "--json")
+    assert result.code == 1
+    assert list(statuses(result.lines[0]).values()) == [["failed"], ["finished"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("capacity", ["--vary", "method.k=2,4", "--vary", "method.h=16"]),
+        ("orders", ["--orders", "2"]),
+        ("prompts", ["--draws", "1"]),
+        ("drift", ["--vary", "train.learning_rate=0.001,0.01,0.03"]),
+    ],
+)
+def test_a_study_runs_and_has_a_report(picca, profile, tmp_path, kind, options):
+    small = setting(choosing("picca", profile))
+    result = picca("study", kind, profile, *options, *small, "--seeds", "0", "--name", "it", "--json")
+    assert result.code == 0, result.err
+    (found,) = result.lines
+    assert len(found["variants"]) > 1
+    assert all(ended == ["finished"] for ended in statuses(found).values())
+    assert picca("report", "it", "--to", "out").code == 0
+    for name, rows in found["tables"].items():
+        assert len((tmp_path / "out" / "tables" / f"{name}.csv").read_text().splitlines()) == len(rows) + 1
+
+
+@pytest.mark.parametrize("method", ["picca", "picca-paper"])
+def test_an_ablation_plans_the_paper_s_variants(picca, profile, method):
+    result = picca("study", "ablation", profile, "--set", f"method.name={method}", "--dry-run", "--json")
+    assert result.code == 0, result.err
+    variants = " | ".join(line["variant"] for line in result.lines if line["seed"] == 2)
+    for part in ("spectral", "subspace", "prompt", "refresh", "smoothing"):
+        assert part in variants
+    assert ("guard" in variants) == (method == "picca")

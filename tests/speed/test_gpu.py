@@ -1,0 +1,53 @@
+"""On a real card. They need no download and no data."""
+
+import pytest
+import torch
+
+from picca_engine.compute.placement import Placement
+from tests.resume.streams import STEPS, choosing, events, stop_after, summary, write_stream
+from tests.support.engine import adapter_of, new_run, resume, train
+from tests.support.steps import TRAINED_METHODS, Stepper, distance
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+ON_GPU = "train.device=cuda"
+
+
+@pytest.mark.parametrize("augment", ["false", "true"])
+@pytest.mark.parametrize("method", TRAINED_METHODS)
+def test_the_host_never_waits_between_refreshes(tiny, method, augment):
+    stepper = Stepper(tiny, ON_GPU, f"train.augment={augment}", method=method).in_second_task()
+    stepper.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        counted = [stepper.step()[1] for _ in range(5)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(counted)
+
+
+@pytest.mark.parametrize(("bf16", "most"), [(False, 0.02), (True, 0.3)])
+def test_the_gradient_is_the_cpu_s(tiny, bf16, most):
+    card = Placement(torch.device("cuda"), bf16)
+    found, wanted = (Stepper(tiny, placement=one).in_second_task().gradients() for one in (card, None))
+    assert distance(found, wanted) < most
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):
+    eager, compiled = (Stepper(tiny, ON_GPU, "train.precision=fp32").in_second_task() for _ in range(2))
+    warnings = []
+    compiled.model.compile(warnings.append, cuda_graphs=cuda_graphs)
+    found, wanted = (torch.stack([step["task"] for step in one.losses(4)]) for one in (compiled, eager))
+    assert warnings == []
+    assert distance(found, wanted) < 0.02
+
+
+def test_a_run_is_timed_on_the_card_and_resumes(tmp_path):
+    profile = write_stream(tmp_path)
+    overrides = (*choosing("picca", profile), ON_GPU, "head.name=ridge", "head.features=64")
+    whole, cut = train(profile, *overrides), stop_after(STEPS + 1, new_run(profile, *overrides))
+    assert resume(cut) == 0
+    assert torch.cuda.get_device_name() in whole.record()["device"]
+    assert [step["ms"] > 0 for step in events(cut, "step")] == [True] * 3 * STEPS
+    assert summary(cut)["skipped_steps"] == 0
+    assert {tensor.dtype for tensor in adapter_of(cut).values()} == {torch.float32}
