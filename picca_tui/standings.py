@@ -51,6 +51,7 @@ def task_standings(state: RunState) -> list[Standing]:
     standings = []
     for task, name in enumerate(state.tasks):
         sampled = at(estimate.scores, task) if estimate else None
+        now: float | None
         if sampled is not None:
             best = state.best_estimates.get(task)
             now, lost = sampled, difference(best, sampled)

@@ -56,7 +56,8 @@ def fit(line: Sequence[Span], width: int, align: str = "<") -> Line:
     if spare >= 0:
         before = {"<": 0, "^": spare // 2, ">": spare}[align]
         return [span for span in ((" " * before, ""), *spans, (" " * (spare - before), "")) if span[0]]
-    kept, left = [], width - 1
+    kept: Line = []
+    left = width - 1
     for text, ink in spans if width > 0 else ():
         if cell_len(text) > left:
             return [*kept, (set_cell_size(text, left) + "…", ink)]

@@ -83,7 +83,7 @@ def print_document(console: Console, document: Document) -> None:
             return [text.translate(AS_ASCII) for text in texts]
 
         blocks = [
-            Block(*plain([block.title]), plain(block.header), list(map(plain, block.rows)), block.words)
+            Block(plain([block.title])[0], plain(block.header), list(map(plain, block.rows)), block.words)
             for block in results.blocks
         ]
         results = Results(results.title, blocks, plain(results.notes))

@@ -1,6 +1,6 @@
 """A question, the help, and the command palette's entries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import ClassVar
@@ -87,7 +87,7 @@ def _length(key: Key) -> int:
 class KeyCommands(Provider):
     """Every key that works now, by its description."""
 
-    def _commands(self) -> list[tuple[Key, partial[object]]]:
+    def _commands(self) -> list[tuple[Key, Callable[[], object]]]:
         keys: list[Key] = getattr(self.screen, "usable_keys", list)()
         return [
             (key, partial(self.app.run_action, key.action, self.screen)) for key in keys if key.shown != ":"

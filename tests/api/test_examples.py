@@ -59,7 +59,9 @@ def test_the_weights_of_one_s_own_loop_load_in_open_clip(done):
     pixels = torch.stack([done.task[index][0] for index in range(4)])
     untouched = plain.encode_image(pixels)
     plain.load_state_dict(torch.load(done.folder / "tuned.pt"))
-    torch.testing.assert_close(plain.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        plain.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4
+    )
     assert not torch.allclose(plain.encode_image(pixels), untouched, atol=1e-3)
     assert done.picca.terms.keys() == {"spec", "sub", "pi", "guard", "tether", "names"}
 
@@ -102,7 +104,9 @@ def test_one_s_own_method_runs_under_batch_and_resumes_exactly(page, tmp_path):
     stopped = stop_after(STEPS + 1, new_run(profile))
     assert completed("resume", stopped.path, "--headless", cwd=tmp_path).code == 0
     assert_same_run(stopped, RunFolder(tmp_path / whole.lines[0]["run_dir"]))
-    last = [event for event in map(json.loads, stopped.events_file.read_text().splitlines()) if "losses" in event]
+    last = [
+        event for event in map(json.loads, stopped.events_file.read_text().splitlines()) if "losses" in event
+    ]
     assert last[-1]["losses"]["tether"] > 0
 
     mistyped = completed("batch", profile, "--set", "method.wieght=1", cwd=tmp_path)

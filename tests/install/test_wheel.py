@@ -4,13 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
-
-import pytest
-
-from picca_engine.contract.errors import InputError
-from tests.support.engine import train
-from tests.support.tiny import write_tiny_profile
 
 
 def test_the_wheel_runs_the_demo_from_any_folder(pytestconfig, tmp_path):

@@ -80,7 +80,9 @@ def test_a_task_ends_at_the_weighted_mean_of_its_steps_and_the_next_begins_afres
     ours.begin(0)
     snapshots = ours.take_steps()
     ours.learner.end_task(ours.feed)
-    weights = torch.stack([torch.arange(step + 1.0, step + RECENCY + 1).prod() for step in range(len(snapshots))])
+    weights = torch.stack(
+        [torch.arange(step + 1.0, step + RECENCY + 1).prod() for step in range(len(snapshots))]
+    )
     mean = {
         name: sum(weight * one[name] for weight, one in zip(weights / weights.sum(), snapshots, strict=True))
         for name in snapshots[0]
@@ -109,7 +111,9 @@ def test_a_certificate_comes_from_anchors_from_pairs_or_from_a_file(bench, tiny,
     measured = issued(f"method.reference={tiny.parent / 'data' / 'rest'}")
     measured.learner.write_results(tmp_path)
     saved = issued(f"method.certificate={tmp_path / 'certificate.safetensors'}")
-    of_pairs, of_file, of_anchors = (one.method.certificate().tensors() for one in (measured, saved, issued()))
+    of_pairs, of_file, of_anchors = (
+        one.method.certificate().tensors() for one in (measured, saved, issued())
+    )
     torch.testing.assert_close(of_file, of_pairs, atol=0, rtol=0)
     assert torch.equal(of_anchors["vt"], of_anchors["tt"])
     assert not torch.allclose(of_pairs["vt"], of_pairs["tt"])
@@ -123,7 +127,9 @@ def test_a_file_that_is_no_certificate_is_refused(bench, tiny):
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 100))
 def test_the_store_holds_the_nearest_update_of_its_rank(given_rank, rank, seed):
     draws = torch.Generator().manual_seed(seed)
-    up, down = (torch.randn(*shape, generator=draws).double() for shape in ((7, given_rank), (given_rank, 12)))
+    up, down = (
+        torch.randn(*shape, generator=draws).double() for shape in ((7, given_rank), (given_rank, 12))
+    )
     left, right = with_rank(up, down, rank)
     assert (left.shape, right.shape) == ((7, rank), (rank, 12))
     beyond = torch.linalg.svdvals(up @ down)[rank:]

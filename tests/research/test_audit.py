@@ -22,7 +22,9 @@ def audited(picca, *arguments, code=0):
 
 def test_a_model_has_not_drifted_from_itself(picca, profile):
     found = audited(picca, "base", "--base", "base", "--pairs", "data/low", "--require", "accuracy_change==0")
-    assert [found[key] for key in ("image_angle", "text_angle", "spectral")] == pytest.approx([0] * 3, abs=0.01)
+    assert [found[key] for key in ("image_angle", "text_angle", "spectral")] == pytest.approx(
+        [0] * 3, abs=0.01
+    )
     assert [found["image_cka"], found["text_cka"]] == pytest.approx([1, 1])
 
 

@@ -8,7 +8,7 @@ from picca_engine.contract.run_folder import list_runs
 from tests.resume.streams import choosing, write_stream
 from tests.support.commands import started, wait_for
 
-PICKY = '''
+PICKY = """
 from picca_engine import Method, MethodSettings
 
 
@@ -21,7 +21,7 @@ class Picky(Method):
 
     def losses(self, batch):
         return {"task": batch.task_loss(batch.embed()) * (1 / self.settings.weight)}
-'''
+"""
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def prompt_curves(
         reworded = TestSet(replace(found.set.task, templates=(template,)), found.set.split)
         return Embedded(reworded, found.images, reworded.pooled(TextBank(model, reworded.texts).embed_all()))
 
-    accuracy = {}
+    accuracy: dict[str, float] = {}
     with model.adapters.off() if untouched else model.adapters.merged():
         for template in distinct:
             progress("scoring perturbed prompts", len(accuracy), len(distinct))

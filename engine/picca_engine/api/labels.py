@@ -33,7 +33,7 @@ def resolve_labels(names: Sequence[str], template: str | None, tasks: Sequence[E
             prompts = [fill(own, learned) for own in task.templates]
         else:
             prompts = [fill(template or PLAIN[0], name)]
-        labels.append(Label(name, prompts, task and (task.name, learned)))
+        labels.append(Label(name, prompts, (task.name, learned) if task else None))
     return labels
 
 

@@ -67,7 +67,8 @@ class Plain:
             torch.stack([self.resizer(image.open()) for image in task.train.images])
         )
         self._labels, self._prompts = self.placement.put(torch.tensor(task.train.labels)), self._tokens()
-        self._towers, self._graphed = (self.encode_images, self.encode_texts), False
+        self._towers: tuple[Callable[..., Tensor], ...] = (self.encode_images, self.encode_texts)
+        self._graphed = False
 
     def compile(self, *, cuda_graphs: bool) -> None:
         self._graphed = cuda_graphs and self.placement.on_cuda

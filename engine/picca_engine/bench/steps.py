@@ -38,7 +38,8 @@ class Contender:
         # Under the same names the tether on earlier prompts would be idle.
         earlier = replace(workload.task, classes=[f"small {name}" for name in workload.task.classes])
         first, second = (
-            Feed(task, index, ENDLESS, [], reader, profile) for index, task in enumerate((earlier, workload.task))
+            Feed(task, index, ENDLESS, [], reader, profile)
+            for index, task in enumerate((earlier, workload.task))
         )
         learner.start(first)
         learner.begin_task(first)

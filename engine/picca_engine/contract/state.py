@@ -1,7 +1,7 @@
 """The one fold from events to the state of a run, shared by the engine and every viewer."""
 
-from itertools import pairwise
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TypeVar
 
 from picca_engine.contract import events
@@ -141,7 +141,7 @@ def _add_frame(frames: list[Frame], frame: Frame) -> None:
     if len(frames) <= MOST_FRAMES + max(_task_of(frame), 0):
         return
     gap = 2 * (frame.step - frames[0].step) / MOST_FRAMES
-    kept = frames[:1]
+    kept: list[Frame] = frames[:1]
     for candidate, following in pairwise(frames[1:]):
         if candidate.step - kept[-1].step >= gap or _task_of(candidate) != _task_of(following):
             kept.append(candidate)

@@ -38,7 +38,7 @@ CAPTION_TEMPLATES = ("{}", "a photo of {}", "a picture showing {}", "in this ima
 def perturb_name(
     name: str, strength: float, rng: np.random.Generator, templates: Sequence[str] = FAMILIAR_TEMPLATES
 ) -> str:
-    return fill(perturb_words(templates[rng.integers(len(templates))], strength, rng), name)
+    return fill(perturb_words(templates[int(rng.integers(len(templates)))], strength, rng), name)
 
 
 def perturb_caption(caption: str, strength: float, rng: np.random.Generator) -> str:

@@ -74,7 +74,7 @@ class StepLog:
         *values, finite = unread.values.tolist()
         losses = {name: float(f"{value:.6g}") for name, value in zip(unread.names, values, strict=True)}
         measured = {"losses": losses, "ms": round(milliseconds, 3), "skipped": not finite}
-        event = events.Step(**unread.event.model_dump(exclude={"time", *measured}), **measured)  # type: ignore[arg-type]
+        event = events.Step(**unread.event.model_dump(exclude={"time", *measured}), **measured)
         self.journal.write(event)
         # Only now, or a full disk would leave a gap in the history.
         self._unread.popleft()

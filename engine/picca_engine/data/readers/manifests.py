@@ -82,7 +82,8 @@ def _rows(
     header, lines = table
     kind, columns = choose_kind(file, header, request), match_columns(header, request)
     positions = [columns.get(role) for role in ("split", "label", "caption", "negative")]
-    names, rest = [], []
+    names: list[str] = []
+    rest: list[tuple[Any, ...]] = []
     for line, cells in lines:
         if len(names) % 20_000 == 0:
             request.progress(f"Reading {file.name}", len(names), 0)
@@ -97,7 +98,8 @@ def _rows(
         if split != "train":
             raise
         find = finder_in(file.parent)  # Scoring goes on without them; training names them as missing.
-    place, rows = str(file), []
+    place = str(file)
+    rows: list[Row] = []
     for name, (line, own_split, *texts) in zip(names, rest, strict=True):
         if len(rows) % 20_000 == 0:
             request.progress(f"Reading {file.name}", len(rows), len(names))
@@ -133,7 +135,7 @@ def _csv_rows(
     file: Path, text: str, delimiter: str, skipped: int, header: list[str], *, caption_last: bool
 ) -> Iterator[tuple[int, list[str]]]:
     # Strict, or a stray quote would swallow the rows after it. Flickr30K's bar-separated file quotes nothing.
-    quoting = csv.QUOTE_NONE if delimiter == "|" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if delimiter == "|" else csv.QUOTE_MINIMAL
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
     )
