@@ -153,7 +153,7 @@ def watching(folder: Path) -> None:
 
 
 def training(folder: Path) -> None:
-    """One engine trains while the viewer is let run and suspended by turns, so both share the machine's mood."""
+    """One engine trains while the viewer is let run and suspended by turns, so both meet the same load."""
     from tests.support.tiny import write_tiny_profile
 
     run = create_run(write_tiny_profile(folder), ["train.steps=1000000"], folder / "logs")

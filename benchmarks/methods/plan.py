@@ -41,3 +41,36 @@ def tuned(trials: Trials, method: str) -> tuple[str, ...]:
         return (f"method.name={method}",)
     scores = searched(trials, method)
     return (f"method.name={method}", *SEARCHES[method][max(scores, key=scores.__getitem__)])
+
+
+HEADLESS = ("zero-shot", "lora", "wise-ft", "lwf", "mod-x", "c-clip", "zscl", "lwf-anchors", "picca-paper", "picca")
+WITH_HEAD = {"rail": ("method.name=rail",), "picca": ("method.name=picca", "head.name=ridge")}
+PROTOCOLS = {"mtil": (), "xtail": ("benchmark.protocol=xtail",)}
+
+
+def _off(*keys: str) -> tuple[str, ...]:
+    return tuple(f"method.{key}=0" for key in keys)
+
+
+WITHOUT = {
+    "nothing": (),
+    "spectral term": _off("lambda1"),
+    "subspace term": _off("lambda2"),
+    "prompt term": _off("lambda3"),
+    "all three": _off("lambda1", "lambda2", "lambda3"),
+    "guard": _off("guard"),
+    "image tether": _off("tether_image"),
+    "anchor tether": _off("tether_text"),
+    "name tether": _off("tether_names"),
+    "averaging": ("method.averaging=false",),
+    "fresh adapters": _off("kept_adapters"),
+}
+
+
+def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
+    return [Trial(stream, seed, overrides) for seed in SEEDS]
+
+
+def cross_validated(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
+    """Each fold with a seed of its own."""
+    return [Trial(stream, seed, (*overrides, *VALIDATION, f"benchmark.fold={seed}")) for seed in SEEDS]

@@ -145,7 +145,8 @@ def _add_frame(frames: list[Frame], frame: Frame) -> None:
     for candidate, following in pairwise(frames[1:]):
         if candidate.step - kept[-1].step >= gap or _task_of(candidate) != _task_of(following):
             kept.append(candidate)
-    frames[:] = [*kept, frame]
+    kept.append(frame)
+    frames[:] = kept
 
 
 def _task_of(frame: Frame) -> int:

@@ -1,0 +1,105 @@
+"""Trains what figures.jsonl lacks, and rewrites the tables of docs/results.md.
+
+PICCA_DATA=DIR python benchmarks/methods/compare.py
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, stdev
+
+from plan import (
+    HEADLESS,
+    PROTOCOLS,
+    SEARCHES,
+    STREAMS,
+    WITH_HEAD,
+    WITHOUT,
+    cross_validated,
+    searched,
+    tested,
+    tuned,
+)
+from trials import HERE, Figures, Trials
+
+PAGE = HERE.parent.parent / "docs" / "results.md"
+SCORES = {
+    "transfer": "Transfer",
+    "average": "Average",
+    "last": "Last",
+    "forgetting": "Forgetting",
+    "holdout": "Held out",
+}
+Rows = list[list[str]]
+
+
+def spread(values: Iterable[float], sign: str = "") -> str:
+    values = list(values)
+    return f"{fmean(values):{sign}z.1f} ± {stdev(values):.1f}"
+
+
+def scores(runs: Sequence[Figures]) -> list[str]:
+    return [spread(run[key] for run in runs) for key in SCORES]
+
+
+def state_size(runs: Sequence[Figures]) -> str:
+    return f"{fmean(run['carried_bytes'] for run in runs) / 1e6:.1f}"
+
+
+def methods(trials: Trials) -> Rows:
+    rows = [["Stream", "Method", *SCORES.values(), "Step, ms", "State, MB"]]
+    for stream in STREAMS:
+        for method in HEADLESS:
+            runs = list(map(trials.figures, tested(stream, tuned(trials, method))))
+            steps = [run["step_ms"] for run in runs if run["step_ms"]]
+            step = f"{fmean(steps):.0f} ± {stdev(steps):.0f}" if steps else ""
+            rows.append([stream, f"`{method}`", *scores(runs), step, state_size(runs)])
+    return rows
+
+
+def heads(trials: Trials) -> Rows:
+    rows = [["Stream", "Method", *SCORES.values(), "State, MB"]]
+    for protocol, choice in PROTOCOLS.items():
+        for stream in STREAMS:
+            for method, overrides in WITH_HEAD.items():
+                runs = list(map(trials.figures, tested(stream, (*overrides, *choice))))
+                rows.append([f"{stream}, `{protocol}`", f"`{method}`", *scores(runs), state_size(runs)])
+    return rows
+
+
+def parts(trials: Trials) -> Rows:
+    keys = [key for key in SCORES if key != "transfer"]
+    rows = [["Stream", "Without", *(SCORES[key] for key in keys)]]
+    for stream in STREAMS:
+        whole = list(map(trials.figures, cross_validated(stream, ())))
+        for part, overrides in WITHOUT.items():
+            pairs = list(zip(map(trials.figures, cross_validated(stream, overrides)), whole, strict=True))
+            changes = [spread((run[key] - base[key] for run, base in pairs), "+") for key in keys]
+            rows.append([stream, part, *(changes if overrides else scores(whole)[1:])])
+    return rows
+
+
+def searches(trials: Trials) -> Rows:
+    rows = [["Method", "Tried", "Mean of Average and Last"]]
+    for method in SEARCHES:
+        found = searched(trials, method)
+        shown = [f"**{score:.1f}**" if score == max(found.values()) else f"{score:.1f}" for score in found.values()]
+        rows.append([f"`{method}`", ", ".join(found), ", ".join(shown)])
+    return rows
+
+
+def markdown(rows: Rows) -> str:
+    rule = ["---", "---", *["--:"] * (len(rows[0]) - 2)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], rule, *rows[1:]))
+
+
+def main() -> None:
+    trials = Trials(HERE / "figures.jsonl")
+    tables: list[Callable[[Trials], Rows]] = [searches, methods, heads, parts]
+    for table in tables:
+        text = markdown(table(trials))
+        place = rf"(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)"
+        PAGE.write_text(re.sub(place, text, PAGE.read_text(), flags=re.DOTALL))
+
+
+if __name__ == "__main__":
+    main()
