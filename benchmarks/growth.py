@@ -1,0 +1,73 @@
+"""Peak memory with ten times the steps, tasks or images, and the share of a run that live estimates take.
+
+From the project's root: python -m benchmarks.growth [memory] [estimates]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import tomli_w
+
+from benchmarks.data_scale import cost, write_manifest
+from picca_engine.contract.new_run import create_run
+from picca_tui.launch import PYTHON
+
+USUAL = {"steps": 20, "tasks": 2, "images": 1000}
+CLASSES, CACHE_GB = 10, 0.05
+
+
+def peak_megabytes(steps: int, tasks: int, images: int) -> float:
+    from tests.support.tiny import TINY_CLIP, write_tiny_clip
+
+    # Images of CLIP's size, so that keeping them would show.
+    config = TINY_CLIP | {"vision_cfg": TINY_CLIP["vision_cfg"] | {"image_size": 224, "patch_size": 56}}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        manifest = str(write_manifest(folder, images, CLASSES))
+        profile = {
+            "model": write_tiny_clip(folder / "model", config),
+            "train": {"steps": steps, "batch_size": 16, "device": "cpu"},
+            "method": {"lambda3": 0},
+            "cache": {"size_gb": CACHE_GB, "memory_gb": CACHE_GB},
+            "evaluation": {"tasks": "seen"},
+            "benchmark": {"tasks": [{"name": f"task {number}", "path": manifest} for number in range(tasks)]},
+        }
+        (folder / "profile.toml").write_text(tomli_w.dumps(profile))
+        run = create_run(folder / "profile.toml", logs=folder / "logs")
+        return cost([*PYTHON, "-m", "picca_engine", str(run.path)], folder / "cache")[1]
+
+
+def memory() -> None:
+    usual = peak_megabytes(**USUAL)
+    print(f"{USUAL}: {usual:,.0f} MB", flush=True)
+    for key, value in USUAL.items():
+        peak = peak_megabytes(**USUAL | {key: 10 * value})
+        print(f"ten times the {key}: {peak:,.0f} MB, {peak / usual:.2f}×", flush=True)
+
+
+def estimates() -> None:
+    from picca_engine.training.engine import run_engine
+    from picca_engine.training.reporter import Reporter
+
+    seconds, estimate = [], Reporter.estimate
+
+    def timed(*arguments: object) -> None:
+        began = time.perf_counter()
+        estimate(*arguments)
+        seconds.append(time.perf_counter() - began)
+
+    with tempfile.TemporaryDirectory() as logs, patch.object(Reporter, "estimate", timed):
+        run, began = create_run("demo", logs=Path(logs)), time.perf_counter()
+        with run.liveness.held():
+            run_engine(run)
+        whole = time.perf_counter() - began
+    print(f"the demo: {len(seconds)} estimates took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}")
+
+
+if __name__ == "__main__":
+    parts = {"memory": memory, "estimates": estimates}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
