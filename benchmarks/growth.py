@@ -31,7 +31,7 @@ def peak_megabytes(steps: int, tasks: int, images: int) -> float:
             "model": write_tiny_clip(folder / "model", config),
             "train": {"steps": steps, "batch_size": 16, "device": "cpu"},
             "method": {"lambda3": 0},
-            "cache": {"size_gb": CACHE_GB, "memory_gb": CACHE_GB},
+            "cache": {"disk_gb": CACHE_GB, "memory_gb": CACHE_GB},
             "evaluation": {"tasks": "seen"},
             "benchmark": {"tasks": [{"name": f"task {number}", "path": manifest} for number in range(tasks)]},
         }

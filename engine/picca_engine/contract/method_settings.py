@@ -74,7 +74,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     guard: float = Field(400.0, ge=0, description="Weight of the guard's mean over layers; 0 turns it off.")
     guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
     guard_images: int = Field(128, ge=1, description="Training images that a task adds to the guard.")
-    tether_image: float = Field(0.3, ge=0, description="Weight of the images' tether; 0 turns it off.")
+    tether_image: float = Field(3.0, ge=0, description="Weight of the images' tether; 0 turns it off.")
     tether_text: float = Field(30.0, ge=0, description="Weight of the anchors' tether; 0 turns it off.")
     tether_names: float = Field(
         30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
