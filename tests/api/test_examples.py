@@ -56,7 +56,7 @@ def test_the_exported_model_is_the_trained_one(done):
 
 def test_the_weights_of_one_s_own_loop_load_in_open_clip(done):
     plain = open_clip.create_model(f"local-dir:{done.folder / 'base'}").eval()
-    pixels = torch.stack([done.task[index][0] for index in range(4)])
+    pixels = done.pixels
     untouched = plain.encode_image(pixels)
     plain.load_state_dict(torch.load(done.folder / "tuned.pt"))
     torch.testing.assert_close(
@@ -87,11 +87,11 @@ def test_predict_scores_labels_before_and_after_training(done):
     arguments = ("predict", "first", "photo.jpg", "--labels", "sparrow,tractor", "--json")
     result = completed(*arguments, cwd=done.folder)
     assert result.code == 0, result.err
-    (line,) = result.lines
+    (line,), labels = result.lines, ["sparrow", "tractor"]
     for key, model in (("before", done.model.untrained), ("after", done.model)):
-        wanted = model.classify([done.folder / "photo.jpg"], done.labels)[0].tolist()
+        wanted = model.classify([done.folder / "photo.jpg"], labels)[0].tolist()
         found = {one["label"]: one["score"] for one in line[key]}
-        assert [found[label] for label in done.labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
+        assert [found[label] for label in labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
 
 
 def test_one_s_own_method_runs_under_batch_and_resumes_exactly(page, tmp_path):

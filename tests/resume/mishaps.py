@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from picca_engine.training.controls import Controls
+from picca_engine.evaluation.scorer import Scorer
 
 
 def die(*_):
@@ -40,10 +40,7 @@ def killed_in_a_step(nth, run):
 def killed_in_an_evaluation(nth, run):
     """In one after a task, as the zero-shot one precedes every checkpoint."""
 
-    def scoring(_, what, *progress):
-        return what.startswith("scoring") and any(run.checkpoints.glob("*.json"))
-
-    before_call(Controls, "progress", nth, die, scoring)
+    before_call(Scorer, "score", nth, die, lambda *_: any(run.checkpoints.glob("*.json")))
 
 
 def killed_writing_a_checkpoint(nth, run):

@@ -22,7 +22,8 @@ def choosing(method, profile):
     small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2, "alpha": 0.01}
     if method == "zscl":
         small |= {"reference": profile.parent / "data" / "rest", "snapshots": 2}
-    return [f"method.name={method}", *(f"method.{key}={small[key]}" for key in small if key in known)]
+    head = ["head.features=64"] if method == "rail" else []
+    return [f"method.name={method}", *head, *(f"method.{key}={small[key]}" for key in small if key in known)]
 
 
 def stop_after(steps, run):

@@ -26,7 +26,7 @@ def kills(method, seed):
     elsewhere = [partial(mishaps.killed_writing_an_event, rng.randint(3, 6))]
     if method not in ("zero-shot", "rail"):
         elsewhere.append(partial(mishaps.killed_in_a_step, rng.randint(2, STEPS)))
-    in_an_evaluation = partial(mishaps.killed_in_an_evaluation, rng.randint(2, 4))
+    in_an_evaluation = partial(mishaps.killed_in_an_evaluation, rng.randint(1, 2))
     return rng.sample(
         [partial(in_a_checkpoint, rng.randint(2, 7)), in_an_evaluation, rng.choice(elsewhere)], 3
     )

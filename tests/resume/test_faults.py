@@ -143,12 +143,14 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_not_given_up(stopped):
 
 
 POISONED = """
+from dataclasses import replace
+
 from picca_engine.methods.{module} import {parent}
 
 class Poisoned({parent}):
     def losses(self, batch):
         if batch.step in {steps}:
-            batch.images.fill_(float("nan"))
+            batch = replace(batch, images=batch.images * float("nan"))
         return super().losses(batch)
 """
 

@@ -25,9 +25,14 @@ class Waited(AssertionError):
 
 
 class NoWaiting(TorchDispatchMode):
+    def __init__(self, device="cpu"):
+        """`device` plays the GPU."""
+        super().__init__()
+        self.device = torch.device(device)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if name in WAITING:
+        if name in WAITING and args[0].device == self.device:
             raise Waited(name)
         result = func(*args, **(kwargs or {}))
         tensors = [
@@ -57,7 +62,7 @@ class OnMeta(Placement):
         lambda matrix: torch.cholesky_solve(matrix, matrix),
         lambda matrix: float(matrix.sum()),
         lambda matrix: matrix.to("meta"),
-        lambda matrix: torch.eye(3, device="meta")[[0, 1]],
+        lambda matrix: torch.eye(3, device="meta")[torch.tensor([0, 1])],
     ],
 )
 def test_the_mode_rejects_what_would_wait(waits):
@@ -95,7 +100,7 @@ def test_a_step_reads_nothing_back(tiny, method, overrides):
     )
     stepper.begin(1)
     next(stepper.batches)
-    with NoWaiting():
+    with NoWaiting("meta"):
         losses, finite = stepper.step()
     assert losses.keys() == real.step()[0].keys()
     with pytest.raises(RuntimeError, match="meta"):

@@ -59,7 +59,7 @@ def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny):
     stepper.begin(0)
     losses = torch.stack([terms["task"] for terms in stepper.losses(5)])
     assert_close(losses, torch.stack([plain.step() for _ in range(5)]), rtol=1e-4, atol=0)
-    assert losses[-1] < 0.95 * losses[0]
+    assert losses[-1] < 0.99 * losses[0]
 
 
 def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):

@@ -1,6 +1,7 @@
 """Decodes images, in worker processes where that pays, and caches what the frozen stage makes of them."""
 
 import signal
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from picca_engine.models.encoder import DualEncoder
 
 CPU_CHUNK = 32
 MOST_WORKERS = 16
+# A worker leaves when its parent dies. A fork server's would not notice that the engine has.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 Order = Sequence[tuple[int, int | None]]
 """One batch: each image's index, and the seed of its augmentation if it has one."""
 
@@ -67,11 +70,13 @@ class ImageReader:
         self, sources: Sequence[ImageSource], orders: Iterable[Order], batches: int
     ) -> Iterator[Tensor]:
         """Features on the device, for each of `batches` orders."""
+        workers = min(self.workers, batches)
         loader = DataLoader(
             _Decoder(sources, self.model.backbone.resizer),
             batch_size=None,
             sampler=orders,
-            num_workers=min(self.workers, batches),
+            num_workers=workers,
+            multiprocessing_context=START_METHOD if workers else None,
             pin_memory=self.model.placement.on_cuda,
             worker_init_fn=_leave_signals_to_the_engine,
             # Or it would draw from the global generator, at a point that a resumed run does not share.

@@ -6,6 +6,11 @@ from torch import Tensor
 from picca_engine.geometry.transport import Smooth
 
 
+def as_saved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Laid out as a checkpoint gives them back: a product's last bits depend on its operands' strides."""
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
 class RunningState:
     def __init__(self) -> None:
         self.values: dict[str, Tensor] = {}
@@ -19,7 +24,7 @@ class RunningState:
         """`finite` stays on the device, so that the host never waits for it."""
         for name, value in self._proposed.items():
             self.values[name] = torch.where(finite, value, self.values.get(name, 0))
-        self._proposed = {}
+        self.values, self._proposed = as_saved(self.values), {}
 
     def averages(self, group: str, rate: float, device: torch.device) -> Smooth:
         """Exponential averages that start at their first batch. Gradients reach the present batch only."""

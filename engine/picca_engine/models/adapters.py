@@ -140,7 +140,7 @@ class Adapters:
     def _keep(self, name: str, factors: Factors) -> None:
         weight = self.layers[name].base_layer.weight
         pristine = self._pristine.setdefault(name, weight.data)
-        self._kept[name] = up, down = factors[0].to(weight), factors[1].to(weight)
+        self._kept[name] = up, down = factors[0].to(weight).contiguous(), factors[1].to(weight).contiguous()
         weight.data = pristine + (up @ down).view_as(pristine)
 
     @contextmanager

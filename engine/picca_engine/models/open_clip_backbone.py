@@ -23,6 +23,7 @@ from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.hub import fetch, loading
 from picca_engine.models.names import check_folder, weights_file, with_scheme
+from picca_engine.models.shortcuts import encode_image, use_lean_gelu
 from picca_engine.models.split_attention import packed_state, split_attention
 
 WAY_OUT = (
@@ -55,6 +56,7 @@ class OpenClipBackbone(Backbone):
             and getattr(text, "pool_type", getattr(text, "text_pool_type", None)) == "argmax"
         )
         split_attention(net)
+        use_lean_gelu(net)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         tokens = self._tokenizer(list(texts))
@@ -62,7 +64,7 @@ class OpenClipBackbone(Backbone):
         return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
     def embed_images(self, features: Tensor) -> Tensor:
-        return self.net.encode_image(self.normalised(features))
+        return encode_image(self.net, self.normalised(features))
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         net, length = self.net, features.shape[1]

@@ -14,6 +14,7 @@ from picca_engine.feeding.feed import Feed
 from picca_engine.methods.base import Method, prefixed, under
 from picca_engine.methods.certificate_file import dump_certificate
 from picca_engine.methods.ridge_head import RidgeHead
+from picca_engine.methods.running import as_saved
 from picca_engine.training.checkpoints import Checkpoint
 from picca_engine.training.optimiser import Optimiser
 
@@ -40,6 +41,7 @@ class Learner:
     def start(self, feed: Feed) -> None:
         seed_libraries(feed.rng("start"), self.device)
         self.method.start(feed)
+        self.method.carried = as_saved(self.method.carried)
 
     @torch.no_grad()
     def begin_task(self, feed: Feed) -> None:
@@ -76,6 +78,7 @@ class Learner:
     def end_task(self, feed: Feed) -> None:
         seed_libraries(feed.rng("end"), self.device)
         self.method.end_task(feed)
+        self.method.carried = as_saved(self.method.carried)
         self.optimiser = None
         feed.release()
         if self.head is not None:
