@@ -64,7 +64,9 @@ def estimates() -> None:
         with run.liveness.held():
             run_engine(run)
         whole = time.perf_counter() - began
-    print(f"the demo: {len(seconds)} estimates took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}")
+    print(
+        f"the demo: {len(seconds)} estimates took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}"
+    )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,9 @@ def searches(trials: Trials) -> Rows:
     rows = [["Method", "Tried", "Mean of Average and Last"]]
     for method in SEARCHES:
         found = searched(trials, method)
-        shown = [f"**{score:.1f}**" if score == max(found.values()) else f"{score:.1f}" for score in found.values()]
+        shown = [
+            f"**{score:.1f}**" if score == max(found.values()) else f"{score:.1f}" for score in found.values()
+        ]
         rows.append([f"`{method}`", ", ".join(found), ", ".join(shown)])
     return rows
 

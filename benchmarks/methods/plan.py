@@ -43,7 +43,18 @@ def tuned(trials: Trials, method: str) -> tuple[str, ...]:
     return (f"method.name={method}", *SEARCHES[method][max(scores, key=scores.__getitem__)])
 
 
-HEADLESS = ("zero-shot", "lora", "wise-ft", "lwf", "mod-x", "c-clip", "zscl", "lwf-anchors", "picca-paper", "picca")
+HEADLESS = (
+    "zero-shot",
+    "lora",
+    "wise-ft",
+    "lwf",
+    "mod-x",
+    "c-clip",
+    "zscl",
+    "lwf-anchors",
+    "picca-paper",
+    "picca",
+)
 WITH_HEAD = {"rail": ("method.name=rail",), "picca": ("method.name=picca", "head.name=ridge")}
 PROTOCOLS = {"mtil": (), "xtail": ("benchmark.protocol=xtail",)}
 

@@ -30,7 +30,9 @@ def write_inputs(folder):
     profile, draws = write_stream(folder, ("low", "mid")), np.random.RandomState(0)
     shapes = open_clip.create_model(f"local-dir:{folder / 'model'}").state_dict()
     weights = {
-        name: torch.tensor(draws.standard_normal(shapes[name].shape) / 5 + ("ln_" in name and "weight" in name))
+        name: torch.tensor(
+            draws.standard_normal(shapes[name].shape) / 5 + ("ln_" in name and "weight" in name)
+        )
         for name in sorted(shapes)
     }
     weights["logit_scale"] = torch.tensor(3.0)

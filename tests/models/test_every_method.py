@@ -37,8 +37,8 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
     assert run.summary()["skipped_steps"] == 0
     net = model.backbone.net
     assert all(".lora_" in name for name, weight in net.named_parameters() if weight.requires_grad)
-    # c-clip folds adapters into the weights by design, and keeps the first ones for `off`.
-    with adapters.off() if method == "c-clip" else torch.no_grad():
+    # These fold adapters into the weights by design, and keep the first ones for `off`.
+    with adapters.off() if method in ("picca", "c-clip") else torch.no_grad():
         frozen = {
             name.replace(".base_layer", ""): one
             for name, one in net.state_dict().items()

@@ -63,8 +63,11 @@ def test_training_lowers_the_loss_and_reaches_every_adapter(kind, run_of):
     assert set(start.tower_of.values()) == {"image", "text"}
     # Two blocks in each tower, with q, k, v and o, where timm has qkv and proj.
     assert len(start.layers) == (12 if kind == "open_clip-siglip" else 16)
-    # With no weight decay, only a gradient moves a factor.
-    assert not [name for name, value in start.parameters().items() if torch.equal(value, end[name])]
+    # With no weight decay, only a gradient moves a factor. The first task's lead the store.
+    for name in start.layers:
+        up, down = start.factors(name, start.parameters())
+        assert not torch.allclose(up, end[f"{name}.kept_up"][:, : len(down)]), name
+        assert not torch.allclose(down, end[f"{name}.kept_down"][: len(down)]), name
 
 
 @pytest.mark.parametrize("kind", ["open_clip-siglip", "transformers-siglip"])

@@ -16,9 +16,9 @@ def average_in(adapters: Adapters, running: RunningState, step: int) -> None:
         running.values |= prefixed("mean.", adapters.snapshot())
         return
     now = adapters.parameters()
-    torch._foreach_lerp_(
-        list(mean.values()), [now[name] for name in mean], (RECENCY + 1) / (step + RECENCY + 1)
-    )
+    moves = torch._foreach_sub([now[name] for name in mean], list(mean.values()))
+    torch._foreach_mul_(moves, running.counted * ((RECENCY + 1) / (step + RECENCY + 1)))
+    torch._foreach_add_(list(mean.values()), moves)
 
 
 def adopt_average(adapters: Adapters, running: RunningState) -> None:
