@@ -1,11 +1,12 @@
 """Peak memory with ten times the steps, tasks or images, and the share of a run that live estimates take.
 
-From the project's root: python -m benchmarks.growth [memory] [estimates]
+From the project's root: PICCA_DATA=DIR python -m benchmarks.growth [memory] [estimates]
 """
 
 import sys
 import tempfile
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from benchmarks.data_scale import cost, write_manifest
 from picca_engine.contract.new_run import create_run
 from picca_tui.launch import PYTHON
 
+STREAM = Path(__file__).parent / "methods" / "stream-a.toml"
 USUAL = {"steps": 20, "tasks": 2, "images": 1000}
 CLASSES, CACHE_GB = 10, 0.05
 
@@ -52,20 +54,25 @@ def estimates() -> None:
     from picca_engine.training.engine import run_engine
     from picca_engine.training.reporter import Reporter
 
-    seconds, estimate = [], Reporter.estimate
+    seconds: list[float] = []
 
-    def timed(*arguments: object) -> None:
-        began = time.perf_counter()
-        estimate(*arguments)
-        seconds.append(time.perf_counter() - began)
+    def timing(name: str) -> AbstractContextManager[object]:
+        original = getattr(Reporter, name)
 
-    with tempfile.TemporaryDirectory() as logs, patch.object(Reporter, "estimate", timed):
-        run, began = create_run("demo", logs=Path(logs)), time.perf_counter()
+        def timed(*arguments: object) -> None:
+            began = time.perf_counter()
+            original(*arguments)
+            seconds.append(time.perf_counter() - began)
+
+        return patch.object(Reporter, name, timed)
+
+    with tempfile.TemporaryDirectory() as logs, timing("prepare"), timing("_write_live"):
+        run, began = create_run(STREAM, logs=Path(logs)), time.perf_counter()
         with run.liveness.held():
             run_engine(run)
         whole = time.perf_counter() - began
     print(
-        f"the demo: {len(seconds)} estimates took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}"
+        f"{len(seconds) - 1} estimates and their set-up took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}"
     )
 
 
