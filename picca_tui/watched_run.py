@@ -86,9 +86,11 @@ class WatchedRun:
             *times,
         )
 
-    @property
-    def steps_stamp(self) -> Hashable:
-        return (self.moment, self.status, self.read_share < 1, self.shown.last_time, self.shown.step)
+    def steps_stamp(self, seconds: float) -> Hashable:
+        """Changes with each event, or only once in that many seconds of them."""
+        state = self.shown
+        news = (state.last_time or 0) // seconds if seconds else (state.last_time, state.step)
+        return (self.moment, self.status, self.read_share < 1, state.step > 0, news)
 
     def poll(self) -> None:
         try:

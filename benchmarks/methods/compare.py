@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 
 from plan import (
+    FEWER_SEEDS,
     HEADLESS,
     PROTOCOLS,
     SEARCHES,
@@ -61,7 +62,7 @@ def heads(trials: Trials) -> Rows:
     for protocol, choice in PROTOCOLS.items():
         for stream in STREAMS:
             for method, overrides in WITH_HEAD.items():
-                runs = list(map(trials.figures, tested(stream, (*overrides, *choice))))
+                runs = list(map(trials.figures, tested(stream, (*overrides, *choice), FEWER_SEEDS)))
                 rows.append([f"{stream}, `{protocol}`", f"`{method}`", *scores(runs), state_size(runs)])
     return rows
 

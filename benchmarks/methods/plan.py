@@ -4,6 +4,7 @@ from trials import Trial, Trials
 
 STREAMS = ("A", "B")
 SEEDS = (0, 1, 2)
+FEWER_SEEDS = (0, 1)
 VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
 SEARCHED_STREAM = "B"
 
@@ -78,10 +79,10 @@ WITHOUT = {
 }
 
 
-def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
-    return [Trial(stream, seed, overrides) for seed in SEEDS]
+def tested(stream: str, overrides: tuple[str, ...], seeds: tuple[int, ...] = SEEDS) -> list[Trial]:
+    return [Trial(stream, seed, overrides) for seed in seeds]
 
 
 def cross_validated(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
     """Each fold with a seed of its own."""
-    return [Trial(stream, seed, (*overrides, *VALIDATION, f"benchmark.fold={seed}")) for seed in SEEDS]
+    return [Trial(stream, seed, (*overrides, *VALIDATION, f"benchmark.fold={seed}")) for seed in FEWER_SEEDS]

@@ -15,6 +15,8 @@ from picca_tui.watched_run import WatchedRun
 
 LEAST_CHART_HEIGHT = 6
 WIDE = 140
+# In cells. Every step moves all of a chart, and on a slow link a large one would be most of the traffic.
+LARGE_CHART, LARGE_CHART_SECONDS = 600, 2.0
 StatePainter = Callable[[RunState, Room], Drawing]
 
 
@@ -40,7 +42,8 @@ class Pages:
         return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
 
     def _of_steps(self, name: str, region: Region, painter: StatePainter) -> Tile:
-        return Tile(name, region, lambda room: painter(self.watched.shown, room), self.watched.steps_stamp)
+        stamp = self.watched.steps_stamp(LARGE_CHART_SECONDS if region.area > LARGE_CHART else 0)
+        return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
 
     def overview(self, area: Region) -> list[Tile]:
         watched, tiles = self.watched, []
