@@ -87,9 +87,9 @@ class WatchedRun:
         )
 
     def steps_stamp(self, seconds: float) -> Hashable:
-        """Changes with each event, or only once in that many seconds of them."""
-        state = self.shown
-        news = (state.last_time or 0) // seconds if seconds else (state.last_time, state.step)
+        """Changes with each event; but while the run trains, only once in that many seconds."""
+        state, paced = self.shown, seconds and self.status == "running" and self.moment is None
+        news = time.monotonic() // seconds if paced else (state.last_time, state.step)
         return (self.moment, self.status, self.read_share < 1, state.step > 0, news)
 
     def poll(self) -> None:
