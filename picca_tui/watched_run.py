@@ -86,11 +86,14 @@ class WatchedRun:
             *times,
         )
 
-    def steps_stamp(self, seconds: float) -> Hashable:
-        """Changes with each event; but while the run trains, only once in that many seconds."""
-        state, paced = self.shown, seconds and self.status == "running" and self.moment is None
-        news = time.monotonic() // seconds if paced else (state.last_time, state.step)
-        return (self.moment, self.status, self.read_share < 1, state.step > 0, news)
+    @property
+    def steps_stamp(self) -> Hashable:
+        return (self.moment, self.status, self.read_share < 1, self.shown.last_time, self.shown.step)
+
+    def paced(self, stamp: Hashable, seconds: float) -> Hashable:
+        """While the run trains, a stamp that changes only once in that many seconds."""
+        live = self.status == "running" and self.moment is None and self.read_share >= 1 and self.now.step
+        return time.monotonic() // seconds if live else stamp
 
     def poll(self) -> None:
         try:

@@ -1,6 +1,6 @@
 """Which panels make up each page of a run, and where they go at each size of terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,8 +15,9 @@ from picca_tui.watched_run import WatchedRun
 
 LEAST_CHART_HEIGHT = 6
 WIDE = 140
-# In cells. Every step moves all of a chart, and on a slow link a large one would be most of the traffic.
+# In cells. News moves all of a chart, and on a slow link a large one would be most of the traffic.
 LARGE_CHART, LARGE_CHART_SECONDS = 600, 2.0
+TABLES = ("accuracy", "matrix", "change", "metrics", "speed")
 StatePainter = Callable[[RunState, Room], Drawing]
 
 
@@ -38,12 +39,15 @@ class Pages:
     wanted: str
 
     def _of_scores(self, name: str, region: Region, painter: StatePainter) -> Tile:
-        stamp = (self.watched.scores_stamp, self.view)
-        return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
+        return self._tile(name, region, painter, self.watched.scores_stamp)
 
     def _of_steps(self, name: str, region: Region, painter: StatePainter) -> Tile:
-        stamp = self.watched.steps_stamp(LARGE_CHART_SECONDS if region.area > LARGE_CHART else 0)
-        return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
+        return self._tile(name, region, painter, self.watched.steps_stamp)
+
+    def _tile(self, name: str, region: Region, painter: StatePainter, stamp: Hashable) -> Tile:
+        if region.area > LARGE_CHART and name not in TABLES:
+            stamp = self.watched.paced(stamp, LARGE_CHART_SECONDS)
+        return Tile(name, region, lambda room: painter(self.watched.shown, room), (stamp, self.view))
 
     def overview(self, area: Region) -> list[Tile]:
         watched, tiles = self.watched, []
