@@ -15,9 +15,8 @@ from picca_tui.watched_run import WatchedRun
 
 LEAST_CHART_HEIGHT = 6
 WIDE = 140
-# In cells. News moves all of a chart, and on a slow link a large one would be most of the traffic.
-LARGE_CHART, LARGE_CHART_SECONDS = 600, 2.0
-TABLES = ("accuracy", "matrix", "change", "metrics", "speed")
+# In cells. News changes most of a panel, and the large ones would fill a slow link.
+LARGE_PANEL, LARGE_PANEL_SECONDS = 600, 2.0
 StatePainter = Callable[[RunState, Room], Drawing]
 
 
@@ -45,8 +44,8 @@ class Pages:
         return self._tile(name, region, painter, self.watched.steps_stamp)
 
     def _tile(self, name: str, region: Region, painter: StatePainter, stamp: Hashable) -> Tile:
-        if region.area > LARGE_CHART and name not in TABLES:
-            stamp = self.watched.paced(stamp, LARGE_CHART_SECONDS)
+        if region.area > LARGE_PANEL:
+            stamp = self.watched.paced(stamp, LARGE_PANEL_SECONDS)
         return Tile(name, region, lambda room: painter(self.watched.shown, room), (stamp, self.view))
 
     def overview(self, area: Region) -> list[Tile]:
