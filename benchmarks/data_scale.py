@@ -1,7 +1,7 @@
 """Measures how the data check grows with a manifest's rows, and training with a task's classes.
 
-python benchmarks/data_scale.py rows 10000 100000 1000000
-python benchmarks/data_scale.py classes 250 1000 4000
+python benchmarks/data_scale.py rows 100000 1000000
+python benchmarks/data_scale.py classes 250 1000
 """
 
 import argparse
