@@ -35,7 +35,7 @@ Rows = list[list[str]]
 
 def spread(values: Iterable[float], sign: str = "") -> str:
     values = list(values)
-    return f"{fmean(values):{sign}z.1f} ± {stdev(values):.1f}"
+    return f"{fmean(values):{sign}z.1f}" + (f" ± {stdev(values):.1f}" if values[1:] else "")
 
 
 def scores(runs: Sequence[Figures]) -> list[str]:

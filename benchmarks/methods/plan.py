@@ -5,6 +5,7 @@ from trials import Trial, Trials
 STREAMS = ("A", "B")
 SEEDS = (0, 1, 2)
 FEWER_SEEDS = (0, 1)
+FOLDS = (0,)
 VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
 SEARCHED_STREAM = "B"
 
@@ -85,4 +86,4 @@ def tested(stream: str, overrides: tuple[str, ...], seeds: tuple[int, ...] = SEE
 
 def cross_validated(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
     """Each fold with a seed of its own."""
-    return [Trial(stream, seed, (*overrides, *VALIDATION, f"benchmark.fold={seed}")) for seed in FEWER_SEEDS]
+    return [Trial(stream, fold, (*overrides, *VALIDATION, f"benchmark.fold={fold}")) for fold in FOLDS]

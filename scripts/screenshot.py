@@ -1,0 +1,34 @@
+"""Draws a run's overview as SVG, as it stood shortly before its end.
+
+python scripts/screenshot.py RUN docs/images/dashboard.svg
+"""
+
+import asyncio
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from picca_engine.contract.run_folder import RunFolder
+from picca_tui.app import PiccaApp
+from picca_tui.view_options import ViewOptions
+
+SIZE, SHARE_SHOWN = (124, 36), 0.92
+
+
+async def screenshot(source: Path, scratch: Path) -> str:
+    unwanted = shutil.ignore_patterns("checkpoints", "snapshot.json", "summary.json")
+    run = RunFolder(shutil.copytree(source, scratch / "demo", ignore=unwanted))
+    lines = run.events_file.read_bytes().splitlines(keepends=True)
+    steps = [number for number, line in enumerate(lines) if b'"type":"step"' in line]
+    run.events_file.write_bytes(b"".join(lines[: steps[int(SHARE_SHOWN * len(steps))]]))
+    app = PiccaApp(run, logs=scratch, view=ViewOptions(), readonly=False)
+    with run.liveness.held():
+        async with app.run_test(size=SIZE) as pilot:
+            await pilot.pause(3)
+            return app.export_screenshot(title="picca-tui run demo")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        Path(sys.argv[2]).write_text(asyncio.run(screenshot(Path(sys.argv[1]), Path(folder))), encoding="utf-8")
