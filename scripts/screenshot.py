@@ -31,4 +31,6 @@ async def screenshot(source: Path, scratch: Path) -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        Path(sys.argv[2]).write_text(asyncio.run(screenshot(Path(sys.argv[1]), Path(folder))), encoding="utf-8")
+        Path(sys.argv[2]).write_text(
+            asyncio.run(screenshot(Path(sys.argv[1]), Path(folder))), encoding="utf-8"
+        )

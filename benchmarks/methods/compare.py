@@ -101,7 +101,7 @@ def main() -> None:
     for table in tables:
         text = markdown(table(trials))
         place = rf"(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)"
-        PAGE.write_text(re.sub(place, text, PAGE.read_text(), flags=re.DOTALL))
+        PAGE.write_text(re.sub(place, text, PAGE.read_text(), count=1, flags=re.DOTALL))
 
 
 if __name__ == "__main__":
