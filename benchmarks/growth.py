@@ -71,9 +71,8 @@ def estimates() -> None:
         with run.liveness.held():
             run_engine(run)
         whole = time.perf_counter() - began
-    print(
-        f"{len(seconds) - 1} estimates and their set-up took {sum(seconds):.1f} of {whole:.0f} s, {sum(seconds) / whole:.1%}"
-    )
+    spent = sum(seconds)
+    print(f"{len(seconds) - 1} estimates and their set-up: {spent:.1f} of {whole:.0f} s, {spent / whole:.1%}")
 
 
 if __name__ == "__main__":
