@@ -67,6 +67,12 @@ class Team:
             has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
             self._line, self.joined = dist.new_group(backend="gloo", timeout=FOR_EVER), True
+            # A leader with nothing to do would else leave while a follower is still connecting to it.
+            if self.rank:
+                dist.send(torch.zeros(1), 0, self._line)
+            else:
+                for rank in range(1, self.size):
+                    dist.recv(torch.zeros(1), rank, self._line)
 
     def watch_followers(self, give_up: Callable[[str], None]) -> None:
         """`give_up` is called with the cause, from a thread, if this process outlives a follower for long."""
