@@ -1,6 +1,5 @@
 """docs/python.md, run as it is written."""
 
-import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import picca_engine
 from picca_engine.contract.run_folder import RunFolder
-from tests.resume.streams import STEPS, assert_same_run, stop_after, write_stream
+from tests.resume.streams import STEPS, assert_same_run, events, stop_after, write_stream
 from tests.support.commands import completed
 from tests.support.engine import new_run
 from tests.support.libraries import python_blocks, write_model
@@ -104,10 +103,7 @@ def test_one_s_own_method_runs_under_batch_and_resumes_exactly(page, tmp_path):
     stopped = stop_after(STEPS + 1, new_run(profile))
     assert completed("resume", stopped.path, "--headless", cwd=tmp_path).code == 0
     assert_same_run(stopped, RunFolder(tmp_path / whole.lines[0]["run_dir"]))
-    last = [
-        event for event in map(json.loads, stopped.events_file.read_text().splitlines()) if "losses" in event
-    ]
-    assert last[-1]["losses"]["tether"] > 0
+    assert events(stopped, "step")[-1]["losses"]["tether"] > 0
 
     mistyped = completed("batch", profile, "--set", "method.wieght=1", cwd=tmp_path)
     assert (mistyped.code, "method.weight" in mistyped.err) == (2, True), mistyped.err

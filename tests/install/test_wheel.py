@@ -27,7 +27,7 @@ def test_the_wheel_runs_the_demo_from_any_folder(pytestconfig, tmp_path):
     assert all(line.startswith(str(site)) for line in call("-c", where, **installed).splitlines())
 
     command, short = site / "bin" / "picca-tui", ("train.steps=1", "method.name=lora", "benchmark.shots=2")
-    overrides = [word for override in short for word in ("--set", override)]
+    overrides = [f"--set={one}" for one in short]
     summary = json.loads(call(command, "batch", "demo", *overrides, "--json", **installed))
     assert (summary["status"], len(summary["matrix"])) == ("finished", 3)
     call(command, "report", summary["run_dir"], "--to", "report", **installed)

@@ -1,10 +1,3 @@
-from functools import partial
+from tests.resume.conftest import picca
 
-import pytest
-
-from tests.support.commands import completed
-
-
-@pytest.fixture
-def picca(tmp_path):
-    return partial(completed, cwd=tmp_path)
+__all__ = ["picca"]

@@ -29,10 +29,6 @@ def profile(tmp_path):
     return write_stream(tmp_path, ("low", "mid"))
 
 
-def setting(overrides):
-    return [word for override in overrides for word in ("--set", override)]
-
-
 def statuses(found):
     return {one["label"]: [run["status"] for run in one["runs"]] for one in found["variants"]}
 
@@ -74,7 +70,7 @@ def test_a_failed_run_does_not_lose_the_others(picca, profile, tmp_path):
     ],
 )
 def test_a_study_runs_and_has_a_report(picca, profile, tmp_path, kind, options):
-    small = setting(choosing("picca", profile))
+    small = [f"--set={one}" for one in choosing("picca", profile)]
     result = picca("study", kind, profile, *options, *small, "--seeds", "0", "--name", "it", "--json")
     assert result.code == 0, result.err
     (found,) = result.lines

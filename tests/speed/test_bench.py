@@ -12,7 +12,7 @@ from tests.support.tiny import write_tiny_clip
 
 def test_bench_gives_ratios_of_the_times_that_it_measured(tmp_path):
     model = write_tiny_clip(tmp_path / "model")
-    chosen = [word for key, value in model.items() for word in ("--set", f"model.{key}={value}")]
+    chosen = [f"--set=model.{key}={value}" for key, value in model.items()]
     result = completed("bench", *chosen, "--set", "train.device=cpu", "--rounds", "1", "--json", cwd=tmp_path)
     assert result.code == 0, result.err
     (found,) = result.lines
