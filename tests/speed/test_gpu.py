@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from picca_engine.compute.placement import Placement
 from tests.resume.streams import STEPS, choosing, events, stop_after, summary, write_stream
@@ -30,6 +31,18 @@ def test_the_gradient_is_the_cpu_s(tiny, bf16, most):
     card = Placement(torch.device("cuda"), bf16)
     found, wanted = (Stepper(tiny, placement=one).in_second_task().gradients() for one in (card, None))
     assert distance(found, wanted) < most
+
+
+@pytest.mark.parametrize(
+    "more", ["method.alpha=0.01", "train.augment=true", "lora.towers=image", "method.lambda3=0"]
+)
+def test_the_recorded_geometry_is_the_eager_one(tiny, more):
+    common = (ON_GPU, "train.precision=fp32", "method.refresh_every=4", "train.workers=2", more)
+    recorded, eager = (
+        Stepper(tiny, *common, f"train.record_geometry={kind}").in_second_task() for kind in ("true", "false")
+    )
+    assert_close(recorded.losses(6), eager.losses(6), rtol=1e-3, atol=1e-6)
+    assert distance(recorded.gradients(), eager.gradients()) < 1e-3
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])

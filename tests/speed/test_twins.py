@@ -31,6 +31,7 @@ from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.training.optimiser import Optimiser
 from tests.support.steps import Stepper, distance
+from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
 
 TEXTS = [f"a {'very ' * (number % 11)}small {number}" for number in range(70)]
 
@@ -60,6 +61,33 @@ def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny):
     losses = torch.stack([terms["task"] for terms in stepper.losses(5)])
     assert_close(losses, torch.stack([plain.step() for _ in range(5)]), rtol=1e-4, atol=0)
     assert losses[-1] < 0.99 * losses[0]
+
+
+@pytest.mark.parametrize(
+    "lora", ["lora.targets=attention", "lora.targets=all", "lora.blocks=1", "lora.towers=text"]
+)
+def test_packed_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
+    """Through a fold of the adapters, the guard's hooks, and both kinds of teacher."""
+    plain, packed = (Stepper(tiny, lora, "cache.memory_gb=0") for _ in range(2))
+    packed.model.backbone.use_large_kernels()
+    assert_close(packed.in_second_task().losses(2), plain.in_second_task().losses(2), rtol=1e-3, atol=1e-6)
+    assert 0 < distance(packed.gradients(), plain.gradients()) < 1e-3
+
+
+@pytest.mark.parametrize("quick_gelu", [False, True])
+def test_packed_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
+    profile = write_tiny_profile(tmp_path)
+    write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
+    plain, packed = (Stepper(profile, method="lora").model for _ in range(2))
+    packed.backbone.use_large_kernels()
+    pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    for _ in range(2):
+        state = plain.backbone.state_dict()
+        state = {name: tensor + 0.05 * torch.randn_like(tensor) for name, tensor in state.items()}
+        for model in (plain, packed):
+            model.backbone.load_state_dict(state)
+        assert_close(packed.embed_images(pixels), plain.embed_images(pixels))
+        assert_close(TextBank(packed, TEXTS).embed_all(), TextBank(plain, TEXTS).embed_all())
 
 
 def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):

@@ -15,22 +15,41 @@ from picca_engine.compute.placement import Placement
 from picca_engine.compute.seeds import generator
 from picca_engine.contract.errors import Progress
 from picca_engine.contract.method_settings import PiccaSettings
-from picca_engine.geometry.cca import Covariances, centred, mean_variance, whitener
+from picca_engine.contract.settings import Profile
+from picca_engine.geometry.cca import Covariances, whitener
 from picca_engine.geometry.certificate import Certificate, anchor_covariances, certify
 from picca_engine.geometry.sketch import orthonormal
-from picca_engine.geometry.transport import Transport, Transported
-from picca_engine.methods.certified import CertificateLosses
 from picca_engine.methods.running import RunningState
+from picca_engine.methods.transported import Moves, TransportedLosses
 
 ANCHORS = 1000
 MOVEMENT = 0.1
 
 
+class LiteralLosses(TransportedLosses):
+    """Forms the covariances, whitens them by eigh and takes M's SVD, at every step."""
+
+    def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
+        settings, certificate, target = self.settings, self.certificate, self.certificate.target
+        plain, perturbed = self.plain_view(moves, running), self.perturbed_views(moves, running)
+        correlations, image_basis, text_basis = _sketched_cca(plain.covariances(), certificate)
+        text_bases = _sketched_cca(perturbed.covariances(), certificate)[2]
+        return {
+            "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
+            "sub": settings.lambda2 * target.subspace_loss(image_basis, text_basis),
+            "pi": settings.lambda3 * target.prompt_loss(text_bases, settings.eta),
+        }
+
+
 class Geometry:
     """`picca`'s, on random embeddings of unit length that training has moved a little."""
 
-    def __init__(self, settings: PiccaSettings, dim: int, batch: int, placement: Placement) -> None:
-        self.settings, self.running, self.step = settings, RunningState(), 0
+    kind = TransportedLosses
+
+    def __init__(
+        self, settings: PiccaSettings, dim: int, batch: int, placement: Placement, *, recorded: bool = False
+    ) -> None:
+        self.running, self.step = RunningState(), 0
         self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
         draws = torch.Generator().manual_seed(0)
 
@@ -46,52 +65,27 @@ class Geometry:
             shared_sketch=True,
             rng=generator(0, "sketch"),
         )
-        self.terms = CertificateLosses(self.certificate, settings, self.running)
-        self._ridge = settings.transport_ridge * mean_variance(self.certificate.reference.tt)
-        perturbed = (settings.perturbations, settings.perturbed_anchors + settings.perturbed_names)
-        shapes = {"image": (batch,), "text": (settings.anchors_per_step,), "perturbed": perturbed}
-        self._before = {group: draw(*shape) for group, shape in shapes.items()}
-        self.after = {
-            group: (before + MOVEMENT * draw(*shapes[group])).requires_grad_()
-            for group, before in self._before.items()
-        }
-
-    def losses(self, plain: Transported, perturbed: Transported) -> dict[str, Tensor]:
-        return self.terms.alignment(plain, self.step) | self.terms.prompts(perturbed, self.step)
+        self.losses = self.kind(self.certificate, settings, self.running, recorded=recorded)
+        names = settings.perturbed_anchors + settings.perturbed_names
+        self.moves = {}
+        for group, shape in {
+            "image": (batch,),
+            "text": (settings.anchors_per_step,),
+            "perturbed": (settings.perturbations, names),
+        }.items():
+            before = draw(shape[-1])
+            self.moves[group] = before, (before + MOVEMENT * draw(*shape)).requires_grad_()
 
     def take_step(self) -> dict[str, Tensor]:
-        reference = self.certificate.reference
-        losses = self.losses(
-            Transported(reference, self._transport("image"), self._transport("text")),
-            Transported(reference, None, self._transport("perturbed")),
-        )
-        torch.autograd.grad(
-            torch.stack(list(losses.values())).sum(), list(self.after.values()), allow_unused=True
-        )
+        losses, moved = self.losses(self.moves, self.step), [after for _, after in self.moves.values()]
+        torch.autograd.grad(torch.stack(list(losses.values())).sum(), moved, allow_unused=True)
         self.running.commit(self._finite)
         self.step += 1
         return losses
 
-    def _transport(self, group: str) -> Transport:
-        before, after = self._before[group], self.after[group]
-        if group == "perturbed":
-            before, after = centred(before), centred(after)
-        smooth = self.running.averages(group, self.settings.beta, after.device)
-        return Transport.fit(before, after, self._ridge, smooth)
-
 
 class LiteralGeometry(Geometry):
-    """Forms the covariances, whitens them by eigh and takes M's SVD, at every step."""
-
-    def losses(self, plain: Transported, perturbed: Transported) -> dict[str, Tensor]:
-        settings, target = self.settings, self.certificate.target
-        correlations, image_basis, text_basis = _sketched_cca(plain.covariances(), self.certificate)
-        text_bases = _sketched_cca(perturbed.covariances(), self.certificate)[2]
-        return {
-            "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
-            "sub": settings.lambda2 * target.subspace_loss(image_basis, text_basis),
-            "pi": settings.lambda3 * target.prompt_loss(text_bases, settings.eta),
-        }
+    kind = LiteralLosses
 
 
 def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,10 +100,15 @@ def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[T
 
 
 def race_geometry(
-    settings: PiccaSettings, dim: int, batch: int, clock: Clock, rounds: int, progress: Progress
+    profile: Profile, dim: int, clock: Clock, rounds: int, progress: Progress
 ) -> dict[str, Any]:
     """One of our rounds is a whole refresh interval, the refresh included."""
-    ours, literal = (kind(settings, dim, batch, clock.placement) for kind in (Geometry, LiteralGeometry))
+    settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
+    assert isinstance(settings, PiccaSettings)
+    ours = Geometry(
+        settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.record_geometry
+    )
+    literal = LiteralGeometry(settings, dim, batch, placement)
     interval, refreshes = settings.refresh_every, []
 
     def one_interval() -> float:

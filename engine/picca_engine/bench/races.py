@@ -29,7 +29,7 @@ def run_races(
     model = build_model(profile, placement, progress)
     reader, plain = ImageReader(model, profile, ignore_progress), Plain(workload, model)
     clock = Clock(placement, has_workers=reader.workers > 0)
-    geometry = race_geometry(settings, model.dim, profile.train.batch_size, clock, rounds, progress)
+    geometry = race_geometry(profile, model.dim, clock, rounds, progress)
     evaluation = race_evaluation(workload, reader, plain, clock, rounds, progress)
     steps = StepRace(workload, reader, plain, clock, progress).run(
         rounds, geometry["geometry_ms"]["refresh"], warn

@@ -48,7 +48,7 @@ def make_workload(
     method = {key: value for key, value in method.items() if f"method.{key}" not in stated}
     names = _names(classes or max(2, round(scale * FULL_CLASSES)))
     test_images = test_images or (GPU_TEST_IMAGES if placement.on_cuda else batch)
-    files = [_photo(folder, number) for number in range(min(max(batch, test_images), MOST_FILES))]
+    files = [write_photo(folder, number) for number in range(min(max(batch, test_images), MOST_FILES))]
     train, test = (
         Split([files[row % len(files)] for row in range(size)], [row % len(names) for row in range(size)])
         for size in (batch, test_images)
@@ -62,7 +62,7 @@ def _names(count: int) -> list[str]:
     return [IMAGENET_CLASSNAMES[place] for place in places]
 
 
-def _photo(folder: Path, number: int) -> FileImage:
+def write_photo(folder: Path, number: int) -> FileImage:
     """Noise as smooth as gives a file of a photograph's weight, about 100 kB."""
     noise = np.random.default_rng(number).integers(0, 256, (94, 125, 3), dtype=np.uint8)
     Image.fromarray(noise).resize(PHOTO_SIZE, Image.Resampling.BICUBIC).save(

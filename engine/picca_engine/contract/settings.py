@@ -96,6 +96,7 @@ class TrainSettings(Section):
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
     cuda_graphs: bool = Field(False, description="With `compile`, replay the towers as CUDA graphs.")
+    record_geometry: bool = Field(True, description="On a GPU, replay `picca`'s geometry as a CUDA graph.")
     micro_batch: int = Field(
         0, ge=0, description="Accumulate gradients over chunks this large, for small cards; 0 is off."
     )

@@ -11,16 +11,16 @@ from picca_engine.feeding.batch import Batch
 from picca_engine.feeding.feed import Feed
 from picca_engine.feeding.pairs import pair_texts
 from picca_engine.feeding.texts import MOST_KEPT, TextBank
-from picca_engine.geometry.cca import Covariances, centred, mean_variance
+from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.geometry.moments import SecondMoment
-from picca_engine.geometry.transport import Transport, Transported
 from picca_engine.methods import consolidation, guard
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, prefixed, under
 from picca_engine.methods.certified import Certified
 from picca_engine.methods.earlier_prompts import add_prompts, read_prompts
 from picca_engine.methods.teacher import Teacher
+from picca_engine.methods.transported import TransportedLosses
 from picca_engine.models.encoder import Texts
 
 GUARDED_ANCHORS = 500
@@ -35,6 +35,7 @@ class Picca(Certified, RemembersAdapters):
 
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.records = self.model.placement.on_cuda and context.profile.train.record_geometry
         names = anchor_names(settings.anchors)
         self.anchors = as_prompts(names, context).plain
         chosen = sample(generator(0, "perturbed anchors"), len(names), PERTURBED_ANCHORS)
@@ -68,35 +69,28 @@ class Picca(Certified, RemembersAdapters):
         settings, self.phrases = self.settings, feed.phrases
         self.guard = guard.Guard(self.model.adapters, under("guard.", self.carried), self.previous)
         self.untouched = Teacher.untouched(feed)
-        self._ridge = settings.transport_ridge * mean_variance(self.terms.issued.reference.tt).clamp(min=1e-9)
+        self.geometry = TransportedLosses(self.terms.issued, settings, self.running, recorded=self.records)
         self.anchors.warm_up(base=True)
         self._recall_names(feed)
         if settings.lambda3:
             self._perturbed(feed.rng("warm-up"))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        settings, terms = self.settings, self.terms
+        settings = self.settings
         chosen = sample(batch.rng, len(self.anchors), settings.anchors_per_step)
-        perturbed = [
-            self._perturbed(batch.rng) for _ in range(settings.perturbations if settings.lambda3 else 0)
-        ]
+        perturbed, plain = self._perturbed(batch.rng) if settings.lambda3 else ([], [])
         recalled = sample(batch.rng, len(self.names), settings.names_per_step)
         names = [self.names.take(recalled)] if len(recalled) else []
-        embedded = batch.embed(self.anchors.take(chosen), *(texts for texts, _ in perturbed), *names)
+        embedded = batch.embed(self.anchors.take(chosen), *perturbed, *names)
         images = self.untouched.images(batch), embedded.images
         anchors = self.anchors.base(chosen), embedded.extra[0]
 
-        losses, reference = {"task": batch.task_loss(embedded)}, terms.issued.reference
-        if terms.needs_alignment:
-            view = Transported(
-                reference, self._transport("image", *images), self._transport("text", *anchors)
-            )
-            losses |= terms.alignment(view, batch.step)
+        moves = {"image": images, "text": anchors}
         if perturbed:
-            plain = torch.stack([base for _, base in perturbed])
-            changed = torch.stack(embedded.extra[1 : 1 + len(perturbed)])
-            transport = self._transport("perturbed", centred(plain), centred(changed))
-            losses |= terms.prompts(Transported(reference, None, transport), batch.step)
+            forms = embedded.extra[1 : 1 + len(perturbed)]
+            changed = torch.cat([pool.unflatten(0, (settings.perturbations, -1)) for pool in forms], dim=1)
+            moves["perturbed"] = torch.cat(plain), changed
+        losses = {"task": batch.task_loss(embedded)} | self.geometry(moves, batch.step)
         if settings.guard and (penalty := self.guard.penalty()) is not None:
             losses["guard"] = settings.guard * penalty
         if settings.tether_image or settings.tether_text:
@@ -144,12 +138,9 @@ class Picca(Certified, RemembersAdapters):
         roots, seed = under("guard.", self.carried), draw_seed(feed.rng("guard"))
         self.carried |= prefixed("guard.", guard.widened(roots, moments, self.settings.guard_rank, seed))
 
-    def _transport(self, group: str, before: Tensor, after: Tensor) -> Transport:
-        smooth = self.running.averages(group, self.settings.beta, after.device)
-        return Transport.fit(before, after, self._ridge, smooth)
-
-    def _perturbed(self, rng: np.random.Generator) -> tuple[Texts, Tensor]:
-        """Some anchors and current names perturbed, and the untouched model's embeddings of them plain."""
+    def _perturbed(self, rng: np.random.Generator) -> tuple[list[Texts], list[Tensor]]:
+        """For some anchors, then some current names: all their perturbed forms, and the untouched model's
+        embeddings of them plain. Every perturbation has the same names, so only the wording differs."""
         settings, texts, plain = self.settings, [], []
         pools = (
             (self.perturbed_anchors, settings.perturbed_anchors),
@@ -158,9 +149,10 @@ class Picca(Certified, RemembersAdapters):
         for phrases, most in pools:
             if most:
                 chosen = sample(rng, len(phrases), most)
-                texts.append(phrases.perturbed(chosen, settings.perturbation_strength, rng))
+                repeated = np.tile(chosen, settings.perturbations)
+                texts.append(phrases.perturbed(repeated, settings.perturbation_strength, rng))
                 plain.append(phrases.plain.base(chosen))
-        return Texts.join(texts), torch.cat(plain)
+        return texts, plain
 
 
 def _moved(before: Tensor, after: Tensor) -> Tensor:

@@ -14,19 +14,19 @@ def as_saved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 class RunningState:
     def __init__(self) -> None:
         self.values: dict[str, Tensor] = {}
-        self._proposed: dict[str, Tensor] = {}
+        self.proposed: dict[str, Tensor] = {}
         self.counted = torch.tensor(True)
         """Whether the last step was finite, for `after_step`."""
 
     def propose(self, name: str, value: Tensor) -> None:
         """It counts if the step does. A value that is not set yet counts as zero."""
-        self._proposed[name] = value.detach()
+        self.proposed[name] = value.detach()
 
     def commit(self, finite: Tensor) -> None:
         """`finite` stays on the device, so that the host never waits for it."""
-        for name, value in self._proposed.items():
+        for name, value in self.proposed.items():
             self.values[name] = torch.where(finite, value, self.values.get(name, 0))
-        self.values, self._proposed, self.counted = as_saved(self.values), {}, finite
+        self.values, self.proposed, self.counted = as_saved(self.values), {}, finite
 
     def averages(self, group: str, rate: float, device: torch.device) -> Smooth:
         """Exponential averages that start at their first batch. Gradients reach the present batch only."""

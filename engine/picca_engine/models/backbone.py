@@ -79,6 +79,9 @@ class Backbone(nn.Module, ABC):
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Past each text's length, `features` holds zeros."""
 
+    def use_large_kernels(self) -> None:
+        """Once the adapters are in: spend arithmetic and memory on fewer kernels, as pays on a GPU."""
+
     def enable_gradient_checkpointing(self) -> None:
         """Models with too few adapted blocks to gain from it need not implement it."""
 

@@ -64,6 +64,8 @@ class DualEncoder:
         for layer in adapters.layers.values():
             # peft would copy each bf16 input to fp32, only for autocast to copy it back.
             layer.cast_input_dtype_enabled = False
+        if placement.on_cuda and placement.bf16:
+            backbone.use_large_kernels()
         self.placement = placement
         self.weights_hash = weights_hash
         self.micro_batch = micro_batch

@@ -23,7 +23,8 @@ from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.hub import fetch, loading
 from picca_engine.models.names import check_folder, weights_file, with_scheme
-from picca_engine.models.shortcuts import encode_image, use_lean_gelu
+from picca_engine.models.packed_blocks import PackedBlocks, pack
+from picca_engine.models.shortcuts import class_token, needs_only_the_class_token, use_lean_gelu
 from picca_engine.models.split_attention import packed_state, split_attention
 
 WAY_OUT = (
@@ -57,6 +58,8 @@ class OpenClipBackbone(Backbone):
         )
         split_attention(net)
         use_lean_gelu(net)
+        self._packed_images: PackedBlocks | None = None
+        self._packed_texts: PackedBlocks | None = None
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         tokens = self._tokenizer(list(texts))
@@ -64,7 +67,17 @@ class OpenClipBackbone(Backbone):
         return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
     def embed_images(self, features: Tensor) -> Tensor:
-        return encode_image(self.net, self.normalised(features))
+        visual, pixels, packed = self.net.visual, self.normalised(features), self._packed_images
+        if not needs_only_the_class_token(visual):
+            return self.net.encode_image(pixels)
+        hidden = visual._embeds(pixels)
+        token = (
+            packed(hidden, first_only=True)
+            if packed and packed.usable
+            else class_token(visual.transformer, hidden)
+        )
+        pooled = visual.ln_post(token)[:, 0]
+        return pooled if visual.proj is None else pooled @ visual.proj
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         net, length = self.net, features.shape[1]
@@ -72,11 +85,18 @@ class OpenClipBackbone(Backbone):
             return net.encode_text(features)
         # CLIP.encode_text, which insists on the whole context.
         hidden = net.token_embedding(features) + net.positional_embedding[:length]
-        hidden = net.transformer(hidden, attn_mask=net.attn_mask[:length, :length])
+        if self._packed_texts and self._packed_texts.usable:
+            hidden = self._packed_texts(hidden, causal=True)
+        else:
+            hidden = net.transformer(hidden, attn_mask=net.attn_mask[:length, :length])
         pooled = net.ln_final(text_global_pool(hidden, features, "argmax"))
         if isinstance(net.text_projection, nn.Linear):
             return net.text_projection(pooled)
         return pooled if net.text_projection is None else pooled @ net.text_projection
+
+    def use_large_kernels(self) -> None:
+        towers = self.net.visual, self.net
+        self._packed_images, self._packed_texts = (pack(getattr(one, "transformer", None)) for one in towers)
 
     def enable_gradient_checkpointing(self) -> None:
         self.net.set_grad_checkpointing(True)

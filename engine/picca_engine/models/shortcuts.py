@@ -1,5 +1,6 @@
 """Cheaper ways to the same numbers in open_clip's transformers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,27 +25,25 @@ def use_lean_gelu(net: nn.Module) -> None:
             net.set_submodule(name, LeanQuickGelu())
 
 
-def encode_image(net: Any, pixels: Tensor) -> Tensor:
-    """`net.encode_image`. Where only the class token is pooled, the last block computes no other."""
-    visual = net.visual
-    if not _needs_only_the_class_token(visual):
-        return net.encode_image(pixels)
-    *blocks, last = visual.transformer.resblocks
-    hidden = visual._embeds(pixels)
+def class_token(transformer: Any, hidden: Tensor) -> Tensor:
+    """(n, 1, width): the last block computes no other token."""
+    *blocks, last = transformer.resblocks
     for block in blocks:
-        recomputed = visual.transformer.grad_checkpointing
+        recomputed = transformer.grad_checkpointing
         hidden = checkpoint(block, hidden, use_reentrant=False) if recomputed else block(hidden)
     normed = last.ln_1(hidden)
     token = hidden[:, :1] + last.ls_1(last.attention(normed[:, :1], normed, normed))
-    pooled = visual.ln_post(token + last.ls_2(last.mlp(last.ln_2(token))))[:, 0]
-    return pooled if visual.proj is None else pooled @ visual.proj
+    return token + last.ls_2(last.mlp(last.ln_2(token)))
 
 
-def _needs_only_the_class_token(visual: Any) -> bool:
+def needs_only_the_class_token(visual: Any) -> bool:
     if type(visual) is not VisionTransformer or visual.pool_type != "tok" or visual.attn_pool is not None:
         return False
     last = visual.transformer.resblocks[-1]
-    # A hook, such as the guard's, expects to be called, and with every token.
-    changed = (visual, visual.transformer, visual.ln_post, *last.modules())
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in changed)
+    hooked = is_hooked((visual, visual.transformer, visual.ln_post, *last.modules()))
     return type(last) is ResidualAttentionBlock and not visual.output_tokens and not hooked
+
+
+def is_hooked(modules: Iterable[nn.Module]) -> bool:
+    """A hook, such as the guard's, expects to be called, and with every token."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)

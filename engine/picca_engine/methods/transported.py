@@ -1,0 +1,72 @@
+"""The certificate's three losses, from how the adapters have moved some embeddings."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
+from picca_engine.compute.recording import Recording, Tensors
+from picca_engine.contract.method_settings import PiccaSettings
+from picca_engine.geometry.cca import centred, mean_variance
+from picca_engine.geometry.certificate import Certificate
+from picca_engine.geometry.transport import Transport, Transported
+from picca_engine.methods.base import prefixed, under
+from picca_engine.methods.certified import CertificateLosses
+from picca_engine.methods.running import RunningState
+
+Moves = Mapping[str, tuple[Tensor, Tensor]]
+"""(before, after) of "image", "text" and, for L_pi, "perturbed", whose `after` is (m, n, d)."""
+# The parts of the running state that these losses read.
+STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.")
+
+
+class TransportedLosses:
+    """For one task. If `recorded`, the steps between refreshes replay a CUDA graph."""
+
+    def __init__(
+        self, certificate: Certificate, settings: PiccaSettings, running: RunningState, *, recorded: bool
+    ) -> None:
+        self.certificate, self.settings, self.running = certificate, settings, running
+        self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
+        self._records = recorded and bool(settings.lambda1 or settings.lambda2 or settings.lambda3)
+        self._recording: Recording | None = None
+
+    def __call__(self, moves: Moves, step: int) -> dict[str, Tensor]:
+        if not self._records or step % self.settings.refresh_every == 0:
+            return self.evaluate(moves, self.running, step)
+        state = {name: value for name, value in self.running.values.items() if name.startswith(STATE)}
+        inputs = prefixed("state.", state)
+        for group, (before, after) in moves.items():
+            inputs |= {f"before.{group}": before, f"after.{group}": after}
+        self._recording = self._recording or Recording(partial(self._without_effects, step=step), inputs)
+        losses, proposed = self._recording(inputs)
+        self.running.proposed |= proposed
+        return losses
+
+    def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
+        terms, losses = CertificateLosses(self.certificate, self.settings, running), {}
+        if terms.needs_alignment:
+            losses |= terms.alignment(self.plain_view(moves, running), step)
+        if "perturbed" in moves:
+            losses |= terms.prompts(self.perturbed_views(moves, running), step)
+        return losses
+
+    def plain_view(self, moves: Moves, running: RunningState) -> Transported:
+        image, text = (self._transport(group, *moves[group], running) for group in ("image", "text"))
+        return Transported(self.certificate.reference, image, text)
+
+    def perturbed_views(self, moves: Moves, running: RunningState) -> Transported:
+        before, after = map(centred, moves["perturbed"])
+        transport = self._transport("perturbed", before, after, running)
+        return Transported(self.certificate.reference, None, transport)
+
+    def _transport(self, group: str, before: Tensor, after: Tensor, running: RunningState) -> Transport:
+        return Transport.fit(
+            before, after, self._ridge, running.averages(group, self.settings.beta, after.device)
+        )
+
+    def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensors, Tensors]:
+        running, after = RunningState(), under("after.", inputs)
+        running.values = under("state.", inputs)
+        moves = {group: (before, after[group]) for group, before in under("before.", inputs).items()}
+        return self.evaluate(moves, running, step), running.proposed
