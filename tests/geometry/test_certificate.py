@@ -9,6 +9,7 @@ from picca_engine.geometry.certificate import anchor_covariances, certify
 from picca_engine.geometry.drift import principal_angles
 from picca_engine.geometry.sketch import orthonormal
 from picca_engine.geometry.transport import Transport, Transported
+from picca_engine.methods.running import RunningState
 
 D, K = 32, 6
 
@@ -39,7 +40,7 @@ def losses(certificate, view):
 
 
 def transport(before, after, ridge):
-    return Transport.fit(before, after, ridge, lambda _, value: value)
+    return Transport.fit(before, after, ridge, RunningState().averages("", 1.0, before.device))
 
 
 @pytest.mark.parametrize("mean", [0.0, 3.0])

@@ -26,6 +26,8 @@ from picca_engine.evaluation.scorer import Scorer
 from picca_engine.evaluation.watch import Watch
 from picca_engine.feeding import texts
 from picca_engine.feeding.texts import TextBank
+from picca_engine.geometry.cca import moment
+from picca_engine.methods.running import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts
@@ -75,7 +77,7 @@ def test_packed_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
 
 
 @pytest.mark.parametrize("quick_gelu", [False, True])
-def test_packed_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
+def test_packed_and_in_place_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
     profile = write_tiny_profile(tmp_path)
     write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
     plain, packed = (Stepper(profile, method="lora").model for _ in range(2))
@@ -86,7 +88,10 @@ def test_packed_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
         state = {name: tensor + 0.05 * torch.randn_like(tensor) for name, tensor in state.items()}
         for model in (plain, packed):
             model.backbone.load_state_dict(state)
-        assert_close(packed.embed_images(pixels), plain.embed_images(pixels))
+        wanted = plain.embed_images(pixels)
+        assert_close(packed.embed_images(pixels), wanted)
+        with plain.adapters.merged():
+            assert_close(plain.embed_images(pixels), wanted)
         assert_close(TextBank(packed, TEXTS).embed_all(), TextBank(plain, TEXTS).embed_all())
 
 
@@ -199,6 +204,19 @@ def test_the_held_frame_gives_the_losses_of_eigh_and_svd_at_a_refresh():
     for _ in range(3):
         found, wanted = held.take_step(), literal.take_step()
         assert_close(found, wanted, rtol=5e-3, atol=0)
+
+
+def test_an_unformed_average_is_the_formed_one_and_forgets_a_skipped_step():
+    thin, (unformed, formed) = torch.randn(7, 3), (RunningState(), RunningState())
+    for finite in (False, True, True, False, True):
+        left, right = torch.randn(5, 7), torch.randn(2, 5, 7) * (1 if finite else torch.nan)
+        found = unformed.averages("some", 0.3, left.device).moment("H", left, right)
+        wanted = formed.averages("some", 0.3, left.device)("H", moment(left, right))
+        assert_close(found.times(thin), wanted @ thin, equal_nan=True)
+        assert_close(found.transposed().times(thin), wanted.mT @ thin, equal_nan=True)
+        for running in (unformed, formed):
+            running.commit(torch.tensor(finite))
+        assert_close(unformed.values, formed.values)
 
 
 def test_the_fused_optimiser_is_clipped_adamw_and_skips_what_is_not_finite():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
-Function = Callable[[Tensors], tuple[Tensors, Tensors]]
+Function = Callable[[Tensors], tuple[Tensors, Any]]
 """From named inputs to scalar losses, and to further results that need no gradient."""
 
 
@@ -37,7 +37,7 @@ class Recording:
                 self.gradients = self._differentiate(losses)
         self.losses = losses.detach()
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensors, Tensors]:
+    def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensors, Any]:
         with torch.no_grad():
             torch._foreach_copy_(list(self._inputs.values()), [inputs[name] for name in self._inputs])
         losses = _Replay.apply(self, *(inputs[name] for name in self._moving))

@@ -5,7 +5,6 @@ map from Z0 to Z, where G = Z0ᵀZ0 / n and H = Z0ᵀ(Z - Z0) / n. So it measure
 whatever the data. T is only ever multiplied into thin matrices, except at a refresh.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -13,41 +12,43 @@ import torch
 from torch import Tensor
 
 from picca_engine.geometry.alignment import Products, column_dots
+from picca_engine.geometry.average import Average, Smooth
 from picca_engine.geometry.cca import Covariances, moment, with_ridge
-
-Smooth = Callable[[str, Tensor], Tensor]
-"""Blends a named statistic into its running average."""
 
 
 @dataclass(frozen=True)
 class Transport:
     factor: Tensor
     """Cholesky factor of G + ridge I."""
-    shift: Tensor
+    shift: Average
     """H"""
-    residual: Tensor
+    residual: Average
     """E, the second moment of what T leaves unexplained."""
 
     @classmethod
     def fit(cls, before: Tensor, after: Tensor, ridge: Tensor | float, smooth: Smooth) -> Self:
-        """(..., n, d) each. Gradients reach `after` alone."""
+        """(n, d) and (..., n, d). Gradients reach `after` alone."""
         change = after - before
         factor = torch.linalg.cholesky_ex(with_ridge(smooth("G", moment(before, before)), ridge)).L
-        shift = smooth("H", moment(before, change))
-        unexplained = change - _solve(factor, before.mT).mT @ shift
-        return cls(factor, shift, smooth("E", moment(unexplained, unexplained)))
+        shift = smooth.moment("H", before, change)
+        unexplained = change - shift.transposed().times(_solve(factor, before.mT)).mT
+        return cls(factor, shift, smooth.moment("E", unexplained, unexplained))
 
     def times(self, thin: Tensor) -> Tensor:
-        return thin + _solve(self.factor, self.shift @ thin)
+        return thin + _solve(self.factor, self.shift.times(thin))
 
     def transposed_times(self, thin: Tensor) -> Tensor:
-        return thin + self.shift.mT @ _solve(self.factor, thin)
+        return thin + self.shift.transposed().times(_solve(self.factor, thin))
 
     def matrix(self) -> Tensor:
-        return with_ridge(_solve(self.factor, self.shift), 1.0)
+        return with_ridge(_solve(self.factor, self.shift.formed()), 1.0)
 
 
 def _solve(factor: Tensor, right: Tensor) -> Tensor:
+    if right.ndim > 2:
+        # One wide system is far quicker than a batch that repeats the factor.
+        columns = right.movedim(-2, 0)
+        return _solve(factor, columns.flatten(1)).unflatten(1, columns.shape[1:]).movedim(0, -2)
     # Two triangular solves: cholesky_solve checks its result on the host.
     halfway = torch.linalg.solve_triangular(factor, right, upper=False)
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
@@ -66,8 +67,8 @@ class Transported(NamedTuple):
         vt_b = vt @ moved_b
         return Products(
             column_dots(moved_a, vv @ moved_a)
-            + (column_dots(a, self.image.residual @ a) if self.image else 0),
-            column_dots(moved_b, tt @ moved_b) + column_dots(b, self.text.residual @ b),
+            + (column_dots(a, self.image.residual.times(a)) if self.image else 0),
+            column_dots(moved_b, tt @ moved_b) + column_dots(b, self.text.residual.times(b)),
             self.image.transposed_times(vt_b) if self.image else vt_b,
             self.text.transposed_times(vt.mT @ moved_a),
         )
@@ -78,8 +79,8 @@ class Transported(NamedTuple):
     def covariances(self) -> Covariances:
         vv, tt, vt = self.reference
         text = self.text.matrix()
-        tt, vt = text.mT @ tt @ text + self.text.residual, vt @ text
+        tt, vt = text.mT @ tt @ text + self.text.residual.formed(), vt @ text
         if self.image is None:
             return Covariances(vv, tt, vt)
         image = self.image.matrix()
-        return Covariances(image.mT @ vv @ image + self.image.residual, tt, image.mT @ vt)
+        return Covariances(image.mT @ vv @ image + self.image.residual.formed(), tt, image.mT @ vt)

@@ -65,7 +65,7 @@ class TransportedLosses:
             before, after, self._ridge, running.averages(group, self.settings.beta, after.device)
         )
 
-    def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensors, Tensors]:
+    def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensors, object]:
         running, after = RunningState(), under("after.", inputs)
         running.values = under("state.", inputs)
         moves = {group: (before, after[group]) for group, before in under("before.", inputs).items()}

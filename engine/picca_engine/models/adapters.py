@@ -156,7 +156,7 @@ class Adapters:
             parameters = self.parameters()
             weights = {name: layer.base_layer.weight for name, layer in self.layers.items()}
             merged = {
-                name: weight + torch.mm(*self.factors(name, parameters)).view_as(weight)
+                name: torch.mm(*self.factors(name, parameters)).view_as(weight).add_(weight)
                 for name, weight in weights.items()
             }
         with self._bare(merged):

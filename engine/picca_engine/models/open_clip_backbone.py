@@ -16,12 +16,14 @@ from open_clip.push_to_hf_hub import save_for_hf
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import text_global_pool
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.transforms import Compose
 
 from picca_engine.contract.errors import InputError, Progress, suggest
 from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.hub import fetch, loading
+from picca_engine.models.in_place_blocks import can_run_in_place, run_in_place
 from picca_engine.models.names import check_folder, weights_file, with_scheme
 from picca_engine.models.packed_blocks import PackedBlocks, pack
 from picca_engine.models.shortcuts import class_token, needs_only_the_class_token, use_lean_gelu
@@ -67,17 +69,22 @@ class OpenClipBackbone(Backbone):
         return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
     def embed_images(self, features: Tensor) -> Tensor:
-        visual, pixels, packed = self.net.visual, self.normalised(features), self._packed_images
+        visual, pixels = self.net.visual, self.normalised(features)
         if not needs_only_the_class_token(visual):
             return self.net.encode_image(pixels)
-        hidden = visual._embeds(pixels)
-        token = (
-            packed(hidden, first_only=True)
-            if packed and packed.usable
-            else class_token(visual.transformer, hidden)
-        )
-        pooled = visual.ln_post(token)[:, 0]
+        pooled = visual.ln_post(self._class_token(visual.transformer, visual._embeds(pixels)))[:, 0]
         return pooled if visual.proj is None else pooled @ visual.proj
+
+    def _class_token(self, transformer: Any, hidden: Tensor) -> Tensor:
+        if self._packed_images and self._packed_images.usable:
+            return self._packed_images(hidden, first_only=True)
+        *blocks, last = transformer.resblocks
+        if not torch.compiler.is_compiling() and can_run_in_place(blocks, hidden):
+            return class_token(last, run_in_place(blocks, hidden))
+        for block in blocks:
+            recomputed = transformer.grad_checkpointing
+            hidden = checkpoint(block, hidden, use_reentrant=False) if recomputed else block(hidden)
+        return class_token(last, hidden)
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         net, length = self.net, features.shape[1]

@@ -134,11 +134,11 @@ class PackedBlocks:
 
 def pack(transformer: Any) -> PackedBlocks | None:
     """None unless every block is of the standard kind."""
-    standard = type(transformer) is Transformer and all(map(_is_standard, transformer.resblocks))
+    standard = type(transformer) is Transformer and all(map(is_standard, transformer.resblocks))
     return PackedBlocks(transformer) if standard else None
 
 
-def _is_standard(block: Any) -> bool:
+def is_standard(block: Any) -> bool:
     if type(block) is not ResidualAttentionBlock or not isinstance(block.attn, SplitAttention):
         return False
     extras = block.ls_1, block.ls_2, block.attn.ln_q, block.attn.ln_k, block.attn.ln_inner

@@ -7,7 +7,6 @@ import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 SLOPE = 1.702
 
@@ -25,12 +24,8 @@ def use_lean_gelu(net: nn.Module) -> None:
             net.set_submodule(name, LeanQuickGelu())
 
 
-def class_token(transformer: Any, hidden: Tensor) -> Tensor:
-    """(n, 1, width): the last block computes no other token."""
-    *blocks, last = transformer.resblocks
-    for block in blocks:
-        recomputed = transformer.grad_checkpointing
-        hidden = checkpoint(block, hidden, use_reentrant=False) if recomputed else block(hidden)
+def class_token(last: Any, hidden: Tensor) -> Tensor:
+    """(n, 1, width): the last block, computing no other token."""
     normed = last.ln_1(hidden)
     token = hidden[:, :1] + last.ls_1(last.attention(normed[:, :1], normed, normed))
     return token + last.ls_2(last.mlp(last.ln_2(token)))
