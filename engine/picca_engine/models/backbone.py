@@ -60,7 +60,8 @@ class Backbone(nn.Module, ABC):
         self.register_buffer("pixel_std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        return (pixels - self.pixel_mean) / self.pixel_std
+        # In one buffer: temporaries of this size fragment the heap, and the peak then creeps up over a run.
+        return pixels.to(self.pixel_mean.dtype, copy=True).sub_(self.pixel_mean).div_(self.pixel_std)
 
     @abstractmethod
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
