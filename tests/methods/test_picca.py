@@ -20,8 +20,9 @@ def bench(workbench, anchors):
     return lambda *overrides: workbench("picca", anchors, "method.anchors_per_step=9", *overrides)
 
 
-def test_the_state_is_as_large_after_20_tasks_as_after_2(bench):
-    ours = bench("train.steps=2", "lora.blocks=1")
+@pytest.mark.parametrize("protocol", ["mtil", "xtail"])
+def test_the_state_is_as_large_after_20_tasks_as_after_2(bench, protocol):
+    ours = bench("train.steps=2", "lora.blocks=1", f"benchmark.protocol={protocol}")
     ours.tasks = [ours.tasks[index % 3] for index in range(20)]
     shapes = []
     for index in range(20):

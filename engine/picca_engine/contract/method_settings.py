@@ -80,6 +80,11 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
     )
     names_per_step: int = Field(16, ge=1, description="Earlier class prompts sampled at each step.")
+    boundary: float = Field(
+        1.0,
+        ge=0,
+        description="Under `xtail`, weight of keeping new prompts off earlier images; 0 turns it off.",
+    )
     averaging: bool = Field(True, description="End a task with the adapter's average over its last steps.")
     kept_adapters: int = Field(
         12,

@@ -14,7 +14,7 @@ from picca_engine.feeding.texts import MOST_KEPT, TextBank
 from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.geometry.moments import SecondMoment
-from picca_engine.methods import consolidation, guard
+from picca_engine.methods import boundary, consolidation, guard
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, prefixed, under
 from picca_engine.methods.certified import Certified
@@ -36,6 +36,9 @@ class Picca(Certified, RemembersAdapters):
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.records = self.model.placement.on_cuda and context.profile.train.record_geometry
+        # Only there do one task's prompts compete for another's images.
+        self.bounded = bool(settings.boundary) and context.profile.benchmark.protocol == "xtail"
+        self.keeps_names = self.bounded or bool(settings.tether_names)
         names = anchor_names(settings.anchors)
         self.anchors = as_prompts(names, context).plain
         chosen = sample(generator(0, "perturbed anchors"), len(names), PERTURBED_ANCHORS)
@@ -72,6 +75,9 @@ class Picca(Certified, RemembersAdapters):
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running, recorded=self.records)
         self.anchors.warm_up(base=True)
         self._recall_names(feed)
+        self.boundary, sums = None, under("boundary.", self.carried)
+        if self.bounded and sums and len(self.names):
+            self.boundary = boundary.Boundary(sums, self._learned_names, self.model.logit_scale)
         if settings.lambda3:
             self._perturbed(feed.rng("warm-up"))
 
@@ -79,7 +85,7 @@ class Picca(Certified, RemembersAdapters):
         settings = self.settings
         chosen = sample(batch.rng, len(self.anchors), settings.anchors_per_step)
         perturbed, plain = self._perturbed(batch.rng) if settings.lambda3 else ([], [])
-        recalled = sample(batch.rng, len(self.names), settings.names_per_step)
+        recalled = sample(batch.rng, len(self.names), settings.names_per_step if settings.tether_names else 0)
         names = [self.names.take(recalled)] if len(recalled) else []
         embedded = batch.embed(self.anchors.take(chosen), *perturbed, *names)
         images = self.untouched.images(batch), embedded.images
@@ -100,6 +106,8 @@ class Picca(Certified, RemembersAdapters):
         if names:
             learned = self._learned_names[self.model.placement.put(recalled)]
             losses["names"] = settings.tether_names * _moved(learned, embedded.extra[-1])
+        if self.boundary:
+            losses["boundary"] = settings.boundary * self.boundary.loss(embedded.texts[: len(self.phrases)])
         return losses
 
     def after_step(self, batch: Batch) -> None:
@@ -115,8 +123,10 @@ class Picca(Certified, RemembersAdapters):
                     self.model.embed_images(features)
                 guard.show_texts(self.model, feed.phrases.plain, phrases)
             self._widen_guard(moments, feed)
+        if self.bounded:
+            self.carried |= prefixed("boundary.", boundary.with_task(under("boundary.", self.carried), feed))
         # Captions describe single images, so they are not kept.
-        if self.settings.tether_names and feed.phrases.template is not None:
+        if self.keeps_names and feed.phrases.template is not None:
             self.carried["prompts"] = add_prompts(self.carried.get("prompts"), feed.phrases.plain.texts)
         if rank := self.settings.kept_adapters * self.context.profile.lora.rank:
             consolidation.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
@@ -125,7 +135,7 @@ class Picca(Certified, RemembersAdapters):
     def _recall_names(self, feed: Feed) -> None:
         """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
         own = set(feed.phrases.plain.texts)
-        earlier = read_prompts(self.carried.get("prompts")) if self.settings.tether_names else []
+        earlier = read_prompts(self.carried.get("prompts")) if self.keeps_names else []
         earlier = [prompt for prompt in earlier if prompt not in own]
         chosen = np.sort(sample(feed.rng("recalled names"), len(earlier), MOST_KEPT))
         self.names = TextBank(self.model, [earlier[index] for index in chosen])
