@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 
 from plan import (
-    FEWER_SEEDS,
+    FOLDS,
     HEADLESS,
+    ON_EVERY_FOLD,
     PROTOCOLS,
     SEARCHES,
     STREAMS,
     WITH_HEAD,
     WITHOUT,
+    WITHOUT_UNDER_XTAIL,
     cross_validated,
     searched,
     tested,
@@ -58,25 +60,41 @@ def methods(trials: Trials) -> Rows:
 
 
 def heads(trials: Trials) -> Rows:
-    rows = [["Stream", "Method", *SCORES.values(), "State, MB"]]
+    rows = [["Stream", "Method", *SCORES.values(), "Last, no head", "State, MB"]]
     for protocol, choice in PROTOCOLS.items():
         for stream in STREAMS:
             for method, overrides in WITH_HEAD.items():
-                runs = list(map(trials.figures, tested(stream, (*overrides, *choice), FEWER_SEEDS)))
-                rows.append([f"{stream}, `{protocol}`", f"`{method}`", *scores(runs), state_size(runs)])
+                runs = list(map(trials.figures, tested(stream, (*overrides, *choice))))
+                more = spread(run["last_without_head"] for run in runs), state_size(runs)
+                rows.append([f"{stream}, `{protocol}`", f"`{method}`", *scores(runs), *more])
     return rows
 
 
 def parts(trials: Trials) -> Rows:
-    keys = [key for key in SCORES if key != "transfer"]
-    rows = [["Stream", "Without", *(SCORES[key] for key in keys)]]
+    rows = [["Stream", "Without", "Folds", *list(SCORES.values())[1:]]]
     for stream in STREAMS:
-        whole = list(map(trials.figures, cross_validated(stream, ())))
         for part, overrides in WITHOUT.items():
-            pairs = list(zip(map(trials.figures, cross_validated(stream, overrides)), whole, strict=True))
-            changes = [spread((run[key] - base[key] for run, base in pairs), "+") for key in keys]
-            rows.append([stream, part, *(changes if overrides else scores(whole)[1:])])
+            folds = len(FOLDS) if part in ON_EVERY_FOLD else 1
+            rows.append([stream, part, str(folds), *changes(trials, stream, (), overrides, folds)])
+    for stream in STREAMS:
+        for part, overrides in WITHOUT_UNDER_XTAIL.items():
+            found = changes(trials, stream, PROTOCOLS["xtail"], overrides, 1)
+            rows.append([f"{stream}, `xtail`", part, "1", *found])
     return rows
+
+
+def changes(
+    trials: Trials, stream: str, common: tuple[str, ...], overrides: tuple[str, ...], folds: int
+) -> list[str]:
+    """Against the whole method on the same folds. With no overrides, its own scores."""
+    whole, changed = (
+        list(map(trials.figures, cross_validated(stream, own, folds)))
+        for own in (common, (*common, *overrides))
+    )
+    if not overrides:
+        return scores(whole)[1:]
+    pairs = list(zip(changed, whole, strict=True))
+    return [spread((run[key] - base[key] for run, base in pairs), "+") for key in list(SCORES)[1:]]
 
 
 def searches(trials: Trials) -> Rows:

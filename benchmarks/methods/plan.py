@@ -4,8 +4,7 @@ from trials import Trial, Trials
 
 STREAMS = ("A", "B")
 SEEDS = (0, 1, 2)
-FEWER_SEEDS = (0, 1)
-FOLDS = (0,)
+FOLDS = (0, 1, 2)
 VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
 SEARCHED_STREAM = "B"
 
@@ -78,12 +77,17 @@ WITHOUT = {
     "averaging": ("method.averaging=false",),
     "fresh adapters": _off("kept_adapters"),
 }
+WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary")}
+# One fold left it open whether these belong in the default.
+ON_EVERY_FOLD = ("nothing", "image tether", "averaging")
 
 
-def tested(stream: str, overrides: tuple[str, ...], seeds: tuple[int, ...] = SEEDS) -> list[Trial]:
-    return [Trial(stream, seed, overrides) for seed in seeds]
+def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
+    return [Trial(stream, seed, overrides) for seed in SEEDS]
 
 
-def cross_validated(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
+def cross_validated(stream: str, overrides: tuple[str, ...], folds: int) -> list[Trial]:
     """Each fold with a seed of its own."""
-    return [Trial(stream, fold, (*overrides, *VALIDATION, f"benchmark.fold={fold}")) for fold in FOLDS]
+    return [
+        Trial(stream, fold, (*overrides, *VALIDATION, f"benchmark.fold={fold}")) for fold in FOLDS[:folds]
+    ]
