@@ -31,7 +31,7 @@ def test_without_a_working_compiler_training_warns_once_and_goes_on_eagerly(tiny
     monkeypatch.setattr(torch, "compile", lambda tower, mode: compile_with(tower, backend=broken))
     eager, fallen = (Stepper(tiny, "lora.blocks=1", method="lora").in_second_task() for _ in range(2))
     warnings = []
-    fallen.model.compile(warnings.append, cuda_graphs=False)
+    fallen.model.compile(warnings.append)
     torch.testing.assert_close(fallen.losses(3), eager.losses(3), atol=0, rtol=0)
     (warning,) = warnings
     assert "no C++ compiler" in warning
@@ -42,7 +42,7 @@ def test_compiled_towers_see_what_a_finished_task_has_added_to_the_weights(tiny,
     monkeypatch.setattr(torch, "compile", lambda tower, mode: compile_with(tower, backend="eager"))
     eager, compiled = (Stepper(tiny, "lora.blocks=1", "method.lambda3=0") for _ in range(2))
     warnings = []
-    compiled.model.compile(warnings.append, cuda_graphs=False)
+    compiled.model.compile(warnings.append)
     for stepper in (eager, compiled):
         stepper.learner.start(stepper.feed(0))
         feed = stepper.shake(1).begin(0)

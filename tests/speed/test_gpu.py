@@ -36,20 +36,23 @@ def test_the_gradient_is_the_cpu_s(tiny, bf16, most):
 @pytest.mark.parametrize(
     "more", ["method.alpha=0.01", "train.augment=true", "lora.towers=image", "method.lambda3=0"]
 )
-def test_the_recorded_geometry_is_the_eager_one(tiny, more):
-    common = (ON_GPU, "train.precision=fp32", "method.refresh_every=4", "train.workers=2", more)
+def test_recorded_steps_are_the_eager_ones(tiny, more):
+    common = (ON_GPU, "method.refresh_every=4", "train.workers=2", more)
     recorded, eager = (
-        Stepper(tiny, *common, f"train.record_geometry={kind}").in_second_task() for kind in ("true", "false")
+        Stepper(tiny, *common, f"train.cuda_graphs={kind}").in_second_task() for kind in ("true", "false")
     )
+    assert recorded.model.records and not eager.model.records
     assert_close(recorded.losses(6), eager.losses(6), rtol=1e-3, atol=1e-6)
     assert distance(recorded.gradients(), eager.gradients()) < 1e-3
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", ["false", "true"])
 def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):
-    eager, compiled = (Stepper(tiny, ON_GPU, "train.precision=fp32").in_second_task() for _ in range(2))
+    eager, compiled = (
+        Stepper(tiny, ON_GPU, f"train.cuda_graphs={kind}").in_second_task() for kind in ("false", cuda_graphs)
+    )
     warnings = []
-    compiled.model.compile(warnings.append, cuda_graphs=cuda_graphs)
+    compiled.model.compile(warnings.append)
     found, wanted = (torch.stack([step["task"] for step in one.losses(4)]) for one in (compiled, eager))
     assert warnings == []
     assert distance(found, wanted) < 0.02

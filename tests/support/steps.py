@@ -39,6 +39,8 @@ class Stepper:
         self.profile = profile = load_profile(file, [*quickly(file, method), *overrides])
         self.stream = load_stream(profile.benchmark)
         self.model = build_model(profile, placement or place(profile.train))
+        if profile.train.cuda_graphs:
+            self.model.record_graphs()
         self.reader = ImageReader(self.model, profile, ignore_progress)
         self.learner = Learner(build_method(Context(profile, self.model, self.reader)))
 

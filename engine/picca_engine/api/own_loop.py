@@ -42,8 +42,6 @@ class PiccaLoss:
         self._encoder = adopt_model(model, tokenizer, profile, placement)
         self._context = Context(profile, self._encoder, ImageReader(self._encoder, profile, ignore_progress))
         self._method = Picca(profile.method, self._context)  # type: ignore[arg-type]
-        # A recording holds one tape, and the caller may take several losses before a backward pass.
-        self._method.records = False
         self._feed: OwnFeed | None = None
         self._tasks = self._step = 0
         self.terms: dict[str, Tensor] = {}

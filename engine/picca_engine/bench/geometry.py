@@ -49,7 +49,7 @@ class Geometry:
     def __init__(
         self, settings: PiccaSettings, dim: int, batch: int, placement: Placement, *, recorded: bool = False
     ) -> None:
-        self.running, self.step = RunningState(), 0
+        self.running, self.step, self._recorded = RunningState(), 0, recorded
         self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
         draws = torch.Generator().manual_seed(0)
 
@@ -65,7 +65,7 @@ class Geometry:
             shared_sketch=True,
             rng=generator(0, "sketch"),
         )
-        self.losses = self.kind(self.certificate, settings, self.running, recorded=recorded)
+        self.losses = self.kind(self.certificate, settings, self.running)
         names = settings.perturbed_anchors + settings.perturbed_names
         self.moves = {}
         for group, shape in {
@@ -77,7 +77,8 @@ class Geometry:
             self.moves[group] = before, (before + MOVEMENT * draw(*shape)).requires_grad_()
 
     def take_step(self) -> dict[str, Tensor]:
-        losses, moved = self.losses(self.moves, self.step), [after for _, after in self.moves.values()]
+        losses = self.losses(self.moves, self.step, recorded=self._recorded)
+        moved = [after for _, after in self.moves.values()]
         torch.autograd.grad(torch.stack(list(losses.values())).sum(), moved, allow_unused=True)
         self.running.commit(self._finite)
         self.step += 1
@@ -105,9 +106,7 @@ def race_geometry(
     """One of our rounds is a whole refresh interval, the refresh included."""
     settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
     assert isinstance(settings, PiccaSettings)
-    ours = Geometry(
-        settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.record_geometry
-    )
+    ours = Geometry(settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs)
     literal = LiteralGeometry(settings, dim, batch, placement)
     interval, refreshes = settings.refresh_every, []
 

@@ -71,7 +71,7 @@ class Plain:
         self._graphed = False
 
     def compile(self, *, cuda_graphs: bool) -> None:
-        self._graphed = cuda_graphs and self.placement.on_cuda
+        self._graphed = cuda_graphs
         mode = "reduce-overhead" if self._graphed else None
         self._towers = (
             torch.compile(self.encode_images, mode=mode),

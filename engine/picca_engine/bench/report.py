@@ -26,8 +26,11 @@ Baselines
 
 
 def report(found: dict[str, Any]) -> str:
+    manner = ("compiled" if found["compiled"] else "eager") + (
+        ", with CUDA graphs" if found["cuda_graphs"] else ""
+    )
     heading = (
-        f"{printable(found['model'])} on {found['device']}, {'compiled' if found['compiled'] else 'eager'}: "
+        f"{printable(found['model'])} on {found['device']}, {manner}: "
         f"batch {found['batch_size']}, {found['classes']} classes, {found['anchors_per_step']} anchors\n"
         f"Medians of {found['rounds']} alternating rounds, by {found['clock']}; "
         f"CPU threads: {found['threads']}"

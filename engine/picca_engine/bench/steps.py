@@ -86,6 +86,8 @@ class StepRace:
         warm_up = COMPILED_WARM_UP_ROUNDS if compiles else 0 if on_cpu else 1
         steps = 1 if on_cpu and warm_up + rounds < interval else interval
         refresh_share = refresh_ms / interval if steps < interval else 0.0
+        if self.profile.train.cuda_graphs:
+            self.model.record_graphs()
         if compiles:
             self._compile(warn)
         spans = Spans(self.clock)
@@ -116,6 +118,7 @@ class StepRace:
             "matmul_peak_share": {
                 name: self.flops[name] / (ms / 1000) / peak for name, ms in medians.items()
             },
+            "cuda_graphs": self.model.records,
             "compiled": self.model.compiler is not None and not self.model.compiler.failed,
         }
 
@@ -130,10 +133,10 @@ class StepRace:
     def _compile(self, warn: Callable[[str], None]) -> None:
         """Both sides or neither."""
         self.progress("compiling", 0, 0)
-        self.model.compile(warn, cuda_graphs=self.profile.train.cuda_graphs)
+        self.model.compile(warn)
         self.ours["lora"].step()
         if self.model.compiler and not self.model.compiler.failed:
-            self.plain.compile(cuda_graphs=self.profile.train.cuda_graphs)
+            self.plain.compile(cuda_graphs=self.model.records_towers)
 
     def _round(self, name: str, steps: int, spans: Spans) -> Callable[[], float]:
         def play() -> float:

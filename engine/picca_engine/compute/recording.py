@@ -11,13 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from picca_engine.contract.errors import PiccaError
+
 Tensors = dict[str, Tensor]
-Function = Callable[[Tensors], tuple[Tensors, Any]]
-"""From named inputs to scalar losses, and to further results that need no gradient."""
+Function = Callable[[Tensors], tuple[Tensor, Any]]
+"""From named inputs to an output, and to further results that need no gradient."""
 
 
 class Recording:
-    """For inputs like `example`. A call overwrites the further results and the tape of the last one."""
+    """For inputs like `example`. A call overwrites the further results and the tape of the last one.
+
+    Other tensors that the function reads must stay where they are.
+    """
 
     def __init__(self, function: Function, example: Mapping[str, Tensor]) -> None:
         self._inputs = {
@@ -28,32 +33,29 @@ class Recording:
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with _side_stream(torch.cuda.current_device()):
             # Libraries set themselves up at their first call on a stream, which cannot be recorded.
-            losses = self._evaluate(function)
-            self.weights = torch.ones_like(losses)
-            self._differentiate(losses)
+            output = function(self._inputs)[0]
+            self.weights = torch.ones_like(output)
+            self._differentiate(output)
+            # Nor can memory be given back meanwhile.
+            torch.cuda.empty_cache()
             with _capture(self.forward):
-                losses = self._evaluate(function)
+                output, self._results = function(self._inputs)
             with _capture(self.backward, self.forward.pool()):
-                self.gradients = self._differentiate(losses)
-        self.losses = losses.detach()
+                self.gradients = self._differentiate(output)
+        self.output = output.detach()
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensors, Any]:
+    def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Any]:
         with torch.no_grad():
-            torch._foreach_copy_(list(self._inputs.values()), [inputs[name] for name in self._inputs])
-        losses = _Replay.apply(self, *(inputs[name] for name in self._moving))
-        return dict(zip(self._names, losses.unbind(), strict=True)), self._results
+            for name, own in self._inputs.items():
+                own.copy_(inputs[name])
+        return _Replay.apply(self, *(inputs[name] for name in self._moving)), self._results
 
-    def _evaluate(self, function: Function) -> Tensor:
-        losses, self._results = function(self._inputs)
-        self._names = list(losses)
-        return torch.stack(list(losses.values()))
-
-    def _differentiate(self, losses: Tensor) -> tuple[Tensor, ...]:
+    def _differentiate(self, output: Tensor) -> tuple[Tensor, ...]:
         moving = [self._inputs[name] for name in self._moving]
-        # The losses may read frozen towers alone.
-        if not losses.requires_grad:
+        # It may depend on frozen towers alone.
+        if not output.requires_grad:
             return tuple(map(torch.zeros_like, moving))
-        return torch.autograd.grad(losses, moving, self.weights, materialize_grads=True)
+        return torch.autograd.grad(output, moving, self.weights, materialize_grads=True)
 
 
 class _Replay(torch.autograd.Function):
@@ -61,7 +63,7 @@ class _Replay(torch.autograd.Function):
     def forward(context: Any, recording: Recording, *moving: Tensor) -> Tensor:
         context.recording = recording
         recording.forward.replay()
-        return recording.losses.clone()
+        return recording.output.clone()
 
     @staticmethod
     def backward(context: Any, weights: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -88,8 +90,17 @@ def _side_stream(device: int) -> Iterator[None]:
 
 @contextmanager
 def _capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
-    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        yield
-    finally:
-        graph.capture_end()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        # A broken capture leaves torch's generator unusable, so this process cannot go on without it.
+        cause = str(error).partition("\n")[0]
+        raise PiccaError(
+            f"a CUDA graph could not be recorded ({cause}); set train.cuda_graphs=false"
+        ) from error

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from picca_engine.contract.new_run import PlannedRun
 
 ADJUSTABLE = re.compile(
-    r"train\.(devices?|micro_batch|gradient_checkpointing|workers|max_skipped_steps)"
-    r"|train\.(compile|cuda_graphs|record_geometry)"
+    r"train\.(devices?|micro_batch|gradient_checkpointing|workers|compile|cuda_graphs|max_skipped_steps)"
     r"|evaluation\.batch_size|(checkpoint|cache|alerts|logging)\.\w+"
     r"|benchmark\.(root|(tasks|holdout)\.\d+\.(path|images))"
 )

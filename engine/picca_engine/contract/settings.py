@@ -95,8 +95,7 @@ class TrainSettings(Section):
         "auto", description="Of the towers. `auto` is bf16 on a GPU that has it."
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
-    cuda_graphs: bool = Field(False, description="With `compile`, replay the towers as CUDA graphs.")
-    record_geometry: bool = Field(True, description="On a GPU, replay `picca`'s geometry as a CUDA graph.")
+    cuda_graphs: bool = Field(True, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
     micro_batch: int = Field(
         0, ge=0, description="Accumulate gradients over chunks this large, for small cards; 0 is off."
     )
@@ -184,10 +183,6 @@ class Profile(Section):
             raise ValueError(f"{key}, which needs class labels, and {protocol} has none; use mtil or xtail")
         if self.train.devices > self.train.batch_size:
             raise ValueError(f"train.devices is {self.train.devices}; use at most train.batch_size")
-        if self.train.cuda_graphs and (self.train.micro_batch or not self.train.compile):
-            raise ValueError(
-                "train.cuda_graphs is true; it needs train.compile = true and train.micro_batch = 0"
-            )
         return self
 
     @property

@@ -35,7 +35,6 @@ class Picca(Certified, RemembersAdapters):
 
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.records = self.model.placement.on_cuda and context.profile.train.record_geometry
         # Only there do one task's prompts compete for another's images.
         self.bounded = bool(settings.boundary) and context.profile.benchmark.protocol == "xtail"
         self.keeps_names = self.bounded or bool(settings.tether_names)
@@ -72,7 +71,7 @@ class Picca(Certified, RemembersAdapters):
         settings, self.phrases = self.settings, feed.phrases
         self.guard = guard.Guard(self.model.adapters, under("guard.", self.carried), self.previous)
         self.untouched = Teacher.untouched(feed)
-        self.geometry = TransportedLosses(self.terms.issued, settings, self.running, recorded=self.records)
+        self.geometry = TransportedLosses(self.terms.issued, settings, self.running)
         self.anchors.warm_up(base=True)
         self._recall_names(feed)
         self.boundary, sums = None, under("boundary.", self.carried)
@@ -96,7 +95,8 @@ class Picca(Certified, RemembersAdapters):
             forms = embedded.extra[1 : 1 + len(perturbed)]
             changed = torch.cat([pool.unflatten(0, (settings.perturbations, -1)) for pool in forms], dim=1)
             moves["perturbed"] = torch.cat(plain), changed
-        losses = {"task": batch.task_loss(embedded)} | self.geometry(moves, batch.step)
+        losses = {"task": batch.task_loss(embedded)}
+        losses |= self.geometry(moves, batch.step, recorded=self.model.records)
         if settings.guard and (penalty := self.guard.penalty()) is not None:
             losses["guard"] = settings.guard * penalty
         if settings.tether_image or settings.tether_text:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from picca_engine.compute.recording import Recording, Tensors
@@ -21,27 +22,27 @@ STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.
 
 
 class TransportedLosses:
-    """For one task. If `recorded`, the steps between refreshes replay a CUDA graph."""
+    """For one task."""
 
-    def __init__(
-        self, certificate: Certificate, settings: PiccaSettings, running: RunningState, *, recorded: bool
-    ) -> None:
+    def __init__(self, certificate: Certificate, settings: PiccaSettings, running: RunningState) -> None:
         self.certificate, self.settings, self.running = certificate, settings, running
         self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
-        self._records = recorded and bool(settings.lambda1 or settings.lambda2 or settings.lambda3)
         self._recording: Recording | None = None
 
-    def __call__(self, moves: Moves, step: int) -> dict[str, Tensor]:
-        if not self._records or step % self.settings.refresh_every == 0:
+    def __call__(self, moves: Moves, step: int, *, recorded: bool) -> dict[str, Tensor]:
+        """If `recorded`, the steps between refreshes replay a CUDA graph."""
+        settings = self.settings
+        has_terms = settings.lambda1 or settings.lambda2 or settings.lambda3
+        if not (recorded and has_terms and step % settings.refresh_every):
             return self.evaluate(moves, self.running, step)
         state = {name: value for name, value in self.running.values.items() if name.startswith(STATE)}
         inputs = prefixed("state.", state)
         for group, (before, after) in moves.items():
             inputs |= {f"before.{group}": before, f"after.{group}": after}
         self._recording = self._recording or Recording(partial(self._without_effects, step=step), inputs)
-        losses, proposed = self._recording(inputs)
+        losses, (names, proposed) = self._recording(inputs)
         self.running.proposed |= proposed
-        return losses
+        return dict(zip(names, losses.unbind(), strict=True))
 
     def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
         terms, losses = CertificateLosses(self.certificate, self.settings, running), {}
@@ -65,8 +66,9 @@ class TransportedLosses:
             before, after, self._ridge, running.averages(group, self.settings.beta, after.device)
         )
 
-    def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensors, object]:
+    def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensor, object]:
         running, after = RunningState(), under("after.", inputs)
         running.values = under("state.", inputs)
         moves = {group: (before, after[group]) for group, before in under("before.", inputs).items()}
-        return self.evaluate(moves, running, step), running.proposed
+        losses = self.evaluate(moves, running, step)
+        return torch.stack(list(losses.values())), (list(losses), running.proposed)

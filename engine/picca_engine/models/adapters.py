@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -62,6 +63,10 @@ class Adapters:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Named as peft names them in an adapter file."""
+        return dict(self._parameters)
+
+    @cached_property
+    def _parameters(self) -> dict[str, nn.Parameter]:
         return {
             f"{name}.{factor}.weight": getattr(layer, factor)["default"].weight
             for name, layer in self.layers.items()

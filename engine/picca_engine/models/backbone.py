@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,6 +83,13 @@ class Backbone(nn.Module, ABC):
 
     def use_large_kernels(self) -> None:
         """Once the adapters are in: spend arithmetic and memory on fewer kernels, as pays on a GPU."""
+
+    def recorded_step(self) -> AbstractContextManager[None]:
+        """Around a step in which a tower may be replayed as a CUDA graph."""
+        return nullcontext()
+
+    def drop_recordings(self) -> None:
+        """They hold a step's activations."""
 
     def enable_gradient_checkpointing(self) -> None:
         """Models with too few adapted blocks to gain from it need not implement it."""

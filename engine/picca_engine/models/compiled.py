@@ -18,7 +18,7 @@ class Compiler:
     def __init__(
         self, adapters: Adapters, placement: Placement, warn: Callable[[str], None], *, cuda_graphs: bool
     ) -> None:
-        self.placement, self.warn, self.cuda_graphs = placement, warn, cuda_graphs and placement.on_cuda
+        self.placement, self.warn, self.cuda_graphs = placement, warn, cuda_graphs
         self.failed = False
         self._parameters = list(adapters.parameters().values())
         self._compiled: dict[Tower, Tower] = {}

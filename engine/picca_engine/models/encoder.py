@@ -72,13 +72,25 @@ class DualEncoder:
         self.image_tower: Tower = backbone.embed_images
         self.text_tower: Tower = backbone.embed_texts
         self.compiler: Compiler | None = None
+        self.records = False
 
-    def compile(self, warn: Callable[[str], None], *, cuda_graphs: bool = False) -> None:
-        self.compiler = Compiler(self.adapters, self.placement, warn, cuda_graphs=cuda_graphs)
+    def record_graphs(self) -> None:
+        """From now on. Only for a loop that follows each forward pass with its backward pass."""
+        self.records = self.placement.on_cuda
+
+    def compile(self, warn: Callable[[str], None]) -> None:
+        self.compiler = Compiler(self.adapters, self.placement, warn, cuda_graphs=self.records_towers)
+
+    @property
+    def records_towers(self) -> bool:
+        """Chunks would overwrite each other's tape."""
+        return self.records and not self.micro_batch
 
     def stepping(self) -> AbstractContextManager[None]:
         """Around a training step's forward and backward passes."""
-        return self.compiler.step() if self.compiler else nullcontext()
+        if self.compiler:
+            return self.compiler.step()
+        return self.backbone.recorded_step() if self.records_towers else nullcontext()
 
     @property
     def logit_scale(self) -> float:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,14 @@ class OpenClipBackbone(Backbone):
     def use_large_kernels(self) -> None:
         towers = self.net.visual, self.net
         self._packed_images, self._packed_texts = (pack(getattr(one, "transformer", None)) for one in towers)
+
+    def recorded_step(self) -> AbstractContextManager[None]:
+        # The texts' shape changes from step to step.
+        return self._packed_images.recording_once() if self._packed_images else nullcontext()
+
+    def drop_recordings(self) -> None:
+        if self._packed_images:
+            self._packed_images.recording = None
 
     def enable_gradient_checkpointing(self) -> None:
         self.net.set_grad_checkpointing(True)

@@ -5,7 +5,9 @@ and v are one product, each adapter is added to its weight before the product in
 after it, and frozen weights are cast once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from open_clip.transformer import LayerNorm, ResidualAttentionBlock, Transformer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from picca_engine.compute.recording import Recording, Tensors
 from picca_engine.models.shortcuts import SLOPE, LeanQuickGelu, is_hooked
 from picca_engine.models.split_attention import SplitAttention
 
@@ -20,6 +23,11 @@ from picca_engine.models.split_attention import SplitAttention
 class _Affine(NamedTuple):
     weight: Tensor
     bias: Tensor
+
+
+def _stamp(parameters: Sequence[Tensor]) -> object:
+    """Changes when one of them is written to or swapped."""
+    return [(one.data_ptr(), one._version) for one in parameters]
 
 
 class _Cast:
@@ -32,7 +40,7 @@ class _Cast:
     def __call__(self, dtype: torch.dtype) -> Tensor:
         if torch.compiler.is_compiling():
             return self._make(dtype)
-        stamp = dtype, [(one.data_ptr(), one._version) for one in self._parameters]
+        stamp = dtype, _stamp(self._parameters)
         if stamp != self._stamp:
             # Holding the storages keeps their addresses from reuse.
             self._stamp, self._sources = stamp, [one.detach() for one in self._parameters]
@@ -47,29 +55,35 @@ class _Products:
     """One kind of product in every block. A block's `layers` read the same input."""
 
     def __init__(
-        self, blocks: Sequence[Sequence[Any]], factor: float = 1.0, bias_factor: float = 1.0
+        self, name: str, blocks: Sequence[Sequence[Any]], factor: float = 1.0, bias_factor: float = 1.0
     ) -> None:
         # Adapters sit in a tower's last blocks.
         frozen = [layers for layers in blocks if not hasattr(layers[0], "lora_A")]
         self._adapted = [layer for layers in blocks[len(frozen) :] for layer in layers]
-        self._adapted_blocks, self._factor = len(blocks) - len(frozen), factor
+        self._name, self._adapted_blocks, self._factor = name, len(blocks) - len(frozen), factor
         self._frozen = [_Cast([layer.weight for layer in layers], factor) for layers in frozen]
         self._biases = _Cast([layer.bias for layers in blocks for layer in layers], bias_factor)
         self._bases = [layer.weight for layer in self._adapted]
         self._ups = [layer.lora_B["default"].weight for layer in self._adapted]
         self._downs = [layer.lora_A["default"].weight for layer in self._adapted]
 
-    def __call__(self, dtype: torch.dtype) -> list[_Affine]:
-        weights = [*(cast(dtype) for cast in self._frozen), *self._merged(dtype)]
+    def factors(self) -> Tensors:
+        """The stacked adapters, if any are on."""
+        if not self._adapted or self._adapted[0].disable_adapters:
+            return {}
+        return {f"{self._name} up": torch.stack(self._ups), f"{self._name} down": torch.stack(self._downs)}
+
+    def __call__(self, dtype: torch.dtype, factors: Tensors) -> list[_Affine]:
+        weights = [*(cast(dtype) for cast in self._frozen), *self._merged(dtype, factors)]
         return list(map(_Affine, weights, self._biases(dtype).chunk(len(weights))))
 
-    def _merged(self, dtype: torch.dtype) -> Sequence[Tensor]:
+    def _merged(self, dtype: torch.dtype, factors: Tensors) -> Sequence[Tensor]:
         if not self._adapted:
             return ()
-        first, weights = self._adapted[0], torch.stack(self._bases)
-        if not first.disable_adapters:
-            up, down = torch.stack(self._ups), torch.stack(self._downs)
-            weights.baddbmm_(up, down, alpha=first.scaling["default"])
+        weights = torch.stack(self._bases)
+        if factors:
+            up, down = factors[f"{self._name} up"], factors[f"{self._name} down"]
+            weights.baddbmm_(up, down, alpha=self._adapted[0].scaling["default"])
         weights = weights if self._factor == 1 else self._factor * weights
         return weights.to(dtype).view(self._adapted_blocks, -1, weights.shape[-1]).unbind()
 
@@ -95,26 +109,58 @@ class PackedBlocks:
         self._activation, slope = (functional.silu, SLOPE) if quick else (blocks[0].mlp.gelu, 1.0)
         self._norms = _Norms([one.ln_1 for one in blocks]), _Norms([one.ln_2 for one in blocks])
         self._products = (
-            _Products([(one.attn.q_proj, one.attn.k_proj, one.attn.v_proj) for one in blocks]),
-            _Products([(one.attn.out_proj,) for one in blocks]),
-            _Products([(one.mlp.c_fc,) for one in blocks], slope, slope),
-            _Products([(one.mlp.c_proj,) for one in blocks], 1 / slope),
+            _Products("qkv", [(one.attn.q_proj, one.attn.k_proj, one.attn.v_proj) for one in blocks]),
+            _Products("out", [(one.attn.out_proj,) for one in blocks]),
+            _Products("widen", [(one.mlp.c_fc,) for one in blocks], slope, slope),
+            _Products("narrow", [(one.mlp.c_proj,) for one in blocks], 1 / slope),
         )
+        self._frozen = [parameter for parameter in transformer.parameters() if not parameter.requires_grad]
+        self.recording: Recording | None = None
+        self._recorded_case: object = None
+        self._may_record = False
+
+    @contextmanager
+    def recording_once(self) -> Iterator[None]:
+        """The first pass with gradients in this block replays a CUDA graph."""
+        self._may_record = True
+        try:
+            yield
+        finally:
+            self._may_record = False
 
     @property
     def usable(self) -> bool:
-        return not (self._transformer.grad_checkpointing or is_hooked(self._modules))
+        thawed = any(parameter.requires_grad for parameter in self._frozen)
+        return not (thawed or self._transformer.grad_checkpointing or is_hooked(self._modules))
 
     def __call__(self, hidden: Tensor, *, causal: bool = False, first_only: bool = False) -> Tensor:
         """(n, L, width). With `first_only`, the last block computes the first token alone."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        compute = partial(self._compute, dtype=dtype, causal=causal, first_only=first_only)
         with torch.autocast(device, enabled=False):
-            kinds = [*(norms(hidden.dtype) for norms in self._norms), *(one(dtype) for one in self._products)]
-            *lower, last = zip(*kinds, strict=True)
-            for block in lower:
-                hidden = self._block(hidden, block, causal, False)
-            return self._block(hidden, last, causal, first_only)
+            factors = {name: value for one in self._products for name, value in one.factors().items()}
+            inputs = {"hidden": hidden, **factors}
+            if not (self._may_record and factors and torch.is_grad_enabled()):
+                return compute(inputs)[0]
+            self._may_record = False
+            case = hidden.shape, hidden.requires_grad, compute.keywords, _stamp(self._frozen)
+            if self.recording is None or case != self._recorded_case:
+                # The old one goes first, as each holds a step's activations.
+                self.recording = None
+                self.recording, self._recorded_case = Recording(compute, inputs), case
+            return self.recording(inputs)[0]
+
+    def _compute(
+        self, inputs: Tensors, dtype: torch.dtype, causal: bool, first_only: bool
+    ) -> tuple[Tensor, None]:
+        factors = dict(inputs)
+        hidden = factors.pop("hidden")
+        norms = [one(hidden.dtype) for one in self._norms]
+        *lower, last = zip(*norms, *(one(dtype, factors) for one in self._products), strict=True)
+        for block in lower:
+            hidden = self._block(hidden, block, causal, False)
+        return self._block(hidden, last, causal, first_only), None
 
     def _block(self, hidden: Tensor, block: Sequence[_Affine], causal: bool, first_only: bool) -> Tensor:
         first_norm, second_norm, qkv, out, widen, narrow = block

@@ -55,8 +55,10 @@ def assemble(
         team.watch_followers(partial(_give_up, journal))
         controls.pauses_anywhere = False
     model = build_model(profile, placement, controls.progress)
+    if profile.train.cuda_graphs:
+        model.record_graphs()
     if profile.train.compile:
-        model.compile(journal.notice, cuda_graphs=profile.train.cuda_graphs)
+        model.compile(journal.notice)
     if prepared.checkpoint is not None:
         require_same_weights(prepared.parent or run, model.weights_hash)
     reader = ImageReader(model, profile, controls.progress)

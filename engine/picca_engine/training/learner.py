@@ -77,6 +77,7 @@ class Learner:
     @torch.no_grad()
     def end_task(self, feed: Feed) -> None:
         seed_libraries(feed.rng("end"), self.device)
+        self.model.backbone.drop_recordings()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         self.optimiser = None
