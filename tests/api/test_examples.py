@@ -73,6 +73,27 @@ def test_the_state_of_one_s_own_loop_brings_back_every_task(done):
     torch.testing.assert_close(again.merged_state_dict(), done.picca.merged_state_dict(), atol=0, rtol=0)
 
 
+def test_one_s_own_loop_goes_on_exactly_from_a_state_saved_inside_a_task(done):
+    def steps(state, count):
+        torch.manual_seed(0)
+        net = open_clip.create_model(f"local-dir:{done.folder / 'base'}")
+        picca = picca_engine.PiccaLoss(net, done.tokenizer, {"lora.rank": 8, "method.anchors_per_step": 9})
+        picca.load_state_dict(state)
+        optimiser, terms = torch.optim.SGD(picca.parameters(), 0.01), []
+        with picca.task(["cat", "dog"]):
+            for _ in range(count):
+                optimiser.zero_grad()
+                picca(done.pixels, net.encode_image(done.pixels)).backward()
+                optimiser.step()
+                terms.append(picca.terms)
+            return terms, picca.state_dict()
+
+    start = done.picca.state_dict()
+    whole, (first, saved) = steps(start, 4)[0], steps(start, 2)
+    torch.testing.assert_close(first + steps(saved, 2)[0], whole, atol=0, rtol=0)
+    assert whole[3]["guard"] != whole[2]["guard"]
+
+
 def test_tensorboard_s_own_reader_finds_the_events(done):
     run = picca_engine.read_run(done.folder / "logs" / "first")
     mirror = EventAccumulator(str(run.path / "tensorboard")).Reload()

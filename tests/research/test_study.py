@@ -89,3 +89,11 @@ def test_an_ablation_plans_the_paper_s_variants(picca, profile, method):
     for part in ("spectral", "subspace", "prompt", "refresh", "smoothing"):
         assert part in variants
     assert ("guard" in variants) == (method == "picca")
+
+
+@pytest.mark.parametrize("protocol", ["mtil", "xtail"])
+def test_an_ablation_removes_the_boundary_only_where_it_acts(picca, profile, protocol):
+    choices = ("--set", "method.name=picca", "--set", f"benchmark.protocol={protocol}")
+    result = picca("study", "ablation", profile, *choices, "--dry-run", "--json")
+    assert result.code == 0, result.err
+    assert any(line["variant"] == "no boundary" for line in result.lines) == (protocol == "xtail")

@@ -23,6 +23,7 @@ from picca_engine.data.prompts import PLAIN
 from picca_engine.feeding.images import ImageReader
 from picca_engine.methods.base import Context, prefixed, under
 from picca_engine.methods.picca import Picca
+from picca_engine.methods.running import as_saved
 from picca_engine.models.factory import adopt_model
 
 TABLES = ("lora.", "method.")
@@ -67,6 +68,7 @@ class PiccaLoss:
                 self._feed = feed = OwnFeed(self._context, self._tasks, list(dict.fromkeys(names)), template)
                 if not self._method.carried:
                     self._method.start(feed)
+                self._method.carried = as_saved(self._method.carried)
                 self._method.begin_task(feed)
             yield
             with self._own_precision(), torch.no_grad():

@@ -66,7 +66,7 @@ class _Replay(torch.autograd.Function):
         return recording.output.clone()
 
     @staticmethod
-    def backward(context: Any, weights: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         recording = context.recording
         recording.weights.copy_(weights)
         recording.backward.replay()

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -44,6 +45,14 @@ class Watch:
         with self.model.adapters.off():
             untouched = self._embed(self.probed)
         self._probe = Probe(*self._pairs(untouched), self.scorer.profile.monitor.probe_directions)
+
+    def fill_caches(self) -> None:
+        """Decode the samples and prepare their texts. No adapted layer runs, except for a head."""
+        for place in self.scored:
+            found, what = self.sets[place], f"sampling {self.sets[place].task.name}"
+            deque(self.scorer.reader.chunks(found.split.images, what, cached=True, shared=True), maxlen=0)
+            self._banks[place].warm_up()
+        _ = self._untouched
 
     def embed(self) -> list[Embedded]:
         with self.model.adapters.merged():

@@ -45,7 +45,8 @@ class TransportedLosses:
         return dict(zip(names, losses.unbind(), strict=True))
 
     def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
-        terms, losses = CertificateLosses(self.certificate, self.settings, running), {}
+        terms = CertificateLosses(self.certificate, self.settings, running)
+        losses: dict[str, Tensor] = {}
         if terms.needs_alignment:
             losses |= terms.alignment(self.plain_view(moves, running), step)
         if "perturbed" in moves:

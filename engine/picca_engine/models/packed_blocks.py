@@ -5,7 +5,7 @@ and v are one product, each adapter is added to its weight before the product in
 after it, and frozen weights are cast once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -106,7 +106,8 @@ class PackedBlocks:
         self._heads, self._eps = blocks[0].attn.heads, blocks[0].ln_1.eps
         # x σ(ax) is SiLU(ax) / a, and the weights on either side can carry a.
         quick = isinstance(blocks[0].mlp.gelu, LeanQuickGelu)
-        self._activation, slope = (functional.silu, SLOPE) if quick else (blocks[0].mlp.gelu, 1.0)
+        self._activation: Callable[[Tensor], Tensor] = functional.silu if quick else blocks[0].mlp.gelu
+        slope = SLOPE if quick else 1.0
         self._norms = _Norms([one.ln_1 for one in blocks]), _Norms([one.ln_2 for one in blocks])
         self._products = (
             _Products("qkv", [(one.attn.q_proj, one.attn.k_proj, one.attn.v_proj) for one in blocks]),

@@ -26,8 +26,8 @@ class Reporter:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
         self.watch.prepare()
         if self.settings.enabled and self.trains:
-            # Decodes the samples, or the first estimate would seem to cost many times what the others do.
-            self.watch.embed()
+            # Or the first estimate would seem to cost many times what the others do.
+            self.watch.fill_caches()
         self._setup = time.monotonic() - self._began
 
     def before_training(self, parent: RunState | None) -> None:

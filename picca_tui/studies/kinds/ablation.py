@@ -29,6 +29,7 @@ PAPERS_TERMS = (
 CERTIFICATE = Term("certificate", ("lambda1", "lambda2", "lambda3"))
 # How a setting's description says that it is a switch.
 SWITCH = re.compile(r"0 turns|With 0")
+XTAIL_ONLY = ("boundary",)
 DRAWN = ("last", "forgetting", "holdout")
 
 
@@ -46,6 +47,8 @@ def variants(request: Request) -> list[Variant]:
     settings = certificate_of(request.profile, "ablation")
 
     def is_on(term: Term) -> bool:
+        if term.name in XTAIL_ONLY and request.profile.benchmark.protocol != "xtail":
+            return False
         return any(getattr(settings, key) != term.off for key in term.keys)
 
     def without(*terms: Term) -> list[str]:
