@@ -74,12 +74,12 @@ WITHOUT = {
     "image tether": _off("tether_image"),
     "anchor tether": _off("tether_text"),
     "name tether": _off("tether_names"),
-    "averaging": ("method.averaging=false",),
     "fresh adapters": _off("kept_adapters"),
+    "nothing, plus averaging": ("method.averaging=true",),
 }
 WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary")}
 # One fold left it open whether these belong in the default.
-ON_EVERY_FOLD = ("nothing", "image tether", "averaging")
+ON_EVERY_FOLD = ("nothing", "image tether", "nothing, plus averaging")
 
 
 def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:

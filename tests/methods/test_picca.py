@@ -68,7 +68,7 @@ def test_each_term_has_its_switch(tiny, keys, gone):
 
 def test_with_everything_off_it_is_lora(bench, workbench):
     weights = ("lambda1", "lambda2", "lambda3", "guard", "tether_image", "tether_text", "tether_names")
-    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.averaging=false")
+    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")))
     plain = workbench("lora")
     for index in range(2):
         ours.learn(index)
@@ -77,7 +77,7 @@ def test_with_everything_off_it_is_lora(bench, workbench):
 
 
 def test_a_task_ends_at_the_weighted_mean_of_its_steps_and_the_next_begins_afresh(bench):
-    ours = bench()
+    ours = bench("method.averaging=true")
     ours.begin(0)
     snapshots = ours.take_steps()
     ours.learner.end_task(ours.feed)

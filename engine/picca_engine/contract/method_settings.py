@@ -85,7 +85,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         ge=0,
         description="Under `xtail`, weight of keeping new prompts off earlier images; 0 turns it off.",
     )
-    averaging: bool = Field(True, description="End a task with the adapter's average over its last steps.")
+    averaging: bool = Field(False, description="End a task with the adapter's average over its last steps.")
     kept_adapters: int = Field(
         12,
         ge=0,
