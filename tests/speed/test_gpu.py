@@ -13,10 +13,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 ON_GPU = "train.device=cuda"
 
 
-@pytest.mark.parametrize("augment", ["false", "true"])
+@pytest.mark.parametrize("more", ["train.augment=false", "train.augment=true", "train.cuda_graphs=true"])
 @pytest.mark.parametrize("method", TRAINED_METHODS)
-def test_the_host_never_waits_between_refreshes(tiny, method, augment):
-    stepper = Stepper(tiny, ON_GPU, f"train.augment={augment}", method=method).in_second_task()
+def test_the_host_never_waits_between_refreshes(tiny, method, more):
+    stepper = Stepper(tiny, ON_GPU, more, method=method).in_second_task()
     stepper.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -58,9 +58,11 @@ def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):
     assert distance(found, wanted) < 0.02
 
 
-def test_a_run_is_timed_on_the_card_and_resumes(tmp_path):
+@pytest.mark.parametrize("cuda_graphs", ["false", "true"])
+def test_a_run_is_timed_on_the_card_and_resumes(tmp_path, cuda_graphs):
     profile = write_stream(tmp_path)
     overrides = (*choosing("picca", profile), ON_GPU, "head.name=ridge", "head.features=64")
+    overrides += (f"train.cuda_graphs={cuda_graphs}",)
     whole, cut = train(profile, *overrides), stop_after(STEPS + 1, new_run(profile, *overrides))
     assert resume(cut) == 0
     assert torch.cuda.get_device_name() in whole.record()["device"]

@@ -95,7 +95,7 @@ class TrainSettings(Section):
         "auto", description="Of the towers. `auto` is bf16 on a GPU that has it."
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
-    cuda_graphs: bool = Field(True, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
+    cuda_graphs: bool = Field(False, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
     micro_batch: int = Field(
         0, ge=0, description="Accumulate gradients over chunks this large, for small cards; 0 is off."
     )

@@ -50,21 +50,15 @@ def with_ridge(matrix: Tensor, ridge: Tensor | float) -> Tensor:
     return matrix + ridge * torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
-def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    # For fp32 of our sizes, torch picks cuSOLVER's Jacobi method, which is slower than its fp64 solver.
-    values, vectors = torch.linalg.eigh(matrix.double() if matrix.is_cuda else matrix)
-    return values.to(matrix.dtype), vectors.to(matrix.dtype)
-
-
 def whitener(covariance: Tensor, ridge: Tensor | float) -> Tensor:
     """(Σ + ridge I)^(-1/2)."""
-    values, vectors = _eigh(covariance)
+    values, vectors = torch.linalg.eigh(covariance)
     # Rounding leaves a rank-deficient covariance with small negative eigenvalues.
     return (vectors * (values.clamp(min=0) + ridge).rsqrt().unsqueeze(-2)) @ vectors.mT
 
 
 def top_eigenvectors(matrix: Tensor, k: int) -> Tensor:
-    return _eigh(matrix)[1][..., -k:].flip(-1)
+    return torch.linalg.eigh(matrix).eigenvectors[..., -k:].flip(-1)
 
 
 @torch.no_grad()
