@@ -28,6 +28,9 @@ class TransportedLosses:
         self.certificate, self.settings, self.running = certificate, settings, running
         self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
         self._recording: Recording | None = None
+        # A checkpoint may hold one G for each perturbation. They all estimate the same moment.
+        if (stored := running.values.get("perturbed.G")) is not None and stored.ndim == 3:
+            running.values["perturbed.G"] = stored.mean(dim=0)
 
     def __call__(self, moves: Moves, step: int, *, recorded: bool) -> dict[str, Tensor]:
         """If `recorded`, the steps between refreshes replay a CUDA graph."""
