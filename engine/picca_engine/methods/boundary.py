@@ -47,8 +47,9 @@ class Boundary:
         # For a Gaussian image x, log E exp(xᵀu) = meanᵀu + uᵀ scatter u / 2. Here u is a new prompt less
         # an earlier one, and the terms are sorted by whether they hold the new one twice, once or not at all.
         self._quadratic = logit_scale**2 / 2 * scatter
-        self._linear = means - 2 * earlier @ self._quadratic
-        self._constant = ((earlier @ self._quadratic - means) * earlier).sum(dim=1, keepdim=True)
+        scattered = earlier @ self._quadratic
+        self._linear = means - 2 * scattered
+        self._constant = ((scattered - means) * earlier).sum(dim=1, keepdim=True)
 
     def loss(self, prompts: Tensor) -> Tensor:
         """A bound on the cross-entropy of earlier images between their own prompt and these, (c, d)."""

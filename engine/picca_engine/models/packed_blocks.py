@@ -81,7 +81,7 @@ class _Products:
         if not self._adapted:
             return ()
         weights = torch.stack(self._bases)
-        if factors:
+        if f"{self._name} up" in factors:
             up, down = factors[f"{self._name} up"], factors[f"{self._name} down"]
             weights.baddbmm_(up, down, alpha=self._adapted[0].scaling["default"])
         weights = weights if self._factor == 1 else self._factor * weights
@@ -155,10 +155,9 @@ class PackedBlocks:
     def _compute(
         self, inputs: Tensors, dtype: torch.dtype, causal: bool, first_only: bool
     ) -> tuple[Tensor, None]:
-        factors = dict(inputs)
-        hidden = factors.pop("hidden")
+        hidden = inputs["hidden"]
         norms = [one(hidden.dtype) for one in self._norms]
-        *lower, last = zip(*norms, *(one(dtype, factors) for one in self._products), strict=True)
+        *lower, last = zip(*norms, *(one(dtype, inputs) for one in self._products), strict=True)
         for block in lower:
             hidden = self._block(hidden, block, causal, False)
         return self._block(hidden, last, causal, first_only), None
