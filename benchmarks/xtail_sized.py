@@ -4,7 +4,6 @@ From the project's root, with a GPU and 15 GB of temporary space: python -m benc
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 import tomli_w
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 
+from picca_engine import read_run
 from picca_engine.bench.workload import write_photo
 from picca_tui.launch import PYTHON
 
@@ -80,7 +80,7 @@ def main() -> None:
             check=True,
         )
         seconds, (file,) = time.perf_counter() - began, folder.glob("logs/*/events.jsonl")
-        print(describe([json.loads(line) for line in file.read_bytes().splitlines()], seconds))
+        print(describe(list(read_run(file.parent).events()), seconds))
 
 
 if __name__ == "__main__":
