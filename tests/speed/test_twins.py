@@ -54,10 +54,11 @@ def pixels_of(stepper, split):
     return torch.stack([stepper.model.backbone.resizer(image.open()) for image in split.images])
 
 
-def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny):
-    """Trimmed prompts, held images, the class token's last block, the lean GELU and the fused optimiser."""
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny, blocks):
+    """Trimmed prompts, held lower blocks, the last block's one token, lean GELU and the fused optimiser."""
     whole_task = ("train.batch_size=24", "train.learning_rate=0.001", "lora.targets=all")
-    stepper = Stepper(tiny, *whole_task, method="lora").shake(1)
+    stepper = Stepper(tiny, *whole_task, f"lora.blocks={blocks}", method="lora").shake(1)
     plain = plain_twin(stepper)
     stepper.begin(0)
     losses = torch.stack([terms["task"] for terms in stepper.losses(5)])
@@ -108,6 +109,28 @@ def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
     with last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])):
         assert_close(ours.model.embed_images(pixels), wanted)
     assert seen == [17]
+
+
+@pytest.mark.parametrize("lora", ["lora.targets=attention", "lora.targets=all", "lora.towers=text"])
+def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(tiny, lora):
+    kept, whole = (Stepper(tiny, "lora.blocks=1", lora) for _ in range(2))
+    whole.model.backbone.keep_lower_blocks(0)
+    found = []
+    for stepper in (kept.in_second_task(), whole.in_second_task()):
+        losses = stepper.losses(2)
+        with Meter() as meter:
+            found.append((losses, stepper.gradients(), meter))
+    assert_close(found[0][0], found[1][0], rtol=1e-3, atol=1e-6)
+    assert distance(found[0][1], found[1][1]) < 1e-3
+    assert found[0][2].flops < 0.5 * found[1][2].flops
+
+
+def test_runs_that_keep_different_blocks_do_not_read_each_other_s_cache(tiny, own_cache):
+    found = []
+    for blocks in (1, 0, 99, 1):
+        stepper = Stepper(tiny, f"lora.blocks={blocks}", method="lora")
+        found.append(Scorer(stepper.stream, stepper.reader, stepper.profile, None).embed({0})[0][1:3])
+    assert_close(found[1:], found[:-1])
 
 
 @pytest.mark.parametrize("most_kept", [4096, 10])

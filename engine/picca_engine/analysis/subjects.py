@@ -16,7 +16,8 @@ from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.hub import loading
 from picca_engine.models.names import with_scheme
-from picca_engine.models.open_clip_backbone import OpenClipBackbone, create_open_clip
+from picca_engine.models.open_clip_backbone import OpenClipBackbone
+from picca_engine.models.open_clip_loading import create_open_clip
 
 
 def open_subject(subject: Subject, placement: Placement, progress: Progress) -> DualEncoder:

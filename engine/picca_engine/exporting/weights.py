@@ -12,7 +12,7 @@ from picca_engine.api.restore import in_full_precision, restore_encoder
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.stored import FORMAT
 from picca_engine.exporting.peft_adapter import write_adapter
-from picca_engine.models.open_clip_backbone import needs_quick_gelu
+from picca_engine.models.open_clip_loading import needs_quick_gelu
 
 
 @torch.no_grad()

@@ -81,6 +81,9 @@ class Backbone(nn.Module, ABC):
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Past each text's length, `features` holds zeros."""
 
+    def keep_lower_blocks(self, adapted: int) -> None:
+        """Move all but the last `adapted` blocks of each tower into the `*_features` stage; 0 moves none."""
+
     def use_large_kernels(self) -> None:
         """Once the adapters are in: spend arithmetic and memory on fewer kernels, as pays on a GPU."""
 

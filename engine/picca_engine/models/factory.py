@@ -18,7 +18,8 @@ from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.hub import loading
 from picca_engine.models.names import OWN_WEIGHTS
-from picca_engine.models.open_clip_backbone import OpenClipBackbone, check_open_clip, load_open_clip
+from picca_engine.models.open_clip_backbone import OpenClipBackbone
+from picca_engine.models.open_clip_loading import check_open_clip, create_open_clip
 from picca_engine.models.transformers_backbone import (
     TransformersBackbone,
     check_transformers,
@@ -33,7 +34,7 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
         return bridge.load_bridge(lora.blocks, cache, progress)
     if model.name.startswith("transformers:"):
         return load_transformers(model, progress)
-    return load_open_clip(model, progress)
+    return OpenClipBackbone(*create_open_clip(model, progress))
 
 
 def build_model(profile: Profile, placement: Placement, progress: Progress = ignore_progress) -> DualEncoder:
@@ -41,6 +42,9 @@ def build_model(profile: Profile, placement: Placement, progress: Progress = ign
         backbone = load_backbone(profile.model, profile.lora, DiskCache(profile.cache), progress)
         weights_hash = _hash_weights(backbone.net)
         adapters = Adapters(backbone, profile.lora)
+    # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
+    if placement.on_cpu:
+        backbone.keep_lower_blocks(profile.lora.blocks)
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
     model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch)

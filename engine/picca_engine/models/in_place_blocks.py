@@ -23,24 +23,24 @@ def can_run_in_place(blocks: Sequence[Any], hidden: Tensor) -> bool:
     return bare and all(map(is_standard, blocks)) and not is_hooked(modules)
 
 
-def run_in_place(blocks: Sequence[Any], hidden: Tensor) -> Tensor:
-    """(n, L, width) -> (n, L, width), with nothing masked."""
+def run_in_place(blocks: Sequence[Any], hidden: Tensor, *, causal: bool) -> Tensor:
+    """(n, L, width) -> (n, L, width)"""
     hidden = hidden.clone(memory_format=torch.contiguous_format)
     widest = max([3 * hidden.shape[-1], *(block.mlp.c_fc.out_features for block in blocks)])
     buffer = hidden.new_empty(hidden.shape[:2].numel() * widest)
     for block in blocks:
-        _run(block, hidden, buffer)
+        _run(block, hidden, buffer, causal)
     return hidden
 
 
-def _run(block: Any, hidden: Tensor, buffer: Tensor) -> None:
+def _run(block: Any, hidden: Tensor, buffer: Tensor, causal: bool) -> None:
     rows, attention, mlp = hidden.flatten(0, 1), block.attn, block.mlp
     normed, layers = block.ln_1(rows), (attention.q_proj, attention.k_proj, attention.v_proj)
     q, k, v = (
         _into(part, layer, normed).view(*hidden.shape[:2], attention.heads, -1).transpose(1, 2)
         for layer, part in zip(layers, buffer.split(rows.numel()), strict=False)
     )
-    attended = functional.scaled_dot_product_attention(q, k, v)
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
     _add(rows, attention.out_proj, attended.transpose(1, 2).reshape_as(rows))
     if isinstance(mlp.gelu, LeanQuickGelu):
         wide = functional.silu(_into(buffer, mlp.c_fc, block.ln_2(rows), SLOPE), inplace=True)

@@ -1,10 +1,9 @@
 """Cheaper ways to the same numbers in open_clip's transformers."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from open_clip.transformer import QuickGELU
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,21 +21,6 @@ def use_lean_gelu(net: nn.Module) -> None:
     for name, module in list(net.named_modules()):
         if type(module) is QuickGELU:
             net.set_submodule(name, LeanQuickGelu())
-
-
-def class_token(last: Any, hidden: Tensor) -> Tensor:
-    """(n, 1, width): the last block, computing no other token."""
-    normed = last.ln_1(hidden)
-    token = hidden[:, :1] + last.ls_1(last.attention(normed[:, :1], normed, normed))
-    return token + last.ls_2(last.mlp(last.ln_2(token)))
-
-
-def needs_only_the_class_token(visual: Any) -> bool:
-    if type(visual) is not VisionTransformer or visual.pool_type != "tok" or visual.attn_pool is not None:
-        return False
-    last = visual.transformer.resblocks[-1]
-    hooked = is_hooked((visual, visual.transformer, visual.ln_post, *last.modules()))
-    return type(last) is ResidualAttentionBlock and not visual.output_tokens and not hooked
 
 
 def is_hooked(modules: Iterable[nn.Module]) -> bool:
