@@ -43,6 +43,15 @@ def ours(tiny):
     return Stepper(tiny, "lora.targets=all", method="lora").shake(1)
 
 
+@pytest.fixture(scope="module")
+def deeper(tmp_path_factory):
+    """Recomputing holds one block at a time, which saves little where there are two."""
+    folder = tmp_path_factory.mktemp("deeper")
+    profile = write_tiny_profile(folder)
+    write_tiny_clip(folder / "model", TINY_CLIP | {"vision_cfg": TINY_CLIP["vision_cfg"] | {"layers": 4}})
+    return profile
+
+
 def plain_twin(stepper):
     """open_clip's own model under peft, with the same weights and adapters."""
     plain = Plain(Workload(stepper.profile, stepper.stream.tasks[0], Placement()), stepper.model)
@@ -201,11 +210,11 @@ def test_loader_processes_give_the_batches_of_the_main_process(tiny):
 
 @pytest.mark.parametrize("method", ["picca", "lwf-anchors", "c-clip"])
 @pytest.mark.parametrize("saving", ["train.micro_batch=3", "train.gradient_checkpointing=true"])
-def test_saving_memory_changes_no_gradient(tiny, method, saving):
+def test_saving_memory_changes_no_gradient(deeper, method, saving):
     """Teachers swap the weights between the forward pass and its recomputation."""
     found = []
     for overrides in ([], [saving]):
-        stepper = Stepper(tiny, "cache.memory_gb=0", *overrides, method=method).in_second_task()
+        stepper = Stepper(deeper, "cache.memory_gb=0", *overrides, method=method).in_second_task()
         with Meter() as meter:
             found.append((stepper.gradients(), meter.peak))
     (wanted, whole), (gradients, less) = found
