@@ -142,6 +142,19 @@ def test_runs_that_keep_different_blocks_do_not_read_each_other_s_cache(tiny, ow
     assert_close(found[1:], found[:-1])
 
 
+def test_texts_that_begin_alike_share_that_arithmetic(ours):
+    alike = [f"a very very very small {number}" for number in range(9)]
+    unlike = [f"{number} a very very very small" for number in range(9)]
+    plain, flops = plain_twin(ours), []
+    for prompts in (alike, unlike):
+        prompts = [*prompts, prompts[0], "a very", ""]
+        with ours.model.adapters.merged(), Meter() as meter:
+            found = ours.model.embed_texts(ours.model.prepare_texts(prompts))
+        assert_close(found, functional.normalize(plain.encode_texts(*ours.model.backbone.tokenize(prompts))))
+        flops.append(meter.flops)
+    assert flops[0] < 0.7 * flops[1]
+
+
 @pytest.mark.parametrize("most_kept", [4096, 10])
 def test_kept_trimmed_and_joined_texts_embed_as_whole_ones_do(ours, monkeypatch, most_kept):
     monkeypatch.setattr(texts, "MOST_KEPT", most_kept)

@@ -17,6 +17,7 @@ FORMULAS = {
     _OPS._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
         _OPS._scaled_dot_product_flash_attention_backward
     ],
+    _OPS.addmm_: flop_registry[_OPS.addmm],
     **flop_registry,
 }
 PEAK_TRIES = 5

@@ -1,17 +1,21 @@
-"""open_clip's standard blocks for a CPU's passes without gradients, all in one reused buffer.
+"""open_clip's standard blocks for a CPU's passes without gradients, in buffers that all of them reuse.
 
 Next to the products, such a pass spends most on the page faults of each layer's fresh output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from picca_engine.models.packed_blocks import is_standard
 from picca_engine.models.shortcuts import SLOPE, LeanQuickGelu, is_hooked
+
+PIECE_BYTES = 1_500_000
 
 
 def can_run_in_place(blocks: Sequence[Any], hidden: Tensor) -> bool:
@@ -23,36 +27,81 @@ def can_run_in_place(blocks: Sequence[Any], hidden: Tensor) -> bool:
     return bare and all(map(is_standard, blocks)) and not is_hooked(modules)
 
 
-def run_in_place(blocks: Sequence[Any], hidden: Tensor, *, causal: bool) -> Tensor:
-    """(n, L, width) -> (n, L, width)"""
-    hidden = hidden.clone(memory_format=torch.contiguous_format)
+def run_in_place(blocks: Sequence[Any], hidden: Tensor, lengths: Tensor | None) -> Tensor:
+    """(n, L, width) -> (n, L, width). With `lengths` it is causal, and leaves the padding undefined."""
+    attention = partial(_attention, blocks[0].attn.heads, lengths is not None)
+    if lengths is None:
+        own = hidden.clone(memory_format=torch.contiguous_format)
+        return _run(blocks, own, lambda out, *qkv: _piecewise(out, attention, *qkv))
+    places, firsts = _distinct_beginnings(hidden, lengths)
+
+    def attend(out: Tensor, *qkv: Tensor) -> Tensor:
+        return out.copy_(attention(*(one[places] for one in qkv)).flatten(0, 1)[firsts])
+
+    return _run(blocks, hidden.flatten(0, 1)[firsts], attend)[places]
+
+
+def _distinct_beginnings(hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Under a causal mask, texts that begin alike, as a template's do, share those tokens' results.
+
+    Gives each token's place among the distinct ones, and where in the flattened batch each of those is.
+    """
+    known: dict[tuple[int, bytes], int] = {}
+    places = np.zeros(hidden.shape[:2], dtype=np.int64)
+    for own, text, length in zip(places, hidden.detach().numpy(), lengths.tolist(), strict=True):
+        before = -1
+        for position in range(length):
+            own[position] = before = known.setdefault((before, text[position].tobytes()), len(known))
+    return torch.from_numpy(places), torch.from_numpy(np.unique(places, return_index=True)[1])
+
+
+def _run(blocks: Sequence[Any], hidden: Tensor, attend: Callable[..., Tensor]) -> Tensor:
     widest = max([3 * hidden.shape[-1], *(block.mlp.c_fc.out_features for block in blocks)])
-    buffer = hidden.new_empty(hidden.shape[:2].numel() * widest)
+    narrow, wide = torch.empty_like(hidden), hidden.new_empty(hidden.shape[:-1].numel() * widest)
     for block in blocks:
-        _run(block, hidden, buffer, causal)
+        own, normed = block.attn, _normalise(narrow, block.ln_1, hidden)
+        parts = zip(wide.split(hidden.numel()), (own.q_proj, own.k_proj, own.v_proj), strict=False)
+        q, k, v = (_into(part, layer, normed) for part, layer in parts)
+        # The keys' bias shifts all scores alike, and the values' passes through a mean unchanged.
+        attended = attend(narrow, q.add_(own.q_proj.bias), k, v)
+        _add(hidden, own.out_proj, attended, own.out_proj(own.v_proj.bias))
+        _transform(block.mlp, hidden, _normalise(narrow, block.ln_2, hidden), wide)
     return hidden
 
 
-def _run(block: Any, hidden: Tensor, buffer: Tensor, causal: bool) -> None:
-    rows, attention, mlp = hidden.flatten(0, 1), block.attn, block.mlp
-    normed, layers = block.ln_1(rows), (attention.q_proj, attention.k_proj, attention.v_proj)
-    q, k, v = (
-        _into(part, layer, normed).view(*hidden.shape[:2], attention.heads, -1).transpose(1, 2)
-        for layer, part in zip(layers, buffer.split(rows.numel()), strict=False)
-    )
-    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
-    _add(rows, attention.out_proj, attended.transpose(1, 2).reshape_as(rows))
-    if isinstance(mlp.gelu, LeanQuickGelu):
-        wide = functional.silu(_into(buffer, mlp.c_fc, block.ln_2(rows), SLOPE), inplace=True)
-        _add(rows, mlp.c_proj, wide, 1 / SLOPE)
-    else:
-        _add(rows, mlp.c_proj, mlp.gelu(_into(buffer, mlp.c_fc, block.ln_2(rows))))
+def _attention(heads: int, causal: bool, *qkv: Tensor) -> Tensor:
+    q, k, v = (one.unflatten(-1, (heads, -1)).transpose(1, 2) for one in qkv)
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2)
+
+
+def _normalise(out: Tensor, norm: Any, hidden: Tensor) -> Tensor:
+    torch.sub(hidden, hidden.mean(dim=-1, keepdim=True), out=out)
+    variance = torch.linalg.vector_norm(out, dim=-1, keepdim=True).square_().div_(hidden.shape[-1])
+    return torch.addcmul(norm.bias, out.mul_(variance.add_(norm.eps).rsqrt_()), norm.weight, out=out)
+
+
+def _transform(mlp: Any, hidden: Tensor, normed: Tensor, buffer: Tensor) -> None:
+    quick = isinstance(mlp.gelu, LeanQuickGelu)
+    slope = SLOPE if quick else 1.0
+    wide = _into(buffer, mlp.c_fc, normed, slope).add_(mlp.c_fc.bias, alpha=slope)
+    wide = functional.silu(wide, inplace=True) if quick else _piecewise(wide, mlp.gelu, wide)
+    _add(hidden, mlp.c_proj, wide, mlp.c_proj.bias, 1 / slope)
+
+
+def _piecewise(out: Tensor, operation: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """For operations that insist on a fresh output: the allocator reuses the pages of small ones."""
+    at_once = max(PIECE_BYTES // out[0].nbytes, 1)
+    for piece, *own in zip(*(whole.split(at_once) for whole in (out, *inputs)), strict=True):
+        piece.copy_(operation(*own))
+    return out
 
 
 def _into(buffer: Tensor, layer: Any, inputs: Tensor, factor: float = 1.0) -> Tensor:
-    out = buffer[: len(inputs) * layer.out_features].view(len(inputs), -1)
-    return torch.addmm(layer.bias, inputs, layer.weight.T, beta=factor, alpha=factor, out=out)
+    """Without the bias."""
+    out = buffer[: inputs.shape[:-1].numel() * layer.out_features].view(*inputs.shape[:-1], -1)
+    out.flatten(0, -2).addmm_(inputs.flatten(0, -2), layer.weight.T, beta=0, alpha=factor)
+    return out
 
 
-def _add(rows: Tensor, layer: Any, inputs: Tensor, factor: float = 1.0) -> None:
-    rows.add_(layer.bias).addmm_(inputs, layer.weight.T, alpha=factor)
+def _add(hidden: Tensor, layer: Any, inputs: Tensor, bias: Tensor, factor: float = 1.0) -> None:
+    hidden.add_(bias).flatten(0, -2).addmm_(inputs.flatten(0, -2), layer.weight.T, alpha=factor)

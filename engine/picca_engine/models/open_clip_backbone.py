@@ -56,7 +56,7 @@ class OpenClipBackbone(Backbone):
             and not visual.output_tokens
         )
         self._images = _pooled(visual.transformer) if pools_class_token else None
-        self._texts = _pooled(net.transformer) if self._trims and self.text_tower != "text" else None
+        self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
         self._packed_images: PackedBlocks | None = None
         self._packed_texts: PackedBlocks | None = None
 
@@ -89,29 +89,28 @@ class OpenClipBackbone(Backbone):
         if not (self._texts and self._texts.cut):
             return tokens
         real = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        return self._texts.lower(*self._words(tokens)) * real[..., None]
+        return self._texts.lower(self._words(tokens), lengths) * real[..., None]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """CLIP.encode_text, which insists on the whole context."""
         net, tower = self.net, self._texts
         if not tower:
             return net.encode_text(features)
-        hidden, mask = (features, self._causal(features)) if tower.cut else self._words(features)
+        hidden = features if tower.cut else self._words(features)
         if self._packed_texts and self._packed_texts.usable:
             token = last_tokens(self._packed_texts(hidden, causal=True), lengths)
         else:
-            token = tower.upper(hidden, mask, lengths)
+            token = tower.upper(hidden, lengths)
         return _projected(net.ln_final(token), net.text_projection)
 
     def _patches(self, pixels: Tensor) -> Tensor:
         return self.net.visual._embeds(self.normalised(pixels))
 
-    def _words(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        places = self.net.positional_embedding[: tokens.shape[1]]
-        return self.net.token_embedding(tokens) + places, self._causal(tokens)
+    def _words(self, tokens: Tensor) -> Tensor:
+        return self.net.token_embedding(tokens) + self.net.positional_embedding[: tokens.shape[1]]
 
-    def _causal(self, texts: Tensor) -> Tensor:
-        return self.net.attn_mask[: texts.shape[1], : texts.shape[1]]
+    def _causal(self, length: int) -> Tensor:
+        return self.net.attn_mask[:length, :length]
 
     def use_large_kernels(self) -> None:
         # Packed blocks are whole towers.
@@ -144,8 +143,8 @@ class OpenClipBackbone(Backbone):
         safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
 
 
-def _pooled(transformer: nn.Module) -> PooledTower | None:
-    return PooledTower(transformer) if type(transformer) is Transformer else None
+def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None = None) -> PooledTower | None:
+    return PooledTower(transformer, mask) if type(transformer) is Transformer else None
 
 
 def _projected(pooled: Tensor, projection: nn.Linear | Tensor | None) -> Tensor:

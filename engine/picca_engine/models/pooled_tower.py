@@ -13,33 +13,33 @@ from picca_engine.models.shortcuts import is_hooked
 
 
 class PooledTower:
-    """`mask` and `lengths` are for texts, whose mask is causal."""
+    """A text tower has its causal `mask`, and is given each text's length."""
 
-    def __init__(self, transformer: Any) -> None:
-        self._transformer = transformer
+    def __init__(self, transformer: Any, mask: Callable[[int], Tensor] | None = None) -> None:
+        self._transformer, self._mask = transformer, mask or (lambda _: None)
         self.cut = 0
         """How many blocks belong to the frozen stage."""
 
     def cut_below(self, adapted: int) -> None:
         self.cut = max(len(self._transformer.resblocks) - adapted, 0) if adapted else 0
 
-    def lower(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._through(list(self._transformer.resblocks)[: self.cut], hidden, mask)
+    def lower(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return self._through(list(self._transformer.resblocks)[: self.cut], hidden, lengths)
 
-    def upper(self, hidden: Tensor, mask: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
+    def upper(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
         """(n, L, width) -> (n, width)"""
         *blocks, last = list(self._transformer.resblocks)[self.cut :]
         if not self.cut and is_hooked([self._transformer]):
-            return _read(self._transformer(hidden, attn_mask=mask), lengths)
+            return _read(self._transformer(hidden, attn_mask=self._mask(hidden.shape[1])), lengths)
         if is_hooked(last.modules()) or not is_standard(last):
-            return _read(self._through([*blocks, last], hidden, mask), lengths)
-        return self._call(_one_token, last, self._through(blocks, hidden, mask), lengths)
+            return _read(self._through([*blocks, last], hidden, lengths), lengths)
+        return self._call(_one_token, last, self._through(blocks, hidden, lengths), lengths)
 
-    def _through(self, blocks: Sequence[Any], hidden: Tensor, mask: Tensor | None) -> Tensor:
+    def _through(self, blocks: Sequence[Any], hidden: Tensor, lengths: Tensor | None) -> Tensor:
         if blocks and not torch.compiler.is_compiling() and can_run_in_place(blocks, hidden):
-            return run_in_place(blocks, hidden, causal=mask is not None)
+            return run_in_place(blocks, hidden, lengths)
         for block in blocks:
-            hidden = self._call(block, hidden, attn_mask=mask)
+            hidden = self._call(block, hidden, attn_mask=self._mask(hidden.shape[1]))
         return hidden
 
     def _call(self, block: Callable[..., Tensor], *inputs: Any, **keywords: Any) -> Tensor:
