@@ -75,11 +75,12 @@ WITHOUT = {
     "anchor tether": _off("tether_text"),
     "name tether": _off("tether_names"),
     "fresh adapters": _off("kept_adapters"),
+    "aiming": ("method.aim=false",),
     "nothing, plus averaging": ("method.averaging=true",),
 }
 WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary")}
-# One fold left it open whether these belong in the default.
-ON_EVERY_FOLD = ("nothing", "image tether", "nothing, plus averaging")
+# One fold would leave it open whether aiming belongs in the default.
+ON_EVERY_FOLD = ("nothing", "aiming")
 
 
 def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:

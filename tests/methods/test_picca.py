@@ -68,7 +68,7 @@ def test_each_term_has_its_switch(tiny, keys, gone):
 
 def test_with_everything_off_it_is_lora(bench, workbench):
     weights = ("lambda1", "lambda2", "lambda3", "guard", "tether_image", "tether_text", "tether_names")
-    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")))
+    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.aim=false")
     plain = workbench("lora")
     for index in range(2):
         ours.learn(index)

@@ -90,7 +90,8 @@ def test_only_refresh_steps_decompose(tiny, method):
     ],
 )
 def test_a_step_reads_nothing_back(tiny, method, overrides):
-    overrides = ["lora.blocks=1", *overrides]
+    # Aiming reads back, before a task's first step.
+    overrides = ["lora.blocks=1", *overrides, *["method.aim=false"] * (method == "picca")]
     real = Stepper(tiny, *overrides, method=method).in_second_task()
     real.step()
     stepper = Stepper(tiny, *overrides, method=method, placement=OnMeta(torch.device("meta")))

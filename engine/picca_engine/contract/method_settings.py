@@ -85,6 +85,9 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         ge=0,
         description="Under `xtail`, weight of keeping new prompts off earlier images; 0 turns it off.",
     )
+    aim: bool = Field(
+        True, description="Start a fresh adapter on the inputs that its task uses and the guard does not."
+    )
     averaging: bool = Field(False, description="End a task with the adapter's average over its last steps.")
     kept_adapters: int = Field(
         12,

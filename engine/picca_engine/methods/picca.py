@@ -14,7 +14,7 @@ from picca_engine.feeding.texts import MOST_KEPT, TextBank
 from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.geometry.moments import SecondMoment
-from picca_engine.methods import boundary, consolidation, guard
+from picca_engine.methods import aiming, boundary, consolidation, guard
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, prefixed, under
 from picca_engine.methods.certified import Certified
@@ -69,6 +69,8 @@ class Picca(Certified, RemembersAdapters):
     def begin_task(self, feed: Feed) -> None:
         super().begin_task(feed)
         settings, self.phrases = self.settings, feed.phrases
+        if settings.aim and aiming.is_fresh(self.model.adapters):
+            self._aim(feed)
         self.guard = guard.Guard(self.model.adapters, under("guard.", self.carried), self.previous)
         self.untouched = Teacher.untouched(feed)
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running)
@@ -117,12 +119,7 @@ class Picca(Certified, RemembersAdapters):
     def end_task(self, feed: Feed) -> None:
         consolidation.adopt_average(self.model.adapters, self.running)
         if self.settings.guard:
-            phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
-            with guard.recording(self.model.adapters) as moments:
-                for features in feed.some_images(self.settings.guard_images, "widening the guard"):
-                    self.model.embed_images(features)
-                guard.show_texts(self.model, feed.phrases.plain, phrases)
-            self._widen_guard(moments, feed)
+            self._widen_guard(self._inputs(feed, self.settings.guard_images, "widening the guard"), feed)
         if self.bounded:
             self.carried |= prefixed("boundary.", boundary.with_task(under("boundary.", self.carried), feed))
         # Captions describe single images, so they are not kept.
@@ -131,6 +128,21 @@ class Picca(Certified, RemembersAdapters):
         if rank := self.settings.kept_adapters * self.context.profile.lora.rank:
             consolidation.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)
+
+    def _inputs(self, feed: Feed, images: int, what: str) -> dict[str, SecondMoment]:
+        """What each adapted layer reads of the task's images and prompts."""
+        phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
+        with guard.recording(self.model.adapters) as moments:
+            for features in feed.some_images(images, what):
+                self.model.embed_images(features)
+            guard.show_texts(self.model, feed.phrases.plain, phrases)
+        return moments
+
+    def _aim(self, feed: Feed) -> None:
+        inputs = self._inputs(feed, min(aiming.IMAGES, self.settings.guard_images), "aiming the adapters")
+        rank = max(aiming.LEAST_RANK, self.context.profile.lora.rank)
+        used = guard.widened({}, inputs, rank, draw_seed(feed.rng("aim")))
+        aiming.aim(self.model.adapters, used, under("guard.", self.carried), self.model.placement.world)
 
     def _recall_names(self, feed: Feed) -> None:
         """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
