@@ -4,7 +4,8 @@ PICCA_DATA=DIR python benchmarks/methods/compare.py
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 
 from plan import (
@@ -24,7 +25,7 @@ from plan import (
 )
 from trials import HERE, Figures, Trials
 
-PAGE = HERE.parent.parent / "docs" / "results.md"
+DOCS = HERE.parent.parent / "docs"
 SCORES = {
     "transfer": "Transfer",
     "average": "Average",
@@ -48,23 +49,26 @@ def state_size(runs: Sequence[Figures]) -> str:
     return f"{fmean(run['carried_bytes'] for run in runs) / 1e6:.1f}"
 
 
+def step_time(runs: Sequence[Figures]) -> str:
+    steps = [run["step_ms"] for run in runs if run["step_ms"]]
+    return f"{fmean(steps):.0f} ± {stdev(steps):.0f}" if steps else ""
+
+
 def methods(trials: Trials) -> Rows:
     rows = [["Stream", "Method", *SCORES.values(), "Step, ms", "State, MB"]]
     for stream in STREAMS:
         for method in HEADLESS:
             runs = list(map(trials.figures, tested(stream, tuned(trials, method))))
-            steps = [run["step_ms"] for run in runs if run["step_ms"]]
-            step = f"{fmean(steps):.0f} ± {stdev(steps):.0f}" if steps else ""
-            rows.append([stream, f"`{method}`", *scores(runs), step, state_size(runs)])
+            rows.append([stream, f"`{method}`", *scores(runs), step_time(runs), state_size(runs)])
     return rows
 
 
-def heads(trials: Trials) -> Rows:
+def heads(trials: Trials, model: tuple[str, ...] = ()) -> Rows:
     rows = [["Stream", "Method", *SCORES.values(), "Last, no head", "State, MB"]]
     for protocol, choice in PROTOCOLS.items():
         for stream in STREAMS:
             for method, overrides in WITH_HEAD.items():
-                runs = list(map(trials.figures, tested(stream, (*overrides, *choice))))
+                runs = list(map(trials.figures, tested(stream, (*model, *overrides, *choice))))
                 more = spread(run["last_without_head"] for run in runs), state_size(runs)
                 rows.append([f"{stream}, `{protocol}`", f"`{method}`", *scores(runs), *more])
     return rows
@@ -113,14 +117,13 @@ def markdown(rows: Rows) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], rule, *rows[1:]))
 
 
-def main() -> None:
+def rewrite(page: Path, tables: Mapping[str, Callable[[Trials], Rows]]) -> None:
     trials = Trials(HERE / "figures.jsonl")
-    tables: list[Callable[[Trials], Rows]] = [searches, methods, heads, parts]
-    for table in tables:
+    for name, table in tables.items():
         text = markdown(table(trials))
-        place = rf"(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)"
-        PAGE.write_text(re.sub(place, text, PAGE.read_text(), count=1, flags=re.DOTALL))
+        place = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+        page.write_text(re.sub(place, text, page.read_text(), count=1, flags=re.DOTALL))
 
 
 if __name__ == "__main__":
-    main()
+    rewrite(DOCS / "results.md", {table.__name__: table for table in (searches, methods, heads, parts)})

@@ -7,6 +7,15 @@ SEEDS = (0, 1, 2)
 FOLDS = (0, 1, 2)
 VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
 SEARCHED_STREAM = "B"
+# CLIP's own defaults, at the size of `bridge`'s runs.
+CLIP_LAST_BLOCK = (
+    "model.name=ViT-B-16-quickgelu",
+    "lora.blocks=1",
+    "benchmark.prompts=plain",
+    "train.steps=60",
+    "train.batch_size=32",
+    "head.features=4096",
+)
 
 
 def _values(key: str, *values: float) -> dict[str, tuple[str, ...]]:

@@ -25,9 +25,12 @@ class Workbench:
         self.method = build_method(Context(profile, self.model, self.reader))
         self.learner = Learner(self.method)
 
-    def begin(self, index):
+    def feed_of(self, index):
         steps = self.profile.train.steps
-        self.feed = Feed(self.tasks[index], index, steps, self.tasks[:index], self.reader, self.profile)
+        return Feed(self.tasks[index], index, steps, self.tasks[:index], self.reader, self.profile)
+
+    def begin(self, index):
+        self.feed = self.feed_of(index)
         if index == 0:
             self.learner.start(self.feed)
         self.learner.begin_task(self.feed)

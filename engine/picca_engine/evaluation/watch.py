@@ -50,7 +50,8 @@ class Watch:
         """Decode the samples and prepare their texts. No adapted layer runs, except for a head."""
         for place in self.scored:
             found, what = self.sets[place], f"sampling {self.sets[place].task.name}"
-            deque(self.scorer.reader.chunks(found.split.images, what, cached=True, shared=True), maxlen=0)
+            if self.scorer.profile.cache.enabled:
+                deque(self.scorer.reader.chunks(found.split.images, what, cached=True, shared=True), maxlen=0)
             self._banks[place].warm_up()
         _ = self._untouched
 

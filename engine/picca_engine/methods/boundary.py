@@ -25,7 +25,9 @@ def with_task(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     train, images = feed.task.train, feed.embed_held_images()
     if images is None:
         train = train.take(np.sort(sample(feed.rng("boundary"), len(train), MOST_IMAGES)).tolist())
-        images = feed.reader.embed(train.images, "embedding training images", cached=False)
+        images = feed.reader.embed(
+            train.images, "embedding training images", cached=feed.profile.cache.training
+        )
     prompts = feed.phrases.plain.embed_all()[feed.model.placement.put(np.array(train.labels))]
     own = {
         "tt": moment(prompts, prompts),

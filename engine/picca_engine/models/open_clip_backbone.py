@@ -19,7 +19,7 @@ from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.open_clip_loading import architecture, needs_quick_gelu
 from picca_engine.models.packed_blocks import PackedBlocks, pack
-from picca_engine.models.pooled_tower import PooledTower, last_tokens
+from picca_engine.models.pooled_tower import Mask, PooledTower, last_tokens
 from picca_engine.models.shortcuts import is_hooked, use_lean_gelu
 from picca_engine.models.split_attention import packed_state, split_attention
 
@@ -55,7 +55,7 @@ class OpenClipBackbone(Backbone):
             and visual.attn_pool is None
             and not visual.output_tokens
         )
-        self._images = _pooled(visual.transformer) if pools_class_token else None
+        self._images = _pooled(visual.transformer, lambda _: None) if pools_class_token else None
         self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
         self._packed_images: PackedBlocks | None = None
         self._packed_texts: PackedBlocks | None = None
@@ -143,7 +143,7 @@ class OpenClipBackbone(Backbone):
         safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
 
 
-def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None = None) -> PooledTower | None:
+def _pooled(transformer: nn.Module, mask: Mask) -> PooledTower | None:
     return PooledTower(transformer, mask) if type(transformer) is Transformer else None
 
 

@@ -11,12 +11,15 @@ from picca_engine.models.in_place_blocks import can_run_in_place, run_in_place
 from picca_engine.models.packed_blocks import is_standard
 from picca_engine.models.shortcuts import is_hooked
 
+Mask = Callable[[int], Tensor | None]
+"""The attention mask for a number of tokens."""
+
 
 class PooledTower:
-    """A text tower has its causal `mask`, and is given each text's length."""
+    """A text tower's mask is causal, and it is given each text's length. An image tower has neither."""
 
-    def __init__(self, transformer: Any, mask: Callable[[int], Tensor] | None = None) -> None:
-        self._transformer, self._mask = transformer, mask or (lambda _: None)
+    def __init__(self, transformer: Any, mask: Mask) -> None:
+        self._transformer, self._mask = transformer, mask
         self.cut = 0
         """How many blocks belong to the frozen stage."""
 

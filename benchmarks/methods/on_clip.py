@@ -1,0 +1,40 @@
+"""Trains the runs on OpenAI's CLIP that figures.jsonl lacks, and rewrites the tables of docs/clip.md.
+
+PICCA_DATA=DIR python benchmarks/methods/on_clip.py
+"""
+
+from compare import DOCS, SCORES, Rows, heads, rewrite, scores, step_time
+from plan import CLIP_LAST_BLOCK, HEADLESS, STREAMS, WITH_HEAD, tested, tuned
+from trials import Figures, Trial, Trials
+
+
+def without_head(run: Figures) -> Figures:
+    return run | {key: run.get(f"{key}_without_head", run[key]) for key in SCORES}
+
+
+def methods(trials: Trials) -> Rows:
+    rows = [["Stream", "Method", *SCORES.values(), "Step, ms"]]
+    for stream in STREAMS:
+        for method in HEADLESS:
+            # A head changes nothing in training, so one run of `picca` serves both tables.
+            own = WITH_HEAD[method] if method == "picca" else tuned(trials, method)
+            runs = [without_head(trials.figures(one)) for one in tested(stream, (*CLIP_LAST_BLOCK, *own))]
+            rows.append([stream, f"`{method}`", *scores(runs), step_time(runs)])
+    return rows
+
+
+def all_blocks(trials: Trials) -> Rows:
+    rows = [["Method", "Scores after each task", "Last", "Forgetting", "Held out", "Its change"]]
+    for method in ("lora", "picca"):
+        run = trials.figures(Trial("C", 0, (f"method.name={method}",)))
+        matrix = " → ".join(
+            ", ".join(f"{one:.1f}" for one in row if one is not None) for row in run["matrix"]
+        )
+        figures = [f"{run[key]:z.1f}" for key in ("last", "forgetting", "holdout")]
+        rows.append([f"`{method}`", matrix, *figures, f"{run['holdout_change']:+z.1f}"])
+    return rows
+
+
+if __name__ == "__main__":
+    tables = {"methods": methods, "heads": lambda trials: heads(trials, CLIP_LAST_BLOCK), "all": all_blocks}
+    rewrite(DOCS / "clip.md", tables)
