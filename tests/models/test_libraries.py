@@ -51,7 +51,7 @@ def test_zero_adapters_give_the_library_s_own_embeddings(kind, profile_of, photo
     theirs = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
     assert_close(embeddings(ours, photos), theirs)
     live = ours.encoder.embed_texts(ours.encoder.prepare_texts(plain_user.TEXTS))
-    assert torch.equal(live, ours.untrained.embed_texts(plain_user.TEXTS))
+    assert_close(live, theirs[1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
