@@ -4,7 +4,7 @@ PICCA_DATA=DIR python benchmarks/methods/on_clip.py
 """
 
 from compare import DOCS, SCORES, Rows, heads, rewrite, scores, step_time
-from plan import CLIP_LAST_BLOCK, HEADLESS, STREAMS, WITH_HEAD, tested, tuned
+from plan import CLIP_LAST_BLOCK, CLIP_METHODS, STREAMS, WITH_HEAD, tested, tuned
 from trials import Figures, Trial, Trials
 
 
@@ -15,7 +15,7 @@ def without_head(run: Figures) -> Figures:
 def methods(trials: Trials) -> Rows:
     rows = [["Stream", "Method", *SCORES.values(), "Step, ms"]]
     for stream in STREAMS:
-        for method in HEADLESS:
+        for method in CLIP_METHODS:
             # A head changes nothing in training, so one run of `picca` serves both tables.
             own = WITH_HEAD[method] if method == "picca" else tuned(trials, method)
             runs = [without_head(trials.figures(one)) for one in tested(stream, (*CLIP_LAST_BLOCK, *own))]

@@ -65,6 +65,7 @@ HEADLESS = (
     "picca-paper",
     "picca",
 )
+CLIP_METHODS = ("zero-shot", "lora", "wise-ft", "c-clip", "lwf-anchors", "picca-paper", "picca")
 WITH_HEAD = {"rail": ("method.name=rail",), "picca": ("method.name=picca", "head.name=ridge")}
 PROTOCOLS = {"mtil": (), "xtail": ("benchmark.protocol=xtail",)}
 

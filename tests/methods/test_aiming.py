@@ -1,5 +1,6 @@
 """A fresh adapter starts on the inputs that its task uses and the guard does not."""
 
+import pytest
 import scipy.linalg
 import torch
 from hypothesis import given
@@ -36,7 +37,7 @@ def test_aimed_adapters_answer_more_to_their_task_for_what_they_cost_the_guard(w
             name: ours.adapters.factors(name, ours.adapters.snapshot())[1] for name in ours.adapters.layers
         }
         ratios = [
-            (down @ used[name]).norm(dim=1) / ((down @ guarded[name]).norm(dim=1) if name in guarded else 1)
+            (down @ used[name]).norm(dim=1) / (down @ guarded[name] if name in guarded else down).norm(dim=1)
             for layer, down in downs.items()
             for name in [guard.input_name(layer)]
         ]
@@ -55,3 +56,12 @@ def test_beginning_again_as_on_resume_moves_neither_a_fresh_adapter_nor_a_traine
         assert_close(ours.adapters.snapshot(), before, rtol=0, atol=0)
         assert all(down.norm(dim=1).min() > 0.1 for name, down in before.items() if "lora_A" in name)
         ours.take_steps()
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_tower_s_blocks_share_one_random_start_s_length(workbench, anchors, blocks):
+    ours = workbench("picca", anchors, "lora.rank=2", f"lora.blocks={blocks}")
+    ours.begin(0)
+    downs = [down for name, down in ours.adapters.snapshot().items() if "lora_A" in name]
+    lengths = torch.cat(downs).norm(dim=1)
+    assert_close(lengths * blocks, torch.full_like(lengths, 3**-0.5))

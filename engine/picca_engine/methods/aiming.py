@@ -31,7 +31,8 @@ def aim(adapters: Adapters, used: Mapping[str, Tensor], guarded: Mapping[str, Te
         if (directions := found.get(input_name(layer))) is not None:
             down = parameters[f"{layer}.lora_A.weight"].flatten(1)
             rows, aimed = min(len(down), len(directions)), down.clone()
-            aimed[:rows] = ROW_LENGTH * directions[:rows]
+            # Aimed blocks all push an embedding one way. At full length, one step of twelve wrecks CLIP.
+            aimed[:rows] = ROW_LENGTH / adapters.blocks_beside(layer) * directions[:rows]
             # Ranks must start from the same bits.
             down.copy_(world.sum(aimed * world.leads))
 

@@ -61,6 +61,11 @@ class Adapters:
         self._kept: dict[str, Factors] = {}
         self._pristine: dict[str, Tensor] = {}
 
+    def blocks_beside(self, layer: str) -> int:
+        """How many blocks of that layer's tower are adapted."""
+        names = [name for name, tower in self.tower_of.items() if tower == self.tower_of[layer]]
+        return len({BLOCK.findall(name)[0] for name in names})
+
     def parameters(self) -> dict[str, nn.Parameter]:
         """Named as peft names them in an adapter file."""
         return dict(self._parameters)
