@@ -31,6 +31,7 @@ from picca_engine.methods.running import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts
+from picca_engine.models.in_place_blocks import TOKENS_AT_ONCE
 from picca_engine.training.optimiser import Optimiser
 from tests.support.steps import Stepper, distance
 from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
@@ -103,6 +104,23 @@ def test_packed_and_in_place_blocks_follow_a_change_to_any_weight(tmp_path, quic
         with plain.adapters.merged():
             assert_close(plain.embed_images(pixels), wanted)
         assert_close(TextBank(packed, TEXTS).embed_all(), TextBank(plain, TEXTS).embed_all())
+
+
+@pytest.mark.parametrize("quick_gelu", [False, True])
+def test_a_pass_in_pieces_has_the_result_and_the_arithmetic_of_one_with_gradients(tmp_path, quick_gelu):
+    profile = write_tiny_profile(tmp_path)
+    write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
+    model = Stepper(profile, method="lora").model
+    state = model.backbone.state_dict()
+    model.backbone.load_state_dict({name: one + 0.05 * torch.randn_like(one) for name, one in state.items()})
+    pixels = torch.randint(256, (3 * TOKENS_AT_ONCE // 17, 3, 32, 32), dtype=torch.uint8)
+    found = []
+    for gradients in (True, False):
+        with model.adapters.off(), torch.set_grad_enabled(gradients), Meter() as meter:
+            found.append((model.embed_images(pixels), meter))
+    (wanted, whole), (embedded, pieces) = found
+    assert_close(embedded, wanted)
+    assert pieces.flops == whole.flops
 
 
 def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):

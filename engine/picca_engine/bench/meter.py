@@ -17,9 +17,10 @@ FORMULAS = {
     _OPS._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
         _OPS._scaled_dot_product_flash_attention_backward
     ],
-    _OPS.addmm_: flop_registry[_OPS.addmm],
     **flop_registry,
 }
+if torch.backends.mkldnn.is_available():
+    FORMULAS[torch.ops.mkldnn._linear_pointwise] = lambda x, *_, out_val: 2 * x.shape[-1] * out_val.numel()
 PEAK_TRIES = 5
 
 
@@ -51,7 +52,9 @@ class Meter(TorchDispatchMode):
 
 
 def _storages(tree: Any) -> dict[int, Any]:
-    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    # oneDNN's packed weights show no storage.
+    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_mkldnn]
     return {id(storage): storage for storage in storages}
 
 

@@ -1,6 +1,6 @@
-"""open_clip's standard blocks for a CPU's passes without gradients, in buffers that all of them reuse.
+"""open_clip's standard blocks for a CPU's passes without gradients, a few hundred tokens at a time.
 
-Next to the products, such a pass spends most on the page faults of each layer's fresh output.
+Small outputs stay in the processor's cache, and the allocator reuses their pages. Large ones fault anew.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,8 @@ from torch.nn import functional
 from picca_engine.models.packed_blocks import is_standard
 from picca_engine.models.shortcuts import SLOPE, LeanQuickGelu, is_hooked
 
-PIECE_BYTES = 1_500_000
+TOKENS_AT_ONCE = 400
+Layer = Callable[[Tensor], Tensor]
 
 
 def can_run_in_place(blocks: Sequence[Any], hidden: Tensor) -> bool:
@@ -32,13 +33,16 @@ def run_in_place(blocks: Sequence[Any], hidden: Tensor, lengths: Tensor | None) 
     attention = partial(_attention, blocks[0].attn.heads, lengths is not None)
     if lengths is None:
         own = hidden.clone(memory_format=torch.contiguous_format)
-        return _run(blocks, own, lambda out, *qkv: _piecewise(out, attention, *qkv))
+        for block in blocks:
+            _attend(block, own.split(max(TOKENS_AT_ONCE // own.shape[1], 1)), attention)
+            _transform(block, own.flatten(0, 1))
+        return own
     places, firsts = _distinct_beginnings(hidden, lengths)
-
-    def attend(out: Tensor, *qkv: Tensor) -> Tensor:
-        return out.copy_(attention(*(one[places] for one in qkv)).flatten(0, 1)[firsts])
-
-    return _run(blocks, hidden.flatten(0, 1)[firsts], attend)[places]
+    own = hidden.flatten(0, 1)[firsts]
+    for block in blocks:
+        _attend(block, [own], lambda *qkv: attention(*(one[places] for one in qkv)).flatten(0, 1)[firsts])
+        _transform(block, own)
+    return own[places]
 
 
 def _distinct_beginnings(hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,18 +59,15 @@ def _distinct_beginnings(hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tenso
     return torch.from_numpy(places), torch.from_numpy(np.unique(places, return_index=True)[1])
 
 
-def _run(blocks: Sequence[Any], hidden: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-    widest = max([3 * hidden.shape[-1], *(block.mlp.c_fc.out_features for block in blocks)])
-    narrow, wide = torch.empty_like(hidden), hidden.new_empty(hidden.shape[:-1].numel() * widest)
-    for block in blocks:
-        own, normed = block.attn, _normalise(narrow, block.ln_1, hidden)
-        parts = zip(wide.split(hidden.numel()), (own.q_proj, own.k_proj, own.v_proj), strict=False)
-        q, k, v = (_into(part, layer, normed) for part, layer in parts)
-        # The keys' bias shifts all scores alike, and the values' passes through a mean unchanged.
-        attended = attend(narrow, q.add_(own.q_proj.bias), k, v)
-        _add(hidden, own.out_proj, attended, own.out_proj(own.v_proj.bias))
-        _transform(block.mlp, hidden, _normalise(narrow, block.ln_2, hidden), wide)
-    return hidden
+def _attend(block: Any, pieces: Sequence[Tensor], attention: Callable[..., Tensor]) -> None:
+    own = block.attn
+    *qkv, out = (
+        _linear(layer.weight, layer.bias, len(pieces))
+        for layer in (own.q_proj, own.k_proj, own.v_proj, own.out_proj)
+    )
+    for piece in pieces:
+        normed = block.ln_1(piece)
+        piece.add_(out(attention(*(layer(normed) for layer in qkv))))
 
 
 def _attention(heads: int, causal: bool, *qkv: Tensor) -> Tensor:
@@ -74,34 +75,21 @@ def _attention(heads: int, causal: bool, *qkv: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2)
 
 
-def _normalise(out: Tensor, norm: Any, hidden: Tensor) -> Tensor:
-    torch.sub(hidden, hidden.mean(dim=-1, keepdim=True), out=out)
-    variance = torch.linalg.vector_norm(out, dim=-1, keepdim=True).square_().div_(hidden.shape[-1])
-    return torch.addcmul(norm.bias, out.mul_(variance.add_(norm.eps).rsqrt_()), norm.weight, out=out)
-
-
-def _transform(mlp: Any, hidden: Tensor, normed: Tensor, buffer: Tensor) -> None:
+def _transform(block: Any, tokens: Tensor) -> None:
+    mlp, pieces = block.mlp, tokens.split(TOKENS_AT_ONCE)
+    # QuickGELU is SiLU between two scalings, which cost least on the narrow side of each product.
     quick = isinstance(mlp.gelu, LeanQuickGelu)
-    slope = SLOPE if quick else 1.0
-    wide = _into(buffer, mlp.c_fc, normed, slope).add_(mlp.c_fc.bias, alpha=slope)
-    wide = functional.silu(wide, inplace=True) if quick else _piecewise(wide, mlp.gelu, wide)
-    _add(hidden, mlp.c_proj, wide, mlp.c_proj.bias, 1 / slope)
+    slope, activate = (SLOPE, partial(functional.silu, inplace=True)) if quick else (1.0, mlp.gelu)
+    widen, narrow = (
+        _linear(layer.weight, layer.bias * slope, len(pieces)) for layer in (mlp.c_fc, mlp.c_proj)
+    )
+    for piece in pieces:
+        piece.add_(narrow(activate(widen(block.ln_2(piece).mul_(slope)))), alpha=1 / slope)
 
 
-def _piecewise(out: Tensor, operation: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """For operations that insist on a fresh output: the allocator reuses the pages of small ones."""
-    at_once = max(PIECE_BYTES // out[0].nbytes, 1)
-    for piece, *own in zip(*(whole.split(at_once) for whole in (out, *inputs)), strict=True):
-        piece.copy_(operation(*own))
-    return out
-
-
-def _into(buffer: Tensor, layer: Any, inputs: Tensor, factor: float = 1.0) -> Tensor:
-    """Without the bias."""
-    out = buffer[: inputs.shape[:-1].numel() * layer.out_features].view(*inputs.shape[:-1], -1)
-    out.flatten(0, -2).addmm_(inputs.flatten(0, -2), layer.weight.T, beta=0, alpha=factor)
-    return out
-
-
-def _add(hidden: Tensor, layer: Any, inputs: Tensor, bias: Tensor, factor: float = 1.0) -> None:
-    hidden.add_(bias).flatten(0, -2).addmm_(inputs.flatten(0, -2), layer.weight.T, alpha=factor)
+def _linear(weight: Tensor, bias: Tensor, uses: int) -> Layer:
+    """oneDNN lays a weight out once for all pieces, and on AMD's processors it outruns torch's MKL."""
+    if uses == 1 or weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        return partial(functional.linear, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TOKENS_AT_ONCE)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
