@@ -66,7 +66,7 @@ def _train(trial: Trial) -> Figures:
                 raise SystemExit(f"{trial}: {run.summary()['message']}")
         summary, state = run.summary(), run.state()
     return {
-        **{name: round(value, 3) for name, value in summary["metrics"].items()},
+        **{name: round(value, 3) for name, value in summary["metrics"].items() if value is not None},
         "step_ms": round(1000 * statistics.mean(seconds), 1) if seconds else None,
         "carried_bytes": state.saved.carried_bytes,
         "matrix": summary["matrix"],
