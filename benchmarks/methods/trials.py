@@ -50,9 +50,7 @@ class Trials:
         figures = _train(trial)
         with self.file.open("a") as file:
             file.write(json.dumps({"trial": json.loads(key), "figures": figures}) + "\n")
-        shown = "  ".join(
-            f"{name} {figures[name]:.1f}" for name in ("average", "last", "forgetting", "holdout")
-        )
+        shown = "  ".join(f"{name} {figures[name]:.1f}" for name in ("last", "forgetting", "holdout"))
         print(f"{trial.stream} seed {trial.seed} {' '.join(trial.overrides)}: {shown}", flush=True)
         return figures
 
