@@ -16,6 +16,8 @@ TEXTS = ["seven", "A photo of a Great White Shark, far off.", "a very long text 
 @torch.no_grad()
 def embeddings(photos, model, preprocess=None, tokenizer=None, processor=None, **_):
     images = [Image.open(photo) for photo in photos]
+    # peft freezes the weights, and torch picks a product's kernel, and so its rounding, by that flag.
+    model.requires_grad_(False)
     if processor is None:
         pixels = torch.stack([preprocess(image) for image in images])
         return normalize(model.encode_image(pixels)), normalize(model.encode_text(tokenizer(TEXTS)))
