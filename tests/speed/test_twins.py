@@ -106,8 +106,12 @@ def test_packed_and_in_place_blocks_follow_a_change_to_any_weight(tmp_path, quic
         assert_close(TextBank(packed, TEXTS).embed_all(), TextBank(plain, TEXTS).embed_all())
 
 
+@pytest.mark.parametrize("onednn", [False, True] if torch.backends.mkldnn.is_available() else [False])
 @pytest.mark.parametrize("quick_gelu", [False, True])
-def test_a_pass_in_pieces_has_the_result_and_the_arithmetic_of_one_with_gradients(tmp_path, quick_gelu):
+def test_a_pass_in_pieces_has_the_result_and_the_arithmetic_of_one_with_gradients(
+    tmp_path, monkeypatch, quick_gelu, onednn
+):
+    monkeypatch.setattr("picca_engine.models.in_place_blocks.THROUGH_ONEDNN", onednn)
     profile = write_tiny_profile(tmp_path)
     write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
     model = Stepper(profile, method="lora").model

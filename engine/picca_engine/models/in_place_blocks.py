@@ -1,4 +1,4 @@
-"""open_clip's standard blocks for a CPU's passes without gradients, a few hundred tokens at a time.
+"""open_clip's standard blocks for a CPU's passes without gradients, a few images' tokens at a time.
 
 Small outputs stay in the processor's cache, and the allocator reuses their pages. Large ones fault anew.
 """
@@ -15,7 +15,11 @@ from torch.nn import functional
 from picca_engine.models.packed_blocks import is_standard
 from picca_engine.models.shortcuts import SLOPE, LeanQuickGelu, is_hooked
 
-TOKENS_AT_ONCE = 400
+# Only AMD's processors have SSE4a. An older torch cannot tell.
+_ON_AMD: bool = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
+# There oneDNN outruns torch's MKL. On Intel's, MKL wins, and most with large pieces.
+THROUGH_ONEDNN = _ON_AMD and torch.backends.mkldnn.is_available()
+TOKENS_AT_ONCE = 400 if THROUGH_ONEDNN else 1600
 Layer = Callable[[Tensor], Tensor]
 
 
@@ -88,8 +92,8 @@ def _transform(block: Any, tokens: Tensor) -> None:
 
 
 def _linear(weight: Tensor, bias: Tensor, uses: int) -> Layer:
-    """oneDNN lays a weight out once for all pieces, and on AMD's processors it outruns torch's MKL."""
-    if uses == 1 or weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+    """oneDNN lays a weight out once for all pieces."""
+    if uses == 1 or weight.dtype != torch.float32 or not THROUGH_ONEDNN:
         return partial(functional.linear, weight=weight, bias=bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, TOKENS_AT_ONCE)
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
