@@ -16,7 +16,7 @@ from picca_engine.models.packed_blocks import is_standard
 from picca_engine.models.shortcuts import SLOPE, LeanQuickGelu, is_hooked
 
 # Only AMD's processors have SSE4a. An older torch cannot tell.
-_ON_AMD: bool = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
+_ON_AMD = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
 # There oneDNN outruns torch's MKL. On Intel's, MKL wins, and most with large pieces.
 THROUGH_ONEDNN = _ON_AMD and torch.backends.mkldnn.is_available()
 TOKENS_AT_ONCE = 400 if THROUGH_ONEDNN else 1600
