@@ -76,14 +76,12 @@ def heads(trials: Trials, model: tuple[str, ...] = ()) -> Rows:
 
 def parts(trials: Trials) -> Rows:
     rows = [["Stream", "Without", "Folds", *list(SCORES.values())[1:]]]
-    for stream in STREAMS:
-        for part, overrides in WITHOUT.items():
-            folds = len(FOLDS) if part in ON_EVERY_FOLD else 1
-            rows.append([stream, part, str(folds), *changes(trials, stream, (), overrides, folds)])
-    for stream in STREAMS:
-        for part, overrides in WITHOUT_UNDER_XTAIL.items():
-            found = changes(trials, stream, PROTOCOLS["xtail"], overrides, 1)
-            rows.append([f"{stream}, `xtail`", part, "1", *found])
+    for protocol, removed in (("mtil", WITHOUT), ("xtail", WITHOUT_UNDER_XTAIL)):
+        for stream in STREAMS:
+            for part, overrides in removed.items():
+                folds = len(FOLDS) if part in ON_EVERY_FOLD else 1
+                found = changes(trials, stream, PROTOCOLS[protocol], overrides, folds)
+                rows.append([f"{stream}, `{protocol}`", part, str(folds), *found])
     return rows
 
 

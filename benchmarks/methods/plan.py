@@ -88,9 +88,9 @@ WITHOUT = {
     "aiming": ("method.aim=false",),
     "nothing, plus averaging": ("method.averaging=true",),
 }
-WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary")}
-# One fold would leave it open whether aiming belongs in the default.
-ON_EVERY_FOLD = ("nothing", "aiming")
+WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary"), "name tether": _off("tether_names")}
+# One fold would leave it open whether these belong in the default.
+ON_EVERY_FOLD = ("nothing", "aiming", "name tether")
 
 
 def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
