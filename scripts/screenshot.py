@@ -1,6 +1,6 @@
 """Draws a run's overview as SVG, as it stood shortly before its end.
 
-python scripts/screenshot.py RUN docs/images/dashboard.svg
+TERM=xterm-256color python scripts/screenshot.py RUN docs/images/dashboard.svg
 """
 
 import asyncio
