@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from picca_engine.compute.cores import usable_cores
+from picca_engine.compute.placement import Placement
 from picca_engine.contract.errors import PiccaError, Progress
 from picca_engine.contract.settings import Profile
 from picca_engine.data.tasks import ImageSource
@@ -27,6 +28,15 @@ Order = Sequence[tuple[int, int | None]]
 
 class DataFault(PiccaError):
     """An image that was readable when the run was checked no longer is."""
+
+
+def loader_count(profile: Profile, placement: Placement) -> int:
+    """How many processes decode images for each rank. With none, the engine does so itself."""
+    if profile.train.workers is not None:
+        return profile.train.workers
+    # One core stays with the process that feeds the GPU.
+    spare = max(0, usable_cores() // placement.world.local_size - 1) if placement.on_cuda else 0
+    return min(MOST_WORKERS, spare)
 
 
 class _Decoder(Dataset[Tensor | str]):
@@ -56,9 +66,7 @@ class ImageReader:
         self.cache = DiskCache(profile.cache)
         placement = model.placement
         self.chunk = CPU_CHUNK if placement.on_cpu else profile.evaluation.batch_size
-        # One core stays with the process that feeds the GPU.
-        spare = max(0, usable_cores() // placement.world.local_size - 1) if placement.on_cuda else 0
-        self.workers = min(MOST_WORKERS, spare) if profile.train.workers is None else profile.train.workers
+        self.workers = loader_count(profile, placement)
 
     def spans(self, images: int, *, shared: bool = False) -> list[range]:
         """Always cut alike, as a product's last bits depend on its shape. If `shared`, only this rank's."""
