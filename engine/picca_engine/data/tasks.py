@@ -71,6 +71,8 @@ class Task:
 class Stream:
     tasks: list[Task]
     holdout: list[Task] = field(default_factory=list)
+    rivals: list[Task] = field(default_factory=list)
+    """Skipped sets, without images. Under `xtail` their class names compete, after all the tasks'."""
 
 
 def fill(template: str, name: str) -> str:
