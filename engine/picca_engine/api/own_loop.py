@@ -39,7 +39,9 @@ class PiccaLoss:
     def __init__(self, model: nn.Module, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> None:
         profile = _profile(overrides or {})
         Picca.check(profile.method, profile)  # type: ignore[arg-type]
-        placement = Placement(next(model.parameters()).device, bf16=profile.train.precision == "bf16")
+        placement = Placement(
+            next(model.parameters()).device, profile.train.precision.replace("auto", "fp32")
+        )
         self._encoder = adopt_model(model, tokenizer, profile, placement)
         self._context = Context(profile, self._encoder, ImageReader(self._encoder, profile, ignore_progress))
         self._method = Picca(profile.method, self._context)  # type: ignore[arg-type]

@@ -62,8 +62,6 @@ def matmul_peak(clock: Clock) -> float:
     """FLOP/s of the best of a few large square products, in the towers' precision."""
     placement = clock.placement
     side = 1024 if placement.on_cpu else 8192 if placement.on_cuda else 4096
-    square = torch.randn(side, side, device=placement.device).to(
-        torch.bfloat16 if placement.bf16 else torch.float32
-    )
+    square = torch.randn(side, side, device=placement.device).to(placement.dtype)
     best = min(clock.time(lambda: [square @ square for _ in range(4)]) for _ in range(PEAK_TRIES))
     return 4 * 2 * side**3 / (best / 1000)

@@ -91,8 +91,8 @@ class TrainSettings(Section):
         description="`auto`, `cpu`, `mps`, `cuda` or `cuda:N`.",
     )
     devices: int = Field(1, ge=1, description="Processes that share each batch, one to a GPU.")
-    precision: Literal["auto", "bf16", "fp32"] = Field(
-        "auto", description="Of the towers. `auto` is bf16 on a GPU that has it."
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
+        "auto", description="Of the towers. `auto` is bf16 on a GPU, or fp16 on one without it."
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
     cuda_graphs: bool = Field(False, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")

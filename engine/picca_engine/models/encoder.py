@@ -64,7 +64,7 @@ class DualEncoder:
         for layer in adapters.layers.values():
             # peft would copy each bf16 input to fp32, only for autocast to copy it back.
             layer.cast_input_dtype_enabled = False
-        if placement.on_cuda and placement.bf16:
+        if placement.on_cuda and placement.precision != "fp32":
             backbone.use_large_kernels()
         self.placement = placement
         self.weights_hash = weights_hash
