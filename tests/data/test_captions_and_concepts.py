@@ -2,8 +2,8 @@ import json
 import pickle
 from pathlib import Path
 
+from picca_engine.contract.catalogue import CATALOGUE
 from picca_engine.contract.profile import load_profile
-from picca_engine.data.catalogue import CATALOGUE
 from picca_engine.data.stream import load_pairs, load_stream
 from tests.support.datasets import benchmark_of, identities, load, refusal, write_images, write_text
 

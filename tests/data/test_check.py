@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from picca_engine.data.sources import SOURCES
+from picca_engine.contract.sources import SOURCES
 from picca_engine.jobs.__main__ import main as run_job
 from tests.support.datasets import contents, load, write_class_folders, write_images, write_text
 from tests.support.tiny import write_tiny_clip

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torchvision import datasets
 
+from picca_engine.contract.catalogue import CATALOGUE, Sizes
 from picca_engine.contract.profile import load_profile, shipped_profiles
-from picca_engine.data.catalogue import CATALOGUE, Sizes
 from picca_engine.data.demo import DEMO_SETS
 from picca_engine.data.prompts import official
 from picca_engine.data.splits import torch_random_split

@@ -43,9 +43,28 @@ def asked_changes(asked: "PlannedRun", stored: Profile) -> list[Change]:
     stated = asked.stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
     return [
         change
-        for change in changes(asked.profile, stored)
+        for change in changes(_skipping_alike(asked.profile, stored), stored)
         if any(f"{change.key}.".startswith(f"{key}.") for key in stated)
     ]
+
+
+def _skipping_alike(asked: Profile, stored: Profile) -> Profile:
+    """A set that has come or gone since the run began is no change to the command."""
+    ours, theirs = asked.benchmark, stored.benchmark
+    if theirs.skipped is None or ours.missing != theirs.missing:
+        return asked
+    aligned = ours.skipping({entry.name for entry in (*theirs.skipped.tasks, *theirs.skipped.holdout)})
+    for key in ("tasks", "holdout"):
+        order = [entry.name for entry in getattr(theirs, key)]
+        entries = list(getattr(aligned, key))
+        # Those that are gone now were put last, and go back to where they stood.
+        for entry in [
+            entry for entry in entries if entry in getattr(ours.left_out, key) and entry.name in order
+        ]:
+            entries.remove(entry)
+            entries.insert(order.index(entry.name), entry)
+        aligned = aligned.model_copy(update={key: entries})
+    return asked.model_copy(update={"benchmark": aligned})
 
 
 def adjusted(profile: Profile, made: list[Change]) -> Profile:

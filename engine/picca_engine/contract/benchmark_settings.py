@@ -1,6 +1,7 @@
 """The `[benchmark]` table: which tasks, where they lie and how they are split."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -67,9 +68,22 @@ class TaskSettings(Section):
         return [f"{self.name} {part}/{self.parts}" for part in range(1, self.parts + 1)]
 
 
+class Skipped(Section):
+    """What `missing = "skip"` found missing. A run fills this in when it starts, and keeps to it."""
+
+    tasks: list[TaskSettings] = Field(default_factory=list, description="The tasks that were left out.")
+    holdout: list[TaskSettings] = Field(
+        default_factory=list, description="The held-out sets that were left out."
+    )
+
+
 class BenchmarkSettings(Section):
     protocol: Protocol = Field("mtil", description="How tasks are trained and scored.")
     root: LocalPath | None = Field(None, description="Folder of the datasets. Default: `$PICCA_DATA`.")
+    missing: Literal["refuse", "skip"] = Field(
+        "refuse",
+        description="`skip` leaves out the sets that are not on disk, and keeps their class names.",
+    )
     shots: int = Field(0, ge=0, description="Training images for each class; 0 takes them all.")
     split: Literal["test", "val"] = Field("test", description="The split that is scored.")
     split_source: Literal["auto", "coop", "torchvision"] = Field(
@@ -89,6 +103,7 @@ class BenchmarkSettings(Section):
     holdout: list[TaskSettings] = Field(
         default_factory=list, max_length=limits.TASKS, description="Sets that are scored, never trained on."
     )
+    skipped: Skipped | None = Field(None, description="Written by a run: the sets that it left out.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -103,6 +118,25 @@ class BenchmarkSettings(Section):
         if self.fold >= max(self.folds, 1):
             raise ValueError(f"fold is {self.fold}; use less than folds, which is {self.folds}")
         return self
+
+    @property
+    def left_out(self) -> Skipped:
+        return self.skipped or Skipped()
+
+    def skipping(self, names: Collection[str]) -> Self:
+        """With exactly these sets left out."""
+        tasks, holdout = [*self.tasks, *self.left_out.tasks], [*self.holdout, *self.left_out.holdout]
+        skipped = Skipped(
+            tasks=[entry for entry in tasks if entry.name in names],
+            holdout=[entry for entry in holdout if entry.name in names],
+        )
+        return self.model_copy(
+            update={
+                "tasks": [entry for entry in tasks if entry.name not in names],
+                "holdout": [entry for entry in holdout if entry.name not in names],
+                "skipped": skipped,
+            }
+        )
 
     def task_names(self) -> list[str]:
         return [name for task in self.tasks for name in task.part_names()]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from picca_engine.contract.adjustments import under_new_root
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, Skipped, TaskSettings
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.explain import explain
 from picca_engine.contract.overrides import is_moved
@@ -36,12 +36,26 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
     tasks = [*_relocated(theirs.tasks, places), *new_tasks]
     # A set that is now trained on is held out no longer.
     holdout = _without([*_relocated(theirs.holdout, places), *_without(ours.holdout, theirs.holdout)], tasks)
+    sets = {"tasks": tasks, "holdout": holdout, "skipped": _still_skipped(ours, theirs, [*tasks, *holdout])}
     try:
-        benchmark = BenchmarkSettings.model_validate(dict(ours) | {"tasks": tasks, "holdout": holdout})
+        benchmark = BenchmarkSettings.model_validate(dict(ours) | sets)
     except ValidationError as error:
         findings = explain(error, [], "benchmark.")
         raise InputError(*(f"{source} with --from: {message}" for _, message in findings)) from None
     return profile.model_copy(update={"benchmark": benchmark})
+
+
+def _still_skipped(
+    ours: BenchmarkSettings, theirs: BenchmarkSettings, used: list[TaskSettings]
+) -> Skipped | None:
+    """What the parent skipped stays in the label space until a later run trains it."""
+    if ours.missing != "skip" and theirs.skipped is None:
+        return None
+    before, now = theirs.left_out, ours.left_out
+    return Skipped(
+        tasks=_without([*before.tasks, *_without(now.tasks, before.tasks)], used),
+        holdout=_without([*before.holdout, *_without(now.holdout, before.holdout)], used),
+    )
 
 
 def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:

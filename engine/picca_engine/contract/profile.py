@@ -17,6 +17,7 @@ from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.explain import explain, keys_of
 from picca_engine.contract.method_settings import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.contract.overrides import apply_overrides, from_here
+from picca_engine.contract.presence import without_missing
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.stored import FORMAT, check_format
 
@@ -61,7 +62,7 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     except UnicodeEncodeError as error:
         line = error.object[: error.end].rpartition("\n")[2]
         raise InputError(f"{path}: {line}... is not UTF-8, so no run can store it; rename it") from None
-    return profile
+    return profile.model_copy(update={"benchmark": without_missing(profile.benchmark)})
 
 
 def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> Profile:
@@ -132,6 +133,7 @@ def _read_table(path: Path) -> Table:
 def _inherited(parent: Profile, table: Table) -> Table:
     inherited = {name: settings for name, settings in to_table(parent).items() if name in INHERITED_TABLES}
     del inherited["benchmark"]["tasks"], inherited["benchmark"]["holdout"]
+    inherited["benchmark"].pop("skipped", None)
     if _named(table, "method", parent) != parent.method.name and not is_custom(parent.method.name):
         del inherited["method"]
     if isinstance(table.get("train"), dict) and "steps" in table["train"]:

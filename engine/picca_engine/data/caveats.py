@@ -1,7 +1,9 @@
 """Why a catalogue set, as it was found, may give scores that cannot be compared with published ones."""
 
+from collections.abc import Sequence
+
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.data.catalogue import CATALOGUE, Known, Sizes
+from picca_engine.contract.catalogue import CATALOGUE, Known, Sizes
 from picca_engine.data.dataset import UNSPLIT, Dataset
 from picca_engine.data.tasks import Task
 
@@ -12,12 +14,12 @@ def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings)
     known = CATALOGUE.get(entry.name)
     if known is None:
         return []
-    found = [*_counts(dataset, known), *dataset.caveats]
     wanted = (
         "coop"
         if (benchmark.protocol, benchmark.split_source) == ("xtail", "auto")
         else benchmark.split_source
     )
+    found = [*_counts(dataset, known, wanted), *dataset.caveats]
     if "coop" in known.sizes and dataset.source not in (SOURCES if wanted == "auto" else [wanted]):
         missing = SOURCES.get(wanted, "CoOp's or torchvision's")
         found.append(f"{missing} split is not on disk, so {SOURCES.get(dataset.source, 'another')} is used")
@@ -34,8 +36,21 @@ def unreadable_caveats(entry: TaskSettings, task: Task) -> list[str]:
     return []
 
 
-def _counts(dataset: Dataset, known: Known) -> list[str]:
-    official = known.sizes.get(dataset.source) or next(iter(known.sizes.values()))
+def skipped_caveats(benchmark: BenchmarkSettings, rivals: Sequence[Task]) -> list[str]:
+    """One line for the sets whose class names still compete, and one for the others."""
+    named = [task.name for task in rivals]
+    left_out = (*benchmark.left_out.tasks, *benchmark.left_out.holdout)
+    others = [entry.name for entry in left_out if entry.name not in named]
+    count = sum(len(task.classes) for task in rivals)
+    return [
+        f"{', '.join(names)}: not on disk, so skipped{rest}"
+        for names, rest in ((named, f"; {count:,} class names still compete"), (others, ""))
+        if names
+    ]
+
+
+def _counts(dataset: Dataset, known: Known, wanted: str) -> list[str]:
+    official = known.sizes.get(wanted) or known.sizes.get(dataset.source) or next(iter(known.sizes.values()))
     sizes = {split: len(examples) for split, examples in dataset.splits.items()}
     found = Sizes(
         len(dataset.classes), sizes.get("train"), sizes.get("test") or sizes.get("val"), sum(sizes.values())

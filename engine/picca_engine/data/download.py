@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from picca_engine.contract.errors import InputError, Progress
-from picca_engine.data.sources import Source
+from picca_engine.contract.sources import Source
 
 BLOCK = 1 << 20
 TIMEOUT_SECONDS = 60

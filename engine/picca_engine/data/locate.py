@@ -5,18 +5,18 @@ from os.path import isdir
 from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, Columns, TaskSettings
+from picca_engine.contract.catalogue import CATALOGUE, Known
 from picca_engine.contract.errors import InputError, Progress, suggest
-from picca_engine.data.catalogue import CATALOGUE, Known
+from picca_engine.contract.presence import fetched_copy, is_remote, places_under
+from picca_engine.contract.sources import SOURCES
 from picca_engine.data.dataset import KINDS, Dataset, Request
 from picca_engine.data.demo import DEMO_SETS, read_demo
 from picca_engine.data.download import fetch_source
-from picca_engine.data.files import entries
 from picca_engine.data.layouts import explained, read_first, read_path
 from picca_engine.data.listed_images import ImagesNotFoundError
 from picca_engine.data.readers import coop
 from picca_engine.data.readers.concepts import read_construct
-from picca_engine.data.remote import fetch_remote, fetched_copy, is_remote, read_remote
-from picca_engine.data.sources import SOURCES
+from picca_engine.data.remote import fetch_remote, read_remote
 
 
 class NotOnDiskError(InputError):
@@ -106,9 +106,4 @@ def _read_checklist(known: Known, places: list[Path], request: Request) -> Datas
 
 def _places_under(root: Path, known: Known) -> list[Path]:
     with explained(root):
-        names = [entry.name for entry in entries(root)] if root.is_dir() else []
-        wanted = [place.partition("/") for place in known.places]
-        found = [
-            root / name / inner for top, _, inner in wanted for name in names if name.lower() == top.lower()
-        ]
-        return [place for place in found if place.exists()]
+        return places_under(root, known)

@@ -1,6 +1,8 @@
 """Class names and templates: plain ones, or each benchmark's own."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,34 @@ def official() -> dict[str, Any]:
 
 def spoken(name: str) -> str:
     return name.replace("_", " ")
+
+
+def label_space(name: str) -> list[str]:
+    """All classes of one of X-TAIL's sets, as CoOp names them; none for any other set."""
+    own = official().get(name, {})
+    return list(own.get("classes") or own.get("coop_names", {}).values())
+
+
+def completed(entry: TaskSettings, dataset: Dataset) -> Dataset:
+    """With the benchmark's spelling, and after its own classes those of the benchmark that it lacks.
+
+    A copy with other names stays as it is, since there is no telling which classes it lacks.
+    """
+    if entry.classes or isinstance(entry.class_names, list) or entry.parts > 1:
+        return dataset
+    whole = {_folder_spelling(name): name for name in label_space(entry.name)}
+    renamed = official().get(entry.name, {}).get("coop_names", {})
+    own = [_folder_spelling(renamed.get(name, name)) for name in dataset.classes]
+    if not own or not whole.keys() >= set(own):
+        return dataset
+    names = [
+        whole[key] if "/" in whole[key] else name for key, name in zip(own, dataset.classes, strict=True)
+    ]
+    return replace(dataset, classes=[*names, *(name for key, name in whole.items() if key not in own)])
+
+
+def _folder_spelling(name: str) -> str:
+    return re.sub("[/_]", " ", name).casefold()
 
 
 def benchmark_prompts(

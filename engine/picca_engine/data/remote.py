@@ -4,33 +4,24 @@ import os
 import re
 from pathlib import Path
 
-from picca_engine.contract.cache_folder import cache_folder
 from picca_engine.contract.errors import InputError, Progress
+from picca_engine.contract.presence import download_places, fetched_copy
+from picca_engine.contract.sources import Source
 from picca_engine.data.dataset import Dataset, Request
 from picca_engine.data.download import fetch_source, publish, staged
-from picca_engine.data.images import digest
 from picca_engine.data.layouts import read_path
 from picca_engine.data.readers import hub, shards
-from picca_engine.data.sources import Source
-
-
-def is_remote(path: str) -> bool:
-    return path.startswith("hf:") or "://" in path
 
 
 def read_remote(path: str, request: Request) -> Dataset:
     return read_path(fetch_remote(path, request.root, request.progress), request)
 
 
-def fetched_copy(path: str, root: Path | None) -> Path | None:
-    return next((place for place in _places(path, root) if os.path.isdir(place)), None)  # noqa: PTH112 (never raises)
-
-
 def fetch_remote(path: str, root: Path | None, progress: Progress) -> Path:
     """The copy on disk: under the root if that can be written, else in the cache."""
     if copy := fetched_copy(path, root):
         return copy
-    target = _places(path, root if root and os.access(root, os.W_OK) else None)[0]
+    target = download_places(path, root if root and os.access(root, os.W_OK) else None)[0]
     if path.startswith("hf:"):
         _fetch_from_hub(path, target, progress)
     elif path.startswith(("http://", "https://")):
@@ -39,11 +30,6 @@ def fetch_remote(path: str, root: Path | None, progress: Progress) -> Path:
     else:
         raise InputError(f"{path}: only hf:, http:// and https:// can be fetched; copy it to a folder")
     return target
-
-
-def _places(path: str, root: Path | None) -> list[Path]:
-    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', path)[-60:]}-{digest(path.encode(errors='replace'))[:8]}"
-    return [start / "downloads" / name for start in (root, cache_folder()) if start]
 
 
 def _fetch_from_hub(path: str, target: Path, progress: Progress) -> None:

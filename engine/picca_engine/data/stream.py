@@ -10,7 +10,7 @@ from picca_engine.data.caveats import caveats, unreadable_caveats
 from picca_engine.data.classes import class_parts
 from picca_engine.data.dataset import KINDS, Dataset, Example, Request
 from picca_engine.data.locate import read_entry, read_place
-from picca_engine.data.prompts import PLAIN, benchmark_prompts, spoken
+from picca_engine.data.prompts import PLAIN, benchmark_prompts, completed, label_space, spoken
 from picca_engine.data.splits import take_sample, take_shots, train_and_scored
 from picca_engine.data.tasks import Kind, Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
@@ -33,7 +33,26 @@ def load_stream(
     if problems:
         raise InputError(*problems)
     count = len(benchmark.task_names())
-    return Stream(tasks[:count], tasks[count:])
+    return Stream(tasks[:count], tasks[count:], rivals(benchmark))
+
+
+def rivals(benchmark: BenchmarkSettings) -> list[Task]:
+    """Under `xtail`, the skipped tasks whose class names are known, without images."""
+    found = []
+    for entry in benchmark.left_out.tasks if benchmark.protocol == "xtail" else ():
+        listed = entry.class_names if isinstance(entry.class_names, list) else None
+        if not (classes := entry.classes or listed or label_space(entry.name)):
+            continue
+        names, templates = benchmark_prompts(entry, Dataset("", "", "classes", {}, classes), benchmark)
+        try:
+            parts = class_parts(entry, classes, names)
+        except InputError as error:
+            raise InputError(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
+        names = [name for part in parts for name in part.values()]
+        found.append(
+            Task(entry.name, "classes", Split(), Split(), names, tuple(entry.templates or templates))
+        )
+    return found
 
 
 def load_scored(
@@ -88,8 +107,9 @@ def load_entry(
         progress(f"Reading {entry.name}", 0, 1)
         dataset = read_entry(entry, benchmark, progress)
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
-        names, templates = benchmark_prompts(entry, dataset, benchmark)
-        parts = class_parts(entry, dataset.classes, names)
+        whole = completed(entry, dataset) if benchmark.missing == "skip" else dataset
+        names, templates = benchmark_prompts(entry, whole, benchmark)
+        parts = class_parts(entry, whole.classes, names)
         train, scored = train_and_scored(dataset, benchmark, held_out=held_out)
     except InputError as error:
         raise type(error)(*(f"{entry.name}: {problem}" for problem in error.problems)) from None

@@ -11,12 +11,12 @@ from rich.text import Text
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import ExitCode, InputError, Progress
+from picca_engine.contract.presence import fetched_copy, is_remote
 from picca_engine.contract.profile import load_profile
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.text import printable
 from picca_engine.data.dataset import are_numbers
 from picca_engine.data.locate import NotOnDiskError, download_entry
-from picca_engine.data.remote import fetched_copy, is_remote
 from picca_engine.data.stream import load_entry
 from picca_engine.data.tasks import Task, fill
 from picca_engine.jobs.progress import showing_progress

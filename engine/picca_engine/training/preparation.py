@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import TaskSettings
 from picca_engine.contract.errors import InputError, Progress
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
-from picca_engine.data.stream import load_entry, load_scored
+from picca_engine.data.caveats import skipped_caveats
+from picca_engine.data.stream import load_entry, load_scored, rivals
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.training.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.training.ledger import Entry, read_ledger
@@ -69,11 +71,17 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     if problems:
         raise InputError(*problems)
     tasks, count = sets.tasks, len(benchmark.task_names())
-    warnings = [*sets.unscored, *sets.altered, *(_skipped(task) for task in tasks if task.skipped)]
-    caveats = [*sets.altered, *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats)]
+    stream = Stream(tasks[:count], tasks[count:], rivals(benchmark))
+    left_out = skipped_caveats(benchmark, stream.rivals)
+    warnings = [*left_out, *sets.unscored, *sets.altered, *(_skipped(task) for task in tasks if task.skipped)]
+    caveats = [
+        *left_out,
+        *sets.altered,
+        *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
+    ]
     if benchmark.protocol == "xtail" and any(entry.inherited for entry in sets.ledger):
         caveats.append("the parent's rows were scored without the new tasks' classes")
-    return Prepared(Stream(tasks[:count], tasks[count:]), sets.ledger, checkpoint, parent, warnings, caveats)
+    return Prepared(stream, sets.ledger, checkpoint, parent, warnings, caveats)
 
 
 def _bequest(parent: RunFolder, profile: Profile) -> dict[str, Entry]:
@@ -108,9 +116,12 @@ class _Sets:
     def add_inherited(self, entry: TaskSettings) -> None:
         """A parent's set is scored where its test images still exist: under our root, or under its own."""
         earlier, reasons = [self.known[name] for name in entry.part_names()], []
-        for root in dict.fromkeys([self.benchmark.root, earlier[0].root]):
+        roots = dict.fromkeys([self.benchmark.root, earlier[0].root])
+        # Under "skip" a set's classes are made complete, and the parent may have chosen otherwise.
+        for root, missing in product(roots, dict.fromkeys([self.benchmark.missing, "skip", "refuse"])):
             try:
-                found = load_scored(entry, self.benchmark.model_copy(update={"root": root}), self.progress)
+                settings = self.benchmark.model_copy(update={"root": root, "missing": missing})
+                found = load_scored(entry, settings, self.progress)
             except InputError as error:
                 reasons.append(error.problems[0])
                 continue

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.presence import COOP_SPLIT_PREFIX
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, Request
 from picca_engine.data.files import files_in, plain_text, read_json
 from picca_engine.data.listed_images import image_finder
@@ -12,7 +13,7 @@ IMAGE_FOLDERS = ("images", "dtd/images", "101_ObjectCategories", "2750", "jpg", 
 
 
 def split_files(folder: Path) -> list[Path]:
-    return [file for file in files_in(folder, ".json") if file.name.startswith("split_zhou_")]
+    return [file for file in files_in(folder, ".json") if file.name.startswith(COOP_SPLIT_PREFIX)]
 
 
 def read(folder: Path, request: Request) -> Dataset | None:

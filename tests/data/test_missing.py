@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+
+from picca_engine.contract.adjustments import asked_changes
+from picca_engine.contract.new_run import plan_run
+from picca_engine.contract.profile import load_profile
+from picca_engine.data.prompts import label_space
+from picca_engine.data.stream import load_stream, rivals
+from tests.support.datasets import benchmark_of, load, write_class_folders, write_text
+from tests.support.engine import new_run, resume, train
+from tests.support.tiny import write_tiny_clip
+
+ON_DISK = {
+    "dtd": ("banded", "polka-dotted"),
+    "eurosat": ("Forest", "SeaLake"),
+    "pets": ("pug", "Shiba_Inu"),
+    "cars": ("2012 Ram C V Cargo Van Minivan", "2012 FIAT 500 Abarth"),
+}
+
+
+def put(root, *names):
+    for name in names:
+        write_class_folders(root / name, ON_DISK[name], each=5)
+    return root
+
+
+@pytest.fixture
+def profile(tmp_path):
+    """Three of X-TAIL's sets, of which the middle one is not on disk."""
+    put(tmp_path / "root", "dtd", "pets")
+    model = write_tiny_clip(tmp_path / "model")
+    return write_text(
+        tmp_path / "three.toml",
+        f"""
+        model = {{ name = "{model["name"]}", pretrained = "none" }}
+        method.name = "lora"
+        train = {{ steps = 1, batch_size = 4, device = "cpu" }}
+        [benchmark]
+        protocol = "xtail"
+        root = "root"
+        tasks = [{{ name = "dtd" }}, {{ name = "eurosat" }}, {{ name = "pets" }}]
+        """,
+    )
+
+
+SKIP = "benchmark.missing=skip"
+
+
+def test_xtail_keeps_its_1100_classes_whatever_is_on_disk(tmp_path):
+    benchmark = load_profile("xtail", [f"benchmark.root={put(tmp_path, *ON_DISK)}", SKIP]).benchmark
+    stream = load_stream(benchmark)
+    assert [task.name for task in stream.tasks] == ["dtd", "eurosat", "pets", "cars"]
+    assert sum(len(task.classes) for task in (*stream.tasks, *stream.rivals)) == 1100
+    cars = stream.tasks[-1]
+    assert [cars.classes[label] for label in sorted(set(cars.test.labels))] == [
+        "2012 FIAT 500 Abarth",
+        "2012 Ram C/V Cargo Van Minivan",
+    ]
+
+
+def test_the_shipped_names_are_rails(real_data):
+    theirs = json.loads((real_data.parent / "xtail/classnames.json").read_text())
+    benchmark = load_profile("xtail").benchmark
+    ours = rivals(benchmark.skipping(benchmark.task_names()))
+    assert {task.name: sorted(task.classes) for task in ours} == {
+        name: sorted(listed["rail_classnames"]) for name, listed in theirs.items()
+    }
+
+
+def test_a_copy_with_other_names_or_chosen_classes_gains_none(tmp_path):
+    write_class_folders(tmp_path / "pets", ("pug", "dachshund"))
+    put(tmp_path, "dtd")
+    assert load("pets", root=tmp_path, missing="skip").classes == ["dachshund", "pug"]
+    assert load({"name": "dtd", "classes": ["banded"]}, root=tmp_path, missing="skip").classes == ["banded"]
+    assert len(label_space("dtd")) == len(load("dtd", root=tmp_path, missing="skip").classes) == 47
+
+
+def test_under_mtil_nothing_competes_with_another_task():
+    assert rivals(benchmark_of("dtd", "pets").skipping(["pets"])) == []
+
+
+def test_a_set_that_comes_later_stays_out_of_the_run_and_joins_the_next(profile, tmp_path):
+    run = new_run(profile, SKIP)
+    put(tmp_path / "root", "eurosat")
+    assert resume(run) == 0
+    assert run.summary()["tasks"] == ["dtd", "pets"]
+    assert asked_changes(plan_run(profile, [SKIP]), run.profile()) == []
+    shutil.move(tmp_path / "root/dtd", tmp_path / "away")
+    assert asked_changes(plan_run(profile, [SKIP]), run.profile()) == []
+    shutil.move(tmp_path / "away", tmp_path / "root/dtd")
+
+    child = train(profile, "benchmark.missing=refuse", parent=run.path)
+    assert child.summary()["tasks"] == ["dtd", "pets", "eurosat"]
+    assert child.profile().benchmark.left_out.tasks == []
+    assert child.state().plan.unscored == []
+
+
+def test_xtail_quotes_coops_counts(tmp_path):
+    for split in ("train", "test"):
+        write_class_folders(tmp_path / "dtd" / split, ON_DISK["dtd"], each=2)
+    caveat = load("dtd", root=tmp_path, protocol="xtail").caveats[0]
+    assert "4 training images (official: 2,820), 4 test images (official: 1,692)" in caveat
