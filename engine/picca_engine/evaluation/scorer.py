@@ -31,11 +31,12 @@ class Row(NamedTuple):
 
 
 class Scorer:
-    """`sets` holds the tasks, then the held-out sets. One with no images is never scored."""
+    """`sets` holds the tasks, the held-out sets and the rivals. One with no images is never scored."""
 
     def __init__(self, stream: Stream, reader: ImageReader, profile: Profile, head: RidgeHead | None) -> None:
-        self.sets = [TestSet(task, task.test) for task in (*stream.tasks, *stream.holdout)]
+        self.sets = [TestSet(task, task.test) for task in (*stream.tasks, *stream.holdout, *stream.rivals)]
         self.tasks = len(stream.tasks)
+        self.held_out = range(self.tasks, self.tasks + len(stream.holdout))
         self.reader, self.model, self.profile, self.head = reader, reader.model, profile, head
         self.protocol = profile.benchmark.protocol
         self.banks = [TextBank(self.model, found.texts, reader.cache) for found in self.sets]
@@ -68,7 +69,7 @@ class Scorer:
                 images = None
                 if place in wanted:
                     images = self.untouched_images(place) if untouched else self._images(place)
-                competes = images is not None or (self.protocol == "xtail" and place < self.tasks)
+                competes = images is not None or (self.protocol == "xtail" and place not in self.held_out)
                 texts = found.pooled(self.banks[place].embed_all()) if competes else None
                 embedded.append(Embedded(found, images, texts, plain[place]))
         return embedded
@@ -83,13 +84,17 @@ class Scorer:
         return images
 
     def score(self, embedded: Sequence[Embedded], wanted: Collection[int], *, with_head: bool = True) -> Row:
-        found = self._score_tasks(embedded[: self.tasks], self.head if with_head else None)
+        competing = [one for place, one in enumerate(embedded) if place not in self.held_out]
+        found = self._score_tasks(competing, self.head if with_head else None)[: self.tasks]
         found = [scores if place in wanted else {} for place, scores in enumerate(found)]
         names = further_matrices(self.protocol, self.head is not None)
         return Row(
             [scores.get(MAIN) for scores in found],
             {name: [scores.get(name, scores.get(MAIN)) for scores in found] for name in names},
-            {held.set.task.name: self._score_alone(held) for held in embedded[self.tasks :]},
+            {
+                held.set.task.name: self._score_alone(held)
+                for held in embedded[self.tasks : self.held_out.stop]
+            },
         )
 
     def _has_head(self, place: int) -> bool:
