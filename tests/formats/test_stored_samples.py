@@ -1,30 +1,31 @@
-"""What an earlier release stored must open, resume and continue in this one."""
+"""What an earlier release stored must open, resume, continue and export in this one."""
 
 import json
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import picca_engine
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import FORMAT
 from picca_engine.methods.certificate_file import load_certificate
-from tests.formats.samples import HOME, copy_moving_paths, write_inputs
+from tests.formats.samples import unpack, write_inputs
 from tests.support.engine import adapter_of, resume, train
-from tests.support.steps import distance
 from tests.support.tiny import write_digit_task
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
-def samples(request, tmp_path):
+@pytest.fixture(params=sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
+def release(request, tmp_path):
     write_inputs(tmp_path)
-    return [
-        RunFolder(copy_moving_paths(HERE / str(request.param) / name, tmp_path / name, HOME, tmp_path))
-        for name in ("finished", "stopped")
-    ]
+    return request.param
+
+
+@pytest.fixture
+def samples(release, tmp_path):
+    return [RunFolder(unpack(release / name, tmp_path)) for name in ("finished", "stopped")]
 
 
 def test_a_finished_run_opens_whole(samples, tmp_path):
@@ -43,11 +44,7 @@ def test_a_stopped_run_ends_where_the_finished_one_did(samples):
     """Up to rounding, as they were made on another machine."""
     finished, stopped = samples
     assert resume(stopped) == 0, stopped.summary()["message"]
-    found, wanted = (
-        torch.cat([tensor.flatten() for name, tensor in sorted(adapter_of(run).items()) if "kept_up" in name])
-        for run in (stopped, finished)
-    )
-    assert distance(found, wanted) < 0.1
+    torch.testing.assert_close(adapter_of(stopped), adapter_of(finished), atol=2e-3, rtol=0)
 
 
 def test_a_finished_run_continues(samples, tmp_path):
@@ -57,3 +54,22 @@ def test_a_finished_run_continues(samples, tmp_path):
     later = train(tmp_path / "later.toml", parent=finished.path).summary()
     assert (later["tasks"], later["unscored"]) == (["low", "mid", "high"], [])
     assert later["before"][:2] == finished.summary()["matrix"][-1]
+
+
+def test_a_finished_run_exports_what_its_release_did(release, samples, tmp_path):
+    finished, _ = samples
+    stored = unpack(release / "export", tmp_path)
+    picca_engine.export(finished.path, tmp_path / "again")
+    names = [file.relative_to(stored) for file in stored.rglob("*.safetensors")]
+    assert len(names) == 5
+    for name in names:
+        now, then = (safetensors.torch.load_file(folder / name) for folder in (tmp_path / "again", stored))
+        torch.testing.assert_close({key: now[key] for key in then}, then)
+
+
+def test_a_stored_export_opens_as_the_runs_model(release, samples, tmp_path):
+    finished, _ = samples
+    exported = picca_engine.load_checkpoint(str(unpack(release / "export", tmp_path)))
+    photos = sorted((tmp_path / "data" / "low" / "test" / "one").iterdir())
+    wanted = picca_engine.load_model(finished.path).embed_images(photos)
+    torch.testing.assert_close(exported.embed_images(photos), wanted, atol=1e-4, rtol=0)
