@@ -21,6 +21,18 @@ class Milestone:
     def folder(self) -> Path:
         return task_folder(self.run.checkpoints, len(self.tasks))
 
+    def file(self, name: str) -> Path | None:
+        """The adapter or the certificate, checked. None if the method wrote no such file."""
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def head_file(self) -> Path | None:
+        """A checked file that holds `head.expansion` and `head.weights` as they were then."""
+        if file := self.file("head.safetensors"):
+            return file
+        # The first release kept the head only in its last few checkpoints.
+        checkpoint = self.checkpoint()
+        return checkpoint.carried_file if checkpoint else None
+
     def entries(self) -> list[Entry]:
         """The tasks' classes and templates."""
         ledger = read_ledger(self.run.path) if self.tasks else {}

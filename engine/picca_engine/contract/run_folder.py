@@ -1,6 +1,7 @@
 """A run's folder, through which everything between the engine and its viewers passes."""
 
 import itertools
+import json
 import os
 import re
 import shlex
@@ -14,7 +15,14 @@ from picca_engine.contract.liveness import Liveness
 from picca_engine.contract.profile import dump_profile, load_profile
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.state import RunState
-from picca_engine.contract.stored import FORMAT, read_json, write_atomically, write_json
+from picca_engine.contract.stored import (
+    FORMAT,
+    RECORD_FILE,
+    read_json,
+    run_id_of,
+    write_atomically,
+    write_json,
+)
 from picca_engine.contract.summary import Summary, summarise
 
 Request = Literal["stop", "pause", "evaluate", "save"]
@@ -26,7 +34,7 @@ class RunFolder:
         self.path = path.resolve()
         self.name = self.path.name
         self.profile_file = self.path / "profile.toml"
-        self.record_file = self.path / "run.json"
+        self.record_file = self.path / RECORD_FILE
         self.events_file = self.path / "events.jsonl"
         self.snapshot_file = self.path / "snapshot.json"
         self.log_file = self.path / "engine.log"
@@ -69,7 +77,7 @@ class RunFolder:
     def is_half_made(self) -> bool:
         """Whether it holds nothing but what an interrupted `initialise` leaves."""
         ours = {self.checkpoints, self.requests, self.events_file, self.log_file, self.record_file}
-        ours |= {self.liveness.lock_file, self.liveness.heartbeat_file}
+        ours |= {self.liveness.lock_file, self.liveness.heartbeat_file, self.path / "method"}
         if not self.path.is_dir() or self.has_progress():
             return False
         return all(path in ours or path.suffix == ".partial" for path in self.path.iterdir())
@@ -83,6 +91,25 @@ class RunFolder:
         """Forget the attempts so far. Files that are not ours stay."""
         for file in (self.summary_file, self.snapshot_file, self.events_file):
             file.unlink(missing_ok=True)
+
+    @property
+    def id(self) -> str | None:
+        """What ties its files to one another. Runs of the first release have none."""
+        return run_id_of(self.path)
+
+    def read_json(self, file: Path) -> dict[str, Any]:
+        """Refuses, by name, a file that is damaged or that another run wrote."""
+        return read_json(file, run_id=self.id)
+
+    def write_json(self, file: Path, content: dict[str, Any]) -> None:
+        write_json(file, content, run_id=self.id)
+
+    def write_summary(self, summary: Summary) -> None:
+        """With no seal, so that equal runs have equal summaries. No command takes results from it."""
+        write_atomically(self.summary_file, f"{json.dumps(summary, indent=1, allow_nan=False)}\n".encode())
+
+    def profile_text(self) -> str:
+        return self.profile_file.read_text(encoding="utf-8-sig")
 
     def profile(self) -> Profile:
         return load_profile(self.profile_file)

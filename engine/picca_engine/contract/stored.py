@@ -1,17 +1,37 @@
-"""How every stored file is written and its format number checked."""
+"""How every stored file is written, and checked when it is read.
 
+Text is sealed: it begins with a CRC-32 of its run's id and the rest of itself, so one check finds both
+damage and another run's file. Files of tensors are vouched for by their SHA-256 in a sealed record. Runs of
+the first release have no id, and their text needs no seal.
+"""
+
+import hashlib
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
 from picca_engine.contract.errors import InputError
 
 FORMAT = 1
+RECORD_FILE = "run.json"
+RESTORE = "restore it from a copy of the run"
+SEAL_KEY = "crc32"
+_SEAL = b'{"crc32":"%08x",'
+_SEAL_LENGTH = len(_SEAL % 0)
 
 
 class NewerFormatError(InputError):
     """The file is whole, but written by a later release."""
+
+
+class DamageError(InputError):
+    """The file is not as it was written."""
+
+    def __init__(self, path: Path, finding: str) -> None:
+        self.finding = f"{path}: {finding}"
+        super().__init__(f"{self.finding}; {RESTORE}")
 
 
 def check_format(found: object, place: object) -> None:
@@ -33,10 +53,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
-    """Readers see the old content or the new, never a part."""
+def write_atomically(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
+    """Readers see the old content or the new, never a part. Only its owner can read a private file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content)
         if durable:
             sync(partial)
@@ -45,15 +67,75 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode(), durable=durable)
+def checksum(content: bytes, run_id: str | None) -> int:
+    return zlib.crc32(content, zlib.crc32((run_id or "").encode()))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def seal(text: bytes, run_id: str | None) -> bytes:
+    """A JSON object that is not empty, with its checksum as a first key."""
+    return _SEAL % checksum(text[1:], run_id) + text[1:]
+
+
+def is_sound(text: bytes, run_id: str | None) -> bool:
+    if text[:_SEAL_LENGTH] == _SEAL % checksum(text[_SEAL_LENGTH:], run_id):
+        return True
+    return run_id is None and SEAL_KEY.encode() not in text[:_SEAL_LENGTH]
+
+
+def unsound(path: Path, run_id: str | None) -> DamageError:
+    of_a_run = run_id or (path.name != RECORD_FILE and path.with_name(RECORD_FILE).exists())
+    other = f", or it and {RECORD_FILE} are of different runs" if of_a_run else ""
+    return DamageError(path, f"it is damaged or edited{other} (its checksum is wrong)")
+
+
+def write_json(
+    path: Path,
+    content: dict[str, Any],
+    *,
+    run_id: str | None = None,
+    durable: bool = True,
+    private: bool = False,
+) -> None:
+    text = f"{json.dumps({'format': FORMAT, **content}, indent=1, allow_nan=False)}\n".encode()
+    write_atomically(path, seal(text, run_id), durable=durable, private=private)
+
+
+def read_json(path: Path, *, run_id: str | None = None) -> dict[str, Any]:
+    """With a `run_id`, only what was written with the same one is accepted."""
     try:
-        content = json.loads(path.read_bytes())
+        text = path.read_bytes()
+        content = json.loads(text)
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read ({error}); restore it from a copy of the run") from error
+        raise unreadable(path, error) from error
     check_format(content.get("format") if isinstance(content, dict) else None, path)
+    if not is_sound(text, run_id):
+        raise unsound(path, run_id)
+    content.pop(SEAL_KEY, None)
     return dict(content)
+
+
+def run_id_of(run_dir: Path) -> str | None:
+    record = run_dir / RECORD_FILE
+    return read_json(record).get("id") if os.path.lexists(record) else None
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def verify_file(path: Path, recorded_sha256: str | None) -> None:
+    try:
+        with path.open("rb") as stream:
+            found = hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if found != recorded_sha256:
+        raise DamageError(path, "it is damaged, or is not this run's (its SHA-256 is not the recorded one)")
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, PermissionError):
+        return InputError(f"{path}: you may not read it; ask its owner for permission")
+    if isinstance(error, FileNotFoundError):
+        return DamageError(path, "it is missing")
+    return DamageError(path, f"cannot be read ({getattr(error, 'strerror', None) or error})")

@@ -14,7 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from picca_engine.contract.errors import InputError, PiccaError
-from picca_engine.contract.stored import NewerFormatError, read_json, sync, write_atomically, write_json
+from picca_engine.contract.stored import (
+    NewerFormatError,
+    read_json,
+    run_id_of,
+    sync,
+    write_atomically,
+    write_json,
+)
+
+TASK_RECORD = "sha256.json"
 
 
 class Position(NamedTuple):
@@ -140,6 +149,18 @@ def task_folder(checkpoints: Path, finished: int) -> Path:
     return checkpoints / f"after-task-{finished:03d}"
 
 
+def write_task_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Fills a `task_folder`. The record that vouches for its files comes last."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    hashes: dict[str, str] = {}
+    for name, content in files.items():
+        hashes |= _store(folder / name, content)
+    sync(folder)
+    record = {"folder": folder.name, "sha256": hashes}
+    write_json(folder / TASK_RECORD, record, run_id=run_id_of(folder.parent.parent), private=True)
+    sync(folder)
+
+
 def _carried_file(folder: Path, position: Position) -> Path:
     return folder / f"carried-{position.task:03d}.safetensors"
 
@@ -149,5 +170,5 @@ def _numbers(record: Path) -> list[int]:
 
 
 def _store(file: Path, content: bytes) -> dict[str, str]:
-    write_atomically(file, content)
+    write_atomically(file, content, private=True)
     return {file.name: hashlib.sha256(content).hexdigest()}

@@ -9,7 +9,7 @@ from picca_engine.contract import events, limits
 from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import write_atomically, write_json
+from picca_engine.contract.stored import write_atomically
 from picca_engine.contract.summary import summarise
 from picca_engine.contract.text import printable
 
@@ -64,7 +64,7 @@ class Journal:
     def write_summary(self) -> None:
         with self._lock:
             summary = summarise(self.state, self.run.path)
-        write_json(self.run.summary_file, summary)
+        self.run.write_summary(summary)
 
     def snapshot_if_due(self) -> None:
         with self._lock:
