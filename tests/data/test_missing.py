@@ -2,12 +2,14 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from picca_engine.contract.adjustments import asked_changes
 from picca_engine.contract.new_run import plan_run
 from picca_engine.contract.profile import load_profile
 from picca_engine.data.prompts import label_space
 from picca_engine.data.stream import load_stream, rivals
+from picca_engine.evaluation.classification import Classifier
 from tests.support.datasets import benchmark_of, load, write_class_folders, write_text
 from tests.support.engine import new_run, resume, train
 from tests.support.tiny import write_tiny_clip
@@ -46,6 +48,22 @@ def profile(tmp_path):
 
 
 SKIP = "benchmark.missing=skip"
+
+
+def test_skipped_sets_leave_the_matrix_and_their_names_compete(profile, monkeypatch):
+    candidates, accuracy = set(), Classifier.accuracy
+
+    def counting(self, scored, among, *rest):
+        candidates.add(len(torch.cat([one.texts for one in among])))
+        return accuracy(self, scored, among, *rest)
+
+    monkeypatch.setattr(Classifier, "accuracy", counting)
+    summary = train(profile, SKIP).summary()
+    assert candidates == {47 + 10 + 37}
+    assert summary["tasks"] == ["dtd", "pets"]
+    assert None not in [summary["metrics"][name] for name in ("transfer", "average", "last", "forgetting")]
+    assert summary["comparable"] is False
+    assert "eurosat: not on disk, so skipped; 10 class names still compete" in summary["caveats"]
 
 
 def test_xtail_keeps_its_1100_classes_whatever_is_on_disk(tmp_path):
