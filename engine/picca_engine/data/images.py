@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from picca_engine.contract import limits
+from picca_engine.contract.cache_folder import file_version
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -24,12 +24,6 @@ Image.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
-
-
-def file_version(path: str) -> str:
-    """Names a file and changes when it is edited."""
-    status = os.stat(path)  # noqa: PTH116 (called for each of a million images)
-    return f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -81,6 +75,10 @@ class EncodedImage(ABC):
     @abstractmethod
     def cache_key(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def origins(self) -> tuple[str, ...]: ...
+
     @abstractmethod
     def read(self) -> bytes: ...
 
@@ -130,6 +128,10 @@ class FileImage(EncodedImage):
     def cache_key(self) -> str:
         return file_version(self.path)
 
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return (file_version(self.path),)
+
     def read(self) -> bytes:
         try:
             with open(self.path, "rb") as file:  # noqa: PTH123
@@ -141,10 +143,10 @@ class FileImage(EncodedImage):
 class PixelImage:
     """Eight-bit pixels in memory, (height, width) or (height, width, 3)."""
 
-    __slots__ = ("name", "pixels")
+    __slots__ = ("name", "origins", "pixels")
 
-    def __init__(self, name: str, pixels: np.ndarray) -> None:
-        self.name, self.pixels = name, pixels
+    def __init__(self, name: str, pixels: np.ndarray, origins: tuple[str, ...] = ()) -> None:
+        self.name, self.pixels, self.origins = name, pixels, origins
 
     @property
     def identity(self) -> str:
@@ -152,7 +154,7 @@ class PixelImage:
 
     @property
     def cache_key(self) -> str:
-        return self.identity
+        return "|".join((self.identity, *self.origins))
 
     def open(self) -> Image.Image:
         return Image.fromarray(self.pixels).convert("RGB")

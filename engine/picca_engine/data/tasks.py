@@ -24,6 +24,10 @@ class ImageSource(Protocol):
     def cache_key(self) -> str:
         """Differs between any two images on this machine, and changes when the image is edited."""
 
+    @property
+    def origins(self) -> tuple[str, ...]:
+        """The `file_version` of each of the user's files that hold it. What is cached goes when they do."""
+
     def open(self) -> Image.Image:
         """Decoded, upright and RGB. Raises OSError if it cannot be read."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from picca_engine.contract.cache_folder import file_version
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import Dataset, Example, Request
 from picca_engine.data.files import holding
@@ -46,8 +47,9 @@ def _examples(file: Path, split: str, pixels: np.ndarray, labels: list[int]) -> 
         raise InputError(
             f"{file}: it has {len(pixels):,} images for {len(labels):,} labels; fetch both again"
         )
+    origins = (file_version(str(file)),)
     return [
-        Example(PixelImage(f"{file}#{row}", pixels[row]), f"{split}#{row}", label)
+        Example(PixelImage(f"{file}#{row}", pixels[row], origins), f"{split}#{row}", label)
         for row, label in enumerate(labels)
     ]
 

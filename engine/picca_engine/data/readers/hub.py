@@ -5,10 +5,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from picca_engine.contract.cache_folder import file_version, folder_for_copies
 from picca_engine.contract.errors import InputError, import_extra
 from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
 from picca_engine.data.files import files_in, subfolders
-from picca_engine.data.images import EncodedImage, FileImage, file_version
+from picca_engine.data.images import EncodedImage, FileImage, digest
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
 from picca_engine.data.tasks import Kind
@@ -17,9 +18,21 @@ from picca_engine.data.tasks import Kind
 class Column:
     """A column of images in memory-mapped Arrow files, which pickles as their paths."""
 
-    def __init__(self, table: Any, name: str, place: str) -> None:
-        self.table, self.name, self.place = table, name, place
-        self.version = "|".join(file_version(file["filename"]) for file in table.cache_files)
+    def __init__(self, table: Any, name: str, place: str, origins: tuple[str, ...]) -> None:
+        self.table, self.name, self.place, self.origins = table, name, place, origins
+        self.version = digest(ascii(origins).encode())
+
+    def images(self) -> list[EncodedImage]:
+        """A cell holds an image's bytes, or else names its file."""
+        import pyarrow.compute as arrow
+
+        cells = self.table.data.column(self.name)
+        files = [None] * len(cells)
+        if {"bytes", "path"} <= set(getattr(cells.type, "names", ())):
+            lacking = arrow.struct_field(cells, "bytes").is_null().to_pylist()
+            paths = arrow.struct_field(cells, "path").to_pylist()
+            files = [path if lacks else None for path, lacks in zip(paths, lacking, strict=True)]
+        return [FileImage(file) if file else CellImage(self, row) for row, file in enumerate(files)]
 
 
 class CellImage(EncodedImage):
@@ -37,11 +50,15 @@ class CellImage(EncodedImage):
     def cache_key(self) -> str:
         return f"{self.column.version}:{self.column.name}#{self.row}"
 
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return self.column.origins
+
     def read(self) -> bytes:
         cell = self.column.table[self.row][self.column.name]
         if not cell:
             raise OSError("the row has no image")
-        return cell if isinstance(cell, bytes) else cell["bytes"] or FileImage(cell["path"]).read()
+        return cell if isinstance(cell, bytes) else cell["bytes"] or b""
 
 
 def library() -> ModuleType:
@@ -55,7 +72,12 @@ def read_saved(folder: Path, request: Request) -> Dataset | None:
     if not alone and not (folder / "dataset_dict.json").is_file():
         return None
     loaded = library().load_from_disk(str(folder))
-    return _dataset(folder, {UNSPLIT: loaded} if alone else loaded, request)
+    tables = {UNSPLIT: loaded} if alone else loaded
+    origins = {
+        name: tuple(file_version(file["filename"]) for file in table.cache_files)
+        for name, table in tables.items()
+    }
+    return _dataset(folder, tables, origins, request)
 
 
 def read_parquet(path: Path, request: Request) -> Dataset | None:
@@ -65,15 +87,21 @@ def read_parquet(path: Path, request: Request) -> Dataset | None:
         files[split_named_in(str(file.relative_to(path)))].append(str(file))
     if not files:
         return None
-    datasets = library()
+    datasets, tables = library(), {}
+    origins = {split: tuple(map(file_version, own)) for split, own in files.items()}
     try:
-        tables = {split: datasets.Dataset.from_parquet(own) for split, own in files.items()}
+        for split, own in files.items():
+            # In the library's own cache, its copy of the images would outlive them.
+            with folder_for_copies(origins[split]) as copies:
+                tables[split] = datasets.Dataset.from_parquet(own, cache_dir=str(copies))
     except datasets.exceptions.DatasetsError as error:
         raise InputError(f"{path}: not Parquet that can be read ({error.__cause__ or error})") from error
-    return _dataset(path, tables, request)
+    return _dataset(path, tables, origins, request)
 
 
-def _dataset(location: Path, tables: dict[str, Any], request: Request) -> Dataset:
+def _dataset(
+    location: Path, tables: dict[str, Any], origins: dict[str, tuple[str, ...]], request: Request
+) -> Dataset:
     rows: list[Row] = []
     kind: Kind = "classes"
     classes: list[str] = []
@@ -84,7 +112,7 @@ def _dataset(location: Path, tables: dict[str, Any], request: Request) -> Datase
         }
         classes = getattr(table.features.get(columns.get("label")), "names", [])
         split = split_named_in(name) if len(tables) > 1 else UNSPLIT
-        own = _rows(location, name, split, table, columns, request)
+        own = _rows(location, name, split, table, origins[name], columns, request)
         # A test split whose labels are withheld has -1 throughout.
         if (split != UNSPLIT or len(tables) == 1) and not all(row.label == -1 for row in own):
             rows += own
@@ -92,7 +120,13 @@ def _dataset(location: Path, tables: dict[str, Any], request: Request) -> Datase
 
 
 def _rows(
-    location: Path, name: str, split: str, table: Any, columns: dict[str, str], request: Request
+    location: Path,
+    name: str,
+    split: str,
+    table: Any,
+    origins: tuple[str, ...],
+    columns: dict[str, str],
+    request: Request,
 ) -> list[Row]:
     request.progress(f"Reading {location.name}", 0, len(table))
     place, image = f"{location}[{name}]", columns["image"]
@@ -109,7 +143,7 @@ def _rows(
         datasets, alone = library(), table.select_columns([image])
         if isinstance(table.features[image], datasets.Image):
             alone = alone.cast_column(image, datasets.Image(decode=False))
-        column = Column(alone, image, place)
-        images = [(CellImage(column, row), f"{name}#{row}") for row in range(len(table))]  # type: ignore[misc]
+        held = Column(alone, image, place, origins).images()
+        images = [(found, f"{name}#{row}") for row, found in enumerate(held)]  # type: ignore[misc]
     texts = zip(cells("split", split), cells("label"), cells("caption"), cells("negative"), strict=True)
     return [Row(place, number, *images[number], *own) for number, own in enumerate(texts)]

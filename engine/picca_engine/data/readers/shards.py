@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from picca_engine.contract.cache_folder import file_version
 from picca_engine.contract.errors import InputError, import_extra
 from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
 from picca_engine.data.files import files_in, read_lines, subfolders
-from picca_engine.data.images import IMAGE_SUFFIXES, EncodedImage, file_version
+from picca_engine.data.images import IMAGE_SUFFIXES, EncodedImage
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
 
 PURPOSE = "A WebDataset"
@@ -30,6 +31,10 @@ class MemberImage(EncodedImage):
     @property
     def cache_key(self) -> str:
         return f"{file_version(self.shard)}#{self.offset}"
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return (file_version(self.shard),)
 
     def read(self) -> bytes:
         with Path(self.shard).open("rb") as stream:
