@@ -29,7 +29,7 @@ COMMANDS = {
     "audit": "Measure how far a fine-tuned model has drifted from its base.",
     "report": "Write an HTML page, figures and tables for runs or a study.",
     "bench": "Time training and evaluation against plain baselines.",
-    "cache": "Show or empty the cache of decoded images.",
+    "cache": "Show, prune or empty the cache of decoded images.",
 }
 
 

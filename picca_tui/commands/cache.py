@@ -2,45 +2,44 @@
 
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import typer
 from rich.filesize import decimal
 
-from picca_engine.contract.cache_folder import cache_folder, entries
+from picca_engine.contract import cache_folder as stored
 from picca_engine.contract.errors import PiccaError
 from picca_tui.output import open_console, say
 
-cache = typer.Typer(help="Show or empty the cache of decoded images, which lies at $PICCA_CACHE.")
+cache = typer.Typer(help="Show, prune or empty the cache of decoded images, which lies at $PICCA_CACHE.")
 
 
 @cache.command()
 def info() -> None:
     """Show where the cache lies and how large it is."""
-    say(open_console(sys.stdout), f"{cache_folder()} holds {_amount(list(_sizes().values()))}")
+    stored.open_cache()
+    sizes = []
+    for path in stored.entries():
+        with suppress(FileNotFoundError):  # A running engine has just evicted it.
+            sizes.append(stored.size_of(path))
+    say(open_console(sys.stdout), f"{stored.cache_folder()} holds {_amount(sizes)}")
+
+
+@cache.command()
+def prune() -> None:
+    """Delete what was cached of data that is gone or has changed."""
+    _report(stored.prune())
 
 
 @cache.command()
 def clear() -> None:
     """Delete the cached images. Other files in the folder stay."""
-    removed, problems = [], []
-    for file, size in _sizes().items():
-        try:
-            file.unlink(missing_ok=True)
-            removed.append(size)
-        except OSError as error:
-            problems.append(f"{file}: cannot be deleted: {error.strerror}; ask its owner to delete it")
-    say(open_console(sys.stdout), f"Deleted {_amount(removed)} from {cache_folder()}")
-    if problems:
-        raise PiccaError(*problems)
+    _report(stored.drop(stored.entries()))
 
 
-def _sizes() -> dict[Path, int]:
-    sizes = {}
-    for file in entries():
-        with suppress(FileNotFoundError):  # A running engine has just evicted it.
-            sizes[file] = file.lstat().st_size
-    return sizes
+def _report(dropped: stored.Dropped) -> None:
+    say(open_console(sys.stdout), f"Deleted {_amount(dropped.sizes)} from {stored.cache_folder()}")
+    if dropped.problems:
+        raise PiccaError(*dropped.problems)
 
 
 def _amount(sizes: list[int]) -> str:

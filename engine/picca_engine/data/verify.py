@@ -1,16 +1,18 @@
 """Finds unreadable images before training does."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-from picca_engine.contract.cache_folder import SUFFIX, cache_folder
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.contract.stored import read_json, write_json
+from picca_engine.contract.cache_folder import entry_path, open_cache, read_entry, write_entry
+from picca_engine.contract.errors import Progress, ignore_progress
 from picca_engine.data.images import EncodedImage
 from picca_engine.data.tasks import ImageSource
 
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress) -> dict[str, str]:
     """The reason for each image, by name, that cannot be decoded."""
+    open_cache()
     encoded = list(dict.fromkeys(image for image in images if isinstance(image, EncodedImage)))
     record = _record_of(encoded, what, progress) if len(encoded) >= REMEMBERED_FROM else None
     doubtful = _not_in(record, encoded) if record else encoded
@@ -31,25 +34,25 @@ def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress
     faults = {image.name: fault for image, fault in outcomes if fault}
     if record and len(faults) < len(doubtful):
         identities = [None if image.name in faults else image.identity for image in encoded]
+        sound = [image for image in encoded if image.name not in faults]
         with suppress(OSError):
-            record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_json(record, {"identities": identities}, durable=False)
+            origins = chain.from_iterable(_in_threads(attrgetter("origins"), sound, what, ignore_progress))
+            write_entry(record, origins, [json.dumps(identities).encode()])
     return faults
 
 
 def _record_of(images: list[EncodedImage], what: str, progress: Progress) -> Path:
-    versions = hashlib.sha256(b"readable images")
+    versions = hashlib.sha256()
     for version in _in_threads(_version, images, what, progress):
         versions.update(version.encode(errors="surrogatepass") + b"\0")
-    return cache_folder() / f"{versions.hexdigest()[:32]}{SUFFIX}"
+    return entry_path(["readable images", versions.hexdigest()])
 
 
 def _not_in(record: Path, images: list[EncodedImage]) -> list[EncodedImage]:
     """Those that the record does not vouch for. The others learn their identity from it."""
-    try:
-        known = list(zip(images, read_json(record)["identities"], strict=True))
-    except (InputError, KeyError, TypeError, ValueError):
+    if (entry := read_entry(record)) is None:
         return images
+    known = list(zip(images, json.loads(bytes(entry.payload)), strict=True))
     for image, identity in known:
         image.identity = identity or ""
     return [image for image, identity in known if not identity]

@@ -1,33 +1,22 @@
 """Decodes images, in worker processes where that pays, and caches what the frozen stage makes of them."""
 
-import signal
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from picca_engine.compute.cores import usable_cores
 from picca_engine.compute.placement import Placement
-from picca_engine.contract.errors import PiccaError, Progress
+from picca_engine.contract.errors import Progress
 from picca_engine.contract.settings import Profile
 from picca_engine.data.tasks import ImageSource
-from picca_engine.models.backbone import Resizer
+from picca_engine.feeding.loaders import Decoder, Order, load
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder
 
 CPU_CHUNK = 32
 MOST_WORKERS = 16
-# A worker leaves when its parent dies. A fork server's would not notice that the engine has.
-START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-Order = Sequence[tuple[int, int | None]]
-"""One batch: each image's index, and the seed of its augmentation if it has one."""
-
-
-class DataFault(PiccaError):
-    """An image that was readable when the run was checked no longer is."""
 
 
 def loader_count(profile: Profile, placement: Placement) -> int:
@@ -39,31 +28,10 @@ def loader_count(profile: Profile, placement: Placement) -> int:
     return min(MOST_WORKERS, spare)
 
 
-class _Decoder(Dataset[Tensor | str]):
-    def __init__(self, sources: Sequence[ImageSource], resizer: Resizer) -> None:
-        self.sources, self.resizer = sources, resizer
-
-    def __getitem__(self, order: Any) -> Tensor | str:
-        """The pixels, or what went wrong: a worker's exception would come wrapped in its traceback."""
-        pixels = []
-        for index, augment_seed in order:
-            try:
-                pixels.append(self.resizer(self.sources[index].open(), augment_seed))
-            except OSError as error:
-                return f"{self.sources[index].name} can no longer be read ({error}); put it back"
-        return torch.stack(pixels)
-
-
-def _leave_signals_to_the_engine(worker: int) -> None:
-    # Slurm and Ctrl-C signal every process, and the engine needs its workers until it has saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
 class ImageReader:
     def __init__(self, model: DualEncoder, profile: Profile, progress: Progress) -> None:
         self.model, self.progress = model, progress
-        self.cache = DiskCache(profile.cache)
+        self.cache = DiskCache(profile.cache, partial(self._waiting, "the disk cache"))
         placement = model.placement
         self.chunk = CPU_CHUNK if placement.on_cpu else profile.evaluation.batch_size
         self.workers = loader_count(profile, placement)
@@ -77,47 +45,42 @@ class ImageReader:
     def decode(
         self, sources: Sequence[ImageSource], orders: Iterable[Order], batches: int
     ) -> Iterator[Tensor]:
-        """Features on the device, for each of `batches` orders."""
-        workers = min(self.workers, batches)
-        loader = DataLoader(
-            _Decoder(sources, self.model.backbone.resizer),
-            batch_size=None,
-            sampler=orders,
-            num_workers=workers,
-            multiprocessing_context=START_METHOD if workers else None,
-            pin_memory=self.model.placement.on_cuda,
-            worker_init_fn=_leave_signals_to_the_engine,
-            # Or it would draw from the global generator, at a point that a resumed run does not share.
-            generator=torch.Generator(),
-        )
-        for pixels in loader:
-            if isinstance(pixels, str):
-                raise DataFault(pixels)
-            yield self.model.prepare_images(pixels)
+        """Features on the device, for each of `batches` orders, of which none is longer than the first."""
+        decoder, waiting = Decoder(sources, self.model.backbone.resizer), partial(self._waiting, "images")
+        on_cuda = self.model.placement.on_cuda
+        for pixels in load(decoder, orders, self.workers, batches, waiting):
+            # Copied, as the loaders will write there again.
+            yield self.model.prepare_images(pixels.pin_memory() if on_cuda else pixels.clone())
 
     def chunks(
         self, sources: Sequence[ImageSource], what: str, *, cached: bool, shared: bool = False
     ) -> Iterator[tuple[slice, Tensor]]:
         """(rows, their features), whose bits never depend on the cache. If `shared`, only this rank's."""
         spans = self.spans(len(sources), shared=shared)
-        keys = [self._cache_key(sources, span) if cached else None for span in spans]
-        missing = {
-            span for span, key in zip(spans, keys, strict=True) if key is None or not self.cache.has(key)
+        keys = {
+            span: self._cache_key(sources, span) if cached and self.cache.settings.enabled else None
+            for span in spans
         }
-        decoded = self._decode_spans(sources, [span for span in spans if span in missing])
-        for span, key in zip(spans, keys, strict=True):
+        missing = [span for span, key in keys.items() if key is None or not self.cache.has(key)]
+        # Before the loaders read them: an entry must not pass for that of a file edited since.
+        origins = {span: self._origins(sources, span) if keys[span] else None for span in missing}
+        decoded = self._decode_spans(sources, missing)
+        for span, key in keys.items():
             self.progress(what, span.start, len(sources))
-            if span in missing:
+            if span in origins:
                 features = next(decoded)
             elif (found := self.cache.get(key or ())) is not None:
                 # Copied on a CPU too, where a product's last bits can depend on its input's alignment.
                 mapped, placement = found["features"], self.model.placement
                 features = mapped.clone() if placement.on_cpu else placement.put(mapped)
             else:
+                origins[span] = self._origins(sources, span)
                 features = next(self._decode_spans(sources, [span]))
-            if key is not None and not self.cache.has(key):
-                self.cache.put(key, {"features": features})
+            if key is not None and (made_from := origins.pop(span, None)) is not None:
+                self.cache.put(key, {"features": features}, made_from)
             yield slice(span.start, span.stop), features
+        # The writer must be idle by the next step, which may be recorded as a CUDA graph.
+        self.cache.flush()
 
     @torch.no_grad()
     def embed(self, sources: Sequence[ImageSource], what: str, *, cached: bool) -> Tensor:
@@ -136,3 +99,13 @@ class ImageReader:
         except OSError:
             # Decoding will name the image that is gone.
             return None
+
+    def _origins(self, sources: Sequence[ImageSource], span: range) -> list[str] | None:
+        try:
+            return [origin for index in span for origin in sources[index].origins]
+        except OSError:
+            return None
+
+    def _waiting(self, what: str) -> None:
+        """Reporting progress is what lets a run be stopped."""
+        self.progress(f"waiting for {what}", 0, 0)
