@@ -17,7 +17,7 @@ from picca_tui.headless.slots import installed_gpus
 from picca_tui.launch import start_engine
 
 PRELOADED = ["picca_engine.training.assembly", "picca_engine.training.engine", __name__]
-STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
 _imported_code: dict[str, str] = {}
 
 

@@ -48,6 +48,7 @@ class Controls:
         """Ranks pause together between steps, as one that waited alone would time the others out."""
         self._requested: set[str] = set()
         self._phase, self._phase_time = "", 0.0
+        self._reported: tuple[str, int, int] | None = None
 
     def poll(self) -> None:
         """Called from another thread, so that no step waits for a network file system."""
@@ -57,7 +58,7 @@ class Controls:
             self.stop.set("a stop was requested")
 
     def due(self) -> Due:
-        self.last_moved = time.monotonic()
+        self.last_moved, self._reported = time.monotonic(), None
         due = Due.STOP if self.stop.reason else Due.PAUSE if "pause" in self._requested else Due(0)
         for request, action in ONE_OFF.items():
             if request in self._requested and (self.journal.run.requests / request).exists():
@@ -74,7 +75,10 @@ class Controls:
         self._show_pause(False)
         if self.stop.reason:
             raise Stopped(self.stop.reason)
-        self.last_moved = now = time.monotonic()
+        now = time.monotonic()
+        # Whoever waits says the same again and again, which must not hide a stall.
+        if (what, done, total) != self._reported:
+            self.last_moved, self._reported = now, (what, done, total)
         if what != self._phase or now - self._phase_time >= PHASE_EVERY_SECONDS:
             self._phase, self._phase_time = what, now
             self.journal.write(events.Phase(name=printable(what), done=done, total=total))

@@ -11,8 +11,8 @@ import psutil
 
 
 def on_stop_signals(stop: Callable[[str], None]) -> None:
-    """`stop` is given the reason."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    """`stop` is given the reason. SIGUSR1 is how Slurm usually warns of a job's end."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, lambda number, _: stop(f"it received {signal.Signals(number).name}"))
 
 

@@ -9,13 +9,16 @@ from contextlib import contextmanager
 import psutil
 
 from picca_engine.contract import events
+from picca_engine.contract.errors import ExitCode
 from picca_engine.contract.gpus import GB, visible_gpus
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS
 from picca_engine.training.alerts import Alerts
 from picca_engine.training.controls import Controls
+from picca_engine.training.process import leave
 
 POLL_SECONDS = 0.2
 SYSTEM_EVERY_SECONDS = 2.0
+STOP_PATIENCE_SECONDS = 60.0
 
 
 @contextmanager
@@ -48,10 +51,16 @@ class Pulse:
 
     def _loop(self, done: threading.Event) -> None:
         next_beat = next_system = 0.0
+        unasked = time.monotonic()
         while not done.wait(POLL_SECONDS):
             now = time.monotonic()
             with _surviving():
                 self.controls.poll()
+            among_ranks = not self.controls.pauses_anywhere
+            if not self.controls.stop.reason:
+                unasked = now
+            elif among_ranks and now - max(unasked, self.controls.last_moved) > STOP_PATIENCE_SECONDS:
+                self._stop_unsaved()
             with _surviving():
                 if now >= next_beat:
                     next_beat = now + HEARTBEAT_SECONDS
@@ -61,6 +70,18 @@ class Pulse:
                 if now >= next_system and not self.journal.state.paused:
                     next_system = now + SYSTEM_EVERY_SECONDS
                     self.journal.write(self._system())
+
+    def _stop_unsaved(self) -> None:
+        """A rank that waits for another, which may wait for its images, cannot be interrupted."""
+        message = (
+            f"{self.controls.stop.reason}, and the ranks did not answer within {STOP_PATIENCE_SECONDS:.0f} "
+            "seconds; resume goes on from the last checkpoint"
+        )
+        try:
+            self.journal.close(events.End(status="stopped", exit_code=ExitCode.INTERRUPTED, message=message))
+            self.journal.run.liveness.stop_beating()
+        finally:
+            leave(ExitCode.INTERRUPTED)
 
     def _system(self) -> events.System:
         event = events.System(
