@@ -148,7 +148,7 @@ def _limits() -> str:
         "Characters in a task's name": f"{limits.NAME_LENGTH:,}",
         "Classes in a task": f"{limits.CLASSES_PER_TASK:,}",
         "Pixels in an image": f"{limits.IMAGE_PIXELS:,}",
-        "A line of `events.jsonl`; viewers skip a longer one": f"{limits.EVENT_BYTES // 2**20} MiB",
+        "A line of `events.jsonl`": f"{limits.EVENT_BYTES // 2**20} MiB",
     }
     table = "".join(f"| {what} | {limit} |\n" for what, limit in rows.items())
     return f"## Limits\n\nInput past a limit is refused.\n\n| What | At most |\n|---|--:|\n{table}"

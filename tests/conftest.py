@@ -15,6 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def _own_cache_and_no_data_root(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PICCA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("PICCA_DATA", raising=False)
         yield
 

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 ON_GPU = "train.device=cuda"
 
 
-@pytest.mark.parametrize("more", ["train.augment=false", "train.augment=true", "train.cuda_graphs=true"])
+@pytest.mark.parametrize("more", ["train.augment=false", "train.augment=true", "train.cuda_graphs=false"])
 @pytest.mark.parametrize("method", TRAINED_METHODS)
 def test_the_host_never_waits_between_refreshes(tiny, method, more):
     stepper = Stepper(tiny, ON_GPU, more, method=method).in_second_task()
@@ -26,9 +26,9 @@ def test_the_host_never_waits_between_refreshes(tiny, method, more):
     assert all(counted)
 
 
-@pytest.mark.parametrize(("bf16", "most"), [(False, 0.02), (True, 0.3)])
-def test_the_gradient_is_the_cpu_s(tiny, bf16, most):
-    card = Placement(torch.device("cuda"), bf16)
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 0.02), ("bf16", 0.3)])
+def test_the_gradient_is_the_cpu_s(tiny, precision, most):
+    card = Placement(torch.device("cuda"), precision)
     found, wanted = (Stepper(tiny, placement=one).in_second_task().gradients() for one in (card, None))
     assert distance(found, wanted) < most
 
@@ -41,11 +41,12 @@ def test_recorded_steps_are_the_eager_ones(tiny, more):
     recorded, eager = (
         Stepper(tiny, *common, f"train.cuda_graphs={kind}").in_second_task() for kind in ("true", "false")
     )
-    assert recorded.model.records and not eager.model.records
+    assert recorded.model.recorder.enabled and not eager.model.recorder.enabled
     assert_close(recorded.losses(6), eager.losses(6), rtol=1e-3, atol=1e-6)
     assert distance(recorded.gradients(), eager.gradients()) < 1e-3
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("cuda_graphs", ["false", "true"])
 def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):
     eager, compiled = (

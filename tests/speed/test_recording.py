@@ -8,9 +8,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from picca_engine.compute import recording
-from picca_engine.contract.errors import PiccaError
-from tests.support.steps import Stepper, distance
+from picca_engine.compute.recording import Recorder
+from tests.support.steps import AsOnGpu, Stepper, distance
 
 
 class Graph(TorchDispatchMode):
@@ -47,8 +46,7 @@ def tensors_of(result):
 @pytest.fixture(autouse=True)
 def _graphs_on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(recording, "_side_stream", nullcontext)
+    monkeypatch.setattr(Recorder, "side_stream", nullcontext)
     monkeypatch.setattr(Graph, "replays", 0)
 
 
@@ -64,10 +62,13 @@ def _graphs_on_the_cpu(monkeypatch):
     ],
 )
 def test_replayed_steps_are_the_eager_ones_task_after_task(tiny, method, overrides, replays):
-    recorded, eager = (Stepper(tiny, *overrides, method=method) for _ in range(2))
-    recorded.model.records, found = True, []
+    placement = AsOnGpu(precision="bf16" if "train.precision=bf16" in overrides else "fp32")
+    recorded, eager = (
+        Stepper(tiny, *overrides, f"train.cuda_graphs={kind}", method=method, placement=placement)
+        for kind in ("true", "false")
+    )
+    found = []
     for stepper in (recorded, eager):
-        stepper.model.backbone.use_large_kernels()
         stepper.learner.start(stepper.feed(0))
         feed, losses = stepper.shake(1).begin(0), stepper.losses(5)
         stepper.learner.end_task(feed)
@@ -78,10 +79,26 @@ def test_replayed_steps_are_the_eager_ones_task_after_task(tiny, method, overrid
     assert distance(found[0][1], found[1][1]) < 1e-4
 
 
-def test_a_failed_capture_names_the_way_out(monkeypatch):
+def test_after_a_failed_capture_training_says_so_and_goes_on_eagerly(tiny, monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(Graph, "capture_begin", refuse)
-    with pytest.raises(PiccaError, match=r"not permitted.*train\.cuda_graphs=false"):
-        recording.Recording(lambda inputs: (2 * inputs["x"], None), {"x": torch.ones(2, requires_grad=True)})
+    fallen, eager = (
+        Stepper(tiny, f"train.cuda_graphs={kind}", placement=AsOnGpu()).in_second_task()
+        for kind in ("true", "false")
+    )
+    warnings = []
+    fallen.model.warn = warnings.append
+    assert_close(fallen.losses(3), eager.losses(3), rtol=0, atol=0)
+    (warning,) = warnings
+    assert "not permitted" in warning
+
+
+def test_a_replayed_pass_can_be_differentiated_twice():
+    recorder, x = Recorder(), torch.tensor([1.0, 2.0], requires_grad=True)
+    recorder.enabled = True
+    with recorder.step():
+        cubes = recorder.run("cubes", lambda inputs: (inputs["x"] ** 3, None), {"x": x})[0]
+        first, second = (torch.autograd.grad(cube, x, retain_graph=True)[0] for cube in cubes)
+    assert (first.tolist(), second.tolist(), Graph.replays) == ([3, 0], [0, 12], 3)

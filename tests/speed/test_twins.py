@@ -19,7 +19,6 @@ from picca_engine.bench.meter import Meter
 from picca_engine.bench.plain import Plain
 from picca_engine.bench.workload import Workload
 from picca_engine.compute.placement import Placement
-from picca_engine.compute.world import World
 from picca_engine.contract.method_settings import PiccaSettings
 from picca_engine.contract.settings import LoraSettings, TrainSettings
 from picca_engine.evaluation.scorer import Scorer
@@ -31,9 +30,8 @@ from picca_engine.methods.running import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts
-from picca_engine.models.in_place_blocks import TOKENS_AT_ONCE
 from picca_engine.training.optimiser import Optimiser
-from tests.support.steps import Stepper, distance
+from tests.support.steps import AsOnGpu, Stepper, distance
 from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
 
 TEXTS = [f"a {'very ' * (number % 11)}small {number}" for number in range(70)]
@@ -79,20 +77,19 @@ def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny, blocks):
 @pytest.mark.parametrize(
     "lora", ["lora.targets=attention", "lora.targets=all", "lora.blocks=1", "lora.towers=text"]
 )
-def test_packed_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
+def test_fused_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
     """Through a fold of the adapters, the guard's hooks, and both kinds of teacher."""
-    plain, packed = (Stepper(tiny, lora, "cache.memory_gb=0") for _ in range(2))
-    packed.model.backbone.use_large_kernels()
+    common = (lora, "cache.memory_gb=0", "train.cuda_graphs=false")
+    plain, packed = (Stepper(tiny, *common, placement=one) for one in (None, AsOnGpu()))
     assert_close(packed.in_second_task().losses(2), plain.in_second_task().losses(2), rtol=1e-3, atol=1e-6)
     assert 0 < distance(packed.gradients(), plain.gradients()) < 1e-3
 
 
 @pytest.mark.parametrize("quick_gelu", [False, True])
-def test_packed_and_in_place_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
+def test_fused_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
     profile = write_tiny_profile(tmp_path)
     write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
-    plain, packed = (Stepper(profile, method="lora").model for _ in range(2))
-    packed.backbone.use_large_kernels()
+    plain, packed = (Stepper(profile, method="lora", placement=one).model for one in (None, AsOnGpu()))
     pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     for _ in range(2):
         state = plain.backbone.state_dict()
@@ -104,27 +101,6 @@ def test_packed_and_in_place_blocks_follow_a_change_to_any_weight(tmp_path, quic
         with plain.adapters.merged():
             assert_close(plain.embed_images(pixels), wanted)
         assert_close(TextBank(packed, TEXTS).embed_all(), TextBank(plain, TEXTS).embed_all())
-
-
-@pytest.mark.parametrize("onednn", [False, True] if torch.backends.mkldnn.is_available() else [False])
-@pytest.mark.parametrize("quick_gelu", [False, True])
-def test_a_pass_in_pieces_has_the_result_and_the_arithmetic_of_one_with_gradients(
-    tmp_path, monkeypatch, quick_gelu, onednn
-):
-    monkeypatch.setattr("picca_engine.models.in_place_blocks.THROUGH_ONEDNN", onednn)
-    profile = write_tiny_profile(tmp_path)
-    write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
-    model = Stepper(profile, method="lora").model
-    state = model.backbone.state_dict()
-    model.backbone.load_state_dict({name: one + 0.05 * torch.randn_like(one) for name, one in state.items()})
-    pixels = torch.randint(256, (3 * TOKENS_AT_ONCE // 17, 3, 32, 32), dtype=torch.uint8)
-    found = []
-    for gradients in (True, False):
-        with model.adapters.off(), torch.set_grad_enabled(gradients), Meter() as meter:
-            found.append((model.embed_images(pixels), meter))
-    (wanted, whole), (embedded, pieces) = found
-    assert_close(embedded, wanted)
-    assert pieces.flops == whole.flops
 
 
 def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
@@ -145,7 +121,7 @@ def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
 @pytest.mark.parametrize("lora", ["lora.targets=attention", "lora.targets=all", "lora.towers=text"])
 def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(tiny, lora):
     kept, whole = (Stepper(tiny, "lora.blocks=1", lora) for _ in range(2))
-    whole.model.backbone.keep_lower_blocks(0)
+    whole.model.backbone.tune(whole.model.adapters, Placement(), whole.model.recorder, 0)
     found = []
     for stepper in (kept.in_second_task(), whole.in_second_task()):
         losses = stepper.losses(2)
@@ -162,19 +138,6 @@ def test_runs_that_keep_different_blocks_do_not_read_each_other_s_cache(tiny, ow
         stepper = Stepper(tiny, f"lora.blocks={blocks}", method="lora")
         found.append(Scorer(stepper.stream, stepper.reader, stepper.profile, None).embed({0})[0][1:3])
     assert_close(found[1:], found[:-1])
-
-
-def test_texts_that_begin_alike_share_that_arithmetic(ours):
-    alike = [f"a very very very small {number}" for number in range(9)]
-    unlike = [f"{number} a very very very small" for number in range(9)]
-    plain, flops = plain_twin(ours), []
-    for prompts in (alike, unlike):
-        prompts = [*prompts, prompts[0], "a very", ""]
-        with ours.model.adapters.merged(), Meter() as meter:
-            found = ours.model.embed_texts(ours.model.prepare_texts(prompts))
-        assert_close(found, functional.normalize(plain.encode_texts(*ours.model.backbone.tokenize(prompts))))
-        flops.append(meter.flops)
-    assert flops[0] < 0.7 * flops[1]
 
 
 @pytest.mark.parametrize("most_kept", [4096, 10])
@@ -289,7 +252,7 @@ def test_an_unformed_average_is_the_formed_one_and_forgets_a_skipped_step():
 def test_the_fused_optimiser_is_clipped_adamw_and_skips_what_is_not_finite():
     draws = torch.Generator().manual_seed(0)
     fused, plain = (torch.nn.Parameter(torch.ones(5, 3)) for _ in range(2))
-    ours = Optimiser({"weight": fused}, TrainSettings(clip_norm=2, weight_decay=0.1), World())
+    ours = Optimiser({"weight": fused}, TrainSettings(clip_norm=2, weight_decay=0.1), Placement())
     theirs = torch.optim.AdamW([plain], 0.01, weight_decay=0.1)
     for size, loss in ((0.1, 1), (10, 1), (torch.inf, 1), (1, torch.nan), (0.3, 1)):
         gradient = size * torch.randn(5, 3, generator=draws)

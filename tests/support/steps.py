@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from picca_engine.compute.placement import place
+from picca_engine.compute.placement import Placement, place
 from picca_engine.compute.seeds import seeded
 from picca_engine.contract.errors import ignore_progress
 from picca_engine.contract.method_settings import BUILT_IN_METHODS
@@ -21,6 +21,12 @@ from picca_engine.training.learner import Learner
 
 TRAINED_METHODS = [name for name, method in METHODS.items() if method.trains]
 STEPS = 1000
+
+
+class AsOnGpu(Placement):
+    """A CPU on which the towers take the form that they have on a GPU."""
+
+    saves_launches = True
 
 
 def quickly(file, method="picca"):

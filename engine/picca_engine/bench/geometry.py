@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from picca_engine.bench.clock import Clock, alternate, ratio
 from picca_engine.compute.placement import Placement
+from picca_engine.compute.recording import Recorder
 from picca_engine.compute.seeds import generator
 from picca_engine.contract.errors import Progress
 from picca_engine.contract.method_settings import PiccaSettings
@@ -49,7 +50,8 @@ class Geometry:
     def __init__(
         self, settings: PiccaSettings, dim: int, batch: int, placement: Placement, *, recorded: bool = False
     ) -> None:
-        self.running, self.step, self._recorded = RunningState(), 0, recorded
+        self.running, self.step, self._recorder = RunningState(), 0, Recorder()
+        self._recorder.enabled = recorded
         self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
         draws = torch.Generator().manual_seed(0)
 
@@ -77,7 +79,8 @@ class Geometry:
             self.moves[group] = before, (before + MOVEMENT * draw(*shape)).requires_grad_()
 
     def take_step(self) -> dict[str, Tensor]:
-        losses = self.losses(self.moves, self.step, recorded=self._recorded)
+        with self._recorder.step():
+            losses = self.losses(self.moves, self.step, self._recorder)
         moved = [after for _, after in self.moves.values()]
         torch.autograd.grad(torch.stack(list(losses.values())).sum(), moved, allow_unused=True)
         self.running.commit(self._finite)

@@ -19,8 +19,6 @@ FORMULAS = {
     ],
     **flop_registry,
 }
-if torch.backends.mkldnn.is_available():
-    FORMULAS[torch.ops.mkldnn._linear_pointwise] = lambda x, *_, out_val: 2 * x.shape[-1] * out_val.numel()
 PEAK_TRIES = 5
 
 
@@ -53,8 +51,7 @@ class Meter(TorchDispatchMode):
 
 def _storages(tree: Any) -> dict[int, Any]:
     tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-    # oneDNN's packed weights show no storage.
-    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_mkldnn]
+    storages = [tensor.untyped_storage() for tensor in tensors]
     return {id(storage): storage for storage in storages}
 
 

@@ -16,8 +16,8 @@ from picca_engine.models.adapters import lora_config
 from picca_engine.models.backbone import Resizer
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_model
+from picca_engine.models.open_clip_layers import split_attention
 from picca_engine.models.open_clip_loading import create_open_clip
-from picca_engine.models.split_attention import split_attention
 
 
 class _Pixels(Dataset[Tensor]):

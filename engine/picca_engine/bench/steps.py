@@ -118,7 +118,7 @@ class StepRace:
             "matmul_peak_share": {
                 name: self.flops[name] / (ms / 1000) / peak for name, ms in medians.items()
             },
-            "cuda_graphs": self.model.records,
+            "cuda_graphs": self.model.recorder.enabled,
             "compiled": self.model.compiler is not None and not self.model.compiler.failed,
         }
 
@@ -136,7 +136,7 @@ class StepRace:
         self.model.compile(warn)
         self.ours["lora"].step()
         if self.model.compiler and not self.model.compiler.failed:
-            self.plain.compile(cuda_graphs=self.model.records_towers)
+            self.plain.compile(cuda_graphs=self.model.compiler.cuda_graphs)
 
     def _round(self, name: str, steps: int, spans: Spans) -> Callable[[], float]:
         def play() -> float:

@@ -3,46 +3,117 @@
 `torch.cuda.make_graphed_callables` would wait for the device, and fail while a loader pins memory.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from picca_engine.contract.errors import PiccaError
+from torch.autograd.function import once_differentiable
 
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], tuple[Tensor, Any]]
 """From named inputs to an output, and to further results that need no gradient."""
 
 
+class Recorder:
+    """Keeps a task's recordings. Outside `step`, and after a failure, it only calls the functions."""
+
+    def __init__(self) -> None:
+        self.enabled = False
+        self.warn: Callable[[str], None] = print
+        self._kept: dict[str, tuple[object, Recording]] = {}
+        self._replayed: set[str] | None = None
+
+    @contextmanager
+    def step(self, never: Iterable[str] = ()) -> Iterator[None]:
+        """Around a forward pass and its backward pass. Functions of the names `never` are not recorded."""
+        self._replayed = set(never)
+        try:
+            yield
+        finally:
+            self._replayed = None
+
+    def replays(self, name: str) -> bool:
+        """Only a step's first call does: a second would overwrite the first one's tape."""
+        return (
+            self.enabled
+            and self._replayed is not None
+            and name not in self._replayed
+            and torch.is_grad_enabled()
+        )
+
+    def run(self, name: str, function: Function, inputs: Tensors, case: object = None) -> tuple[Tensor, Any]:
+        """`case` must change whenever anything else that the function reads moves."""
+        if self._replayed is None or not self.replays(name):
+            return function(inputs)
+        self._replayed.add(name)
+        case = case, [(key, tensor.shape, tensor.requires_grad) for key, tensor in inputs.items()]
+        if name not in self._kept or self._kept[name][0] != case:
+            # The old one goes first, as each holds a step's activations.
+            self._kept.pop(name, None)
+            try:
+                self._kept[name] = case, Recording(function, inputs, self)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._give_up(str(error).partition("\n")[0])
+                return function(inputs)
+        return self._kept[name][1](inputs)
+
+    def drop(self) -> None:
+        self._kept.clear()
+
+    @contextmanager
+    def capture(self, pool: Any = None) -> Iterator[Any]:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        device = torch.cuda.current_device()
+        main, side = torch.cuda.current_stream(device), _recording_stream(device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            main.wait_stream(side)
+
+    def _give_up(self, cause: str) -> None:
+        self.enabled = False
+        # A broken capture leaves the generators believing that it goes on. A copy of their state does not.
+        for generator in torch.cuda.default_generators:
+            generator.graphsafe_set_state(generator.clone_state())
+        self.warn(f"a CUDA graph could not be recorded ({cause}), so training goes on without, more slowly")
+
+
 class Recording:
-    """For inputs like `example`. A call overwrites the further results and the tape of the last one.
+    """For inputs like `example`. A call overwrites the further results and the tape of the last one."""
 
-    Other tensors that the function reads must stay where they are.
-    """
-
-    def __init__(self, function: Function, example: Mapping[str, Tensor]) -> None:
+    def __init__(self, function: Function, example: Mapping[str, Tensor], recorder: Recorder) -> None:
         self._inputs = {
             name: tensor.detach().clone().requires_grad_(tensor.requires_grad)
             for name, tensor in example.items()
         }
         self._moving = [name for name, tensor in example.items() if tensor.requires_grad]
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        with _side_stream(torch.cuda.current_device()):
+        with recorder.side_stream():
             # Libraries set themselves up at their first call on a stream, which cannot be recorded.
             output = function(self._inputs)[0]
             self.weights = torch.ones_like(output)
             self._differentiate(output)
+            del output
             # Nor can memory be given back meanwhile.
             torch.cuda.empty_cache()
-            with _capture(self.forward):
-                output, self._results = function(self._inputs)
-            with _capture(self.backward, self.forward.pool()):
-                self.gradients = self._differentiate(output)
-        self.output = output.detach()
+            with recorder.capture() as self.forward:
+                self.output, self._results = function(self._inputs)
+            with recorder.capture(self.forward.pool()) as self.backward:
+                self.gradients = self._differentiate(self.output)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Any]:
         with torch.no_grad():
@@ -55,7 +126,8 @@ class Recording:
         # It may depend on frozen towers alone.
         if not output.requires_grad:
             return tuple(map(torch.zeros_like, moving))
-        return torch.autograd.grad(output, moving, self.weights, materialize_grads=True)
+        # The tape is kept, as a method may differentiate one forward pass twice.
+        return torch.autograd.grad(output, moving, self.weights, retain_graph=True, materialize_grads=True)
 
 
 class _Replay(torch.autograd.Function):
@@ -63,44 +135,18 @@ class _Replay(torch.autograd.Function):
     def forward(context: Any, recording: Recording, *moving: Tensor) -> Tensor:
         context.recording = recording
         recording.forward.replay()
-        return recording.output.clone()
+        return recording.output.detach().clone()
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         recording = context.recording
         recording.weights.copy_(weights)
         recording.backward.replay()
-        return None, *recording.gradients
+        return None, *(gradient.clone() for gradient in recording.gradients)
 
 
 @cache
 def _recording_stream(device: int) -> torch.cuda.Stream:
     """Always the same, as cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _side_stream(device: int) -> Iterator[None]:
-    main, side = torch.cuda.current_stream(device), _recording_stream(device)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        yield
-    main.wait_stream(side)
-
-
-@contextmanager
-def _capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
-    try:
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        # A broken capture leaves torch's generator unusable, so this process cannot go on without it.
-        cause = str(error).partition("\n")[0]
-        raise PiccaError(
-            f"a CUDA graph could not be recorded ({cause}); set train.cuda_graphs=false"
-        ) from error

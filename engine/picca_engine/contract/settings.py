@@ -95,9 +95,11 @@ class TrainSettings(Section):
         "auto", description="Of the towers. `auto` is bf16 on a GPU, or fp16 on one without it."
     )
     compile: bool = Field(False, description="Run the towers through `torch.compile`.")
-    cuda_graphs: bool = Field(False, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
+    cuda_graphs: bool = Field(True, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
     micro_batch: int = Field(
-        0, ge=0, description="Accumulate gradients over chunks this large, for small cards; 0 is off."
+        0,
+        ge=0,
+        description="Accumulate gradients over chunks of this many images; 0 waits until memory runs out.",
     )
     gradient_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
     workers: int | None = Field(

@@ -10,7 +10,7 @@ from torch import nn
 
 from picca_engine.models.adapters import Factors, lora_config
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.split_attention import PARTS, split_modules
+from picca_engine.models.open_clip_layers import PARTS, split_modules
 
 
 def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:

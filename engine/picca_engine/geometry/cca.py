@@ -5,6 +5,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+# Enough for a condition number of 100,000, which a ridge of this share of the mean variance stays under.
+ITERATIONS, LEAST_ITERATED_RIDGE = 20, 0.05
+
 
 class Covariances(NamedTuple):
     """Of images (v) and texts (t), each (..., d, d)."""
@@ -57,14 +60,27 @@ def whitener(covariance: Tensor, ridge: Tensor | float) -> Tensor:
     return (vectors * (values.clamp(min=0) + ridge).rsqrt().unsqueeze(-2)) @ vectors.mT
 
 
+def iterated_whitener(covariance: Tensor, ridge: Tensor | float) -> Tensor:
+    """`whitener` by Newton and Schulz's iteration, which a GPU runs without making the host wait."""
+    root = with_ridge(covariance, ridge).reshape(-1, *covariance.shape[-2:])
+    size = torch.linalg.matrix_norm(root, keepdim=True)
+    eye = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root)
+    root, inverse_root = root / size, eye
+    for _ in range(ITERATIONS):
+        correction = eye.baddbmm(inverse_root, root, beta=1.5, alpha=-0.5)
+        root, inverse_root = root @ correction, correction @ inverse_root
+    return (inverse_root * size.rsqrt()).reshape(covariance.shape)
+
+
 def top_eigenvectors(matrix: Tensor, k: int) -> Tensor:
     return torch.linalg.eigh(matrix).eigenvectors[..., -k:].flip(-1)
 
 
 @torch.no_grad()
-def decompose(covariances: Covariances, ridge: Tensor | float, k: int) -> Frame:
+def decompose(covariances: Covariances, ridge: Tensor | float, k: int, *, iterate: bool = False) -> Frame:
     """The top k of M = Σvv^(-1/2) Σvt Σtt^(-1/2)."""
-    image_whitener, text_whitener = whitener(covariances.vv, ridge), whitener(covariances.tt, ridge)
+    whiten = iterated_whitener if iterate else whitener
+    image_whitener, text_whitener = whiten(covariances.vv, ridge), whiten(covariances.tt, ridge)
     whitened = image_whitener @ covariances.vt @ text_whitener
     # An eigendecomposition of MᵀM costs a third of an SVD, and only the large values are wanted.
     text_basis = top_eigenvectors(whitened.mT @ whitened, k)

@@ -38,4 +38,6 @@ def anchor_names(path: str | None) -> list[str]:
 
 
 def as_prompts(names: list[str], context: Context) -> Phrases:
-    return Phrases(context.model, names, PLAIN_TEMPLATE, context.reader.cache)
+    # A user's own names would outlive their file in the cache.
+    cache = context.reader.cache if set(names) <= set(IMAGENET_CLASSNAMES) else None
+    return Phrases(context.model, names, PLAIN_TEMPLATE, cache)

@@ -11,7 +11,7 @@ from picca_engine.data.stream import load_pairs
 from picca_engine.data.tasks import Task
 from picca_engine.feeding.feed import Feed
 from picca_engine.geometry.alignment import Held, View, align, hold, text_span
-from picca_engine.geometry.cca import Covariances, decompose
+from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, Covariances, decompose
 from picca_engine.geometry.certificate import Certificate, Target, certify
 from picca_engine.geometry.sketch import orthonormal
 from picca_engine.methods.base import Method, prefixed, under
@@ -67,7 +67,8 @@ class CertificateLosses:
             # eigh raises on NaN. The loss will be NaN too, and the step is then skipped.
             pairs = zip(view.covariances(), self.issued.reference, strict=True)
             finite = Covariances(*(torch.where(now.isfinite().all(), now, issued) for now, issued in pairs))
-            frame = decompose(finite, self.issued.ridge, len(self.target.correlations))
+            iterate = finite.vv.is_cuda and self.settings.ridge >= LEAST_ITERATED_RIDGE
+            frame = decompose(finite, self.issued.ridge, len(self.target.correlations), iterate=iterate)
             held = hold(frame, self.issued.image_sketch, self.issued.text_sketch)
         if kept:
             self._propose(prefix, held)

@@ -91,15 +91,16 @@ class Guard:
         self._groups = [
             self._group({name: readers[name] for name in names}, roots) for names in alike.values()
         ]
-        self._previous = [self._factors(group, previous) for group in self._groups]
+        self._previous = [
+            _through_roots(group, *adapters.stacked_factors(group.layers, previous)) for group in self._groups
+        ]
 
     def penalty(self) -> Tensor | None:
         """The mean over all adapted layers of ‖(ΔW − ΔW_prev) C^½‖² / ‖W C^½‖². None while C is empty."""
-        now = self.adapters.parameters()
-        changes = [
-            squared_change(self._factors(group, now), previous) / group.energy
-            for group, previous in zip(self._groups, self._previous, strict=True)
-        ]
+        changes = []
+        for group, previous in zip(self._groups, self._previous, strict=True):
+            now = self.adapters.stacked([self.adapters.layers[name] for name in group.layers])
+            changes.append(squared_change(_through_roots(group, *now), previous) / group.energy)
         return torch.cat(changes).sum() / len(self.adapters.layers) if changes else None
 
     def _weight(self, layer: str) -> Tensor:
@@ -110,8 +111,8 @@ class Guard:
         energy = [(self._weight(layer) @ roots[input_name(layer)]).square().sum() for layer in layers]
         return _Group(layers, torch.stack([roots[name] for name in readers]), torch.stack(energy) + 1e-12)
 
-    def _factors(self, group: _Group, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """(up, down C^½) of each layer."""
-        up, down = self.adapters.stacked_factors(group.layers, values)
-        through = down.reshape(len(group.roots), -1, down.shape[-1]) @ group.roots
-        return up, through.reshape(*down.shape[:2], -1)
+
+def _through_roots(group: _Group, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+    """(up, down C^½) of each layer."""
+    through = down.reshape(len(group.roots), -1, down.shape[-1]) @ group.roots
+    return up, through.reshape(*down.shape[:2], -1)

@@ -98,7 +98,7 @@ class Picca(Certified, RemembersAdapters):
             changed = torch.cat([pool.unflatten(0, (settings.perturbations, -1)) for pool in forms], dim=1)
             moves["perturbed"] = torch.cat(plain), changed
         losses = {"task": batch.task_loss(embedded)}
-        losses |= self.geometry(moves, batch.step, recorded=self.model.records)
+        losses |= self.geometry(moves, batch.step, self.model.recorder)
         if settings.guard and (penalty := self.guard.penalty()) is not None:
             losses["guard"] = settings.guard * penalty
         if settings.tether_image or settings.tether_text:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from picca_engine.compute.recording import Recording, Tensors
+from picca_engine.compute.recording import Recorder, Tensors
 from picca_engine.contract.method_settings import PiccaSettings
 from picca_engine.geometry.cca import centred, mean_variance
 from picca_engine.geometry.certificate import Certificate
@@ -27,23 +27,19 @@ class TransportedLosses:
     def __init__(self, certificate: Certificate, settings: PiccaSettings, running: RunningState) -> None:
         self.certificate, self.settings, self.running = certificate, settings, running
         self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
-        self._recording: Recording | None = None
-        # A checkpoint may hold one G for each perturbation. They all estimate the same moment.
-        if (stored := running.values.get("perturbed.G")) is not None and stored.ndim == 3:
-            running.values["perturbed.G"] = stored.mean(dim=0)
 
-    def __call__(self, moves: Moves, step: int, *, recorded: bool) -> dict[str, Tensor]:
-        """If `recorded`, the steps between refreshes replay a CUDA graph."""
+    def __call__(self, moves: Moves, step: int, recorder: Recorder) -> dict[str, Tensor]:
+        """On a GPU, the steps between refreshes replay a CUDA graph."""
         settings = self.settings
         has_terms = settings.lambda1 or settings.lambda2 or settings.lambda3
-        if not (recorded and has_terms and step % settings.refresh_every):
+        if not (recorder.replays("geometry") and has_terms and step % settings.refresh_every):
             return self.evaluate(moves, self.running, step)
         state = {name: value for name, value in self.running.values.items() if name.startswith(STATE)}
         inputs = prefixed("state.", state)
         for group, (before, after) in moves.items():
             inputs |= {f"before.{group}": before, f"after.{group}": after}
-        self._recording = self._recording or Recording(partial(self._without_effects, step=step), inputs)
-        losses, (names, proposed) = self._recording(inputs)
+        function = partial(self._without_effects, step=step)
+        losses, (names, proposed) = recorder.run("geometry", function, inputs, self)
         self.running.proposed |= proposed
         return dict(zip(names, losses.unbind(), strict=True))
 

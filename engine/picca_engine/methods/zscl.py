@@ -99,4 +99,4 @@ class Zscl(RemembersAdapters):
                 features.append(chunk.cpu())
                 images.append(model.embed_images(chunk))
             reader.progress("embedding reference captions", 0, 0)
-            return torch.cat(features), torch.cat(images), TextBank(model, texts, reader.cache).embed_all()
+            return torch.cat(features), torch.cat(images), TextBank(model, texts).embed_all()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -13,12 +13,17 @@ from torch import Tensor, nn
 from picca_engine.compute.seeds import seeded
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.settings import LoraSettings
-from picca_engine.models.backbone import Backbone
 
 BLOCK = re.compile(r"(.*?(?:resblocks|blocks|layers?|layer\d)\.\d+)\.")
 ATTENTION = re.compile(r"attn|attention")
 Factors = tuple[Tensor, Tensor]
 """(up, down), with ΔW = up @ down as an (out, in) matrix; a convolution's patch counts as its input."""
+
+
+class Towers(Protocol):
+    net: Any
+    image_tower: str
+    text_tower: str
 
 
 def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list[str]:
@@ -44,7 +49,7 @@ def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> 
 
 
 class Adapters:
-    def __init__(self, backbone: Backbone, settings: LoraSettings | None) -> None:
+    def __init__(self, backbone: Towers, settings: LoraSettings | None) -> None:
         """The factors' first values come from torch's global generator. No settings, no adapters."""
         towers = {"image": backbone.image_tower, "text": backbone.text_tower}
         self.tower_of = {
@@ -60,6 +65,8 @@ class Adapters:
         self._net = backbone.net
         self._kept: dict[str, Factors] = {}
         self._pristine: dict[str, Tensor] = {}
+        self._names = {layer: name for name, layer in self.layers.items()}
+        self._stacks: dict[tuple[nn.Module, ...], Factors] | None = None
 
     def blocks_beside(self, layer: str) -> int:
         """How many blocks of that layer's tower are adapted."""
@@ -93,6 +100,23 @@ class Adapters:
             for factor in ("lora_B", "lora_A")
         )
         return self.scale * up, down
+
+    def stacked(self, layers: Sequence[nn.Module]) -> Factors:
+        """`stacked_factors` of the parameters."""
+        shared = self._stacks is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        stacks = self._stacks if shared and self._stacks is not None else {}
+        if (key := tuple(layers)) not in stacks:
+            stacks[key] = self.stacked_factors([self._names[layer] for layer in layers], self._parameters)
+        return stacks[key]
+
+    @contextmanager
+    def sharing_stacks(self) -> Iterator[None]:
+        """Around a step: two uses of a stack then add their gradients once, and not layer by layer."""
+        self._stacks = {}
+        try:
+            yield
+        finally:
+            self._stacks = None
 
     def whole_updates(self) -> dict[str, Factors]:
         """All by which each layer differs from the untouched model's, absorbed adapters included."""

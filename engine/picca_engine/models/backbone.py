@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +11,11 @@ from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.functional import pil_to_tensor
 
+from picca_engine.compute.placement import Placement
+from picca_engine.compute.recording import Recorder
 from picca_engine.compute.seeds import seeded
 from picca_engine.contract.settings import ModelSettings
+from picca_engine.models.adapters import Adapters
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,19 @@ class Backbone(nn.Module, ABC):
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Past each text's length, `features` holds zeros."""
 
-    def keep_lower_blocks(self, adapted: int) -> None:
-        """Move all but the last `adapted` blocks of each tower into the `*_features` stage; 0 moves none."""
+    @property
+    def takes_text_rows(self) -> bool:
+        return False
 
-    def use_large_kernels(self) -> None:
-        """Once the adapters are in: spend arithmetic and memory on fewer kernels, as pays on a GPU."""
+    def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        """Of texts that lie end to end: see `TextRows`."""
+        raise NotImplementedError
 
-    def recorded_step(self) -> AbstractContextManager[None]:
-        """Around a step in which a tower may be replayed as a CUDA graph."""
-        return nullcontext()
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
+        """Choose the towers' form for a device, once the adapters are in.
 
-    def drop_recordings(self) -> None:
-        """They hold a step's activations."""
+        All but each tower's last `adapted` blocks may move into the `*_features` stage; with 0, none does.
+        """
 
     def enable_gradient_checkpointing(self) -> None:
         """Models with too few adapted blocks to gain from it need not implement it."""

@@ -42,12 +42,11 @@ def build_model(profile: Profile, placement: Placement, progress: Progress = ign
         backbone = load_backbone(profile.model, profile.lora, DiskCache(profile.cache), progress)
         weights_hash = _hash_weights(backbone.net)
         adapters = Adapters(backbone, profile.lora)
-    # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
-    if placement.on_cpu:
-        backbone.keep_lower_blocks(profile.lora.blocks)
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
-    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch)
+    # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
+    adapted = profile.lora.blocks if placement.on_cpu and not placement.saves_launches else 0
+    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
     _try_out(model)
     return model
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,14 @@ from open_clip.transformer import Transformer, VisionTransformer
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
+from picca_engine.compute.placement import Placement
+from picca_engine.compute.recording import Recorder
 from picca_engine.contract.settings import ModelSettings
+from picca_engine.models.adapters import Adapters
 from picca_engine.models.backbone import Backbone, Resizer
+from picca_engine.models.open_clip_layers import packed_state, split_attention, use_lean_gelu
 from picca_engine.models.open_clip_loading import architecture, needs_quick_gelu
-from picca_engine.models.packed_blocks import PackedBlocks, pack
-from picca_engine.models.pooled_tower import Mask, PooledTower, last_tokens
-from picca_engine.models.shortcuts import is_hooked, use_lean_gelu
-from picca_engine.models.split_attention import packed_state, split_attention
+from picca_engine.models.towers import PooledTower, is_hooked
 
 
 class OpenClipBackbone(Backbone):
@@ -55,20 +55,18 @@ class OpenClipBackbone(Backbone):
             and visual.attn_pool is None
             and not visual.output_tokens
         )
-        self._images = _pooled(visual.transformer, lambda _: None) if pools_class_token else None
+        self._images = _pooled(visual.transformer, None) if pools_class_token else None
         self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
-        self._packed_images: PackedBlocks | None = None
-        self._packed_texts: PackedBlocks | None = None
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         tokens = self._tokenizer(list(texts))
         whole = torch.full((len(tokens),), tokens.shape[1])
         return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
-    def keep_lower_blocks(self, adapted: int) -> None:
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
         towers = [tower for tower in (self._images, self._texts) if tower]
         for tower in towers:
-            tower.cut_below(adapted)
+            tower.tune(adapters, placement, recorder, adapted)
         self.frozen_stage = f"all but {adapted} blocks" if any(tower.cut for tower in towers) else ""
 
     def image_features(self, pixels: Tensor) -> Tensor:
@@ -78,53 +76,44 @@ class OpenClipBackbone(Backbone):
         visual, tower = self.net.visual, self._images
         if not tower or (not tower.cut and is_hooked((visual, visual.transformer, visual.ln_post))):
             return self.net.encode_image(self.normalised(features))
-        hidden = features if tower.cut else self._patches(features)
-        if self._packed_images and self._packed_images.usable:
-            token = self._packed_images(hidden, first_only=True)[:, 0]
-        else:
-            token = tower.upper(hidden)
-        return _projected(visual.ln_post(token), visual.proj)
+        token = tower.upper(features if tower.cut else self._patches(features))
+        return _projected(token, visual.ln_post, visual.proj)
 
     def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         if not (self._texts and self._texts.cut):
             return tokens
         real = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        return self._texts.lower(self._words(tokens), lengths) * real[..., None]
+        return self._texts.lower(self._words(tokens)) * real[..., None]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """CLIP.encode_text, which insists on the whole context."""
         net, tower = self.net, self._texts
         if not tower:
             return net.encode_text(features)
-        hidden = features if tower.cut else self._words(features)
-        if self._packed_texts and self._packed_texts.usable:
-            token = last_tokens(self._packed_texts(hidden, causal=True), lengths)
-        else:
-            token = tower.upper(hidden, lengths)
-        return _projected(net.ln_final(token), net.text_projection)
+        token = tower.upper(features if tower.cut else self._words(features), lengths)
+        return _projected(token, net.ln_final, net.text_projection)
+
+    @property
+    def takes_text_rows(self) -> bool:
+        return bool(self._texts and self._texts.whole)
+
+    def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        assert self._texts is not None
+        net, slots = self.net, torch.arange(tokens.shape[1], device=tokens.device)
+        # A token sees itself, and as many slots before it as its position says.
+        back = slots[:, None] - slots
+        mask = torch.where((back >= 0) & (back <= positions[:, None, :, None]), 0.0, -torch.inf)
+        hidden = self._texts.packed(net.token_embedding(tokens) + net.positional_embedding[positions], mask)
+        return _projected(hidden.flatten(0, 1).index_select(0, ends), net.ln_final, net.text_projection)
 
     def _patches(self, pixels: Tensor) -> Tensor:
-        return self.net.visual._embeds(self.normalised(pixels))
+        return self.net.visual._embeds(self.normalised(pixels)).float()
 
     def _words(self, tokens: Tensor) -> Tensor:
         return self.net.token_embedding(tokens) + self.net.positional_embedding[: tokens.shape[1]]
 
     def _causal(self, length: int) -> Tensor:
         return self.net.attn_mask[:length, :length]
-
-    def use_large_kernels(self) -> None:
-        # Packed blocks are whole towers.
-        self.keep_lower_blocks(0)
-        towers = self.net.visual, self.net
-        self._packed_images, self._packed_texts = (pack(getattr(one, "transformer", None)) for one in towers)
-
-    def recorded_step(self) -> AbstractContextManager[None]:
-        # The texts' shape changes from step to step.
-        return self._packed_images.recording_once() if self._packed_images else nullcontext()
-
-    def drop_recordings(self) -> None:
-        if self._packed_images:
-            self._packed_images.recording = None
 
     def enable_gradient_checkpointing(self) -> None:
         self.net.set_grad_checkpointing(True)
@@ -143,11 +132,13 @@ class OpenClipBackbone(Backbone):
         safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
 
 
-def _pooled(transformer: nn.Module, mask: Mask) -> PooledTower | None:
+def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None) -> PooledTower | None:
     return PooledTower(transformer, mask) if type(transformer) is Transformer else None
 
 
-def _projected(pooled: Tensor, projection: nn.Linear | Tensor | None) -> Tensor:
-    if isinstance(projection, nn.Linear):
-        return projection(pooled)
-    return pooled if projection is None else pooled @ projection
+def _projected(token: Tensor, norm: nn.Module, projection: nn.Linear | Tensor | None) -> Tensor:
+    with torch.autocast(token.device.type, enabled=False):
+        pooled = norm(token.float())
+        if isinstance(projection, nn.Linear):
+            return projection(pooled)
+        return pooled if projection is None else pooled @ projection

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from picca_engine.compute.seeds import seed_libraries
 from picca_engine.contract.errors import PiccaError
-from picca_engine.contract.stored import FORMAT, write_atomically
+from picca_engine.contract.stored import FORMAT
 from picca_engine.feeding.batch import Batch
 from picca_engine.feeding.feed import Feed
 from picca_engine.methods.base import Method, prefixed, under
 from picca_engine.methods.certificate_file import dump_certificate
 from picca_engine.methods.ridge_head import RidgeHead
 from picca_engine.methods.running import as_saved
-from picca_engine.training.checkpoints import Checkpoint
+from picca_engine.training.checkpoints import Checkpoint, write_task_files
 from picca_engine.training.optimiser import Optimiser
 
 
@@ -49,13 +49,35 @@ class Learner:
         seed_libraries(feed.rng("begin"), self.device)
         self.method.begin_task(feed)
         parameters = {**self.model.adapters.parameters(), **self.method.parameters()}
-        self.optimiser = Optimiser(parameters, self.profile.train, self.model.placement.world)
+        self.optimiser = Optimiser(parameters, self.profile.train, self.model.placement)
         for name, tensor in self._within_task().items() if self._restored else ():
-            tensor.copy_(self._restored[name])
+            # A run that resumes on another card may newly need a loss scale.
+            tensor.copy_(
+                self._restored.get(name, tensor) if name == "optimiser.scale" else self._restored[name]
+            )
         self._restored = {}
 
     def step(self, batch: Batch, rate: float) -> tuple[dict[str, Tensor], Tensor]:
         """The named losses, and whether the step counted. Nothing here waits for the device."""
+        assert self.optimiser is not None
+        drawn = batch.rng.bit_generator.state
+        while True:
+            try:
+                losses, total, gradients = self._forward_and_backward(batch)
+                break
+            except torch.OutOfMemoryError:
+                # The other ranks would be left waiting in a collective.
+                if self.model.placement.world.size > 1 or not self.model.halve_chunk(len(batch)):
+                    raise
+            batch.rng.bit_generator.state, self.method.running.proposed = drawn, {}
+        self.settled = False
+        with torch.no_grad():
+            finite = self.optimiser.update(total, gradients, rate)
+            self.method.running.commit(finite)
+            self.method.after_step(batch)
+        return {name: loss.detach() for name, loss in losses.items()}, finite
+
+    def _forward_and_backward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, list[Tensor]]:
         assert self.optimiser is not None
         seed_libraries(self._feed.rng("libraries", batch.step), self.device)
         with self.model.stepping():
@@ -66,18 +88,12 @@ class Learner:
                     'such as {"task": loss}; correct it and resume'
                 )
             total = torch.stack(list(losses.values())).sum()
-            gradients = self.optimiser.gradients(total)
-        self.settled = False
-        with torch.no_grad():
-            finite = self.optimiser.update(total, gradients, rate)
-            self.method.running.commit(finite)
-            self.method.after_step(batch)
-        return {name: loss.detach() for name, loss in losses.items()}, finite
+            return losses, total, self.optimiser.gradients(total)
 
     @torch.no_grad()
     def end_task(self, feed: Feed) -> None:
         seed_libraries(feed.rng("end"), self.device)
-        self.model.backbone.drop_recordings()
+        self.model.recorder.drop()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         self.optimiser = None
@@ -126,10 +142,13 @@ class Learner:
         }
 
     def write_results(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / "adapter.safetensors", dump(self.model.adapters.state_dict()))
+        files = {"adapter.safetensors": dump(self.model.adapters.state_dict())}
         if (certificate := self.method.certificate()) is not None:
-            write_atomically(folder / "certificate.safetensors", dump_certificate(certificate))
+            files["certificate.safetensors"] = dump_certificate(certificate)
+        if self.head is not None:
+            served = {name: self.head.carried[name] for name in ("expansion", "weights")}
+            files["head.safetensors"] = dump(prefixed("head.", served))
+        write_task_files(folder, files)
 
     def _within_task(self) -> dict[str, Tensor]:
         if self.optimiser is None:

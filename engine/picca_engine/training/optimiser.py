@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from picca_engine.compute.world import World
+from picca_engine.compute.placement import Placement
 from picca_engine.contract.settings import TrainSettings
+
+# In fp16 small gradients would vanish. A task starts at this scale, and halves it at each overflow.
+LOSS_SCALE = 1024.0
 
 
 def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -> float:
@@ -22,8 +25,12 @@ def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -
 
 
 class Optimiser:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: TrainSettings, world: World) -> None:
-        self.parameters, self.settings, self.world = dict(parameters), settings, world
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], settings: TrainSettings, placement: Placement
+    ) -> None:
+        self.parameters, self.settings, self.world = dict(parameters), settings, placement.world
+        scaled = placement.precision == "fp16"
+        self._scale = torch.full((), LOSS_SCALE, device=placement.device) if scaled else None
         self._first = [torch.zeros_like(parameter) for parameter in self.parameters.values()]
         self._second = [torch.zeros_like(parameter) for parameter in self.parameters.values()]
         self._counts = [parameter.new_zeros(()) for parameter in self.parameters.values()]
@@ -31,21 +38,21 @@ class Optimiser:
     def state(self) -> dict[str, Tensor]:
         """The live tensors: copying into them restores the optimiser."""
         kinds = {"first": self._first, "second": self._second, "count": self._counts}
-        return {
+        return ({} if self._scale is None else {"scale": self._scale}) | {
             f"{kind}.{name}": tensor
             for kind, tensors in kinds.items()
             for name, tensor in zip(self.parameters, tensors, strict=True)
         }
 
     def gradients(self, loss: Tensor) -> list[Tensor]:
-        """Averaged over the ranks."""
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        loss.backward()
-        found = [torch.zeros_like(one) if one.grad is None else one.grad for one in self.parameters.values()]
-        # A CUDA graph's next replay overwrites them.
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        """Averaged over the ranks. In fp16 they carry the loss scale, which `update` takes out."""
+        scaled = loss if self._scale is None else loss * self._scale
+        parameters = list(self.parameters.values())
+        found = [
+            # The fused update needs the parameters' own layout.
+            gradient.contiguous()
+            for gradient in torch.autograd.grad(scaled, parameters, materialize_grads=True)
+        ]
         if self.world.size == 1:
             return found
         flat = self.world.sum(torch.cat([gradient.flatten() for gradient in found])) / self.world.size
@@ -59,7 +66,9 @@ class Optimiser:
         """Returns whether the loss and the gradients were finite; if not, nothing has changed."""
         norm = nn.utils.get_total_norm(gradients)
         finite = (norm + loss).isfinite()
-        excess = (norm / self.settings.clip_norm).clamp(min=1.0)
+        excess = (norm / self.settings.clip_norm).clamp(min=1.0 if self._scale is None else self._scale)
+        if self._scale is not None:
+            self._scale.mul_(torch.where(loss.isfinite() & ~finite, 0.5, 1.0))
         if norm.device.type != "mps":
             self._adamw(gradients, rate, excess, (~finite).float())
         elif finite:

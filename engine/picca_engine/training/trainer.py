@@ -32,6 +32,7 @@ class Trainer:
             prepared.stream.tasks,
         )
         self.position = prepared.position
+        learner.model.warn = self.journal.notice
         self.log = StepLog(self.journal, self.placement)
         self._saved_at = time.monotonic()
         self._steps_before = sum(entry.steps for entry in prepared.ledger[: self.position.task])

@@ -1,16 +1,20 @@
-"""open_clip's attention with q, k and v as linear layers, which is what peft can adapt."""
+"""The two layers of open_clip that we replace: its attention, so that peft can adapt it, and QuickGELU."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from open_clip.transformer import Attention
+from open_clip.transformer import Attention, LayerNorm, QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 from torch.nn import functional
 
 PARTS = ("q_proj", "k_proj", "v_proj")
+SLOPE = 1.702
 
 
 class SplitAttention(nn.Module):
+    """q, k and v as linear layers."""
+
     def __init__(self, packed: Attention) -> None:
         super().__init__()
         self.heads = packed.num_heads
@@ -66,3 +70,25 @@ def packed_state(net: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tenso
                 [packed.pop(f"{name}.{part}.{kind}") for part in PARTS]
             )
     return packed
+
+
+class LeanQuickGelu(nn.Module):
+    """x σ(1.702 x) by SiLU's own kernels, which keep one tensor for the backward pass instead of two."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.silu(SLOPE * x, inplace=not torch.is_grad_enabled()).mul_(1 / SLOPE)
+
+
+def use_lean_gelu(net: nn.Module) -> None:
+    for name, module in list(net.named_modules()):
+        if type(module) is QuickGELU:
+            net.set_submodule(name, LeanQuickGelu())
+
+
+def is_standard(block: Any) -> bool:
+    if type(block) is not ResidualAttentionBlock or not isinstance(block.attn, SplitAttention):
+        return False
+    extras = block.ls_1, block.ls_2, block.attn.ln_q, block.attn.ln_k, block.attn.ln_inner
+    return all(isinstance(extra, nn.Identity) for extra in extras) and all(
+        type(norm) is LayerNorm for norm in (block.ln_1, block.ln_2)
+    )
