@@ -73,6 +73,11 @@ class Placement:
         return f"{count}{name}, {self.precision}"
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    has_it = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_it else nullcontext()
+
+
 def place(settings: TrainSettings, world: World | None = None) -> Placement:
     world = world or World()
     device = _choose_device(settings.device, world)

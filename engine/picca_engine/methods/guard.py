@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from picca_engine.compute.placement import without_autocast
 from picca_engine.feeding.texts import TextBank
 from picca_engine.geometry.moments import SecondMoment
 from picca_engine.geometry.updates import squared_change
@@ -40,7 +41,7 @@ def recording(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
         rows, base = inputs[0], layer.base_layer
         if isinstance(base, nn.Conv2d):
             rows = functional.unfold(rows, base.kernel_size, base.dilation, base.padding, base.stride).mT  # type: ignore[arg-type]
-        with torch.autocast(rows.device.type, enabled=False):
+        with without_autocast(rows.device):
             moments[name].add(rows.flatten(end_dim=-2))
 
     with ExitStack() as hooks, torch.no_grad():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from picca_engine.compute.placement import without_autocast
 from picca_engine.compute.recording import Recorder, Tensors
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.open_clip_layers import SLOPE, LeanQuickGelu
@@ -146,7 +147,7 @@ class FusedBlocks:
         if recompute:
             block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
         compute = partial(self._compute, block=block, first_only=first_only)
-        with torch.autocast(hidden.device.type, enabled=False):
+        with without_autocast(hidden.device):
             inputs = {"hidden": hidden.float()}
             for name, products in self._products.items():
                 if products.adapted and not products.adapted[0].disable_adapters:

@@ -14,7 +14,7 @@ from open_clip.transformer import Transformer, VisionTransformer
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from picca_engine.compute.placement import Placement
+from picca_engine.compute.placement import Placement, without_autocast
 from picca_engine.compute.recording import Recorder
 from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.adapters import Adapters
@@ -137,7 +137,7 @@ def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None) -> Poo
 
 
 def _projected(token: Tensor, norm: nn.Module, projection: nn.Linear | Tensor | None) -> Tensor:
-    with torch.autocast(token.device.type, enabled=False):
+    with without_autocast(token.device):
         pooled = norm(token.float())
         if isinstance(projection, nn.Linear):
             return projection(pooled)

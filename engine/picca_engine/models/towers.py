@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from picca_engine.compute.placement import Placement
+from picca_engine.compute.placement import Placement, without_autocast
 from picca_engine.compute.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.fused_blocks import FusedBlocks
@@ -103,7 +103,7 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
 
     q·(Wx) is (Wᵀq)·x, and a mean of Wx is W of the mean. The keys' bias shifts all scores alike.
     """
-    with torch.autocast(hidden.device.type, enabled=False):
+    with without_autocast(hidden.device):
         attention, hidden = block.attn, hidden.float()
         normed = block.ln_1(hidden)
         query = attention.q_proj(_read(normed, lengths)).unflatten(-1, (attention.heads, -1))
