@@ -18,7 +18,14 @@ def _has_slot(template: str) -> str:
     return template
 
 
-Template = Annotated[str, AfterValidator(_has_slot)]
+def _within_limits(text: str) -> str:
+    if fault := limits.text_fault(text):
+        raise ValueError(f"it {fault}")
+    return text
+
+
+Words = Annotated[str, AfterValidator(_within_limits)]
+Template = Annotated[Words, AfterValidator(_has_slot)]
 
 
 class Columns(Section):
@@ -44,8 +51,8 @@ class TaskSettings(Section):
     )
     columns: Columns | None = Field(None, description="Which column holds what.")
     parts: int = Field(1, ge=1, le=limits.TASKS, description="Cut the dataset by class into this many tasks.")
-    classes: list[str] | None = Field(None, min_length=1, description="Keep these classes, in this order.")
-    class_names: list[str] | dict[str, str] | None = Field(
+    classes: list[Words] | None = Field(None, min_length=1, description="Keep these classes, in this order.")
+    class_names: list[Words] | dict[str, Words] | None = Field(
         None, description="Names for the prompts: a list in label order, or a table of old = new."
     )
     templates: list[Template] | None = Field(
@@ -122,6 +129,11 @@ class BenchmarkSettings(Section):
     @property
     def left_out(self) -> Skipped:
         return self.skipped or Skipped()
+
+    @property
+    def wanted_source(self) -> str:
+        """Whose splits the benchmark needs. X-TAIL is defined on CoOp's, and MTIL's `auto` takes either."""
+        return "coop" if (self.protocol, self.split_source) == ("xtail", "auto") else self.split_source
 
     def skipping(self, names: Collection[str]) -> Self:
         """With exactly these sets left out."""

@@ -19,7 +19,7 @@ class Known:
     places: tuple[str, ...]
     """Folders or files under the root; the first part may be in any case."""
     origin: str
-    """Where to get it."""
+    """Where to get it, short enough for a table."""
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
     """By `Dataset.source`."""
     hub: str = ""
@@ -27,28 +27,28 @@ class Known:
     caption_column: str | None = None
     test_share: float = 0.2
     checklist_files: tuple[str, ...] = ()
+    also: str = ""
+    """What else it needs."""
 
 
 _OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
-_COOP_SPLITS = "CoOp's split file is linked from github.com/KaiyangZhou/CoOp, DATASETS.md"
+_COOP_SPLITS = "CoOp's split files are linked from DATASETS.md at github.com/KaiyangZhou/CoOp"
 _BUNDLE = "modelscope.cn/datasets/ForestLuo/X-TAIL"
 
 
 def _two_splits(places: tuple[str, ...], origin: str, torchvision: Sizes, coop: Sizes) -> Known:
-    return Known(places, f"{origin}; {_COOP_SPLITS}", {"torchvision": torchvision, "coop": coop})
+    return Known(places, origin, {"torchvision": torchvision, "coop": coop}, also=_COOP_SPLITS)
 
 
 def _on_hub(name: str, repository: str, column: str, sizes: Sizes | None = None, share: float = 0.2) -> Known:
-    origin = f"https://huggingface.co/datasets/{repository}"
+    origin = f"hf:{repository}"
     return Known((name,), origin, {"": sizes or Sizes()}, repository, column, share)
 
 
 def _construct(pairs: int | None, *files: str) -> Known:
-    origin = (
-        "github.com/jamessealesmith/ConStruct-VL (datasets/vl-checklist), with Visual Genome's VG_100K and "
-        "VG_100K_2 folders in vg/ under the root"
-    )
-    return Known(("vl-checklist",), origin, {"": Sizes(total=pairs)}, checklist_files=files)
+    origin = "github.com/jamessealesmith/ConStruct-VL, in datasets/"
+    also = "Visual Genome's VG_100K and VG_100K_2 folders go in vg/ under the root"
+    return Known(("vl-checklist",), origin, {"": Sizes(total=pairs)}, checklist_files=files, also=also)
 
 
 def _attribute(pairs: int | None, name: str) -> Known:
@@ -57,8 +57,8 @@ def _attribute(pairs: int | None, name: str) -> Known:
 
 def _sugarcrepe(pairs: int, file: str = "") -> Known:
     places = tuple(f"{top}/data/{file}".rstrip("/") for top in ("sugar-crepe", "sugarcrepe"))
-    origin = "github.com/RAIVNLab/sugar-crepe, with COCO's images in coco/val2017 under the root"
-    return Known(places, origin, {"": Sizes(total=pairs)})
+    also = "COCO's images go in coco/val2017 under the root"
+    return Known(places, "github.com/RAIVNLab/sugar-crepe", {"": Sizes(total=pairs)}, also=also)
 
 
 _CLASSIFICATION = {
@@ -108,13 +108,13 @@ _CLASSIFICATION = {
     ),
     "cars": _two_splits(
         ("stanford_cars", "StanfordCars", "cars"),
-        f"Stanford's links are dead; see github.com/pytorch/vision/issues/7545, or the bundle at {_BUNDLE}",
+        f"dead link; try {_BUNDLE}",
         Sizes(196, 8144, 8041),
         Sizes(196, 6509, 8041),
     ),
     "sun397": _two_splits(
         ("SUN397",),
-        f"Princeton's link is dead; see huggingface.co/datasets/1aurent/SUN397, or the bundle at {_BUNDLE}",
+        "dead link; try huggingface.co/datasets/1aurent/SUN397",
         Sizes(397, 87003, 21751),
         Sizes(397, 15880, 19850),
     ),

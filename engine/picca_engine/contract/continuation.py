@@ -45,6 +45,15 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
     return profile.model_copy(update={"benchmark": benchmark})
 
 
+def added_sets(benchmark: BenchmarkSettings, parent: BenchmarkSettings) -> BenchmarkSettings:
+    """Only these must be on disk. What the parent knew may be gone, and is then left unscored."""
+    sets = {
+        "tasks": _without(benchmark.tasks, parent.tasks),
+        "holdout": _without(benchmark.holdout, parent.holdout),
+    }
+    return benchmark.model_copy(update=sets)
+
+
 def _still_skipped(
     ours: BenchmarkSettings, theirs: BenchmarkSettings, used: list[TaskSettings]
 ) -> Skipped | None:

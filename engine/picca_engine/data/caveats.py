@@ -14,11 +14,7 @@ def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings)
     known = CATALOGUE.get(entry.name)
     if known is None:
         return []
-    wanted = (
-        "coop"
-        if (benchmark.protocol, benchmark.split_source) == ("xtail", "auto")
-        else benchmark.split_source
-    )
+    wanted = benchmark.wanted_source
     found = [*_counts(dataset, known, wanted), *dataset.caveats]
     if "coop" in known.sizes and dataset.source not in (SOURCES if wanted == "auto" else [wanted]):
         missing = SOURCES.get(wanted, "CoOp's or torchvision's")

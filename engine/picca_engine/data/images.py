@@ -19,11 +19,19 @@ IMAGE_SUFFIXES = (
 )
 # Left to itself Pillow would also hand a file that holds PostScript to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+TOO_NARROW = f"and the limit for the ratio of its sides is {limits.ASPECT_RATIO:,}; crop or remove it"
 Image.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def shape_fault(image: Image.Image) -> str:
+    """A resize brings the short side up to the model's, and the long one with it. Empty if that is safe."""
+    if max(image.size) > limits.ASPECT_RATIO * min(image.size):
+        return f"it is {image.width:,} x {image.height:,} pixels, {TOO_NARROW}"
+    return ""
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -48,12 +56,14 @@ def _decoding(content: bytes) -> Iterator[Image.Image]:
         ) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise Image.DecompressionBombError
+            if fault := shape_fault(image):
+                raise OSError(fault)
             yield image
     except Image.DecompressionBombError:
         raise OSError(f"it has more than {limits.IMAGE_PIXELS:,} pixels; scale it down") from None
     except UnidentifiedImageError:
         raise OSError("not an image in a format that can be read" if content else "it is empty") from None
-    except OSError:
+    except (OSError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise OSError(f"it is damaged ({error})") from error

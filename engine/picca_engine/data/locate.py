@@ -71,13 +71,14 @@ def download_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: 
 def _read_known(name: str, known: Known, request: Request) -> Dataset:
     root = request.root
     places = _places_under(root, known) if root else []
-    fetch = "`picca-tui check --download` fetches it. " if name in SOURCES or known.hub else ""
+    source = f"Source: {known.origin}{known.also and f'. {known.also}'}"
+    fetch = "`picca-tui check PROFILE --download` fetches it. " if name in SOURCES or known.hub else ""
     try:
         dataset = (
             _read_checklist(known, places, request) if known.checklist_files else read_first(places, request)
         )
     except ImagesNotFoundError as error:
-        raise NotOnDiskError(f"{error}. {fetch}Source: {known.origin}") from None
+        raise NotOnDiskError(f"{error}. {fetch}{source}") from None
     if dataset is None and known.hub and (copy := fetched_copy(f"hf:{known.hub}", root)):
         columns = request.columns.model_copy(
             update={"caption": request.columns.caption or known.caption_column}
@@ -93,7 +94,7 @@ def _read_known(name: str, known: Known, request: Request) -> Dataset:
     else:
         fault = f"not found; looked for {', '.join(known.places)} in {root}"
         fault += "" if isdir(root) else ", which is not a folder"  # noqa: PTH112 (never raises)
-    raise NotOnDiskError(f"{fault}. {fetch}Source: {known.origin}")
+    raise NotOnDiskError(f"{fault}. {fetch}{source}")
 
 
 def _read_checklist(known: Known, places: list[Path], request: Request) -> Dataset | None:

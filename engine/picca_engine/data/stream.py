@@ -1,14 +1,18 @@
 """From a profile's `[benchmark]` table to tasks that are ready to train on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import InputError, Progress, ignore_progress
+from picca_engine.contract.limits import text_fault
 from picca_engine.data.caveats import caveats, unreadable_caveats
 from picca_engine.data.classes import class_parts
 from picca_engine.data.dataset import KINDS, Dataset, Example, Request
+from picca_engine.data.images import TOO_NARROW
 from picca_engine.data.locate import read_entry, read_place
 from picca_engine.data.prompts import PLAIN, benchmark_prompts, completed, label_space, spoken
 from picca_engine.data.splits import take_sample, take_shots, train_and_scored
@@ -16,6 +20,7 @@ from picca_engine.data.tasks import Kind, Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
 
 UNREADABLE_SHARE = 0.05
+MOST_LISTED = 20
 CONTENTS = {"classes": "class labels", "captions": "captions", "concepts": "true and false captions"}
 
 
@@ -44,10 +49,8 @@ def rivals(benchmark: BenchmarkSettings) -> list[Task]:
         if not (classes := entry.classes or listed or label_space(entry.name)):
             continue
         names, templates = benchmark_prompts(entry, Dataset("", "", "classes", {}, classes), benchmark)
-        try:
+        with _named_after(entry):
             parts = class_parts(entry, classes, names)
-        except InputError as error:
-            raise InputError(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
         names = [name for part in parts for name in part.values()]
         found.append(
             Task(entry.name, "classes", Split(), Split(), names, tuple(entry.templates or templates))
@@ -75,6 +78,7 @@ def load_pairs(
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
     dataset = read_place(path, Request(Path(root) if root else None, progress=progress))
+    _refuse_long_texts(dataset)
     if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))
     kind = dataset.kind or "captions"
@@ -98,21 +102,30 @@ def load_pairs(
     )
 
 
-def load_entry(
-    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, trained: Collection[str] = ()
-) -> list[Task]:
-    """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
-    held_out = entry in benchmark.holdout
-    try:
+def list_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
+    """Reads an entry's listings, and decodes no image."""
+    with _named_after(entry):
         progress(f"Reading {entry.name}", 0, 1)
         dataset = read_entry(entry, benchmark, progress)
+        _refuse_long_texts(dataset)
+    return dataset
+
+
+def load_entry(
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress,
+    trained: Collection[str] = (),
+    listed: Dataset | None = None,
+) -> list[Task]:
+    """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
+    held_out, dataset = entry in benchmark.holdout, listed or list_entry(entry, benchmark, progress)
+    with _named_after(entry):
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
         whole = completed(entry, dataset) if benchmark.missing == "skip" else dataset
         names, templates = benchmark_prompts(entry, whole, benchmark)
         parts = class_parts(entry, whole.classes, names)
         train, scored = train_and_scored(dataset, benchmark, held_out=held_out)
-    except InputError as error:
-        raise type(error)(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
     if benchmark.shots and kind == "classes":
         train = take_shots(train, benchmark.shots, benchmark.seed)
     blank = Task(
@@ -137,6 +150,25 @@ def load_entry(
     if problems:
         raise InputError(*problems)
     return tasks
+
+
+@contextmanager
+def _named_after(entry: TaskSettings) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(*(f"{entry.name}: {problem}" for problem in error.problems)) from None
+
+
+def _refuse_long_texts(dataset: Dataset) -> None:
+    """In any layout. Those with rows have named the row already."""
+    for what, texts in (("a class name", dataset.classes), ("a template", dataset.templates)):
+        if fault := next(filter(None, map(text_fault, texts)), ""):
+            raise InputError(f"{dataset.location}: {what} {fault}")
+    for example in chain.from_iterable(dataset.splits.values()):
+        for caption in example.captions:
+            if fault := text_fault(caption):
+                raise InputError(f"{dataset.location}: a caption of {example.key} {fault}")
 
 
 def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
@@ -186,15 +218,20 @@ def _fill_task(
 
 def _unreadable(name: str, examples: list[Example], progress: Progress) -> dict[str, str]:
     unreadable = find_unreadable([example.image for example in examples], f"Checking {name}", progress)
+    if narrow := [line for line in _skipped(unreadable) if line.endswith(TOO_NARROW)]:
+        raise InputError(f"{name}: {_first_of(narrow).lstrip()}")
     total = len({example.image.name for example in examples}) if unreadable else 0
     if len(unreadable) > UNREADABLE_SHARE * total:
-        listed = "".join(f"\n  {line}" for line in _skipped(unreadable)[:20])
-        more = f"\n  and {len(unreadable) - 20:,} more" if len(unreadable) > 20 else ""
         raise InputError(
             f"{name}: {len(unreadable):,} of its {total:,} images cannot be read, and at most "
-            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:{listed}{more}"
+            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:{_first_of(_skipped(unreadable))}"
         )
     return unreadable
+
+
+def _first_of(lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - MOST_LISTED:,} more"] if lines[MOST_LISTED:] else []
+    return "".join(f"\n  {line}" for line in (*lines[:MOST_LISTED], *more))
 
 
 def _skipped(unreadable: dict[str, str]) -> Sequence[str]:

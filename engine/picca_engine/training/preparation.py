@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import TaskSettings
+from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.errors import InputError, Progress
+from picca_engine.contract.presence import check_command
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
 from picca_engine.data.caveats import skipped_caveats
-from picca_engine.data.stream import load_entry, load_scored, rivals
+from picca_engine.data.dataset import Dataset
+from picca_engine.data.stream import list_entry, load_entry, load_scored, rivals
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.training.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.training.ledger import Entry, read_ledger
@@ -59,21 +61,30 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
         known = _bequest(parent, profile)
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
+    entries = [*benchmark.tasks, *benchmark.holdout]
+    own = [e for e in entries if not all(name in known and known[name].inherited for name in e.part_names())]
+    listed = _list_all(own, benchmark, progress)
     sets, problems = _Sets(profile, known, progress), []
-    for entry in (*benchmark.tasks, *benchmark.holdout):
+    for entry in entries:
         try:
-            if all(name in known and known[name].inherited for name in entry.part_names()):
-                sets.add_inherited(entry)
+            if entry.name in listed:
+                sets.add_own(entry, trained, listed.pop(entry.name))
             else:
-                sets.add_own(entry, trained)
+                sets.add_inherited(entry)
         except InputError as error:
             problems += error.problems
     if problems:
         raise InputError(*problems)
     tasks, count = sets.tasks, len(benchmark.task_names())
     stream = Stream(tasks[:count], tasks[count:], rivals(benchmark))
+    check = check_command(str(run.profile_file))
     left_out = skipped_caveats(benchmark, stream.rivals)
-    warnings = [*left_out, *sets.unscored, *sets.altered, *(_skipped(task) for task in tasks if task.skipped)]
+    warnings = [
+        *left_out,
+        *sets.unscored,
+        *sets.altered,
+        *(_skipped(task, check) for task in tasks if task.skipped),
+    ]
     caveats = [
         *left_out,
         *sets.altered,
@@ -82,6 +93,21 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     if benchmark.protocol == "xtail" and any(entry.inherited for entry in sets.ledger):
         caveats.append("the parent's rows were scored without the new tasks' classes")
     return Prepared(stream, sets.ledger, checkpoint, parent, warnings, caveats)
+
+
+def _list_all(
+    entries: list[TaskSettings], benchmark: BenchmarkSettings, progress: Progress
+) -> dict[str, Dataset]:
+    """First of all, so that the last set's faults need not wait until the others have been decoded."""
+    listed, problems = {}, []
+    for entry in entries:
+        try:
+            listed[entry.name] = list_entry(entry, benchmark, progress)
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return listed
 
 
 def _bequest(parent: RunFolder, profile: Profile) -> dict[str, Entry]:
@@ -101,8 +127,8 @@ class _Sets:
         self.unscored: list[str] = []
         self.altered: list[str] = []
 
-    def add_own(self, entry: TaskSettings, trained: list[str]) -> None:
-        for task in load_entry(entry, self.benchmark, self.progress, trained):
+    def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
+        for task in load_entry(entry, self.benchmark, self.progress, trained, listed):
             now = Entry.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
             before = self.known.get(task.name, now)
             if changes := before.changes(now):
@@ -150,8 +176,8 @@ def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
     return math.ceil(epochs * (images // min(train.batch_size, images)))
 
 
-def _skipped(task: Task) -> str:
+def _skipped(task: Task, check: str) -> str:
     named = "".join(f"\n  {line}" for line in task.skipped[:MOST_NAMED_IMAGES])
-    rest = "\n  `picca-tui check` names them all" if task.skipped[MOST_NAMED_IMAGES:] else ""
+    rest = f"\n  `{check}` names them all" if task.skipped[MOST_NAMED_IMAGES:] else ""
     count = len(task.skipped)
     return f"{task.name}: {count:,} unreadable image{'s' * (count > 1)} skipped:{named}{rest}"

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from picca_engine.contract import limits
 from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
 from picca_engine.data.files import files_in, read_text
@@ -156,6 +157,11 @@ def _csv_rows(
                 cells[width - 1 :] = [f"{delimiter} ".join(cells[width - 1 :])]
             yield line, cells + [""] * (width - len(cells))
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{file}: row {line + 1:,} has a cell past the limit of {limits.TEXT_LENGTH:,} characters; "
+                "shorten it, or close its quote"
+            ) from None
         raise InputError(
             f'{file}: row {line + 1:,} has a stray quote ({error}); quote the cell, and double the " in it'
         ) from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.limits import text_fault
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits, in_label_order
 from picca_engine.data.files import composed, plain_text
 from picca_engine.data.tasks import ImageSource, Kind
@@ -150,9 +151,11 @@ def _captions(row: Row, cell: Any, what: str) -> tuple[str, ...]:
     cells = cell if isinstance(cell, list) else [cell]
     if any(isinstance(one, dict | list) for one in cells):
         raise _fault(row, f"has a table for its {what}; give text, or a list of texts")
-    if texts := tuple(filter(None, map(plain_text, cells))):
-        return texts
-    raise _fault(row, f"has no {what}; fill it in, or remove the row")
+    if not (texts := tuple(filter(None, map(plain_text, cells)))):
+        raise _fault(row, f"has no {what}; fill it in, or remove the row")
+    if fault := next(filter(None, map(text_fault, texts)), ""):
+        raise _fault(row, f"has a {what} that {fault}")
+    return texts
 
 
 def _indexed(rows: list[Row], classes: Sequence[str]) -> tuple[list[int], Sequence[str]]:
@@ -171,6 +174,8 @@ def _named(rows: list[Row]) -> tuple[list[int], Sequence[str]]:
             raise _fault(
                 row, f"has {'several labels' if name else 'no label'}; give it one, or remove the row"
             )
+        if fault := text_fault(name):
+            raise _fault(row, f"has a label that {fault}")
         if name in NO_VALUE:
             raise _fault(row, f"has the label {name!r}, which marks a missing value; give it a class")
         first = spelt.setdefault(name.casefold().replace("_", " "), name)
