@@ -11,6 +11,7 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import summarise
 from picca_tui.panels.status import live_status, short_method
+from picca_tui.panels.texts import stored_verdicts
 from picca_tui.standings import metrics_so_far
 from picca_tui.watched_run import READING_SECONDS, WatchedRun
 
@@ -29,11 +30,23 @@ class RunRow:
     metrics: Mapping[str, Score] = field(default_factory=dict)
     """Until the run has finished, of the tasks trained so far."""
     alerts: int = 0
+    gates: str = ""
+    """Once --require has been checked: held, or missed."""
     problem: str = ""
 
     @property
     def words(self) -> str:
-        return f"{self.run.name} {self.status} {self.method} {self.model} {self.protocol} seed{self.seed}"
+        return " ".join(
+            [
+                self.run.name,
+                self.status,
+                self.gates,
+                self.method,
+                self.model,
+                self.protocol,
+                f"seed{self.seed}",
+            ]
+        )
 
 
 class RunList:
@@ -112,6 +125,7 @@ def _described(row: RunRow, watched: WatchedRun) -> RunRow:
         return replace(row, status="unreadable", problem=watched.problem)
     if not watched.is_known:
         return replace(row, status="reading")
+    held = [verdict.holds for verdict in stored_verdicts(watched)]
     state, finished = watched.now, watched.status == "finished"
     if start := state.start:
         head = "+head" if state.plan and state.plan.head and start.method != "rail" else ""
@@ -124,4 +138,5 @@ def _described(row: RunRow, watched: WatchedRun) -> RunRow:
         seconds_left=state.seconds_left if watched.status == "running" else None,
         metrics=summarise(state, row.run.path)["metrics"] if finished else metrics_so_far(state),
         alerts=len(state.alerts),
+        gates="" if not held else "held" if all(held) else "missed",
     )

@@ -55,7 +55,7 @@ def audit_document(audit: Audit, *, in_full: bool) -> Document:
 
     accuracy = Table(
         "accuracy",
-        "Zero-shot score in percent",
+        "Score in percent",
         [Column("set", "Set"), Column("metric", "Metric"), Column("pairs", "Images", 0), *ACCURACY],
         rows([[one["metric"], one["pairs"]] for one in sets], ACCURACY),
     )

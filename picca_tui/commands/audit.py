@@ -9,11 +9,14 @@ import typer
 
 from picca_engine.contract.audit_request import AuditRequest
 from picca_engine.contract.errors import ExitCode
-from picca_engine.contract.requirements import Requirement, parse_requirements
+from picca_engine.contract.requirements import parse_requirements
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.stored import read_json, write_json
+from picca_engine.contract.verdicts import Verdict, misses
 from picca_tui.auditing.outcome import Audit, audit_document, figure_names, figures_of, means
 from picca_tui.auditing.request import model_name, pairs_named, subjects
 from picca_tui.commands import options
+from picca_tui.headless.verdict import keep_verdicts
 from picca_tui.launch import run_job
 from picca_tui.output import open_console, print_json, say
 from picca_tui.reporting.folder import check_room, write_report
@@ -91,16 +94,20 @@ def audit(
     request = AuditRequest(
         base=theirs, tuned=ours, pairs=sets, limit=limit, directions=directions, device=device
     )
-    found = _judged(_measured(request), requirements)
+    found = _measured(request)
+    verdicts = [requirement.judge(figures_of(found)) for requirement in requirements]
+    found["requirements"] = [one.model_dump(include={"requirement", "value", "holds"}) for one in verdicts]
+    if ours.run:
+        keep_verdicts(RunFolder(Path(ours.run)), [_of_the_audit(one, request) for one in verdicts])
     print_document(open_console(sys.stderr if json else sys.stdout), audit_document(found, in_full=False))
     if json:
         print_json(found)
-    errors, figures = open_console(sys.stderr), figures_of(found)
-    for requirement in requirements:
-        say(errors, requirement.describe(figures), "green" if requirement.holds(figures) else "bold red")
+    errors = open_console(sys.stderr)
+    for verdict in verdicts:
+        say(errors, verdict.message, "green" if verdict.holds else "bold red")
     if to is not None:
         say(errors, str(write_report(audit_document(found, in_full=True), to)))
-    if not all(one["holds"] for one in found["requirements"]):
+    if misses(verdicts):
         raise typer.Exit(ExitCode.REQUIREMENT_MISSED)
 
 
@@ -120,10 +127,11 @@ def _measured(request: AuditRequest) -> Audit:
     return {"format": found["format"], **named, **found}
 
 
-def _judged(found: Audit, requirements: list[Requirement]) -> Audit:
-    figures = figures_of(found)
-    checks = [
-        {"requirement": str(one), "value": figures[one.key], "holds": one.holds(figures)}
-        for one in requirements
-    ]
-    return found | {"requirements": checks}
+def _of_the_audit(verdict: Verdict, request: AuditRequest) -> Verdict:
+    """Its key says what was measured, so that an audit of other sets or models lifts no miss."""
+    what = f"the audit on {', '.join(sorted(pairs.entry.name for pairs in request.pairs))}"
+    what += f" after {request.tuned.after}" if request.tuned.after else ""
+    what += f" against {request.base.label}" if request.base else ""
+    return verdict.model_copy(
+        update={"key": f"{verdict.key} in {what}", "message": f"{verdict.message} in {what}"}
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,8 +11,9 @@ from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import slug
 from picca_tui.commands import options
-from picca_tui.headless.scheduler import run_batch
-from picca_tui.headless.verdict import Verdict, requirements_for
+from picca_tui.headless.folders import line_up
+from picca_tui.headless.scheduler import run_entries
+from picca_tui.headless.verdict import Judge, requirements_for
 
 
 def batch(
@@ -22,6 +23,8 @@ def batch(
     overrides: options.Overrides = None,
     logs: options.Logs = options.DEFAULT_LOGS,
     parent: options.Parent = None,
+    force: options.Force = False,
+    trust_code: options.TrustCode = False,
     seeds: options.Seeds = None,
     require: options.Require = None,
     json: options.Json = False,
@@ -41,23 +44,27 @@ def batch(
     if resume and name is None:
         raise InputError("--resume finds its runs by name; add --name NAME, or use `picca-tui resume RUN`")
     seed_list, gpus = options.parse_seeds(seeds), options.parse_devices(devices)
-    plans = _plan_profiles(profiles, overrides or [], logs, parent, name)
+    plans = _plan_profiles(
+        profiles, overrides or [], logs, name, parent=parent, force=force, trust_code=trust_code
+    )
     if seed_list is not None:
         plans = [_seeded(plan, seed) for plan in plans for seed in seed_list]
-    verdict = Verdict(requirements_for(plans, require or []), json, summary)
-    ended = run_batch(plans, logs, resume=resume, devices=gpus, jobs=jobs, on_end=verdict.on_end)
-    raise typer.Exit(verdict.conclude(ended))
+    judge = Judge(requirements_for(plans, require or []), json, summary)
+    entries = line_up(plans, logs, resume=resume, trust_code=trust_code)
+    judge.check_evidence(entries)
+    ended = run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=judge.on_end)
+    raise typer.Exit(judge.conclude(ended))
 
 
 def _plan_profiles(
-    profiles: Sequence[str], overrides: Sequence[str], logs: Path, parent: str | None, name: str | None
+    profiles: Sequence[str], overrides: Sequence[str], logs: Path, name: str | None, **about_parent: Any
 ) -> list[PlannedRun]:
     """Raises the problems of all profiles together."""
     plans, problems = [], []
     for profile in profiles:
         own_name = f"{name}-{slug(Path(profile).stem)}" if name and len(profiles) > 1 else name
         try:
-            plans.append(plan_run(profile, overrides, logs, name=own_name, parent=parent))
+            plans.append(plan_run(profile, overrides, logs, name=own_name, **about_parent))
         except InputError as error:
             problems += error.problems
     if problems:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from picca_engine.contract.run_folder import find_run
-from picca_tui.commands.options import DEFAULT_LOGS, Logs, RunName
+from picca_tui.commands.options import DEFAULT_LOGS, Force, Logs, RunName
 from picca_tui.launch import run_job
 
 After = Annotated[
@@ -23,10 +23,11 @@ def export(
     run: RunName,
     to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
     after: After = None,
+    force: Force = False,
     logs: Logs = DEFAULT_LOGS,
 ) -> None:
     """Write a merged model that open_clip or transformers loads as it is.
 
     Beside it go a peft adapter, the certificate, the head if there is one, and a model card.
     """
-    raise typer.Exit(run_job("export", run=find_run(run, logs).path, to=to, after=after))
+    raise typer.Exit(run_job("export", run=find_run(run, logs).path, to=to, after=after, force=force))

@@ -58,6 +58,10 @@ Parent = Annotated[
         autocompletion=complete_run,
     ),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Go ahead with a run that has missed a --require.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the custom method of a run, though its code is new to you.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the results on stdout as lines of JSON.")]
 SummaryFile = Annotated[
     Path | None,

@@ -7,13 +7,14 @@ import typer
 
 from picca_engine.contract.adjustments import adjusted, changes
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_code import MethodCode, admit_code, method_file
 from picca_engine.contract.profile import load_profile
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.contract.settings import Profile
 from picca_tui.commands import options
 from picca_tui.headless.folders import existing_entry, ready_folder
 from picca_tui.headless.scheduler import run_entries
-from picca_tui.headless.verdict import Verdict, requirements_for
+from picca_tui.headless.verdict import Judge, requirements_for
 from picca_tui.launch import has_terminal, start_engine
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
@@ -31,6 +32,7 @@ def resume(
     json: options.Json = False,
     require: options.Require = None,
     summary: options.SummaryFile = None,
+    trust_code: options.TrustCode = False,
     ascii: AsciiOption = False,
     theme: ThemeOption = Theme.DARK,
     refresh: RefreshOption = 1.0,
@@ -41,13 +43,21 @@ def resume(
     """
     folder = find_run(run, logs)
     entry = existing_entry(folder)
-    verdict = Verdict(requirements_for([entry.plan], require or []), json, summary)
+    judge = Judge(requirements_for([entry.plan], require or []), json, summary)
     unfinished = entry.status != "finished"
-    if overrides and unfinished:
-        entry.plan = replace(entry.plan, profile=_adjusted(folder, overrides))
+    if overrides and (unfinished or require):
+        profile = _adjusted(folder, overrides)
+        is_named = any(override.partition("=")[0].strip() == "method.name" for override in overrides)
+        named = method_file(profile) if is_named else None
+        entry.plan = replace(entry.plan, profile=profile, code=MethodCode.read(named))
         entry.adjusted = True
+    if entry.plan.code is not None:
+        entry.plan.code.trust()
+    elif unfinished:
+        admit_code(folder, trust=trust_code)
+    judge.check_evidence([entry])
     if headless or json or require or summary or not has_terminal():
-        raise typer.Exit(verdict.conclude(run_entries([entry], logs, on_end=verdict.on_end)))
+        raise typer.Exit(judge.conclude(run_entries([entry], logs, on_end=judge.on_end)))
     if unfinished:
         start_engine(ready_folder(entry, logs), detach=True)
     from picca_tui.app import watch

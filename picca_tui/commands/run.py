@@ -13,6 +13,8 @@ def run(
     overrides: options.Overrides = None,
     logs: options.Logs = options.DEFAULT_LOGS,
     parent: options.Parent = None,
+    force: options.Force = False,
+    trust_code: options.TrustCode = False,
     name: options.Name = None,
     json: options.Json = False,
     require: options.Require = None,
@@ -27,8 +29,12 @@ def run(
     if json or require or not has_terminal():
         from picca_tui.commands.batch import batch
 
-        return batch([profile], overrides, logs, parent, require=require, json=json, name=name)
-    folder = create_run(profile, overrides or [], logs, name=name, parent=parent)
+        return batch(
+            [profile], overrides, logs, parent, force, trust_code, require=require, json=json, name=name
+        )
+    folder = create_run(
+        profile, overrides or [], logs, name=name, parent=parent, force=force, trust_code=trust_code
+    )
     start_engine(folder, detach=True)
     # Imported once the engine is on its way, so that the two load side by side.
     from picca_tui.app import watch

@@ -7,6 +7,7 @@ from picca_engine.contract.errors import InputError
 from picca_engine.contract.run_folder import RunFolder, list_runs
 from picca_engine.contract.stored import FORMAT
 from picca_engine.contract.summary import summarise
+from picca_engine.contract.verdicts import read_verdicts
 from picca_tui.commands import options
 from picca_tui.output import figure, open_console, print_json, print_table, say
 
@@ -24,7 +25,16 @@ def runs(logs: options.Logs = options.DEFAULT_LOGS, json: options.Json = False) 
             print_json(line)
     else:
         header = ["Run", "Status", "Method", "Done", "Last", "Forgetting"]
-        print_table(console, header, map(_row, lines), words=3)
+        rows = [_row(line) for line in lines]
+        if judged := any(line.get("verdicts") for line in lines):
+            header.insert(2, "Gates")
+            for row, line in zip(rows, lines, strict=True):
+                row.insert(2, _gates(line))
+        print_table(console, header, rows, words=3 + judged)
+        for line in lines:
+            for verdict in line.get("verdicts", ()):
+                if not verdict["holds"]:
+                    say(console, f"{line['name']}: {verdict['message']}", "red")
         if any(line.get("model") == "bridge" for line in lines):
             say(console, "* on `bridge`, a small stand-in that is not CLIP")
     for line in lines:
@@ -37,11 +47,17 @@ def _describe(run: RunFolder) -> dict[str, Any]:
     line = {"format": FORMAT, "name": run.name, "run_dir": str(run.path)}
     try:
         created, state = run.record().get("created"), run.state()
+        verdicts = [verdict.model_dump() for verdict in read_verdicts(run)]
     except (InputError, OSError) as error:
         return line | {"status": "unreadable", "message": str(error)}
     summary = summarise(state, run.path)
     progress = {"created": created, "step": state.step, "total_steps": state.total_steps}
-    return line | {key: summary[key] for key in FROM_SUMMARY} | progress
+    return line | {key: summary[key] for key in FROM_SUMMARY} | progress | {"verdicts": verdicts}
+
+
+def _gates(line: dict[str, Any]) -> str:
+    held = [verdict["holds"] for verdict in line.get("verdicts", ())]
+    return "" if not held else "held" if all(held) else "MISSED"
 
 
 def _row(line: dict[str, Any]) -> list[str]:

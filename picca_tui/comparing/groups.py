@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.requirements import single_scores
+from picca_engine.contract.requirements import SCORED, single_scores
 from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, summarise
@@ -28,6 +28,8 @@ METRIC_TITLES = {
     "average": "Average",
     "last": "Last",
     "forgetting": "Forgetting",
+    "scored.last": "Last, of scored",
+    "scored.forgetting": "Forgetting, of scored",
     "stepwise_forgetting": "Stepwise",
     "holdout": "Held out",
     "holdout_change": "Change",
@@ -63,7 +65,9 @@ class Member:
         if self.state.status != "finished":
             return {}
         sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
-        return self.summary["metrics"] | sets
+        metrics, scored = self.summary["metrics"], self.summary["scored"]
+        partial = {f"{SCORED}{key}": score for key, score in scored.items() if score != metrics[key]}
+        return metrics | partial | sets
 
 
 @dataclass(frozen=True)
@@ -106,8 +110,8 @@ class Comparison:
         known = dict.fromkeys(
             key for one in members for key, score in one.scores.items() if score is not None
         )
-        self.metrics = [key for key in known if "." not in key]
-        self.sets = [key for key in known if "." in key]
+        self.metrics = [key for key in known if "." not in key.removeprefix(SCORED)]
+        self.sets = [key for key in known if key not in self.metrics]
 
     @property
     def headline_metrics(self) -> dict[str, str]:

@@ -24,7 +24,7 @@ NO_PART_OF_THE_EXPERIMENT = re.compile(
 def stored_settings(run: RunFolder) -> Settings:
     """As written, so that today's defaults are never taken for what an old run used."""
     try:
-        table = tomli.loads(run.profile_file.read_text(encoding="utf-8-sig"))
+        table = tomli.loads(run.profile_text())
         settings = dict(flatten(json.loads(json.dumps(table, default=str), parse_constant=str)))
         for key in SETS:
             entries = settings.get(key, [])

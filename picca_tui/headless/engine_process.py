@@ -9,7 +9,6 @@ from typing import Any
 from picca_engine.contract.errors import ExitCode, PiccaError
 from picca_engine.contract.events import End, Event
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import write_json
 from picca_engine.contract.summary import Summary, summarise
 from picca_tui.launch import start_engine
 
@@ -55,7 +54,7 @@ class EngineProcess:
     def record_crash(self) -> None:
         """The engine could not: summary.json says `running`, and other hosts still trust its heartbeat."""
         with suppress(PiccaError, OSError), self.run.liveness.held():
-            write_json(self.run.summary_file, self.summary())
+            self.run.write_summary(self.summary())
 
     def exit_code(self) -> ExitCode:
         if self.end is None:

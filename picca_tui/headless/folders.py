@@ -11,6 +11,7 @@ from pathlib import Path
 from picca_engine.contract.adjustments import Change, adjusted, asked_changes
 from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
+from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.new_run import PlannedRun
 from picca_engine.contract.profile import MOST_PROBLEMS
 from picca_engine.contract.run_folder import RunFolder
@@ -18,7 +19,9 @@ from picca_tui.headless.entry import Entry
 from picca_tui.output import open_console, say
 
 
-def line_up(plans: Sequence[PlannedRun], logs: Path, *, resume: bool) -> list[Entry]:
+def line_up(
+    plans: Sequence[PlannedRun], logs: Path, *, resume: bool, trust_code: bool = False
+) -> list[Entry]:
     """Decide about every run, and raise all objections, before anything is written."""
     names = Counter(plan.name for plan in plans if plan.name)
     problems = [
@@ -29,7 +32,9 @@ def line_up(plans: Sequence[PlannedRun], logs: Path, *, resume: bool) -> list[En
     entries = []
     for plan in plans:
         try:
-            entries.append(_entry(plan, logs, resume))
+            entries.append(entry := _entry(plan, logs, resume))
+            if entry.run and entry.exit_code is None and not entry.start_over:
+                admit_code(entry.run, trust=trust_code)
         except InputError as error:
             problems += error.problems
     if problems:
@@ -61,6 +66,8 @@ def ready_folder(entry: Entry, logs: Path) -> RunFolder:
     elif entry.adjusted:
         with entry.run.liveness.held():
             entry.run.write_profile(entry.plan.profile)
+            if entry.plan.code is not None:
+                entry.plan.code.keep_in(entry.run, named=True)
     return entry.run
 
 

@@ -1,4 +1,4 @@
-"""Turns SIGINT, SIGTERM and SIGHUP into flags that a batch looks at between polls."""
+"""Turns SIGINT, SIGTERM, SIGUSR1 and SIGHUP into flags that a batch looks at between polls."""
 
 import signal
 import threading
@@ -31,7 +31,7 @@ class Interrupts:
 @contextmanager
 def noting_interrupts() -> Iterator[Interrupts]:
     interrupts = Interrupts()
-    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
         numbers.append(signal.SIGHUP)
     on_main_thread = threading.current_thread() is threading.main_thread()

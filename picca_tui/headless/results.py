@@ -8,7 +8,7 @@ from statistics import stdev
 from rich.console import Console
 
 from picca_engine.contract.metrics import Score, difference, mean_of_all
-from picca_engine.contract.requirements import single_scores
+from picca_engine.contract.requirements import SCORED, figures_of, single_scores
 from picca_engine.contract.summary import WITHOUT_HEAD, Summary
 from picca_engine.contract.text import printable
 from picca_tui.headless.entry import Entry
@@ -48,12 +48,16 @@ def results_of(entries: Sequence[Entry]) -> Results:
     scores = f"{first['metric']} on the {first['split']} split, in percent"
     others = {key: name for key, name in OTHER_METRICS.items() if first["metrics"].get(key) is not None}
     with_head = f"{scores}, with the {first['head']} head" if first["head"] else scores
-    # The head never answers for a held-out set, so those figures stand with the model's own.
-    blocks = [_metrics_block(with_head, entries, MATRIX_METRICS | ({} if first["head"] else others))]
+    blocks = [_metrics_block(with_head, entries, MATRIX_METRICS | others)]
+    titles = MATRIX_METRICS | OTHER_METRICS
+    if partial := [key for key, value in first["scored"].items() if value != first["metrics"][key]]:
+        columns = {f"{SCORED}{key}": titles[key] for key in partial}
+        blocks.append(_metrics_block(f"Over only what was scored ({', '.join(columns)})", entries, columns))
     for further in first["further"]:
         columns = {f"{key}_{further}": name for key, name in MATRIX_METRICS.items()}
         if further == WITHOUT_HEAD:
-            blocks.append(_metrics_block(f"{scores}, without the head", entries, columns | others))
+            columns |= {f"{key}_{further}": name for key, name in others.items()}
+            blocks.append(_metrics_block(f"{scores}, without the head", entries, columns))
         elif further == "t2i_r1":
             blocks.append(_metrics_block("Text-to-image R@1", entries, columns))
     return Results(title, [*blocks, _sets_block(finished)], list(dict.fromkeys(_notes(entries))))
@@ -90,10 +94,10 @@ def markdown_text(text: str) -> str:
 def _metrics_block(title: str, entries: Sequence[Entry], columns: dict[str, str]) -> Block:
     def scores(entry: Entry) -> list[Score]:
         # A mean over an unfinished run's matrix would look like a result.
-        metrics = entry.summary["metrics"] if entry.summary and entry.status == "finished" else {}
+        metrics = figures_of(entry.summary) if entry.summary and entry.status == "finished" else {}
         return [metrics.get(key) for key in columns]
 
-    signed = [key == "holdout_change" for key in columns]
+    signed = ["holdout_change" in key for key in columns]
     rows = [
         [str(entry.plan.profile.train.seed), entry.status]
         + [figure(score, signed=sign) for score, sign in zip(scores(entry), signed, strict=True)]

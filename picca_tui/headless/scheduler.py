@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
-from picca_engine.contract.new_run import PlannedRun
 from picca_tui.headless.data_check import check_data_first
 from picca_tui.headless.engine_process import EngineProcess, Start
 from picca_tui.headless.entry import Batch, Entry
-from picca_tui.headless.folders import line_up, ready_folder
+from picca_tui.headless.folders import ready_folder
 from picca_tui.headless.interrupts import Interrupts, noting_interrupts
 from picca_tui.headless.progress import Reporter, open_reporter
 from picca_tui.headless.slots import Environment, Slots
@@ -17,23 +16,6 @@ from picca_tui.launch import start_engine
 
 POLL_SECONDS = 0.2
 OnEnd = Callable[[Entry], None]
-
-
-def run_batch(
-    plans: Sequence[PlannedRun],
-    logs: Path,
-    *,
-    resume: bool = False,
-    devices: Sequence[int] = (),
-    jobs: int = 1,
-    on_end: OnEnd | None = None,
-) -> Batch:
-    """Train every plan, with progress on stderr. One run's failure does not end the others.
-
-    With `resume`, a named plan whose folder exists is skipped if finished and resumed if not.
-    Raises InputError only before anything has started. `on_end` is told of each run that has a summary.
-    """
-    return run_entries(line_up(plans, logs, resume=resume), logs, devices=devices, jobs=jobs, on_end=on_end)
 
 
 def run_entries(
@@ -45,6 +27,10 @@ def run_entries(
     on_end: OnEnd | None = None,
     start: Start = start_engine,
 ) -> Batch:
+    """Train every entry that has not ended, with progress on stderr. One's failure does not end the others.
+
+    Raises InputError only before anything has started. `on_end` is told of each run that has a summary.
+    """
     waiting = [entry for entry in entries if entry.exit_code is None]
     # Finished runs count too: with more threads than before, a resumed run would round its sums otherwise.
     slots = Slots([entry.plan for entry in entries] if waiting else [], devices, jobs)

@@ -93,5 +93,7 @@ def _threads() -> int:
     given = os.environ.get("OMP_NUM_THREADS", "")
     if given.isdecimal():
         return int(given)
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+    # It knows a container's quota, but takes long to import.
+    import joblib
+
+    return int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, joblib.cpu_count()))

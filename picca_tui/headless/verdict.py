@@ -1,15 +1,28 @@
 """What `batch` and `resume --headless` make of their runs: JSON, tables, requirements and an exit code."""
 
+import json
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import typer
+
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.requirements import Requirement, figure_names, figures_of, parse_requirements
+from picca_engine.contract.requirements import (
+    Requirement,
+    cells_behind,
+    figure_names,
+    judge_run,
+    parse_requirements,
+)
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.verdicts import Verdict, store_verdicts
 from picca_tui.headless.entry import Batch, Entry, by_experiment
 from picca_tui.headless.results import as_bullets, as_markdown, print_results, results_of
+from picca_tui.launch import run_job
 from picca_tui.output import open_console, print_json, say
 
 
@@ -24,8 +37,18 @@ def requirements_for(plans: Sequence[PlannedRun], texts: Sequence[str]) -> list[
     return requirements
 
 
+def keep_verdicts(run: RunFolder, verdicts: Sequence[Verdict]) -> None:
+    """A run that the user may only read can still be checked."""
+    try:
+        if verdicts:
+            store_verdicts(run, verdicts)
+    except OSError as error:
+        told = f"warning: {run.path}: the verdicts cannot be stored with the run: {error.strerror}"
+        say(open_console(sys.stderr), told, "yellow")
+
+
 @dataclass(frozen=True)
-class Verdict:
+class Judge:
     requirements: Sequence[Requirement] = ()
     json: bool = False
     markdown_file: Path | None = None
@@ -37,7 +60,30 @@ class Verdict:
         except PiccaError as error:
             raise InputError(*error.problems) from None
 
+    def check_evidence(self, entries: Sequence[Entry]) -> None:
+        """Stored scores answer for the data of today only if that is the data that they were measured on."""
+        asked = [
+            {"run": str(entry.run.path), "benchmark": entry.plan.profile.benchmark.model_dump(), "sets": sets}
+            for entry in entries
+            if entry.run and (sets := self._sets_behind(entry))
+        ]
+        if asked:
+            with tempfile.NamedTemporaryFile("w", suffix=".json") as request:
+                json.dump(asked, request)
+                request.flush()
+                if code := run_job("evidence", request=request.name):
+                    raise typer.Exit(code)
+
+    def _sets_behind(self, entry: Entry) -> list[str]:
+        if (summary := entry.summary) is None:
+            return []
+        cells = [cell for one in self.requirements for cell in cells_behind(summary, one.key)]
+        return sorted({cell.name for cell in cells if cell.score is not None} - set(summary["unscored"]))
+
     def on_end(self, entry: Entry) -> None:
+        # Now, as the batch may be killed long before its last run ends.
+        if entry.run:
+            keep_verdicts(entry.run, self._verdicts(entry))
         if self.json and entry.summary:
             print_json(entry.summary)
 
@@ -46,7 +92,11 @@ class Verdict:
         results = [results_of(group) for group in by_experiment(batch.entries)]
         for result in results if batch.finished or len(batch.entries) > 1 else ():
             print_results(console, result)
-        checks = list(self._checks(batch))
+        checks = [
+            (verdict.holds, f"{entry.plan.label}: {verdict.message}")
+            for entry in batch.entries
+            for verdict in self._verdicts(entry)
+        ]
         errors = open_console(sys.stderr)
         for holds, line in [(True, "")] * bool(checks) + checks:
             say(errors, line, "green" if holds else "bold red")
@@ -57,12 +107,9 @@ class Verdict:
         met = all(holds for holds, _ in checks)
         return batch.exit_code or (ExitCode.DONE if met else ExitCode.REQUIREMENT_MISSED)
 
-    def _checks(self, batch: Batch) -> Iterator[tuple[bool, str]]:
-        for entry in batch.entries:
-            if entry.summary and entry.status == "finished":
-                figures = figures_of(entry.summary)
-                for requirement in self.requirements:
-                    yield requirement.holds(figures), f"{entry.plan.label}: {requirement.describe(figures)}"
+    def _verdicts(self, entry: Entry) -> list[Verdict]:
+        finished = entry.summary if entry.status == "finished" else None
+        return judge_run(self.requirements, finished) if finished else []
 
     def _append_markdown(self, text: str) -> None:
         try:

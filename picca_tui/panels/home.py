@@ -51,6 +51,7 @@ def run_table(
             [[("* " if row.run.path in marked else "  ", "warn bold"), (row.run.name, "")] for row in rows],
         ),
         Column("Status", [[*badge(row.status), (" !" * bool(row.alerts), "bad bold")] for row in rows], "<"),
+        Column("Gates", [[(row.gates, "good" if row.gates == "held" else "bad bold")] for row in rows], "<"),
         words("Method", [row.method + "†" * (row.model == "bridge") for row in rows], 0),
         words("Model", [row.model for row in rows], 6, "muted"),
         words("Protocol", [row.protocol for row in rows], 8, "muted"),

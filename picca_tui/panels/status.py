@@ -8,10 +8,11 @@ from picca_engine.contract import replay
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import summarise
+from picca_engine.contract.verdicts import misses
 from picca_tui.drawing.bars import progress
 from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
 from picca_tui.drawing.numbers import duration, score
-from picca_tui.panels.texts import clock
+from picca_tui.panels.texts import clock, stored_verdicts
 from picca_tui.standings import current_task
 from picca_tui.watched_run import WatchedRun
 
@@ -156,6 +157,10 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
     if alerts := [alert for alert in watched.shown.alerts if alert.time > alerts_seen]:
         count = f" 1 of {len(alerts)}" if len(alerts) > 1 else ""
         found.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
+    verdicts = [] if watched.status == "running" else stored_verdicts(watched)
+    if missed := misses(verdicts):
+        count = f" 1 of {len(missed)}" if len(missed) > 1 else ""
+        found.append((f"MISSED{count}  {missed[-1].message}", "l log", "bad"))
     if watched.is_known and watched.read_share < 1:
         found.append(
             (f"Reading the history, {watched.read_share:.0%}. Until then, curves are coarse.", "", "warn")
@@ -163,7 +168,8 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
     elif watched.moment:
         found.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
     elif watched.status == "finished":
-        found.append(("Finished. These are the final results.", "[ replay  q quit", "good"))
+        held = " Every requirement holds." if verdicts and not missed else ""
+        found.append((f"Finished.{held or ' These are the final results.'}", "[ replay  q quit", "good"))
     elif watched.status == "stopped":
         why = f": {watched.end.message}" if watched.end and watched.end.message else ""
         found.append((f"Stopped{why}.", "" if readonly else "r resume", "warn"))

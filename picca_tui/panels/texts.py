@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from picca_engine.contract.errors import InputError
 from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.text import printable
+from picca_engine.contract.verdicts import Verdict, read_verdicts
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, key_hint, labelled, waiting, wrap
 from picca_tui.drawing.numbers import quantity, score
 from picca_tui.standings import at
@@ -85,8 +87,18 @@ def _timed_lines(entries: Sequence[Milestone], width: int) -> list[Line]:
     ]
 
 
+def stored_verdicts(watched: WatchedRun) -> list[Verdict]:
+    """None of a run whose record cannot be read, which is reported as such."""
+    try:
+        return read_verdicts(watched.run)
+    except InputError:
+        return []
+
+
 def milestones(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
     found = list(_milestones(watched.shown))
+    if not watched.moment:
+        found += [(one.time, one.message, "good" if one.holds else "bad") for one in stored_verdicts(watched)]
     kept = [entry for entry in found if matches(entry[1], wanted)]
     lines = _timed_lines(kept, room.width)
     unread = watched.reader.unreadable_lines

@@ -12,6 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Input
 
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.run_folder import RunFolder
 from picca_tui.drawing.lines import Drawing, Line, Room, apart, join, key_hint, width_of
 from picca_tui.keys import CONTROL, Key, Place, keys_of
@@ -219,7 +220,7 @@ class Board(Screen[None]):
         self.app.push_screen(Confirm("Stop", f"Save and stop {run.name}? You can resume it later."), stop)
 
     def resume(self, run: RunFolder) -> bool:
-        return self.attempt(lambda: start_engine(run, detach=True))
+        return self.attempt(lambda: admit_code(run)) and self.attempt(lambda: start_engine(run, detach=True))
 
     def attempt(self, work: Callable[[], object]) -> bool:
         """Whether the work was done; if not, the user is told why."""

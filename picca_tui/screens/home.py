@@ -182,6 +182,7 @@ def _stamp(row: RunRow) -> Hashable:
         row.done,
         row.seconds_left,
         row.alerts,
+        row.gates,
         *row.metrics.values(),
     )
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from picca_engine.contract.cache_folder import SUFFIX
+from picca_engine.contract.cache_folder import SUFFIX, write_entry
 from picca_engine.contract.errors import InputError
 from picca_tui.cli import COMMANDS
 from picca_tui.commands.options import parse_seeds
@@ -100,7 +100,7 @@ def test_the_shell_completes_commands_options_and_runs(typed, offered, tmp_path)
 
 def test_cache_clear_deletes_our_files_only(picca, tmp_path, monkeypatch):
     monkeypatch.setenv("PICCA_CACHE", str(tmp_path))
-    (tmp_path / f"a{SUFFIX}").write_bytes(bytes(2000))
+    write_entry(tmp_path / f"a{SUFFIX}", [], [bytes(1872)])
     (tmp_path / "thesis.tex").touch()
     assert picca("cache", "info").out == f"{tmp_path} holds 1 cache file (2.0 kB)\n"
     assert picca("cache", "clear").code == 0

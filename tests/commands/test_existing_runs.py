@@ -13,13 +13,16 @@ from picca_engine.contract.new_run import create_run, plan_run
 from picca_engine.contract.stored import write_json
 from picca_tui.commands import stop
 from picca_tui.headless.folders import line_up, ready_folder
+from picca_tui.headless.verdict import Judge
 from tests.support.recorded import ROWS, TWO_TASKS, record_run, write_profile
 
 AGAIN = ("batch", "profile.toml", "--name", "exp", "--resume")
 
 
 @pytest.fixture
-def record(tmp_path):
+def record(tmp_path, monkeypatch):
+    # These runs have chosen scores and no data; test_gates.py has real ones.
+    monkeypatch.setattr(Judge, "check_evidence", lambda *_: None)
     profile = write_profile(tmp_path)
     return lambda *overrides, **options: record_run(profile, tmp_path / "logs", overrides, **options)
 
@@ -61,7 +64,7 @@ def test_results_with_and_without_a_head_stand_apart(picca, record):
     record("head.name=ridge", name="exp", without_head=(ROWS[0], [50, 20], [40, 60]))
     with_head, without = picca("resume", "exp").out.split("without the head")
     assert "with the ridge head" in with_head
-    assert ["0", "finished", "21.0", "62.0", "73.2", "3.5"] in table_rows(with_head)
+    assert ["0", "finished", "21.0", "62.0", "73.2", "3.5", "44.0", "-1.5"] in table_rows(with_head)
     assert ["0", "finished", "20.0", "42.5", "50.0", "10.0", "44.0", "-1.5"] in table_rows(without)
 
 

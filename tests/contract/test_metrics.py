@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,6 +71,20 @@ def test_one_task_has_no_transfer_and_no_forgetting():
 def test_unscored_cells_leave_out_only_the_metrics_that_need_them():
     found = metrics.matrix_metrics([[80.0, None], [77.0, 69.0]])
     assert found == {"transfer": None, "average": None, "last": 73, "forgetting": 3}
+
+
+@pytest.mark.parametrize("metric", ["transfer", "average", "last", "forgetting", "stepwise_forgetting"])
+def test_a_metric_is_null_exactly_where_one_of_its_cells_is(metric):
+    for row, task in product(range(4), repeat=2):
+        matrix = [own[:4] for own in matrix_of(ZSCL)[:4]]
+        matrix[row][task] = None
+        assert (getattr(metrics, metric)(matrix) is None) == ((row, task) in metrics.cells_of(metric, 4))
+
+
+def test_figures_over_what_was_scored_have_names_of_their_own():
+    matrix = [[90.0, 10.0, 10.0], [None, 80.0, 10.0], [None, 75.0, 65.0]]
+    assert (metrics.last(matrix), metrics.forgetting(matrix)) == (None, None)
+    assert metrics.scored_metrics(matrix) == {"last": 70, "forgetting": 5}
 
 
 @given(st.lists(st.floats(0, 100), min_size=2, max_size=8))

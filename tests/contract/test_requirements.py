@@ -3,7 +3,7 @@ import re
 import pytest
 
 from picca_engine.contract.errors import InputError
-from picca_engine.contract.requirements import figure_names, figures_of, missed, parse_requirements
+from picca_engine.contract.requirements import figure_names, figures_of, parse_requirements
 from tests.support.recorded import ROWS, record_run, write_profile
 
 FIGURES = {"last": 70.1 - 65.1, "transfer": None, "task.a >= b, [c]": 10.0, "task.a.change": -2.0}
@@ -27,7 +27,7 @@ FIGURES = {"last": 70.1 - 65.1, "transfer": None, "task.a >= b, [c]": 10.0, "tas
     ],
 )
 def test_a_condition_holds_or_is_missed(text, holds):
-    assert (missed(parse_requirements([text], FIGURES), FIGURES) == []) is holds
+    assert parse_requirements([text], FIGURES)[0].judge(FIGURES).holds is holds
 
 
 @pytest.mark.parametrize(

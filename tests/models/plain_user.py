@@ -49,7 +49,7 @@ def main(request, result):
     for job in json.loads(request):
         os.chdir(job["cwd"])
         # A block that loads only a model keeps the tokenizer and the processor of the block before it.
-        names = {"folder": "exported"}
+        names = {"folder": "exported", "base": "base"}
         for block in job["blocks"]:
             names.pop("model", None)
             exec(block, names)

@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import open_clip
 import pytest
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 
 import picca_engine
 from picca_engine.contract.errors import InputError, PiccaError
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.stored import read_json
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.certificate_file import load_certificate
 from picca_engine.training.checkpoints import task_folder
@@ -28,9 +31,9 @@ def embeddings(model, photos):
     return model.embed_images(photos), model.embed_texts(plain_user.TEXTS)
 
 
-def by_the_card(folder, photos):
+def by_the_card(folder, photos, run):
     """The embeddings that each of the card's blocks gives."""
-    names, found = {"folder": str(folder)}, []
+    names, found = {"folder": str(folder), "base": run.profile().model.name.partition(":")[2]}, []
     for block in python_blocks((folder / "README.md").read_text()):
         exec(block, names)
         found.append(plain_user.embeddings(photos, **names))
@@ -81,7 +84,9 @@ def test_a_loaded_model_gives_the_embeddings_that_the_run_scored(method, profile
 def test_the_adapter_holds_the_whole_update(overrides, run_of, photos, tmp_path):
     run = run_of(CLIP, *overrides)
     picca_engine.export(run.path, tmp_path)
-    assert_close(by_the_card(tmp_path, photos), [embeddings(picca_engine.load_model(run.path), photos)] * 2)
+    assert_close(
+        by_the_card(tmp_path, photos, run), [embeddings(picca_engine.load_model(run.path), photos)] * 2
+    )
 
 
 def test_weights_that_need_quick_gelu_keep_it_whatever_the_name_says(
@@ -98,7 +103,7 @@ def test_weights_that_need_quick_gelu_keep_it_whatever_the_name_says(
     assert_close(embeddings(model.untrained, photos), with_quick_gelu)
     picca_engine.export(run.path, tmp_path)
     assert json.loads((tmp_path / "open_clip_config.json").read_text())["model_cfg"]["quick_gelu"] is True
-    assert_close(by_the_card(tmp_path, photos), [embeddings(model, photos)] * 2)
+    assert_close(by_the_card(tmp_path, photos, run), [embeddings(model, photos)] * 2)
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
@@ -111,7 +116,7 @@ def test_a_frozen_image_tower_keeps_an_index_valid(kind, run_of, photos, tmp_pat
     assert (record["reindex_images"], record["reindex_texts"]) == (False, True)
     assert "Images need not be indexed again" in (tmp_path / "README.md").read_text()
     index, queries = plain_user.embeddings(photos, **plain_user.load(run.profile().model.name))
-    for images, texts in by_the_card(tmp_path, photos):
+    for images, texts in by_the_card(tmp_path, photos, run):
         assert torch.equal(images, index)
         assert not torch.allclose(texts, queries, atol=1e-3)
         assert_close(texts, model.embed_texts(plain_user.TEXTS))
@@ -125,7 +130,7 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
     assert f"| rest | held out | {summary['holdout']['rest']['before']:.1f} |" in card
     assert f"| average | {summary['metrics']['average']:.1f} |" in card
     assert "Images must be indexed again" in card
-    assert json.loads((tmp_path / "export.json").read_text()) == {"format": 1, **record}
+    assert read_json(tmp_path / "export.json") == {"format": 1, **record}
     assert load_certificate(str(tmp_path / "certificate.safetensors")).reference.vv.shape == (32, 32)
     assert len({file.stat().st_mode for file in tmp_path.rglob("*") if file.is_file()}) == 1
 
@@ -155,7 +160,8 @@ def test_the_exported_head_classifies_as_the_card_says(run_of, tmp_path):
     names = [name for task, name in record["head"]["classes"] if task == "mid"]
     files = sorted(run.path.parent.parent.glob("data/mid/test/*/*.png"))
     own = (model.embed_images(files) @ head["expansion"]).relu() @ head["weights"][:, -len(names) :]
-    scores = model.classify(files, names).lerp(own, record["head"]["share"])
+    scores = replace(model, head=None).classify(files, names).lerp(own, record["head"]["share"])
+    assert_close(model.classify(files, names), scores)
     hits = [names[pick] == file.parent.name for pick, file in zip(scores.argmax(dim=1), files, strict=True)]
     row = record["results"]["scores"][1]
     assert 100 * sum(hits) / len(hits) == pytest.approx(row["with_head"])
@@ -201,12 +207,12 @@ def not_finite(run):
 def never_begun(run):
     (run / "events.jsonl").write_text("")
     shutil.rmtree(run / "checkpoints")
+    for name in ("snapshot.json", "summary.json"):
+        (run / name).unlink(missing_ok=True)
 
 
 def other_base(run):
-    (run / "run.json").write_text(
-        json.dumps(json.loads((run / "run.json").read_text()) | {"weights_sha256": "0"})
-    )
+    RunFolder(run).update_record(weights_sha256="0")
 
 
 @pytest.mark.parametrize(

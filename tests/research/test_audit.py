@@ -46,3 +46,22 @@ def test_a_checkpoint_from_open_clip_s_own_trainer_can_fail_a_requirement(picca,
     found = audited(picca, *arguments, code=3)
     assert found["image_angle"] > 10
     assert found["image_cka"] < 0.999 < found["text_cka"]
+
+
+def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_verdict(picca, profile):
+    run = train(
+        profile, "method.name=lora", "benchmark.protocol=xtail", "head.name=ridge", "head.features=64"
+    )
+    result = picca(
+        "audit", run.path, "--pairs", "low", "--pairs", "rest", "--require", "accuracy>100", "--json"
+    )
+    assert result.code == 3, result.err
+    found = [
+        [one["figures"][key] for key in ("base_accuracy", "accuracy")] for one in result.lines[0]["sets"]
+    ]
+    summary = run.summary()
+    assert found == [
+        [summary["zero_shot"][0], summary["matrix"][-1][0]],
+        [*summary["holdout"]["rest"].values()],
+    ]
+    assert "in the audit on low, rest" in picca("runs").out

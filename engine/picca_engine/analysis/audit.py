@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from picca_engine.contract.errors import PiccaError, Progress
+from picca_engine.api.model import Model
+from picca_engine.contract.errors import Progress
 from picca_engine.contract.metrics import Score, difference
 from picca_engine.contract.settings import Profile
 from picca_engine.data.tasks import Stream, Task
@@ -14,7 +15,6 @@ from picca_engine.evaluation.scorer import Scorer
 from picca_engine.feeding.images import ImageReader
 from picca_engine.geometry.cca import centred
 from picca_engine.geometry.drift import Probe
-from picca_engine.models.encoder import DualEncoder
 
 METRICS = {"classes": "Accuracy", "captions": "Image-to-text R@1", "concepts": "Pair accuracy"}
 # Past these, figures hold only rounding, and a model would drift from itself.
@@ -32,18 +32,26 @@ class View(NamedTuple):
 
 
 def view_sets(
-    model: DualEncoder, sets: Sequence[Task], profile: Profile, progress: Progress, *, untouched: bool
+    model: Model, stream: Stream, names: Sequence[str], profile: Profile, progress: Progress
 ) -> list[View]:
-    """Each set is scored by itself, as a held-out set is."""
-    scorer = Scorer(Stream([], list(sets)), ImageReader(model, profile, progress), profile, None)
-    embedded = scorer.embed(range(len(sets)), untouched=untouched)
-    scores, views = scorer.score(embedded, ()).holdout, []
-    for found in embedded:
+    """Of the named sets, scored as a run of that stream scores them, with the model's head if it has one."""
+
+    def scorer_of(trained: bool) -> Scorer:
+        return Scorer(stream, ImageReader(model.encoder_of(trained), profile, progress), profile, None)
+
+    scorer = scorer_of(model.trained)
+    places = {found.task.name: place for place, found in enumerate(scorer.sets) if found.split}
+    wanted = [places[name] for name in names]
+    embedded = scorer.embed(wanted, untouched=not model.trained)
+    if model.head is not None:
+        base = scorer_of(False)
+        for place in wanted:
+            embedded[place] = embedded[place]._replace(untouched_images=base.untouched_images(place))
+    row, views = scorer.score_with(model.head, embedded, wanted), []
+    for name, place in zip(names, wanted, strict=True):
+        found, score = embedded[place], row.scores[place] if place < scorer.tasks else row.holdout[name]
         assert found.images is not None and found.texts is not None
-        name = found.set.task.name
-        if not (found.images.isfinite().all() and found.texts.isfinite().all()):
-            raise PiccaError(f"its embeddings of {name} are not finite; its training may have diverged")
-        views.append(View(found.images.cpu(), found.texts.cpu(), found.set.own_texts(), scores[name]))
+        views.append(View(found.images.cpu(), found.texts.cpu(), found.set.own_texts(), score))
     return views
 
 

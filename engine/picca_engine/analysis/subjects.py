@@ -6,10 +6,11 @@ from pathlib import Path
 import open_clip
 
 from picca_engine.api.milestone import find_milestone
-from picca_engine.api.restore import open_encoder, restore_encoder
+from picca_engine.api.model import Model, model_at, open_model
 from picca_engine.compute.placement import Placement
 from picca_engine.contract.audit_request import Subject
 from picca_engine.contract.errors import InputError, Progress
+from picca_engine.contract.export_record import verify_export
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.adapters import Adapters
@@ -20,21 +21,20 @@ from picca_engine.models.open_clip_backbone import OpenClipBackbone
 from picca_engine.models.open_clip_loading import create_open_clip
 
 
-def open_subject(subject: Subject, placement: Placement, progress: Progress) -> DualEncoder:
+def open_subject(subject: Subject, placement: Placement, progress: Progress) -> Model:
     if subject.run:
-        return restore_encoder(
-            find_milestone(RunFolder(Path(subject.run)), subject.after), placement, progress
-        )
+        return model_at(find_milestone(RunFolder(Path(subject.run)), subject.after), placement, progress)
     if subject.name == "bridge" and subject.pretrained:
         raise InputError("bridge loads no other weights; audit one of its runs")
-    return open_encoder(subject.name, subject.pretrained, placement, progress)
+    return open_model(subject.name, subject.pretrained, placement, progress)
 
 
-def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress) -> DualEncoder:
+def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress) -> Model:
     """In the base's architecture, with the activation and the preprocessing that the base's tag brings.
 
     The architecture's name alone would give other ones, and those would be measured as drift.
     """
+    verify_export(Path(file))
     if base.run:
         settings = RunFolder(Path(base.run)).profile().model
     else:
@@ -51,4 +51,4 @@ def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress
     backbone = OpenClipBackbone(net, tokenizer)
     model = DualEncoder(backbone, Adapters(backbone, None), like.placement, digest)
     model.dim, model.image_bytes = like.dim, like.image_bytes
-    return model
+    return Model(model)

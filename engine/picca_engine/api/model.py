@@ -1,8 +1,11 @@
 """A model to embed and classify with."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -12,15 +15,19 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.api.head import Head, read_head
+from picca_engine.api.exported import exported_head, exported_sets, with_update
 from picca_engine.api.labels import class_names, resolve_labels
 from picca_engine.api.milestone import Milestone, find_milestone
-from picca_engine.api.restore import in_full_precision, open_encoder, restore_encoder
+from picca_engine.api.restore import in_full_precision, open_encoder, read_tensors, restore_encoder
 from picca_engine.api.runs import PathName, read_run
-from picca_engine.contract.errors import InputError
+from picca_engine.compute.placement import Placement
+from picca_engine.contract.errors import InputError, PiccaError, Progress, ignore_progress
+from picca_engine.contract.export_record import HEAD_FILE, RECORD_FILE, WAY_OUT, read_export, verify_export
 from picca_engine.data.images import FileImage, to_rgb
+from picca_engine.evaluation.test_set import are_unit_rows
+from picca_engine.methods.ridge_head import Head
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.training.ledger import Entry
+from picca_engine.training.ledger import Entry, read_ledger
 
 AT_ONCE = 64
 Picture = Image.Image | PathName
@@ -35,10 +42,14 @@ class Model:
     tasks: Sequence[Entry] = ()
     head: Head | None = None
     trained: bool = True
+    other_sets: Sequence[Entry] = ()
+    """Those that the run scored it on without training it on them."""
+    base: Callable[[], DualEncoder] | None = None
+    """Where the update is merged into `encoder`, this gives the encoder without it."""
 
     @property
     def untrained(self) -> "Model":
-        """The model that the run began with. It shares this one's memory."""
+        """The model that the run began with. A run's shares this one's memory."""
         return replace(self, head=None, trained=False)
 
     @property
@@ -52,16 +63,16 @@ class Model:
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Unit-length rows."""
-        encoder, rows = self.encoder, [torch.zeros(0, self.encoder.dim)]
+        encoder, rows = self.encoder_of(self.trained), [torch.zeros(0, self.encoder.dim)]
         with encoder.adapters.merged() if self.trained else encoder.adapters.off():
             rows += [encoder.embed_texts(encoder.prepare_texts(part)).cpu() for part in _parts(texts)]
-        return torch.cat(rows)
+        return _finite(torch.cat(rows))
 
     def classify(
         self, images: Iterable[Picture], labels: Sequence[str], template: str | None = None
     ) -> Tensor:
         """(images, labels): a softmax over the labels, blended with the head's scores if there is one."""
-        chosen = resolve_labels(labels, template, self.tasks)
+        chosen = resolve_labels(labels, template, [*self.other_sets, *self.tasks])
         prompts = self.embed_texts(prompt for label in chosen for prompt in label.prompts)
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
         embedded = self._embed_images(images, [self.trained, False] if self.head else [self.trained])
@@ -69,35 +80,87 @@ class Model:
         probabilities = (self.encoder.logit_scale * cosines).softmax(dim=1)
         if self.head is None:
             return probabilities
-        columns: dict[object, int] = {learned: column for column, learned in enumerate(self.head.classes)}
-        return self.head.blend(probabilities, embedded[1], [columns.get(label.learned) for label in chosen])
+        return self.head.blend(probabilities, embedded[1], self.head.columns_for(labels))
+
+    def encoder_of(self, trained: bool) -> DualEncoder:
+        return self.encoder if trained or self.base is None else self.base()
 
     def _embed_images(self, images: Iterable[Picture], versions: list[bool]) -> list[Tensor]:
         """For each of `versions`, with adapters or without. Each image is decoded once."""
-        encoder, rows = self.encoder, [[torch.zeros(0, self.encoder.dim)] for _ in versions]
+        rows = [[torch.zeros(0, self.encoder.dim)] for _ in versions]
         for part in _parts(images):
-            pixels = torch.stack([encoder.backbone.resizer(_decoded(image)) for image in part])
-            features = encoder.prepare_images(pixels)
+            pixels = torch.stack([self.encoder.backbone.resizer(_decoded(image)) for image in part])
+            # An update lies above the frozen stage, so all versions share it.
+            features = self.encoder.prepare_images(pixels)
             for own, trained in zip(rows, versions, strict=True):
+                encoder = self.encoder_of(trained)
                 with encoder.adapters.merged() if trained else encoder.adapters.off():
                     own.append(encoder.embed_images(features).cpu())
-        return [torch.cat(own) for own in rows]
+        return [_finite(torch.cat(own)) for own in rows]
 
 
 def load_model(run: PathName, *, after: int | str | None = None, device: str = "auto") -> Model:
     """A run's model after its last finished task, or `after` a task's name or a number of tasks."""
-    return model_at(find_milestone(read_run(run).folder, after), device)
+    return model_at(find_milestone(read_run(run).folder, after), in_full_precision(device))
 
 
-def model_at(milestone: Milestone, device: str) -> Model:
-    encoder = restore_encoder(milestone, in_full_precision(device))
-    return Model(encoder, milestone.entries(), read_head(milestone))
+def model_at(milestone: Milestone, placement: Placement, progress: Progress = ignore_progress) -> Model:
+    tasks, head = milestone.entries(), read_head(milestone)
+    if head is None and tasks and milestone.run.profile().has_head:
+        lost = f"{milestone.run.path} no longer keeps its head of {tasks[-1].name}: this is the model alone"
+        warnings.warn(lost, stacklevel=3)
+    ledger = read_ledger(milestone.run.path) if tasks else {}
+    others = [entry for name, entry in ledger.items() if name not in milestone.tasks]
+    return Model(restore_encoder(milestone, placement, progress), tasks, head, other_sets=others)
+
+
+def read_head(milestone: Milestone) -> Head | None:
+    """None if the run has no head, or is of the first release and has pruned that of this moment."""
+    profile = milestone.run.profile()
+    file = milestone.head_file() if profile.has_head and milestone.tasks else None
+    if file is None:
+        return None
+    expansion, weights = read_tensors(file, ("head.expansion", "head.weights")).values()
+    classes = [(task.name, name) for task in milestone.entries() for name in task.classes]
+    return Head(expansion, weights, classes, profile.head.share)
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:
-    """A model that no run made: a folder, or whatever `model.name` and `model.pretrained` can name."""
+    """An export with its head and classes, or whatever `model.name` and `model.pretrained` can name."""
     weights = None if pretrained is None else os.fspath(pretrained)
-    return Model(open_encoder(os.fspath(name), weights, in_full_precision(device)))
+    return open_model(os.fspath(name), weights, in_full_precision(device))
+
+
+def open_model(
+    name: str, pretrained: str | None, placement: Placement, progress: Progress = ignore_progress
+) -> Model:
+    folder = Path(os.path.abspath(os.path.expanduser(re.sub("^(local-dir|transformers):", "", name))))  # noqa: PTH100, PTH111 (never raises)
+    record = read_export(folder) if name and pretrained is None else None
+    if record is None:
+        if pretrained is None and os.path.isfile(folder / HEAD_FILE):  # noqa: PTH113 (never raises)
+            raise InputError(f"{folder / RECORD_FILE}: it is missing, and the head needs it; {WAY_OUT}")
+        return Model(open_encoder(name, pretrained, placement, progress))
+    is_merged = record["library"] is not None
+    verify_export(folder)
+
+    def opened(sign: int) -> DualEncoder:
+        encoder = open_encoder(str(folder) if is_merged else "bridge", None, placement, progress)
+        return with_update(encoder, folder, sign) if sign else encoder
+
+    sets = exported_sets(record)
+    return Model(
+        opened(0 if is_merged else 1),
+        [one for one in sets if one.name in record["tasks"]],
+        exported_head(folder, record),
+        other_sets=[one for one in sets if one.name not in record["tasks"]],
+        base=cache(lambda: opened(-1 if is_merged else 0)),
+    )
+
+
+def _finite(embeddings: Tensor) -> Tensor:
+    if not are_unit_rows(embeddings):
+        raise PiccaError("the model's embeddings are not finite: its training has diverged; train it again")
+    return embeddings
 
 
 def _decoded(image: Picture) -> Image.Image:

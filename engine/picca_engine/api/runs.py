@@ -14,6 +14,7 @@ from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.profile import to_table
 from picca_engine.contract.run_folder import RunFolder, find_run
+from picca_engine.contract.verdicts import read_verdicts
 
 PathName = str | os.PathLike[str]
 
@@ -42,6 +43,11 @@ class Run:
     def profile(self) -> dict[str, Any]:
         return to_table(self.folder.profile())
 
+    @property
+    def verdicts(self) -> list[dict[str, Any]]:
+        """Of `--require`: those of each key's latest check."""
+        return [verdict.model_dump() for verdict in read_verdicts(self.folder)]
+
     def events(self, *types: str) -> Iterator[dict[str, Any]]:
         """The events so far, oldest first: all, or those of the given types."""
         for event in EventReader(self.folder.events_file).new_events():
@@ -61,6 +67,8 @@ def train(
     logs: PathName = "logs",
     name: str | None = None,
     parent: PathName | None = None,
+    force: bool = False,
+    trust_code: bool = False,
 ) -> Run:
     """Run a profile in an engine process, and wait for it. An interrupt makes it save and stop.
 
@@ -72,6 +80,8 @@ def train(
         Path(logs).expanduser(),
         name=name,
         parent=None if parent is None else Path(parent).expanduser(),
+        force=force,
+        trust_code=trust_code,
     )
     # -P keeps the working folder off sys.path, where a user's `random.py` would shadow Python's.
     command = [sys.executable, "-P", "-u", "-m", "picca_engine", str(folder.path), "--stop-with-stdin"]

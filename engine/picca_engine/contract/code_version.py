@@ -4,23 +4,28 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from picca_engine.contract.method_settings import is_custom
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_code import MethodCode, code_of, method_file
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
 
 ENGINE = Path(__file__).parent.parent
 COMPUTING = ("compute", "data", "evaluation", "feeding", "geometry", "methods", "models", "training")
 
 
-def code_version(profile: Profile) -> str:
-    """Changes with any source file that takes part in training or scoring, a custom method's included."""
+def code_version(profile: Profile, run: Path | None = None) -> str:
+    """Changes with any source file that takes part in training or scoring, a custom method's included.
+
+    Given a run's folder, the method is the copy there.
+    """
     files = sorted(
         file for name in COMPUTING for file in (ENGINE / name).rglob("*") if file.suffix in (".py", ".toml")
     )
-    if is_custom(profile.method.name):
-        files.append(Path(profile.method.name.rpartition(":")[0]))
     digest = hashlib.sha256()
     for file in files:
-        # The engine reports a method's file that is missing.
-        with suppress(OSError):
-            digest.update(file.read_bytes())
+        digest.update(file.read_bytes())
+    # The engine reports a method's file that is missing.
+    with suppress(InputError):
+        code = code_of(RunFolder(run)) if run else MethodCode.read(method_file(profile))
+        digest.update(b"".join(code.sources.values()) if code else b"")
     return digest.hexdigest()[:16]

@@ -64,6 +64,8 @@ class Plan(BaseEvent):
     caveats: list[str] = []
     """Why the scores cannot be compared with published ones."""
     skipped_images: dict[str, int] = {}
+    scored_sha256: dict[str, str] = {}
+    """Of the images and labels that each set is scored on."""
 
 
 class Step(BaseEvent):
@@ -99,6 +101,7 @@ class Evaluation(BaseEvent):
     holdout: dict[str, Number] = {}
     further: dict[str, list[Number]] = {}
     """Rows of the matrices that stand beside the main one."""
+    holdout_without_head: dict[str, Number] = {}
 
 
 class Drift(BaseEvent):

@@ -1,4 +1,7 @@
-"""The field's formulas. `matrix[i][j]` is task j's score after task i, or None where unscored."""
+"""The field's formulas. `matrix[i][j]` is task j's score after task i, or None where unscored.
+
+A metric is None unless every cell of its definition was measured.
+"""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -18,6 +21,17 @@ def mean_of_known(scores: Iterable[Score]) -> Score:
     return fmean(known) if known else None
 
 
+def cells_of(metric: str, tasks: int) -> list[tuple[int, int]]:
+    """The (row, task) that a metric is defined over. Both kinds of forgetting have the same."""
+    if metric == "last":
+        return [(tasks - 1, task) for task in range(tasks)]
+    if metric == "transfer":
+        return [(row, task) for task in range(tasks) for row in range(task)]
+    if metric == "average":
+        return [(row, task) for task in range(tasks) for row in range(tasks)]
+    return [(row, task) for task in range(tasks - 1) for row in range(task, tasks)]
+
+
 def transfer(matrix: Matrix) -> Score:
     """Scores on tasks not yet trained. Columns are averaged first, so late tasks weigh no more."""
     return mean_of_all(mean_of_all(row[task] for row in matrix[:task]) for task in range(1, len(matrix)))
@@ -28,12 +42,11 @@ def average(matrix: Matrix) -> Score:
 
 
 def last(matrix: Matrix) -> Score:
-    """The final row's mean, over the tasks whose test sets could be scored."""
-    return mean_of_known(matrix[-1]) if matrix else None
+    return mean_of_all(matrix[-1]) if matrix else None
 
 
 def forgetting_by_task(matrix: Matrix) -> list[Score]:
-    """For each task but the last: its best before the end, from its own row on, minus its final."""
+    """For each task but the last: its best known before the end, from its own row on, minus its final."""
     drops: list[Score] = []
     for task in range(len(matrix) - 1):
         earlier = [score for row in matrix[task:-1] if (score := row[task]) is not None]
@@ -43,7 +56,9 @@ def forgetting_by_task(matrix: Matrix) -> list[Score]:
 
 
 def forgetting(matrix: Matrix) -> Score:
-    return mean_of_known(forgetting_by_task(matrix))
+    """Any unscored cell could be a task's best."""
+    measured = all(matrix[row][task] is not None for row, task in cells_of("forgetting", len(matrix)))
+    return mean_of_all(forgetting_by_task(matrix)) if measured else None
 
 
 def stepwise_forgetting(matrix: Matrix) -> Score:
@@ -64,4 +79,12 @@ def matrix_metrics(matrix: Matrix) -> dict[str, Score]:
         "average": average(matrix),
         "last": last(matrix),
         "forgetting": forgetting(matrix),
+    }
+
+
+def scored_metrics(matrix: Matrix) -> dict[str, Score]:
+    """Over whichever cells were scored. They flatter a run that lost its hardest task's test set."""
+    return {
+        "last": mean_of_known(matrix[-1]) if matrix else None,
+        "forgetting": mean_of_known(forgetting_by_task(matrix)),
     }

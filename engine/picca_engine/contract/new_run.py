@@ -8,10 +8,12 @@ from typing import Self
 from picca_engine.contract import limits
 from picca_engine.contract.continuation import continued
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.contract.profile import find_profile, load_profile, stated_keys
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.text import printable
+from picca_engine.contract.verdicts import refuse_if_missed
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class PlannedRun:
     parent: Path | None = None
     stated: frozenset[str] = frozenset()
     """The keys that the user gave, as against defaults."""
+    code: MethodCode | None = None
+    """A custom method's source, which this user trusts."""
 
     def __post_init__(self) -> None:
         if self.name is not None and not _is_folder_name(self.name):
@@ -52,6 +56,8 @@ class PlannedRun:
     def initialise(self, run: RunFolder) -> None:
         try:
             run.initialise(self.profile, self.source, self.parent)
+            if self.code is not None:
+                self.code.keep_in(run, named="method.name" in self.stated)
         except OSError as error:
             raise InputError(f"{run.path}: cannot be written: {error.strerror}; use --logs DIR") from None
 
@@ -64,16 +70,28 @@ def plan_run(
     seed: int | None = None,
     name: str | None = None,
     parent: str | Path | None = None,
+    force: bool = False,
+    trust_code: bool = False,
 ) -> PlannedRun:
-    """Check everything that can be checked without the data. `parent` is a run folder or its name."""
+    """Check everything that can be checked without the data. `parent` is a run folder or its name.
+
+    `force` takes a parent that has missed a requirement, and `trust_code` one whose method is new code.
+    """
     overrides = [*overrides, *([] if seed is None else [f"train.seed={seed}"])]
     if parent is None:
-        settings, parent_path = load_profile(profile, overrides), None
+        settings, finished = load_profile(profile, overrides), None
     else:
         finished = _finished_run(parent, logs)
-        earlier, parent_path = finished.profile(), finished.path
+        if not force:
+            refuse_if_missed(finished)
+        earlier = finished.profile()
         settings = continued(load_profile(profile, overrides, earlier), earlier, str(find_profile(profile)))
-    return PlannedRun(settings, str(profile), name, parent_path, stated_keys(profile, overrides))
+    stated = stated_keys(profile, overrides)
+    owner = finished if "method.name" not in stated else _run_around(find_profile(profile), settings)
+    code = code_of(owner) if owner else MethodCode.read(method_file(settings))
+    if code is not None:
+        code.require_trust() if owner and not trust_code else code.trust()
+    return PlannedRun(settings, str(profile), name, finished.path if finished else None, stated, code)
 
 
 def create_run(
@@ -84,9 +102,13 @@ def create_run(
     seed: int | None = None,
     name: str | None = None,
     parent: str | Path | None = None,
+    force: bool = False,
+    trust_code: bool = False,
 ) -> RunFolder:
     """A new run folder under `logs`, ready for an engine. Bad input raises InputError and leaves nothing."""
-    return plan_run(profile, overrides, logs, seed=seed, name=name, parent=parent).create(logs)
+    return plan_run(
+        profile, overrides, logs, seed=seed, name=name, parent=parent, force=force, trust_code=trust_code
+    ).create(logs)
 
 
 def _finished_run(name: str | Path, logs: Path) -> RunFolder:
@@ -96,6 +118,13 @@ def _finished_run(name: str | Path, logs: Path) -> RunFolder:
         way_out = "wait for its end" if status == "running" else f"finish it with `{run.resume_command()}`"
         raise InputError(f"--from {name}: its status is {status}, and only a finished run goes on; {way_out}")
     return run
+
+
+def _run_around(file: Path, settings: Profile) -> RunFolder | None:
+    """A run's own profile.toml stands for the code that the run keeps, which the user has not named."""
+    run = RunFolder(file.resolve().parent)
+    is_its_profile = method_file(settings) and file.resolve() == run.profile_file and run.is_run()
+    return run if is_its_profile and run.profile().method.name == settings.method.name else None
 
 
 def _is_folder_name(name: str) -> bool:

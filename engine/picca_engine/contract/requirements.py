@@ -5,12 +5,19 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
+from picca_engine.contract import events
 from picca_engine.contract.errors import InputError, suggest
-from picca_engine.contract.metrics import Score, difference
+from picca_engine.contract.metrics import Score, cells_of, difference
 from picca_engine.contract.settings import Profile
-from picca_engine.contract.summary import Summary, metric_names
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import WITHOUT_HEAD, Summary, holdout_metrics, summarise
+from picca_engine.contract.verdicts import Verdict
 
+SCORED = "scored."
+MOST_NAMED_CELLS = 12
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -37,10 +44,19 @@ class Requirement:
         # Rounded, so that 70.1 - 65.1 is 5 and not 4.999999999999993.
         return value is not None and COMPARISONS[self.comparison](round(value, 9), self.bound)
 
-    def describe(self, figures: Mapping[str, Score]) -> str:
-        value = figures.get(self.key)
-        found = "null (not scored, or without meaning here)" if value is None else f"{value:.6g}"
-        return f"{self} {'holds' if self.holds(figures) else 'is missed'}: {self.key} is {found}"
+    def judge(self, figures: Mapping[str, Score], why_null: str = "it was not measured") -> Verdict:
+        value, holds = figures.get(self.key), self.holds(figures)
+        found = f"null, as {why_null}" if value is None else f"{value:.6g}"
+        message = f"{self} {'holds' if holds else 'is missed'}: {self.key} is {found}"
+        return Verdict(key=self.key, requirement=str(self), value=value, holds=holds, message=message)
+
+
+class Cell(NamedTuple):
+    """One score that a figure rests on."""
+
+    name: str
+    when: str
+    score: Score
 
 
 def parse_requirements(texts: Iterable[str], keys: Collection[str]) -> list[Requirement]:
@@ -48,24 +64,68 @@ def parse_requirements(texts: Iterable[str], keys: Collection[str]) -> list[Requ
     return [_parse(text, keys) for text in texts]
 
 
-def missed(requirements: Iterable[Requirement], figures: Mapping[str, Score]) -> list[str]:
-    """A message for each requirement that does not hold. A null figure meets none."""
-    return [requirement.describe(figures) for requirement in requirements if not requirement.holds(figures)]
+def judge_run(requirements: Iterable[Requirement], summary: Summary) -> list[Verdict]:
+    """A null figure meets no requirement."""
+    figures = figures_of(summary)
+    return [requirement.judge(figures, _why_null(summary, requirement.key)) for requirement in requirements]
 
 
 def figure_names(profile: Profile) -> list[str]:
     """The keys that `figures_of` will give for a run of this profile."""
-    sets = {"task": profile.benchmark.task_names(), "holdout": profile.benchmark.holdout_names()}
-    singles = [key for kind, names in sets.items() for name in names for key in _keys_of(kind, name)]
-    return [*metric_names(profile), *singles]
+    benchmark = profile.benchmark
+    start = events.Start(
+        protocol=benchmark.protocol,
+        method="",
+        model="",
+        seed=0,
+        tasks=benchmark.task_names(),
+        holdout=benchmark.holdout_names(),
+    )
+    plan = events.Plan(steps=[], metric="", device="", head="ridge" if profile.has_head else None)
+    return [key for key, _ in _figures(summarise(RunState(start=start, plan=plan), Path()))]
 
 
 def figures_of(summary: Summary) -> dict[str, Score]:
     """The metrics, and each task's and held-out set's final score and its change over the run."""
-    figures: dict[str, Score] = dict(summary["metrics"])
+    return dict(_figures(summary))
+
+
+def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
+    yield from summary["metrics"].items()
+    if (alone := summary["holdout_without_head"]) is not None:
+        yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(alone).items())
+    yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
     for kind, name, before, after in single_scores(summary):
-        figures |= zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
-    return figures
+        yield from zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
+
+
+def cells_behind(summary: Summary, key: str) -> list[Cell]:
+    """The scores that a figure is defined over, measured or not."""
+    metric = key.removeprefix(SCORED)
+    cells, further = [], next((name for name in summary["further"] if metric.endswith(f"_{name}")), None)
+    for kind, name, before, after in single_scores(summary):
+        own = _keys_of(kind, name)
+        of_all = kind == "holdout" and metric.startswith("holdout") and "." not in metric
+        if key == own[1] or (of_all and "_change" in metric):
+            cells.append(Cell(name, "before the run", before))
+        if key in own or of_all:
+            cells.append(Cell(name, "at the end", after))
+    if "." in metric or metric.startswith("holdout"):
+        return cells
+    tasks, matrix = summary["tasks"], (summary["further"][further] if further else summary)["matrix"]
+    return [
+        Cell(tasks[task], f"after {tasks[row]}", matrix[row][task])
+        for row, task in cells_of(metric.removesuffix(f"_{further}"), len(tasks))
+    ]
+
+
+def _why_null(summary: Summary, key: str) -> str:
+    gaps = [f"{cell.name} {cell.when}" for cell in cells_behind(summary, key) if cell.score is None]
+    if not gaps:
+        return "the run has too few tasks or held-out sets for it"
+    more = f" and {len(gaps) - MOST_NAMED_CELLS:,} more" if gaps[MOST_NAMED_CELLS:] else ""
+    instead = f" ({SCORED}{key} leaves them out)" if summary["scored"].get(key) is not None else ""
+    return f"these were not scored: {', '.join(gaps[:MOST_NAMED_CELLS])}{more}{instead}"
 
 
 def single_scores(summary: Summary) -> Iterator[tuple[str, str, Score, Score]]:

@@ -1,12 +1,12 @@
 """summary.json: a run's results. It holds no times, so equal runs have equal summaries."""
 
 import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.settings import Profile
 from picca_engine.contract.state import RunState
 from picca_engine.contract.stored import FORMAT
 
@@ -21,19 +21,21 @@ def further_matrices(protocol: str, has_head: bool) -> tuple[str, ...]:
     return (WITHOUT_HEAD,) if has_head else ()
 
 
-def metric_names(profile: Profile) -> list[str]:
-    """The keys that `metrics` will have in a run of this profile."""
-    return list(_metrics(RunState(), profile.benchmark.protocol, profile.has_head, {}))
-
-
 def summarise(state: RunState, run_dir: Path) -> Summary:
     start = state.start or events.Start(protocol="", method="", model="", seed=0, tasks=[])
     plan = state.plan or events.Plan(steps=[], metric="", device="")
     before, after = start.inherited - 1, len(start.tasks) - 1
-    holdout = {
-        name: {"before": _holdout(state, before, name), "after": _holdout(state, after, name)}
-        for name in start.holdout
-    }
+    holdout, alone = (
+        {
+            name: {
+                "before": holdout_score(state, before, name, with_head=with_head),
+                "after": holdout_score(state, after, name, with_head=with_head),
+            }
+            for name in start.holdout
+        }
+        for with_head in (True, False)
+    )
+    caveats = [*plan.caveats, *(f"{name} is not scored" for name in plan.unscored)]
     further = further_matrices(start.protocol, plan.head is not None)
     return {
         "format": FORMAT,
@@ -55,12 +57,14 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
             name: {"zero_shot": state.row(-1, name), "matrix": state.matrix(name)} for name in further
         },
         "metrics": _metrics(state, start.protocol, plan.head is not None, holdout),
+        "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
         "holdout": holdout,
+        "holdout_without_head": alone if plan.head else None,
         "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,
         "parent": start.parent,
         "unscored": plan.unscored,
-        "comparable": state.plan is not None and not plan.caveats,
-        "caveats": plan.caveats,
+        "comparable": state.plan is not None and not caveats,
+        "caveats": caveats,
         "skipped_images": plan.skipped_images,
         "skipped_steps": state.skipped_steps,
         "message": state.end.message if state.end else "",
@@ -79,18 +83,26 @@ def drift_figures(drift: events.Drift) -> dict[str, Score]:
     }
 
 
-def _holdout(state: RunState, row: int, name: str) -> Score:
-    return state.evaluations[row].holdout.get(name) if row in state.evaluations else None
+def holdout_score(state: RunState, row: int, name: str, *, with_head: bool = True) -> Score:
+    if (evaluation := state.evaluations.get(row)) is None:
+        return None
+    # Only rows that a head took part in have both.
+    return (evaluation.holdout | ({} if with_head else evaluation.holdout_without_head)).get(name)
+
+
+def holdout_metrics(
+    holdout: dict[str, dict[str, Score]], mean: Callable[[Iterable[Score]], Score] = metrics.mean_of_all
+) -> dict[str, Score]:
+    return {
+        "holdout": mean(scores["after"] for scores in holdout.values()),
+        "holdout_change": mean(metrics.difference(one["after"], one["before"]) for one in holdout.values()),
+    }
 
 
 def _metrics(
     state: RunState, protocol: str, has_head: bool, holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
-    found = metrics.matrix_metrics(state.matrix())
-    found["holdout"] = metrics.mean_of_known(scores["after"] for scores in holdout.values())
-    found["holdout_change"] = metrics.mean_of_known(
-        metrics.difference(scores["after"], scores["before"]) for scores in holdout.values()
-    )
+    found = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
     if protocol == "concepts":
         found["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further_matrices(protocol, has_head):

@@ -1,15 +1,16 @@
 """MTIL: the task is known, so an image competes only among its own task's classes."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from picca_engine.evaluation.classification import Classifier
 from picca_engine.evaluation.test_set import Embedded
 
 
 def score(tasks: Sequence[Embedded], classifier: Classifier) -> list[dict[str, float]]:
-    offsets = accumulate((len(task.set.task.classes) for task in tasks), initial=0)
-    return [
-        {} if task.images is None else classifier.accuracy(task, [task], head_column=offset)
-        for task, offset in zip(tasks, offsets, strict=False)
-    ]
+    return [{} if task.images is None else _accuracy(task, classifier) for task in tasks]
+
+
+def _accuracy(task: Embedded, classifier: Classifier) -> dict[str, float]:
+    """As a user is served who gives the task's classes as the labels."""
+    columns = classifier.head.columns_for(task.set.task.classes) if classifier.head else ()
+    return classifier.accuracy(task, [task], columns=columns)

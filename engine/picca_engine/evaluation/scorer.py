@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.settings import Profile
-from picca_engine.contract.summary import further_matrices
+from picca_engine.contract.summary import WITHOUT_HEAD, further_matrices
+from picca_engine.data.class_key import class_key
 from picca_engine.data.tasks import Stream
 from picca_engine.evaluation import concepts, mtil, retrieval, xtail
 from picca_engine.evaluation.classification import Classifier
 from picca_engine.evaluation.test_set import MAIN, Embedded, TestSet
 from picca_engine.feeding.images import ImageReader
 from picca_engine.feeding.texts import TextBank
-from picca_engine.methods.ridge_head import RidgeHead
+from picca_engine.methods.ridge_head import Head, RidgeHead
 
 METRICS = {
     "mtil": "Accuracy",
@@ -28,6 +30,18 @@ class Row(NamedTuple):
     scores: list[Score]
     further: dict[str, list[Score]]
     holdout: dict[str, Score]
+    holdout_without_head: dict[str, Score]
+
+
+def require_finite(embedded: Sequence[Embedded]) -> None:
+    """Or such a model would score chance everywhere, and seem to have forgotten nothing."""
+    for found in embedded:
+        if not found.is_finite:
+            raise PiccaError(
+                f"the model's embeddings of {found.set.task.name} are not finite, so it has no scores. "
+                "Its training has diverged; start again with a lower train.learning_rate "
+                "or train.precision=fp32"
+            )
 
 
 class Scorer:
@@ -39,9 +53,10 @@ class Scorer:
         self.held_out = range(self.tasks, self.tasks + len(stream.holdout))
         self.reader, self.model, self.profile, self.head = reader, reader.model, profile, head
         self.protocol = profile.benchmark.protocol
-        self.banks = [TextBank(self.model, found.texts, reader.cache) for found in self.sets]
+        self.banks = [TextBank(self.model, found.texts) for found in self.sets]
         self.keeps_untouched = head is not None
         """Whether every row needs the untouched model's embeddings, which then are made only once."""
+        self._classes = [(task.name, name) for task in stream.tasks for name in task.classes]
         self._untouched: dict[int, Tensor] = {}
 
     def wanted(self, row: int, *, always: bool = False) -> set[int]:
@@ -60,7 +75,7 @@ class Scorer:
         if self.protocol == "retrieval" and self.profile.evaluation.gallery == "pooled":
             wanted = {*wanted, *self.wanted(-1)}
         plain = [
-            self.untouched_images(place) if self._has_head(place) and place in wanted else None
+            self.untouched_images(place) if place in wanted and self._has_head(place) else None
             for place in range(len(self.sets))
         ]
         embedded = []
@@ -72,6 +87,7 @@ class Scorer:
                 competes = images is not None or (self.protocol == "xtail" and place not in self.held_out)
                 texts = found.pooled(self.banks[place].embed_all()) if competes else None
                 embedded.append(Embedded(found, images, texts, plain[place]))
+        require_finite(embedded)
         return embedded
 
     def untouched_images(self, place: int) -> Tensor:
@@ -84,27 +100,36 @@ class Scorer:
         return images
 
     def score(self, embedded: Sequence[Embedded], wanted: Collection[int], *, with_head: bool = True) -> Row:
+        head = self.head.fitted(self._classes) if self.head and with_head else None
+        return self.score_with(head, embedded, wanted)
+
+    def score_with(self, head: Head | None, embedded: Sequence[Embedded], wanted: Collection[int]) -> Row:
         competing = [one for place, one in enumerate(embedded) if place not in self.held_out]
-        found = self._score_tasks(competing, self.head if with_head else None)[: self.tasks]
+        found = self._score_tasks(competing, head)[: self.tasks]
         found = [scores if place in wanted else {} for place, scores in enumerate(found)]
+        held = {
+            self.sets[place].task.name: self._score_alone(embedded[place], head) for place in self.held_out
+        }
         names = further_matrices(self.protocol, self.head is not None)
         return Row(
             [scores.get(MAIN) for scores in found],
             {name: [scores.get(name, scores.get(MAIN)) for scores in found] for name in names},
-            {
-                held.set.task.name: self._score_alone(held)
-                for held in embedded[self.tasks : self.held_out.stop]
-            },
+            {name: scores.get(MAIN) for name, scores in held.items()},
+            {name: scores[WITHOUT_HEAD] for name, scores in held.items() if WITHOUT_HEAD in scores},
         )
 
     def _has_head(self, place: int) -> bool:
-        return self.head is not None and place < self.tasks
+        """It answers for a held-out set too, where that names classes of the tasks."""
+        if self.head is None:
+            return False
+        learned = {class_key(name) for _, name in self._classes}
+        return not learned.isdisjoint(map(class_key, self.sets[place].task.classes))
 
     def _images(self, place: int) -> Tensor:
         found = self.sets[place]
         return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True)
 
-    def _score_tasks(self, tasks: Sequence[Embedded], head: RidgeHead | None) -> list[dict[str, float]]:
+    def _score_tasks(self, tasks: Sequence[Embedded], head: Head | None) -> list[dict[str, float]]:
         if self.protocol == "retrieval":
             return retrieval.score(tasks, pooled=self.profile.evaluation.gallery == "pooled")
         if self.protocol == "concepts":
@@ -113,13 +138,15 @@ class Scorer:
             tasks, Classifier(self.model.logit_scale, head)
         )
 
-    def _score_alone(self, held: Embedded) -> Score:
+    def _score_alone(self, held: Embedded, head: Head | None) -> dict[str, float]:
         """A held-out set is scored by itself, as its kind of data allows."""
         match held.set.task.kind:
+            case "classes" if len(held.set.task.classes) < 2:
+                # With nothing to choose from, any model would score 100.
+                return {}
             case "classes":
-                found = mtil.score([held], Classifier(self.model.logit_scale))
+                return mtil.score([held], Classifier(self.model.logit_scale, head))[0]
             case "captions":
-                found = retrieval.score([held], pooled=False)
+                return retrieval.score([held], pooled=False)[0]
             case "concepts":
-                found = concepts.score([held])
-        return found[0].get(MAIN)
+                return concepts.score([held])[0]

@@ -60,6 +60,10 @@ class Embedded(NamedTuple):
     untouched_images: Tensor | None = None
     """For the head."""
 
+    @property
+    def is_finite(self) -> bool:
+        return all(are_unit_rows(found) for found in (self.images, self.texts) if found is not None)
+
     def sample(self, sample: TestSet, rows: np.ndarray) -> "Embedded":
         """What embedding `set.sample(rows)` would give."""
         texts = self.texts
@@ -69,3 +73,8 @@ class Embedded(NamedTuple):
             None if found is None else found[rows] for found in (self.images, self.untouched_images)
         )
         return Embedded(sample, images, texts, untouched)
+
+
+def are_unit_rows(embeddings: Tensor) -> bool:
+    """Not so with NaN, nor with the zeros that normalising leaves of a row whose length overflowed."""
+    return bool(((embeddings.norm(dim=1) - 1).abs() < 0.5).all())

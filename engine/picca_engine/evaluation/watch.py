@@ -26,9 +26,11 @@ class Watch:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.model, settings = scorer, scorer.model, scorer.profile.monitor
         self.scored = sorted(scorer.wanted(-1))
-        self.probed = [place for place in self.scored if place >= scorer.tasks] or self.scored
+        held_out = [place for place in self.scored if place in scorer.held_out]
+        tasks = [place for place in self.scored if place < scorer.tasks]
+        self.probed = next((one for one in (held_out, tasks) if _texts_vary(scorer, one)), [])
         samples = min(settings.samples, max(MOST_IMAGES // len(self.scored), 4))
-        pairs = -(-settings.probe_pairs // len(self.probed))
+        pairs = -(-settings.probe_pairs // max(len(self.probed), 1))
         self.rows = [
             _spread_sample(found, max(samples, pairs if place in self.probed else 0))
             for place, found in enumerate(scorer.sets)
@@ -40,11 +42,19 @@ class Watch:
         ]
         self._probe: Probe | None = None
 
-    def prepare(self) -> None:
-        """Measure the probe on the untouched model, which a resumed or continued run still holds."""
+    def embed_untouched(self) -> list[Embedded]:
+        """The probe's pairs under the untouched model, which a resumed or continued run still holds."""
         with self.model.adapters.off():
-            untouched = self._embed(self.probed)
-        self._probe = Probe(*self._pairs(untouched), self.scorer.profile.monitor.probe_directions)
+            return self._embed(self.probed)
+
+    def prepare(self, untouched: Sequence[Embedded]) -> None:
+        if self.probed:
+            self._probe = Probe(*self._pairs(untouched), self.scorer.profile.monitor.probe_directions)
+
+    def glance(self) -> list[Embedded]:
+        """One sample, which is enough to see that a model has diverged."""
+        with self.model.adapters.merged():
+            return self._embed(self.scored[:1])
 
     def fill_caches(self) -> None:
         """Decode the samples and prepare their texts. No adapted layer runs, except for a head."""
@@ -70,12 +80,10 @@ class Watch:
         return self.scorer.score(samples, self.scored)
 
     def drift(self, samples: Sequence[Embedded]) -> tuple[Tensor, Movement] | None:
-        """The spectrum at the start, and the probe now. None if the model's output is not finite."""
-        assert self._probe is not None
-        images, texts = self._pairs(samples)
-        if not (images.isfinite().all() and texts.isfinite().all()):
+        """The spectrum at the start, and the probe now. None if there is no probe."""
+        if self._probe is None:
             return None
-        return self._probe.start.correlations, self._probe.measure(images, texts)
+        return self._probe.start.correlations, self._probe.measure(*self._pairs(samples))
 
     def _pairs(self, samples: Sequence[Embedded]) -> tuple[Tensor, Tensor]:
         probed = [samples[place] for place in self.probed]
@@ -88,7 +96,7 @@ class Watch:
         began, reader, embedded = time.monotonic(), copy.copy(self.scorer.reader), []
 
         def progress(what: str, done: int, total: int) -> None:
-            if self._probe is None or time.monotonic() - began > QUIET_SECONDS:
+            if (self.probed and self._probe is None) or time.monotonic() - began > QUIET_SECONDS:
                 self.scorer.reader.progress(what, done, total)
 
         reader.progress = progress
@@ -107,6 +115,11 @@ class Watch:
             return {}
         with self.model.adapters.off():
             return {place: found.images for place, found in enumerate(self._embed(self.scored))}
+
+
+def _texts_vary(scorer: Scorer, places: Sequence[int]) -> bool:
+    """Nothing correlates with one text."""
+    return len({(place, row) for place in places for row in scorer.sets[place].own_texts()}) > 1
 
 
 def _spread_sample(found: TestSet, most: int) -> np.ndarray:

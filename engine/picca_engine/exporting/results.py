@@ -3,7 +3,7 @@
 from typing import Any
 
 from picca_engine.api.milestone import Milestone
-from picca_engine.contract.summary import WITHOUT_HEAD
+from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 
 
 def measured_results(milestone: Milestone) -> dict[str, Any]:
@@ -21,14 +21,13 @@ def measured_results(milestone: Milestone) -> dict[str, Any]:
         }
         for place, name in enumerate(summary["tasks"])
     ]
-    before, after = (state.evaluations[at].holdout if at in state.evaluations else {} for at in (-1, row))
     scores += [
         {
             "name": name,
             "role": "held out",
-            "before": before.get(name),
-            "after": after.get(name),
-            "with_head": None,
+            "before": holdout_score(state, -1, name),
+            "after": holdout_score(state, row, name, with_head=False),
+            "with_head": holdout_score(state, row, name) if has_head else None,
         }
         for name in summary["holdout"]
     ]

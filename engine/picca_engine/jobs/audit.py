@@ -8,12 +8,14 @@ from typing import Any
 
 from picca_engine.contract.audit_request import AuditRequest, Subject
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError, Progress
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
 from picca_engine.contract.stored import read_json, write_json
 from picca_engine.data.splits import draw
-from picca_engine.data.stream import load_scored
-from picca_engine.data.tasks import Task
+from picca_engine.data.stream import load_scored, rivals
+from picca_engine.data.tasks import Stream, Task
 from picca_engine.jobs.progress import showing_progress
+from picca_engine.training.ledger import Entry, read_ledger
 
 FEWEST_PAIRS = 4
 
@@ -52,7 +54,31 @@ def _sampled(task: Task, limit: int | None) -> Task:
     return replace(task, test=task.test.take(sorted(rows)))
 
 
+def _stream_of(request: AuditRequest, sets: list[Task], progress: Progress) -> tuple[Stream, Profile]:
+    """A run's own tasks are scored in its label space or gallery. Any other set is scored by itself."""
+    if not (folder := request.tuned.run or (request.base and request.base.run)):
+        alone = request.pairs[0].benchmark.model_copy(update={"protocol": "mtil"})
+        return Stream([], sets), Profile(benchmark=alone)
+    profile, ledger = RunFolder(Path(folder)).profile(), read_ledger(Path(folder))
+    benchmark, names = profile.benchmark, profile.benchmark.task_names()
+    own = {
+        one.name: one for one in sets if one.name in names and ledger[one.name].same_classes(Entry.of(one))
+    }
+    others = [one for one in sets if one.name not in own]
+    if not own:
+        names = []
+    elif benchmark.protocol == "retrieval" and profile.evaluation.gallery == "pooled":
+        # Where --root says that the run's data lies now.
+        root = next(one.benchmark.root for one in request.pairs if own.keys() & set(one.entry.part_names()))
+        for entry in (entry for entry in benchmark.tasks if not own.keys() >= set(entry.part_names())):
+            found = load_scored(entry, benchmark.model_copy(update={"root": root}), progress)
+            own = {task.name: task for task in found} | own
+    tasks = [own.get(name) or ledger[name].without_images() for name in names]
+    return Stream(tasks, others, rivals(benchmark) if tasks else []), profile
+
+
 def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dict[str, Any]:
+    stream, profile = _stream_of(request, sets, progress)
     progress("loading torch", 0, 0)
     from picca_engine.analysis.audit import compare_views, view_sets
     from picca_engine.analysis.subjects import open_subject, open_weights
@@ -63,21 +89,21 @@ def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dic
         base_model = open_subject(base or tuned, placement, progress)
     with _about(tuned):
         if base is None:
-            tuned_model = base_model
+            tuned_model, base_model = base_model, base_model.untrained
         elif tuned.file:
-            tuned_model = open_weights(tuned.file, base, base_model, progress)
+            tuned_model = open_weights(tuned.file, base, base_model.encoder, progress)
         else:
             tuned_model = open_subject(tuned, placement, progress)
-        if tuned_model.dim != base_model.dim:
+        if tuned_model.encoder.dim != base_model.encoder.dim:
             raise InputError(
-                f"its embeddings have {tuned_model.dim} dimensions, and the base's {base_model.dim}; "
-                "give --base the model that it was fine-tuned from"
+                f"its embeddings have {tuned_model.encoder.dim} dimensions, and the base's "
+                f"{base_model.encoder.dim}; give --base the model that it was fine-tuned from"
             )
-    profile = Profile(benchmark=request.pairs[0].benchmark.model_copy(update={"protocol": "mtil"}))
+    names = [task.name for task in sets]
     with _about(base or tuned):
-        before = view_sets(base_model, sets, profile, progress, untouched=base is None)
+        before = view_sets(base_model, stream, names, profile, progress)
     with _about(tuned):
-        after = view_sets(tuned_model, sets, profile, progress, untouched=False)
+        after = view_sets(tuned_model, stream, names, profile, progress)
     views = zip(sets, before, after, strict=True)
     return {
         "device": placement.describe(),

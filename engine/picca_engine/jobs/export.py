@@ -5,8 +5,8 @@ from picca_engine.contract.text import printable
 from picca_engine.exporting.export import export
 
 
-def main(run: str, to: str, after: str | None) -> int:
-    record = export(run, to, after=after)
+def main(run: str, to: str, after: str | None, force: bool) -> int:
+    record = export(run, to, after=after, force=force)
     library, scores = record["library"], record["results"]["scores"]
     parts = {
         f"the merged model for {library}": library,

@@ -47,8 +47,9 @@ def predict(
     files, problems = _readable(images)
     if files:
         from picca_engine.api.model import model_at
+        from picca_engine.api.restore import in_full_precision
 
-        model = model_at(milestone, device)
+        model = model_at(milestone, in_full_precision(device))
         before, now = (
             [_ranked(row, labels, top) for row in version.classify(files, labels, template).tolist()]
             for version in (model.untrained, model)
@@ -59,10 +60,7 @@ def predict(
                 print(json.dumps({"format": FORMAT, "image": file, "before": was, "after": is_now}))
         else:
             _print_table(rows, milestone.tasks[-1] if milestone.tasks else "no task")
-        profile = milestone.run.profile()
-        if profile.has_head and milestone.tasks and model.head is None:
-            print("The run no longer keeps the head of that task: this is the model alone.", file=sys.stderr)
-        if profile.model.name == "bridge":
+        if milestone.run.profile().model.name == "bridge":
             print("The model is bridge, a small stand-in. It is not CLIP.", file=sys.stderr)
     if problems:
         raise InputError(*problems)

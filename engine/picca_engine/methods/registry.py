@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.explain import explain, keys_of
+from picca_engine.contract.method_code import MethodCode
 from picca_engine.contract.method_settings import MethodSettings, is_custom
 from picca_engine.contract.settings import Profile
 from picca_engine.methods.base import Context, Method
@@ -39,13 +40,16 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def resolve_method(profile: Profile) -> tuple[type[Method], MethodSettings]:
-    """The class, and its settings with their defaults filled in."""
+def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[type[Method], MethodSettings]:
+    """The class, and its settings with their defaults filled in.
+
+    A run passes its `code`. Without that, the file is imported where it lies: the user must have named it.
+    """
     name = profile.method.name
     if not is_custom(name):
         return METHODS[name], profile.method
     file, _, class_name = name.rpartition(":")
-    found = _import_class(Path(file), class_name)
+    found = _import_class(code.file_to_import(Path(file)) if code else Path(file), class_name)
     try:
         return found, found.Settings.model_validate(
             profile.method.model_dump(), context={"folder": Path(file).parent}
@@ -55,13 +59,13 @@ def resolve_method(profile: Profile) -> tuple[type[Method], MethodSettings]:
         raise InputError(*(f"{name}: {message}" for _, message in findings)) from None
 
 
-def check_method(profile: Profile) -> None:
-    found, settings = resolve_method(profile)
+def check_method(profile: Profile, code: MethodCode | None = None) -> None:
+    found, settings = resolve_method(profile, code)
     found.check(settings, profile)
 
 
-def build_method(context: Context) -> Method:
-    found, settings = resolve_method(context.profile)
+def build_method(context: Context, code: MethodCode | None = None) -> Method:
+    found, settings = resolve_method(context.profile, code)
     return found(settings, context)
 
 

@@ -1,12 +1,16 @@
 """Puts together the model, the method and the scorer of a run, and announces its plan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from picca_engine.compute.placement import place
 from picca_engine.contract import events
 from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.method_code import MethodCode, code_of, method_file
+from picca_engine.contract.method_settings import is_custom
 from picca_engine.contract.settings import Profile
+from picca_engine.data.tasks import Split
 from picca_engine.evaluation.scorer import METRICS, Scorer
 from picca_engine.feeding.images import ImageReader
 from picca_engine.methods.base import Context
@@ -16,7 +20,7 @@ from picca_engine.training.checkpoints import Checkpoints
 from picca_engine.training.controls import Controls
 from picca_engine.training.journal import Journal
 from picca_engine.training.learner import Learner
-from picca_engine.training.ledger import write_ledger
+from picca_engine.training.ledger import Entry, write_ledger
 from picca_engine.training.preparation import Prepared
 from picca_engine.training.process import leave
 from picca_engine.training.provenance import require_same_weights
@@ -27,11 +31,12 @@ from picca_engine.training.trainer import Trainer
 
 def model_problems(profile: Profile, *, needs_start: bool) -> list[str]:
     """What can be told without loading the model. What a method started from need not exist for ever."""
+    checks: list[Callable[[], object]] = [lambda: check_model(profile.model, False)]
+    # A custom method is checked in `assemble`, which knows whether its code may run.
+    if needs_start and not is_custom(profile.method.name):
+        checks.append(lambda: check_method(profile))
     problems = []
-    for check in (
-        lambda: check_model(profile.model, False),
-        lambda: (check_method if needs_start else resolve_method)(profile),
-    ):
+    for check in checks:
         try:
             check()
         except InputError as error:
@@ -47,6 +52,13 @@ def assemble(
     team: Team | None = None,
 ) -> Trainer:
     journal, run = controls.journal, controls.journal.run
+    if (code := code_of(run)) is not None:
+        (check_method if prepared.checkpoint is None else resolve_method)(profile, code)
+        if (now := MethodCode.read(method_file(profile))) and now.sources != code.sources:
+            journal.notice(
+                f"{now.file} has changed, and the run keeps to its own copy; "
+                f"to take up the change, resume with --set method.name={profile.method.name}"
+            )
     placement = place(profile.train, team.world if team else None)
     leads = placement.world.leads
     if team and team.size > 1 and leads:
@@ -62,7 +74,7 @@ def assemble(
     if prepared.checkpoint is not None:
         require_same_weights(prepared.parent or run, model.weights_hash)
     reader = ImageReader(model, profile, controls.progress)
-    learner = Learner(build_method(Context(profile, model, reader)))
+    learner = Learner(build_method(Context(profile, model, reader), code))
     if not learner.method.trains:
         prepared = replace(prepared, ledger=[replace(entry, steps=0) for entry in prepared.ledger])
     if leads and not prepared.resumes:
@@ -73,9 +85,18 @@ def assemble(
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
     journal.write(_plan(profile, prepared, placement.describe()))
+    for task in prepared.stream.holdout:
+        if len(task.classes) == 1:
+            journal.notice(
+                f"held-out {task.name} has one class, which any model would pick, so it has no score"
+            )
     scorer = Scorer(prepared.stream, reader, profile, learner.head)
     return Trainer(
-        prepared, learner, Reporter(scorer, journal, trains=learner.method.trains), checkpoints, controls
+        prepared,
+        learner,
+        Reporter(scorer, journal, prepared.ledger, trains=learner.method.trains),
+        checkpoints,
+        controls,
     )
 
 
@@ -100,4 +121,9 @@ def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
         unscored=[task.name for task in prepared.sets if not task.test],
         caveats=prepared.caveats,
         skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},
+        scored_sha256={
+            task.name: digest
+            for task in prepared.sets
+            if (digest := Entry.of(replace(task, train=Split())).test_sha256)
+        },
     )

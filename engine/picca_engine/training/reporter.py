@@ -1,33 +1,40 @@
 """Scores the model, in full or on the live samples, and writes the events."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from picca_engine.contract import events
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
-from picca_engine.evaluation.scorer import Row, Scorer
+from picca_engine.evaluation.scorer import Row, Scorer, require_finite
 from picca_engine.evaluation.test_set import Embedded
 from picca_engine.evaluation.watch import Watch
 from picca_engine.training.journal import Journal
+from picca_engine.training.ledger import Entry
 
 
 class Reporter:
-    def __init__(self, scorer: Scorer, journal: Journal, *, trains: bool) -> None:
+    def __init__(self, scorer: Scorer, journal: Journal, ledger: Sequence[Entry], *, trains: bool) -> None:
         self.scorer, self.journal, self.trains = scorer, journal, trains
         self.settings = scorer.profile.monitor
         self.watch = Watch(scorer)
         self._cost = self._spent = 0.0
+        self._ledger, self._faults = ledger, set[str]()
         scorer.keeps_untouched |= not trains
 
     def prepare(self) -> None:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
-        self.watch.prepare()
+        with self._surviving(together=True):
+            untouched = self.watch.embed_untouched()
+            with self._surviving():
+                self.watch.prepare(untouched)
         if self.settings.enabled and self.trains:
             # Or the first estimate would seem to cost many times what the others do.
-            self.watch.fill_caches()
+            with self._surviving(together=True):
+                self.watch.fill_caches()
         self._setup = time.monotonic() - self._began
 
     def before_training(self, parent: RunState | None) -> None:
@@ -53,7 +60,9 @@ class Reporter:
             embedded = self.scorer.embed(wanted, untouched=not self.trains)
             self._write_live(step, task, embedded)
             self._write_row(step, task, self.scorer.score(embedded, wanted))
-        elif self.settings.enabled:
+            return
+        require_finite(self.watch.glance())
+        if self.settings.enabled:
             self.estimate(step, task)
 
     def estimate_is_due(self, step: int) -> bool:
@@ -80,40 +89,76 @@ class Reporter:
         # Work that is still queued on a GPU belongs to the evaluation.
         self.scorer.model.placement.wait()
         began = time.monotonic()
-        samples = self.watch.embed() if whole is None else self.watch.within(whole)
-        row = self.watch.estimate(samples)
-        self.journal.write(events.Estimate(step=step, task=task, scores=row.scores, holdout=row.holdout))
-        if (drift := self.watch.drift(samples)) is not None:
-            start, now = drift
-            self.journal.write(
-                events.Drift(
-                    step=step,
-                    task=task,
-                    spectrum=_rounded(now.correlations, 4),
-                    start_spectrum=_rounded(start, 4),
-                    image_angles=_rounded(now.image_angles, 2),
-                    text_angles=_rounded(now.text_angles, 2),
-                )
-            )
+        samples = None
+        with self._surviving(together=True):
+            samples = self.watch.embed() if whole is None else self.watch.within(whole)
+        # The end of the task will tell whether the model has diverged for good.
+        if samples is not None and all(found.is_finite for found in samples):
+            for event in (self._estimate, self._drift):
+                found = None
+                with self._surviving():
+                    found = event(step, task, samples)
+                if found is not None:
+                    self.journal.write(found)
         self._spent += time.monotonic() - began
+
+    def _estimate(self, step: int, task: int, samples: Sequence[Embedded]) -> events.Event | None:
+        row = self.watch.estimate(samples)
+        return events.Estimate(step=step, task=task, scores=row.scores, holdout=row.holdout)
+
+    def _drift(self, step: int, task: int, samples: Sequence[Embedded]) -> events.Event | None:
+        if (drift := self.watch.drift(samples)) is None:
+            return None
+        start, now = drift
+        return events.Drift(
+            step=step,
+            task=task,
+            spectrum=_rounded(now.correlations, 4),
+            start_spectrum=_rounded(start, 4),
+            image_angles=_rounded(now.image_angles, 2),
+            text_angles=_rounded(now.text_angles, 2),
+        )
+
+    @contextmanager
+    def _surviving(self, *, together: bool = False) -> Iterator[None]:
+        """Monitoring never ends a run. `together` is work in which ranks wait for each other."""
+        try:
+            yield
+        except Exception as error:
+            # A rank that left a collective would be out of step with the others for good.
+            if together and self.scorer.model.placement.world.size > 1:
+                raise
+            if (kind := type(error).__name__) not in self._faults:
+                self._faults.add(kind)
+                self.journal.notice(f"a live estimate or the drift is left out: {kind}: {str(error)[:300]}")
 
     def _write_row(self, step: int, row: int, found: Row) -> None:
         self.journal.write(events.Evaluation(step=step, row=row, **found._asdict()))
         self.journal.write_summary()
 
     def _inherit(self, parent: RunState, row: int, measured: Row | None) -> Row:
-        """The parent's scores, wherever this run has none of its own."""
+        """The parent's scores, wherever this run has none of its own, and scores on the same images."""
         blank: list[Score] = [None] * self.scorer.tasks
+        then = {entry.name: entry.test_sha256 for entry in self._ledger}
+        then |= parent.plan.scored_sha256 if parent.plan else {}
+        now = self.journal.state.plan.scored_sha256 if self.journal.state.plan else {}
+        altered = {name for name, digest in now.items() if then.get(name) != digest}
 
         def joined(ours: list[Score], theirs: list[Score]) -> list[Score]:
-            return [old if new is None else new for new, old in zip(ours, [*theirs, *blank], strict=False)]
+            kept = [None if name in altered else old for name, old in zip(parent.tasks, theirs, strict=False)]
+            return [old if new is None else new for new, old in zip(ours, [*kept, *blank], strict=False)]
+
+        def joined_by_name(ours: dict[str, Score], theirs: dict[str, Score]) -> dict[str, Score]:
+            kept = {name: score for name, score in theirs.items() if name not in altered}
+            return kept | {name: score for name, score in ours.items() if score is not None}
 
         known = parent.evaluations[row]
-        ours = measured or Row(blank, dict.fromkeys(known.further, blank), {})
+        ours = measured or Row(blank, dict.fromkeys(known.further, blank), {}, {})
         return Row(
             joined(ours.scores, known.scores),
             {name: joined(scores, known.further.get(name, [])) for name, scores in ours.further.items()},
-            known.holdout | {name: score for name, score in ours.holdout.items() if score is not None},
+            joined_by_name(ours.holdout, known.holdout),
+            joined_by_name(ours.holdout_without_head, known.holdout_without_head),
         )
 
 

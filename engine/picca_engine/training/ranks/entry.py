@@ -10,7 +10,8 @@ from pathlib import Path
 
 from picca_engine.contract.adjustments import adjusted, asked_changes
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
-from picca_engine.contract.new_run import plan_run
+from picca_engine.contract.method_code import admit_code, code_of
+from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.training.controls import StopSignal
 from picca_engine.training.engine import run_engine
@@ -32,6 +33,8 @@ def main() -> int:
     parser.add_argument("--profile", help="Make the run from this profile, unless the folder holds one.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Override a setting.")
     parser.add_argument("--from", dest="parent", metavar="RUN", help="Train on top of this finished run.")
+    parser.add_argument("--force", action="store_true", help="Take a --from run that missed a requirement.")
+    parser.add_argument("--trust-code", action="store_true", help="Run a method's code that is new to you.")
     parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     arguments, team = parser.parse_args(), Team.from_environment()
     if arguments.profile is None and (arguments.set or arguments.parent):
@@ -39,9 +42,23 @@ def main() -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_leave_with_torchrun, args=[os.getppid()], daemon=True).start()
     try:
-        return follow(arguments.run, team) if team.rank else _lead(arguments, team)
+        return _follow(arguments, team) if team.rank else _lead(arguments, team)
     except PiccaError as error:
         return error.report()
+
+
+def _follow(arguments: argparse.Namespace, team: Team) -> int:
+    """Its node may have a home folder of its own, and so its own record of trusted code."""
+    # The leader reports what is wrong with the input.
+    with suppress(InputError):
+        if arguments.profile is not None:
+            _plan(RunFolder(arguments.run), arguments)
+    with suppress(InputError):
+        if arguments.trust_code:
+            team.join()
+            if code := code_of(find_run(arguments.run, Path("logs"))):
+                code.trust()
+    return follow(arguments.run, team)
 
 
 def _lead(arguments: argparse.Namespace, team: Team) -> int:
@@ -58,6 +75,8 @@ def _lead(arguments: argparse.Namespace, team: Team) -> int:
     _await_silence(run)
     keep_from_children(run.liveness.claim())
     run.withdraw()
+    if run.state().status != "finished":
+        admit_code(run, trust=arguments.trust_code)
     code = run_engine(run, stop, team)
     if code == ExitCode.DONE and team.size > 1:
         # If the run was finished already, the followers are still waiting to meet the leader.
@@ -65,12 +84,23 @@ def _lead(arguments: argparse.Namespace, team: Team) -> int:
     return code
 
 
+def _plan(run: RunFolder, arguments: argparse.Namespace) -> PlannedRun:
+    return plan_run(
+        arguments.profile,
+        arguments.set,
+        run.path.parent,
+        name=run.name,
+        parent=arguments.parent,
+        force=arguments.force,
+        trust_code=arguments.trust_code,
+    )
+
+
 def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
     """So the same command starts a job and resumes it when it is requeued."""
-    logs = run.path.parent
-    plan = plan_run(arguments.profile, arguments.set, logs, name=run.name, parent=arguments.parent)
+    plan = _plan(run, arguments)
     if not run.path.exists():
-        plan.create(logs)
+        plan.create(run.path.parent)
         return
     if not run.is_run() and not run.is_half_made():
         raise InputError(f"{run.path} exists and is not a run; name another folder")

@@ -1,0 +1,77 @@
+"""export.json's hashes of the files beside it, which are checked wherever an export is read."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.settings import ModelSettings
+from picca_engine.contract.stored import read_json
+
+RECORD_FILE, CARD_FILE = "export.json", "README.md"
+HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER = "head.safetensors", "certificate.safetensors", "adapter"
+WAY_OUT = "restore it from a copy, or export the run again"
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    """But for the card, which people edit before they publish it."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name != CARD_FILE)
+    return {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
+
+
+def read_export(folder: Path) -> dict[str, Any] | None:
+    """None for a folder that is no export of ours."""
+    file = folder / RECORD_FILE
+    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+        return None
+    try:
+        ours = b'"reindex_images"' in file.read_bytes()
+    except OSError:
+        ours = False
+    # Other tools use that name too.
+    return read_json(file) if ours or _has_our_parts(folder) else None
+
+
+def verify_export(place: Path) -> None:
+    """Of an export's folder, the merged model; of a file or folder inside one, that. Else it does nothing."""
+    for folder in (place, *place.parents[:2]):
+        if (record := read_export(folder)) is None:
+            continue
+        # An export of the first release has no hashes.
+        for name, recorded in record.get("sha256", {}).items():
+            # The model is often shipped without them.
+            is_extra = Path(name).parts[0] in (HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER)
+            if (folder / name).is_relative_to(place) and not (is_extra and place == folder):
+                _verify(folder / name, recorded, folder / RECORD_FILE)
+        return
+
+
+def verify_named_export(model: ModelSettings) -> None:
+    folder = model.name.partition(":")[2]
+    for place in map(Path, (folder, model.pretrained)):
+        if place.is_absolute():
+            verify_export(place)
+
+
+def _has_our_parts(folder: Path) -> bool:
+    return any((folder / ADAPTER_FOLDER).rglob("adapter_model.safetensors")) or (folder / HEAD_FILE).exists()
+
+
+def _verify(file: Path, recorded: str, record: Path) -> None:
+    try:
+        whole = _sha256(file) == recorded
+    except OSError as error:
+        raise InputError(
+            f"{file}: cannot be read ({error.strerror}), but {record} lists it; {WAY_OUT}"
+        ) from None
+    if not whole:
+        raise InputError(
+            f"{file}: it is damaged or from another export, as its SHA-256 is not the one in {record}; "
+            f"{WAY_OUT}. If you changed it on purpose, delete {RECORD_FILE}"
+        )
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
