@@ -13,7 +13,7 @@ from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_O
 from picca_engine.data.prompts import PLAIN
 from picca_engine.methods.ridge_head import Head
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.split_attention import PARTS
+from picca_engine.models.open_clip_layers import PARTS
 from picca_engine.training.ledger import Entry
 
 
