@@ -2,7 +2,7 @@
 
 import typer
 
-from picca_engine.contract.new_run import create_run
+from picca_engine.contract.new_run import plan_run
 from picca_tui.commands import options
 from picca_tui.launch import has_terminal, start_engine
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
@@ -32,9 +32,11 @@ def run(
         return batch(
             [profile], overrides, logs, parent, force, trust_code, require=require, json=json, name=name
         )
-    folder = create_run(
+    plan = plan_run(
         profile, overrides or [], logs, name=name, parent=parent, force=force, trust_code=trust_code
     )
+    plan.refuse_missing_data()
+    folder = plan.create(logs)
     start_engine(folder, detach=True)
     # Imported once the engine is on its way, so that the two load side by side.
     from picca_tui.app import watch

@@ -14,6 +14,7 @@ from picca_engine.contract.run_folder import RunFolder
 
 Settings = dict[str, Any]
 SETS = ("benchmark.tasks", "benchmark.holdout")
+SKIPPED = ("benchmark.skipped.tasks", "benchmark.skipped.holdout")
 # Seeds of one experiment may run on different cards, or be watched differently.
 NO_PART_OF_THE_EXPERIMENT = re.compile(
     r"train\.(seed|devices?|workers|compile|cuda_graphs|micro_batch|gradient_checkpointing)"
@@ -26,6 +27,11 @@ def stored_settings(run: RunFolder) -> Settings:
     try:
         table = tomli.loads(run.profile_text())
         settings = dict(flatten(json.loads(json.dumps(table, default=str), parse_constant=str)))
+        # What was skipped says it all.
+        settings.pop("benchmark.missing", None)
+        for key in SKIPPED:
+            if skipped := settings.pop(key, None):
+                settings[key] = [entry["name"] for entry in skipped]
         for key in SETS:
             entries = settings.get(key, [])
             settings[key] = [entry["name"] for entry in entries]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.limits import text_fault
 from picca_engine.data.class_key import class_key
 from picca_engine.data.prompts import PLAIN
 from picca_engine.data.tasks import fill
@@ -37,6 +38,9 @@ def class_names(tasks: Sequence[Entry]) -> list[str]:
 def _check(names: Sequence[str], template: str | None) -> None:
     if isinstance(names, str) or len(names) < 2:
         raise InputError(f"labels are {names!r}; give two or more to choose from, as in --labels cat,dog")
+    for what, text in [*(("a label", name) for name in names), ("the template", template or "")]:
+        if fault := text_fault(text):
+            raise InputError(f"{what} {fault}")
     for key, count in Counter(map(class_key, names)).items():
         if not key:
             raise InputError("one of the labels is empty; remove it")

@@ -23,7 +23,8 @@ from picca_engine.api.runs import PathName, read_run
 from picca_engine.compute.placement import Placement
 from picca_engine.contract.errors import InputError, PiccaError, Progress, ignore_progress
 from picca_engine.contract.export_record import HEAD_FILE, RECORD_FILE, WAY_OUT, read_export, verify_export
-from picca_engine.data.images import FileImage, to_rgb
+from picca_engine.contract.limits import text_fault
+from picca_engine.data.images import FileImage, shape_fault, to_rgb
 from picca_engine.evaluation.test_set import are_unit_rows
 from picca_engine.methods.ridge_head import Head
 from picca_engine.models.encoder import DualEncoder
@@ -65,7 +66,9 @@ class Model:
         """Unit-length rows."""
         encoder, rows = self.encoder_of(self.trained), [torch.zeros(0, self.encoder.dim)]
         with encoder.adapters.merged() if self.trained else encoder.adapters.off():
-            rows += [encoder.embed_texts(encoder.prepare_texts(part)).cpu() for part in _parts(texts)]
+            rows += [
+                encoder.embed_texts(encoder.prepare_texts(_checked(part))).cpu() for part in _parts(texts)
+            ]
         return _finite(torch.cat(rows))
 
     def classify(
@@ -163,8 +166,16 @@ def _finite(embeddings: Tensor) -> Tensor:
     return embeddings
 
 
+def _checked(texts: list[str]) -> list[str]:
+    for fault in filter(None, map(text_fault, texts)):
+        raise InputError(f"a text {fault}")
+    return texts
+
+
 def _decoded(image: Picture) -> Image.Image:
     if isinstance(image, Image.Image):
+        if fault := shape_fault(image):
+            raise InputError(f"an image: {fault}")
         return to_rgb(ImageOps.exif_transpose(image))
     if not isinstance(image, str | os.PathLike):
         raise InputError(f"an image is of type {type(image).__name__}; give a file's path or a Pillow image")

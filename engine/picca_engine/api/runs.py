@@ -11,7 +11,7 @@ import tomli_w
 
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.event_reader import EventReader
-from picca_engine.contract.new_run import create_run
+from picca_engine.contract.new_run import plan_run
 from picca_engine.contract.profile import to_table
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.contract.verdicts import read_verdicts
@@ -74,7 +74,7 @@ def train(
 
     Raises InputError if nothing could be trained, and PiccaError if the run fails.
     """
-    folder = create_run(
+    plan = plan_run(
         os.fspath(profile),
         as_assignments(overrides),
         Path(logs).expanduser(),
@@ -83,6 +83,8 @@ def train(
         force=force,
         trust_code=trust_code,
     )
+    plan.refuse_missing_data()
+    folder = plan.create(Path(logs).expanduser())
     # -P keeps the working folder off sys.path, where a user's `random.py` would shadow Python's.
     command = [sys.executable, "-P", "-u", "-m", "picca_engine", str(folder.path), "--stop-with-stdin"]
     with folder.log_file.open("ab") as log:

@@ -64,6 +64,7 @@ class Plan(BaseEvent):
     caveats: list[str] = []
     """Why the scores cannot be compared with published ones."""
     skipped_images: dict[str, int] = {}
+    scored_images: dict[str, int] = {}
     scored_sha256: dict[str, str] = {}
     """Of the images and labels that each set is scored on."""
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from picca_engine.contract import limits
-from picca_engine.contract.continuation import continued
+from picca_engine.contract import limits, presence
+from picca_engine.contract.continuation import added_sets, continued
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.contract.profile import find_profile, load_profile, stated_keys
@@ -30,6 +30,7 @@ class PlannedRun:
     """The keys that the user gave, as against defaults."""
     code: MethodCode | None = None
     """A custom method's source, which this user trusts."""
+    overrides: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.name is not None and not _is_folder_name(self.name):
@@ -42,6 +43,17 @@ class PlannedRun:
     def label(self) -> str:
         method = self.profile.method.name.rpartition(":")[2]
         return self.name or f"{Path(self.source).stem}-{method}-seed{self.profile.train.seed}"
+
+    @property
+    def check_command(self) -> str:
+        return presence.check_command(self.source, self.overrides, self.parent)
+
+    def refuse_missing_data(self) -> None:
+        """Before `create`, so that missing data leaves no folder."""
+        benchmark = self.profile.benchmark
+        if self.parent is not None:
+            benchmark = added_sets(benchmark, RunFolder(self.parent).profile().benchmark)
+        presence.refuse_missing(benchmark, self.check_command)
 
     def with_seed(self, seed: int) -> Self:
         train = self.profile.train.model_copy(update={"seed": seed})
@@ -77,6 +89,7 @@ def plan_run(
 
     `force` takes a parent that has missed a requirement, and `trust_code` one whose method is new code.
     """
+    given = tuple(overrides)
     overrides = [*overrides, *([] if seed is None else [f"train.seed={seed}"])]
     if parent is None:
         settings, finished = load_profile(profile, overrides), None
@@ -91,7 +104,7 @@ def plan_run(
     code = code_of(owner) if owner else MethodCode.read(method_file(settings))
     if code is not None:
         code.require_trust() if owner and not trust_code else code.trust()
-    return PlannedRun(settings, str(profile), name, finished.path if finished else None, stated, code)
+    return PlannedRun(settings, str(profile), name, finished.path if finished else None, stated, code, given)
 
 
 def create_run(

@@ -121,6 +121,7 @@ def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
         unscored=[task.name for task in prepared.sets if not task.test],
         caveats=prepared.caveats,
         skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},
+        scored_images={task.name: len(task.test) for task in prepared.sets if task.test},
         scored_sha256={
             task.name: digest
             for task in prepared.sets

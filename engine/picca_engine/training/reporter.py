@@ -9,6 +9,7 @@ from torch import Tensor
 from picca_engine.contract import events
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
+from picca_engine.contract.zero_shot import zero_shot_notices
 from picca_engine.evaluation.scorer import Row, Scorer, require_finite
 from picca_engine.evaluation.test_set import Embedded
 from picca_engine.evaluation.watch import Watch
@@ -44,6 +45,9 @@ class Reporter:
         untouched = self.scorer.score(embedded, wanted, with_head=False)
         if parent is None:
             self._write_row(0, -1, untouched)
+            images = {found.task.name: len(found.split) for found in self.scorer.sets}
+            for message, warning in zero_shot_notices(self.scorer.profile, self.journal.state, images):
+                self.journal.notice(message, warning=warning)
             self._write_live(0, -1, embedded)
             return
         last = len(parent.tasks) - 1
