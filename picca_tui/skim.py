@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from picca_engine.contract import limits
 from picca_engine.contract.event_reader import EventReader
-from picca_engine.contract.events import parse_event
+from picca_engine.contract.events import Event
 from picca_engine.contract.state import RunState
 
 WORTH_SKIMMING_BYTES = 4 * 1024 * 1024
@@ -32,9 +32,9 @@ def skim(reader: EventReader) -> RunState | None:
             piece := stream.read(min(unread // PIECES, LARGEST_PIECE_BYTES, left))
         ):
             for line in _telling_lines(piece + stream.readline(limits.EVENT_BYTES)):
-                _apply(state, line)
+                _apply(state, reader.parse(line))
         for line in stream.read(WHOLE_TAIL_BYTES).split(b"\n")[:-1]:
-            _apply(state, line)
+            _apply(state, reader.parse(line))
     return state
 
 
@@ -45,6 +45,6 @@ def _telling_lines(piece: bytes) -> Iterator[bytes]:
         yield piece[piece.rfind(b"\n", 0, at) + 1 : piece.find(b"\n", at)]
 
 
-def _apply(state: RunState, line: bytes) -> None:
-    if event := parse_event(line):
+def _apply(state: RunState, event: Event | None) -> None:
+    if event is not None:
         state.apply(event)

@@ -108,7 +108,13 @@ class WatchedRun:
         # Asked first: an engine that ends between the two looks has left its final event by then.
         alive = self.run.liveness.is_alive()
         behind = not self.is_known
-        self._read()
+        try:
+            self._read()
+        except InputError:
+            # Scores that the run's files cannot vouch for are not shown.
+            self._skimmed, self.read_share = RunState(start=self.reader.state.start), 1.0
+            self.status = "running" if alive else "crashed"
+            raise
         if not self.is_known:
             return
         end, beat = self.now.end, self.run.liveness.last_beat()

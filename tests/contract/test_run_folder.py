@@ -10,8 +10,8 @@ from picca_engine.contract import events, limits
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.liveness import SILENCE_SECONDS
 from picca_engine.contract.new_run import create_run
-from picca_engine.contract.run_folder import find_run, list_runs
-from picca_engine.contract.stored import write_json
+from picca_engine.contract.run_folder import _sealed_profile, find_run, list_runs
+from picca_engine.contract.stored import seal, write_json
 from tests.support.recorded import append_events, record_run, write_profile
 
 
@@ -100,6 +100,8 @@ def test_a_newer_format_is_refused_by_name(file, profile, logs):
     for spelling in ('"format": ', '"format":', "format = "):
         text = text.replace(f"{spelling}1", f"{spelling}2")
     stored.write_text(text)
+    if file == "profile.toml":
+        stored.write_bytes(_sealed_profile(text.partition("\n# crc32")[0].encode(), run.id))
     with pytest.raises(InputError, match=f"{file}: format 2 is newer than format 1"):
         run.summary()
         run.profile()
@@ -108,11 +110,12 @@ def test_a_newer_format_is_refused_by_name(file, profile, logs):
 def test_lines_that_cannot_be_used_do_not_hide_later_ones(profile, logs):
     run = record_run(profile, logs, status=None)
     too_long = events.Notice(message="x" * limits.EVENT_BYTES)
-    with run.events_file.open("a") as file:
-        file.write(f'{json.dumps({"type": "from-the-future", "time": 1})}\n{{"type": "st\n')
-    append_events(run, too_long, events.End(status="finished", exit_code=0))
+    unknown = seal(json.dumps({"type": "from-the-future", "time": 1}).encode(), run.id)
+    with run.events_file.open("ab") as file:
+        file.write(unknown + b'\n{"type": "st\n')
+    append_events(run, too_long, events.End(status="stopped", exit_code=130))
     reader = run.reader()
-    assert (run.refresh(reader).status, reader.unreadable_lines, reader.state.notices) == ("finished", 3, [])
+    assert (run.refresh(reader).status, reader.unreadable_lines, reader.state.notices) == ("stopped", 3, [])
 
 
 @pytest.mark.parametrize("name", ["", "..", "a/b", "bell\a", "n" * 201])

@@ -43,7 +43,11 @@ def stop_after(steps, run):
 def weights(run):
     """The bytes of the final adapter, the certificate, and all else that a later task would start from."""
     tasks = len(run.state().tasks)
-    patterns = (f"after-task-{tasks:03d}/*", f"carried-{tasks:03d}.*", f"task-{tasks:03d}-*.safetensors")
+    patterns = (
+        f"after-task-{tasks:03d}/*.safetensors",
+        f"carried-{tasks:03d}.*",
+        f"task-{tasks:03d}-*.safetensors",
+    )
     files = [file for pattern in patterns for file in run.checkpoints.glob(pattern)]
     assert len(files) >= len(patterns)
     return {file.name: file.read_bytes() for file in files}

@@ -51,7 +51,7 @@ def assert_failed(run, *told):
         (partial(mishaps.disk_fills, 100), ("the disk is full", "make room")),
         (partial(mishaps.disk_fills, 30_000), ("the disk is full", "make room")),
         (partial(mishaps.files_are_capped, 30_000), ("the disk is full", "make room")),
-        (mishaps.memory_runs_out, ("out of memory", "--set train.micro_batch")),
+        (mishaps.memory_runs_out, ("out of memory", "--set cache.memory_gb")),
     ],
     ids=["full in an event", "full in a checkpoint", "quota", "memory"],
 )

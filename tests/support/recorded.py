@@ -2,6 +2,7 @@
 
 from picca_engine.contract import events
 from picca_engine.contract.new_run import create_run
+from picca_engine.contract.stored import seal
 
 TWO_TASKS = """
 [model]
@@ -23,8 +24,9 @@ def write_profile(folder, text=TWO_TASKS, name="profile.toml"):
 
 
 def append_events(run, *happened):
-    with run.events_file.open("a", encoding="utf-8") as file:
-        file.writelines(f"{event.model_dump_json()}\n" for event in happened)
+    run_id = run.id
+    with run.events_file.open("ab") as file:
+        file.writelines(seal(event.model_dump_json().encode(), run_id) + b"\n" for event in happened)
 
 
 def record_run(profile, logs, overrides=(), *, rows=ROWS, status="finished", without_head=None, **options):

@@ -10,7 +10,7 @@ import tomli_w
 from picca_engine.contract import events
 from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.new_run import create_run
-from picca_engine.contract.stored import read_json, write_json
+from picca_engine.contract.stored import seal
 from tests.support.recorded import append_events, write_profile
 
 BEGAN = 1_750_000_000.0
@@ -20,7 +20,8 @@ THREE = ("aircraft", "eurosat", "flowers")
 def write_snapshot(run):
     reader = run.reader()
     state = reader.catch_up()
-    run.snapshot_file.write_text(Snapshot(offset=reader.offset, state=state).model_dump_json())
+    content = Snapshot(offset=reader.offset, state=state).model_dump_json().encode()
+    run.snapshot_file.write_bytes(seal(content, run.id))
 
 
 class Simulation:
@@ -38,7 +39,7 @@ class Simulation:
         }
         source = write_profile(logs.parent / "sources", tomli_w.dumps(profile))
         run = create_run(source, overrides, logs, name=name)
-        write_json(run.record_file, read_json(run.record_file) | {"created": BEGAN})
+        run.update_record(created=BEGAN)
         return run
 
     def record(self, logs, name, overrides=(), *, until=None):

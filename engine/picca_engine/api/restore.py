@@ -11,7 +11,7 @@ from picca_engine.compute.placement import Placement, place
 from picca_engine.contract.defaults import model_defaults
 from picca_engine.contract.errors import InputError, Progress, ignore_progress
 from picca_engine.contract.settings import ModelSettings, TrainSettings
-from picca_engine.contract.stored import check_format
+from picca_engine.contract.stored import DamageError, check_format, unreadable
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.names import with_scheme
@@ -29,7 +29,8 @@ def restore_encoder(
     milestone: Milestone, placement: Placement, progress: Progress = ignore_progress
 ) -> DualEncoder:
     """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
-    adapter = read_tensors(milestone.folder / ADAPTER_FILE) if milestone.tasks else None
+    file = milestone.file(ADAPTER_FILE) if milestone.tasks else None
+    adapter = read_tensors(file) if file else None
     profile = milestone.run.profile()
     plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
     encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)
@@ -56,15 +57,14 @@ def open_encoder(
 
 def read_tensors(file: Path, names: tuple[str, ...] = ()) -> dict[str, Tensor]:
     """Of a file that a run wrote: all its tensors, or the named ones."""
-    way_out = "restore it from a copy of the run"
     try:
         with safe_open(file, "pt") as opened:
             number = (opened.metadata() or {}).get("format", "")
             check_format(int(number) if number.isdecimal() else number, file)
             tensors = {name: opened.get_tensor(name) for name in names or opened.keys()}
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{file}: cannot be read ({error}); {way_out}") from None
+        raise unreadable(file, error) from None
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise InputError(f"{file}: {name} holds values that are not finite; {way_out}")
+            raise DamageError(file, f"{name} holds values that are not finite")
     return tensors

@@ -1,21 +1,40 @@
-"""Follows a run's events.jsonl, starting from the engine's snapshot where there is one."""
+"""Follows a run's events.jsonl, starting from the engine's snapshot where there is one.
 
+The engine writes the snapshot with every checkpoint and at its end, so either file makes up for damage to the
+other. What came after the last checkpoint is done again by a resume, so a damaged line there costs nothing.
+"""
+
+import json
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pydantic import BaseModel, ConfigDict
 
 from picca_engine.contract import limits
-from picca_engine.contract.events import Event, Start, parse_event
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.events import End, Event, Saved, Start, parse_event
+from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
-from picca_engine.contract.stored import FORMAT, check_format
+from picca_engine.contract.stored import (
+    FORMAT,
+    DamageError,
+    check_format,
+    is_sound,
+    read_json,
+    run_id_of,
+    unreadable,
+    unsound,
+)
+
+SNAPSHOT_FILE = "snapshot.json"
+SUMMARY_FILE = "summary.json"
 
 
 class Snapshot(BaseModel):
-    """The fold of the first `offset` bytes of events.jsonl. It can always be made again."""
+    """The fold of the first `offset` bytes of events.jsonl."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -25,36 +44,58 @@ class Snapshot(BaseModel):
 
 
 class EventReader:
-    def __init__(self, events_file: Path, snapshot_file: Path | None = None) -> None:
+    def __init__(self, events_file: Path, *, from_snapshot: bool = False) -> None:
         self.file = events_file
         self.state = RunState()
         self.offset = 0
         self.unreadable_lines = 0
-        if snapshot_file is not None:
-            with suppress(OSError, ValueError):
-                snapshot = Snapshot.model_validate_json(snapshot_file.read_bytes())
-                if snapshot.format == FORMAT and snapshot.offset <= events_file.stat().st_size:
-                    self.state, self.offset = snapshot.state, snapshot.offset
+        self.is_cut = False
+        """Whether the file has lost an end that the snapshot still knows of."""
+        self._run_id: str | None = None
+        self._summary: dict[str, Any] = {}
+        self._damaged_at: int | None = None
+        # Held back until the events are asked for, so that a viewer can open and say what is wrong.
+        self._problem: InputError | None = None
+        try:
+            self._open(from_snapshot)
+        except InputError as error:
+            self._problem = error
+        except OSError as error:
+            self._problem = unreadable(self.file, error)
 
     def new_events(self) -> Iterator[Event]:
-        """Fold each whole line written since the last call into `state`, and yield its event."""
+        """Fold each sound line written since the last call into `state`, and yield its event.
+
+        After the last, raises InputError if `state` lacks something that the run once recorded.
+        """
         with suppress(FileNotFoundError), self.file.open("rb") as stream:
             stream.seek(self.offset)
             while (line := _whole_line(stream)) is not None:
-                event = parse_event(line)
+                event = self.parse(line)
+                began, self.offset = self.offset, stream.tell()
+                if event is None:
+                    self._skip(line, began)
+                    continue
                 if isinstance(event, Start):
                     check_format(event.format, self.file)
-                self.offset = stream.tell()
-                if event is None:
-                    self.unreadable_lines += 1
-                    continue
+                if self._damaged_at is not None:
+                    self._weigh_damage(event)
                 self.state.apply(event)
                 yield event
+        if self._summary:
+            self._hold_against(self._summary)
+            self._summary = {}
+        if self._problem is not None:
+            raise self._problem.with_traceback(None)
 
     def catch_up(self) -> RunState:
         for _ in self.new_events():
             pass
         return self.state
+
+    def parse(self, line: bytes) -> Event | None:
+        """None for a line that is damaged, is another run's, or is of a type that a later release added."""
+        return parse_event(line) if is_sound(line, self._run_id) else None
 
     def events_before(self, time: float, most_bytes: int) -> list[Event]:
         """The last events up to `time`, found by bisection so that a long file costs no more."""
@@ -62,8 +103,84 @@ class EventReader:
             end = bisect_right(range(self.offset), time, key=lambda offset: _time_from(stream, offset))
             begin = stream.seek(max(0, end - most_bytes))
             lines = (stream.read(end - begin) + stream.readline(limits.EVENT_BYTES)).split(b"\n")
-            return [event for event in map(parse_event, lines) if event and event.time <= time]
+            return [event for event in map(self.parse, lines) if event and event.time <= time]
         return []
+
+    def _open(self, from_snapshot: bool) -> None:
+        self._run_id = run_id_of(self.file.parent)
+        snapshot = self._read_snapshot()
+        if snapshot is None or self._run_id is None:
+            # Read first, as the engine writes it after the events that it sums up.
+            with suppress(InputError):
+                self._summary = read_json(self.file.with_name(SUMMARY_FILE))
+        first_line, whole_bytes = _first_line_and_extent(self.file)
+        if snapshot is not None:
+            self.is_cut = snapshot.offset > whole_bytes
+            if from_snapshot:
+                self.state, self.offset = snapshot.state, min(snapshot.offset, whole_bytes)
+            elif self.is_cut:
+                raise DamageError(self.file, "it has lost its end")
+        if self.state.status != "finished" and isinstance(first := parse_event(first_line), Start):
+            check_format(first.format, self.file)
+            if not is_sound(first_line, self._run_id):
+                raise unsound(self.file)
+
+    def _read_snapshot(self) -> Snapshot | None:
+        with suppress(OSError, ValueError):
+            content = self.file.with_name(SNAPSHOT_FILE).read_bytes()
+            if is_sound(content, self._run_id):
+                snapshot = Snapshot.model_validate_json(content)
+                return snapshot if snapshot.format == FORMAT else None
+        return None
+
+    def _skip(self, line: bytes, offset: int) -> None:
+        self.unreadable_lines += 1
+        if self._damaged_at is None and not (is_sound(line, self._run_id) and _is_json(line)):
+            self._damaged_at = offset
+
+    def _weigh_damage(self, following: Event) -> None:
+        if isinstance(following, Start):
+            # The new engine went back to the last checkpoint, and does the rest again.
+            self._damaged_at = None
+        elif isinstance(following, Saved) or (isinstance(following, End) and following.status == "finished"):
+            finding = f"the line at byte {self._damaged_at:,} is damaged"
+            self._problem = self._problem or DamageError(self.file, finding)
+
+    def _hold_against(self, summary: dict[str, Any]) -> None:
+        """With no sealed snapshot, only the summary can tell that the events are cut short or swapped."""
+        try:
+            recorded, status = _cells([summary["zero_shot"], *summary["matrix"]]), summary["status"]
+        except (KeyError, TypeError):
+            return
+        if not recorded <= _cells([self.state.row(-1), *self.state.matrix()]):
+            finding = f"it lacks scores that {SUMMARY_FILE} holds, so one of them is damaged or another run's"
+            self._problem = self._problem or DamageError(self.file, finding)
+        elif recorded and status == "finished" and self.state.end is None:
+            self.state.apply(End(time=self.state.last_time, status="finished", exit_code=0))
+
+
+def _cells(rows: list[list[Score]]) -> set[tuple[int, int, float]]:
+    return {(i, j, score) for i, row in enumerate(rows) for j, score in enumerate(row) if score is not None}
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line.decode())
+    except ValueError:
+        return False
+    return True
+
+
+def _first_line_and_extent(file: Path) -> tuple[bytes, int]:
+    """The extent is the number of bytes up to the end of the last whole line."""
+    with suppress(FileNotFoundError), file.open("rb") as stream:
+        first, end = _whole_line(stream), stream.seek(0, 2)
+        while first is not None and end:
+            begin = stream.seek(max(0, end - 64 * 1024))
+            if found := stream.read(end - begin).rfind(b"\n") + 1:
+                return first, begin + found
+            end = begin
+    return b"", 0
 
 
 def _time_from(stream: BinaryIO, offset: int) -> float:
@@ -76,8 +193,8 @@ def _time_from(stream: BinaryIO, offset: int) -> float:
 
 
 def _whole_line(stream: BinaryIO) -> bytes | None:
-    """None while the line is still being written. A line past the limit comes back empty."""
+    """Without its line break; None while it is still being written. One past the limit comes back empty."""
     line = piece = stream.readline(limits.EVENT_BYTES)
     while len(piece) == limits.EVENT_BYTES and not piece.endswith(b"\n"):
         line, piece = b"", stream.readline(limits.EVENT_BYTES)
-    return line if piece.endswith(b"\n") else None
+    return line[:-1] if piece.endswith(b"\n") else None

@@ -8,6 +8,7 @@ the first release have no id, and their text needs no seal.
 import hashlib
 import json
 import os
+import shlex
 import zlib
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from picca_engine.contract.errors import InputError
 
 FORMAT = 1
 RECORD_FILE = "run.json"
+TASK_RECORD = "sha256.json"
 RESTORE = "restore it from a copy of the run"
 SEAL_KEY = "crc32"
 _SEAL = b'{"crc32":"%08x",'
@@ -82,9 +84,9 @@ def is_sound(text: bytes, run_id: str | None) -> bool:
     return run_id is None and SEAL_KEY.encode() not in text[:_SEAL_LENGTH]
 
 
-def unsound(path: Path, run_id: str | None) -> DamageError:
-    of_a_run = run_id or (path.name != RECORD_FILE and path.with_name(RECORD_FILE).exists())
-    other = f", or it and {RECORD_FILE} are of different runs" if of_a_run else ""
+def unsound(path: Path) -> DamageError:
+    in_a_run = path.name != RECORD_FILE and any(os.path.lexists(up / RECORD_FILE) for up in path.parents[:3])
+    other = f", or it and {RECORD_FILE} are of different runs" if in_a_run else ""
     return DamageError(path, f"it is damaged or edited{other} (its checksum is wrong)")
 
 
@@ -109,7 +111,7 @@ def read_json(path: Path, *, run_id: str | None = None) -> dict[str, Any]:
         raise unreadable(path, error) from error
     check_format(content.get("format") if isinstance(content, dict) else None, path)
     if not is_sound(text, run_id):
-        raise unsound(path, run_id)
+        raise unsound(path)
     content.pop(SEAL_KEY, None)
     return dict(content)
 
@@ -133,9 +135,27 @@ def verify_file(path: Path, recorded_sha256: str | None) -> None:
         raise DamageError(path, "it is damaged, or is not this run's (its SHA-256 is not the recorded one)")
 
 
+def verify_task_file(path: Path) -> bool:
+    """Holds a file of a run's `checkpoints/after-task-NNN` against the record beside it, if it has one."""
+    record, run_dir = path.with_name(TASK_RECORD), path.absolute().parent.parent.parent
+    run_id = run_id_of(run_dir)
+    if run_id is None and not (os.path.lexists(record) and os.path.lexists(run_dir / RECORD_FILE)):
+        return False
+    content = read_json(record, run_id=run_id)
+    if content.get("folder") != record.absolute().parent.name:
+        raise DamageError(record, "it is that of another task")
+    verify_file(path, content["sha256"].get(path.name))
+    return True
+
+
 def unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, PermissionError):
-        return InputError(f"{path}: you may not read it; ask its owner for permission")
+        shared = next((place for place in (path, *path.parents[:2]) if place.name == "checkpoints"), None)
+        reason = "checkpoints hold sums over the data, so they are private, and " if shared else ""
+        return InputError(
+            f"{path}: {reason}you may not read it; ask its owner to share it with "
+            f"`chmod -R g+rX {shlex.quote(str(shared or path))}`"
+        )
     if isinstance(error, FileNotFoundError):
         return DamageError(path, "it is missing")
     return DamageError(path, f"cannot be read ({getattr(error, 'strerror', None) or error})")

@@ -4,10 +4,11 @@
     task-002-step-000060.safetensors   adapters, optimiser and running state
     carried-002.safetensors            what changes only at task ends, as of two finished tasks
 
+Only their owner can read them, as they hold sums over the data.
 Randomness and the data's order are functions of the seed and the position, so the position is their state.
 """
 
-import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +16,18 @@ from typing import NamedTuple
 
 from picca_engine.contract.errors import InputError, PiccaError
 from picca_engine.contract.stored import (
+    TASK_RECORD,
+    DamageError,
     NewerFormatError,
     read_json,
     run_id_of,
+    sha256,
     sync,
+    unreadable,
+    verify_file,
     write_atomically,
     write_json,
 )
-
-TASK_RECORD = "sha256.json"
 
 
 class Position(NamedTuple):
@@ -44,14 +48,14 @@ class Checkpoint:
 
     @classmethod
     def read(cls, record: Path) -> "Checkpoint":
-        content = read_json(record)
+        content = read_json(record, run_id=run_id_of(record.parent.parent))
         try:
             checkpoint = cls(record, Position(content["task"], content["task_step"]), dict(content["sha256"]))
             if checkpoint.position.stem == record.stem:
                 return checkpoint
         except (KeyError, TypeError, ValueError):
             pass
-        raise InputError(f"{record}: it is not a checkpoint's record")
+        raise DamageError(record, "it is not this checkpoint's record")
 
     @property
     def state_file(self) -> Path:
@@ -63,26 +67,22 @@ class Checkpoint:
 
     def verify(self) -> None:
         for file in (self.state_file, self.carried_file):
-            try:
-                with file.open("rb") as stream:
-                    whole = hashlib.file_digest(stream, "sha256").hexdigest() == self.hashes.get(file.name)
-            except OSError as error:
-                raise InputError(f"{file}: cannot be read ({error.strerror})") from error
-            if not whole:
-                raise InputError(f"{file}: it is damaged (its SHA-256 is not the recorded one)")
+            verify_file(file, self.hashes.get(file.name))
 
 
 class Checkpoints:
     def __init__(self, folder: Path, keep: int = 2) -> None:
         self.folder, self.keep = folder, keep
         self.latest: Checkpoint | None = None
+        self._damaged: list[Path] = []
+        require_readable(folder)
 
     def records(self) -> list[Path]:
         """Newest first."""
         return sorted(self.folder.glob("task-*-step-*[0-9].json"), key=_numbers, reverse=True)
 
     def open_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest that is whole. The records of damaged ones are set aside."""
+        """The newest that is whole. Damaged ones stay until the next is written, and can be restored."""
         for record in self.records():
             try:
                 checkpoint = Checkpoint.read(record)
@@ -97,8 +97,9 @@ class Checkpoints:
                         f"{cause.filename or record}: cannot be read ({cause.strerror}); put that right "
                         f"and resume, or delete {record.name} to go back to what was saved before it"
                     ) from None
-                warn(f"{error.problems[0].partition('; restore')[0]}; going back to what was saved before it")
-                record.replace(record.with_suffix(".damaged"))
+                finding = error.finding if isinstance(error, DamageError) else error.problems[0]
+                warn(f"{finding}; going back to what was saved before it")
+                self._damaged.append(record)
             else:
                 self.latest = checkpoint
                 return checkpoint
@@ -106,19 +107,20 @@ class Checkpoints:
 
     def final(self, tasks: int) -> Checkpoint:
         """That of a finished run. It changes nothing in the folder."""
-        try:
-            checkpoint = Checkpoint.read(self.folder / f"{Position(tasks, 0).stem}.json")
-            checkpoint.verify()
-        except NewerFormatError:
-            raise
-        except InputError as error:
-            problem = error.problems[0].partition("; restore")[0]
-            raise InputError(f"{problem}; restore it from a copy of the run") from None
+        checkpoint = Checkpoint.read(self.folder / f"{Position(tasks, 0).stem}.json")
+        checkpoint.verify()
         return checkpoint
 
     def write(self, position: Position, state: bytes, carried: Callable[[], bytes]) -> None:
         record, carried_file = self.folder / f"{position.stem}.json", _carried_file(self.folder, position)
-        self.folder.mkdir(exist_ok=True)
+        run_id = run_id_of(self.folder.parent)
+        self.folder.mkdir(0o700, exist_ok=True)
+        if run_id is None and self.folder.stat().st_uid == os.geteuid():
+            # The first release left the folder open to all.
+            self.folder.chmod(0o700)
+        while self._damaged:
+            damaged = self._damaged.pop()
+            damaged.replace(damaged.with_suffix(".damaged"))
         hashes = {}
         if self.latest is not None and self.latest.position.task == position.task:
             hashes[carried_file.name] = self.latest.hashes[carried_file.name]
@@ -126,7 +128,7 @@ class Checkpoints:
             hashes |= _store(carried_file, carried())
         hashes |= _store(record.with_suffix(".safetensors"), state)
         sync(self.folder)
-        write_json(record, {**position._asdict(), "sha256": hashes})
+        write_json(record, {**position._asdict(), "sha256": hashes}, run_id=run_id, private=True)
         sync(self.folder)
         self.latest = Checkpoint(record, position, hashes)
         self._prune()
@@ -144,8 +146,18 @@ class Checkpoints:
                 file.unlink(missing_ok=True)
 
 
+def require_readable(checkpoints: Path) -> None:
+    """Or a colleague's run would seem to have no checkpoints."""
+    try:
+        os.scandir(checkpoints).close()
+    except PermissionError as error:
+        raise unreadable(checkpoints, error) from None
+    except FileNotFoundError:
+        pass
+
+
 def task_folder(checkpoints: Path, finished: int) -> Path:
-    """Holds the adapter and the certificate as they were after that many tasks. It is never pruned."""
+    """Holds the adapter, certificate and head as they were after that many tasks. It is never pruned."""
     return checkpoints / f"after-task-{finished:03d}"
 
 
@@ -171,4 +183,4 @@ def _numbers(record: Path) -> list[int]:
 
 def _store(file: Path, content: bytes) -> dict[str, str]:
     write_atomically(file, content, private=True)
-    return {file.name: hashlib.sha256(content).hexdigest()}
+    return {file.name: sha256(content)}

@@ -4,8 +4,11 @@ from contextlib import nullcontext, suppress
 
 from picca_engine.contract import events
 from picca_engine.contract.errors import ExitCode, InputError, PiccaError
+from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.settings import Profile
+from picca_engine.contract.state import RunState
+from picca_engine.contract.stored import DamageError
 from picca_engine.contract.text import printable
 from picca_engine.training.alerts import Alerts
 from picca_engine.training.checkpoints import Checkpoints
@@ -25,7 +28,12 @@ def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None
     With a `team`, this process is the leading rank of several.
     """
     stop = stop or StopSignal()
-    if run.reader().catch_up().status == "finished":
+    try:
+        is_finished = _sound_state(run).status == "finished"
+    except InputError:
+        run.liveness.stop_beating()
+        raise
+    if is_finished:
         run.liveness.stop_beating()
         return ExitCode.DONE
     if team is None and _needs_ranks(run):
@@ -50,6 +58,14 @@ def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None
     return ExitCode(end.exit_code)
 
 
+def _sound_state(run: RunFolder) -> RunState:
+    """Refuses before anything is written: going on would replace the summary with a poorer one."""
+    state = run.reader().catch_up()
+    if -1 not in state.evaluations and Checkpoints(run.checkpoints).records():
+        raise DamageError(run.events_file, "it has lost the scores from before the last checkpoint")
+    return state
+
+
 def _needs_ranks(run: RunFolder) -> bool:
     try:
         return run.profile().train.devices > 1
@@ -61,6 +77,7 @@ def _needs_ranks(run: RunFolder) -> bool:
 def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
     journal, profile = controls.journal, run.profile()
     record_process(run)
+    admit_code(run)
     journal.write(_start_event(run, profile, journal.state.start))
     journal.reserve_room()
     journal.write_summary()
@@ -74,10 +91,8 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
     with pulse.beating():
         checkpoints = Checkpoints(run.checkpoints, profile.checkpoint.keep)
         newest, prepared, problems = checkpoints.open_newest(journal.notice), None, []
-        if newest is not None and -1 not in journal.state.evaluations:
-            journal.notice(
-                f"{run.events_file} has lost its beginning, so the summary will lack the earlier scores"
-            )
+        if journal.has_lost_events:
+            journal.notice(f"{run.events_file} had lost its end; the scores and curves are the snapshot's")
         if warning := record_code(run, profile, resumes=newest is not None):
             journal.notice(warning)
         try:

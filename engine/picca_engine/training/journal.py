@@ -9,7 +9,7 @@ from picca_engine.contract import events, limits
 from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import write_atomically
+from picca_engine.contract.stored import seal, write_atomically
 from picca_engine.contract.summary import summarise
 from picca_engine.contract.text import printable
 
@@ -24,6 +24,7 @@ class Journal:
 
     def __init__(self, run: RunFolder) -> None:
         self.run, self._lock = run, threading.RLock()
+        self._run_id, self._snapshot_lock = run.id, threading.Lock()
         reader = run.reader()
         self._snapshot_offset = reader.offset
         self.state = reader.catch_up()
@@ -33,9 +34,10 @@ class Journal:
         # A killed engine may have left half a line, which no viewer has read.
         os.ftruncate(self._file, self._offset)
         self._reserve = run.path / ".reserve"
-        if not self._snapshot_offset:
-            # After a power cut it may lie past the events' end, and would seem right once they had grown.
-            run.snapshot_file.unlink(missing_ok=True)
+        if reader.is_cut:
+            # Its offset lies past the events' end, and would seem right once they had grown.
+            self._write_snapshot()
+        self.has_lost_events = reader.is_cut
         for leftover in run.path.rglob(".*.partial"):
             leftover.unlink(missing_ok=True)
 
@@ -59,20 +61,20 @@ class Journal:
         self.write(events.Notice(level="warning" if warning else "info", message=message))
 
     def sync(self) -> None:
+        """Puts all that has happened on the disk twice: as events, and as their snapshot."""
         os.fsync(self._file)
+        self._write_snapshot()
 
     def write_summary(self) -> None:
         with self._lock:
             summary = summarise(self.state, self.run.path)
+        # A summary that outlived its events in a power cut would be taken for a sign of damage.
+        os.fsync(self._file)
         self.run.write_summary(summary)
 
     def snapshot_if_due(self) -> None:
-        with self._lock:
-            if self._offset - self._snapshot_offset < SNAPSHOT_EVERY_BYTES:
-                return
-            self._snapshot_offset = self._offset
-            content = Snapshot(offset=self._offset, state=self.state).model_dump_json().encode()
-        write_atomically(self.run.snapshot_file, content, durable=False)
+        if self._offset - self._snapshot_offset >= SNAPSHOT_EVERY_BYTES:
+            self._write_snapshot()
 
     def close(self, end: events.End) -> None:
         """The summary comes first: whoever sees the final event finds it."""
@@ -84,14 +86,24 @@ class Journal:
         finally:
             try:
                 self._append(end)
-                self.sync()
+                os.fsync(self._file)
+                # The end is told, also where a full disk has no room for this.
+                with suppress(OSError):
+                    self._write_snapshot()
             finally:
                 os.close(self._file)
         for listener in self.listeners:
             listener(end)
 
+    def _write_snapshot(self) -> None:
+        with self._snapshot_lock:
+            with self._lock:
+                self._snapshot_offset = self._offset
+                content = Snapshot(offset=self._offset, state=self.state).model_dump_json().encode()
+            write_atomically(self.run.snapshot_file, seal(content, self._run_id))
+
     def _append(self, event: events.Event) -> None:
-        line = f"{event.model_dump_json()}\n".encode()
+        line = seal(event.model_dump_json().encode(), self._run_id) + b"\n"
         if len(line) >= limits.EVENT_BYTES:
             raise PiccaError(
                 f"a {event.type} event of {len(line):,} bytes is past the limit of {limits.EVENT_BYTES:,}; "

@@ -5,8 +5,7 @@ import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.stored import read_json, write_json
+from picca_engine.contract.stored import DamageError, read_json, run_id_of, write_json
 from picca_engine.data.tasks import Kind, Split, Task
 
 FILE = "tasks.json"
@@ -51,15 +50,15 @@ class Entry:
 
 def read_ledger(run_dir: Path) -> dict[str, Entry]:
     try:
-        entries = read_json(run_dir / FILE)["tasks"]
+        entries = read_json(run_dir / FILE, run_id=run_id_of(run_dir))["tasks"]
         known = {field.name for field in fields(Entry)}
         return {entry["name"]: Entry(**{key: entry[key] for key in known & set(entry)}) for entry in entries}
     except (KeyError, TypeError):
-        raise InputError(f"{run_dir / FILE}: it is damaged; restore it from a copy of the run") from None
+        raise DamageError(run_dir / FILE, "it is damaged") from None
 
 
 def write_ledger(run_dir: Path, entries: list[Entry]) -> None:
-    write_json(run_dir / FILE, {"tasks": [asdict(entry) for entry in entries]})
+    write_json(run_dir / FILE, {"tasks": [asdict(entry) for entry in entries]}, run_id=run_id_of(run_dir))
 
 
 def _hash_split(split: Split) -> str | None:

@@ -35,7 +35,7 @@ def record_code(run: RunFolder, profile: Profile, *, resumes: bool) -> str | Non
     """Returns a warning if the run was begun by other code."""
     record = run.record()
     versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
-    now = {"code": code_version(profile), "versions": versions}
+    now = {"code": code_version(profile, run.path), "versions": versions}
     before = {key: record.get(key) for key in now}
     if not resumes or before == now:
         run.update_record(**now)

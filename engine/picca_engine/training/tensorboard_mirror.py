@@ -40,8 +40,10 @@ class TensorBoardMirror:
                 f"{folder}: cannot be written: {error.strerror}; set logging.tensorboard to false"
             ) from None
         self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        for event in EventReader(run.events_file).new_events():
-            self._mirror(event)
+        # The run goes on from its snapshot where the events are damaged, and the mirror has what is sound.
+        with suppress(InputError):
+            for event in EventReader(run.events_file).new_events():
+                self._mirror(event)
 
     def on_event(self, event: events.Event) -> None:
         # A mirror that cannot be written must not cost the run; the next engine makes it whole.

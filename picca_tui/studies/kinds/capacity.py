@@ -6,6 +6,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from picca_engine.contract.errors import InputError
+from picca_engine.contract.stored import unreadable, verify_task_file
 from picca_tui.comparing.groups import Group, Member, Spread
 from picca_tui.reporting.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace
 from picca_tui.reporting.estimates import spread_of
@@ -122,11 +123,12 @@ def _by_k_and_h(points: list[Point], metric: str) -> Figure:
 
 def _size(member: Member) -> Size:
     file = member.run.checkpoints / f"after-task-{len(member.state.tasks):03d}" / "certificate.safetensors"
+    verify_task_file(file)
     try:
         with safe_open(file, "np") as opened:
             h, k = opened.get_slice("image_basis").get_shape()
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{file}: cannot be read ({error}); restore it from a copy of the run") from None
+        raise unreadable(file, error) from None
     return Size(k, h, file.stat().st_size)
 
 

@@ -36,7 +36,7 @@ def follow(path: Path, team: Team) -> ExitCode:
     """Returns only after a fault of its own. Otherwise the process ends when the leader's does."""
     from picca_engine.training.assembly import assemble
 
-    # The leader joins when it has made the folder, checked the input and set damaged checkpoints aside.
+    # The leader joins when it has made the folder and checked the input.
     team.join()
     watcher = threading.Thread(target=_leave_with_the_leader, args=[team], daemon=True)
     watcher.start()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -31,7 +32,12 @@ def supervise(run: RunFolder, stop: StopSignal) -> ExitCode:
     with (
         tempfile.TemporaryDirectory(prefix="picca-torchrun-") as scratch,
         subprocess.Popen(
-            _command(run, count, scratch), stdin=subprocess.PIPE, bufsize=0, env=_environment(count)
+            _command(run, count, scratch),
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env=_environment(count),
+            # Slurm sends it to every process, and torchrun would die of it before the ranks have saved.
+            preexec_fn=partial(signal.signal, signal.SIGUSR1, signal.SIG_IGN),
         ) as torchrun,
     ):
         ranks = _Ranks(torchrun, count)
