@@ -4,16 +4,16 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 
+from picca_engine.contract.new_run import PlannedRun
 from picca_tui.launch import PYTHON
 
 MOST_BYTES = 1024 * 1024
 
 
 class BackgroundCheck:
-    def __init__(self, profile: str, overrides: Sequence[str]) -> None:
+    def __init__(self, plan: PlannedRun) -> None:
         # A file, since a full pipe would hold the check up.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._process = subprocess.Popen(
@@ -23,9 +23,10 @@ class BackgroundCheck:
                 "-m",
                 "picca_tui",
                 "check",
-                *(f"--set={one}" for one in overrides),
+                *(f"--set={one}" for one in plan.overrides),
+                *([f"--from={plan.parent}"] if plan.parent else []),
                 "--",
-                profile,
+                plan.source,
             ],
             stdin=subprocess.DEVNULL,
             stdout=self._output,

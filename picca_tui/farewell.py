@@ -5,6 +5,7 @@ import sys
 
 from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.summary import summarise
+from picca_engine.contract.zero_shot import name_gaps, zero_shot_of
 from picca_tui.drawing.lines import join, text_of
 from picca_tui.output import open_console, say
 from picca_tui.panels.status import headline
@@ -43,6 +44,7 @@ def _lines(watched: WatchedRun) -> list[str]:
             f"{run.name} finished.",
             text_of(join(headline(summarise(state, run.path)["metrics"]))),
             *(stand_in if state.start and state.start.model == "bridge" else []),
+            *filter(None, [name_gaps(zero_shot_of(run, state))]),
             f"Results: {run.summary_file}",
         ]
     log = ["The end of engine.log:", *(f"  {line}" for line in run.log_tail(LOG_LINES))]

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings
+from picca_engine.contract.continuation import added_sets
 from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import PlannedRun
+from picca_engine.contract.presence import as_typed, is_missing
 from picca_engine.contract.run_folder import RunFolder
 from picca_tui.headless.entry import Entry, by_experiment
 from picca_tui.headless.interrupts import Interrupts
@@ -19,29 +21,40 @@ from picca_tui.launch import job_command
 
 
 def check_data_first(waiting: Sequence[Entry], reporter: Reporter, interrupts: Interrupts) -> None:
-    """Raises one InputError with every profile's problems. A lone profile is left to its engine."""
+    """Raises one InputError with every profile's problems. A lone profile's images are left to its engine."""
     experiments = by_experiment(waiting)
+    fresh = [entry.plan for group in experiments for entry in group if entry.run is None or entry.start_over]
+    _refuse_missing_data(fresh)
     if len(experiments) < 2:
         return
-    fresh = [entry.plan for group in experiments for entry in group if entry.run is None or entry.start_over]
     problems = []
     for benchmark, plan in {_needed(plan).model_dump_json(): plan for plan in fresh}.items():
         if not interrupts.received:
             reporter.say(f"Checking the data of {plan.source}")
-            problems += [f"{plan.source}: {problem}" for problem in _problems(benchmark, interrupts)]
+            found = _problems(benchmark, interrupts)
+            problems += [f"{plan.source}: {as_typed(problem, plan.check_command)}" for problem in found]
     if problems and not interrupts.received:
         raise InputError(*problems)
 
 
+def _refuse_missing_data(plans: Sequence[PlannedRun]) -> None:
+    """Profiles that lack the same sets, as those of a study do, share the first one's table."""
+    tables: dict[tuple[str | None, ...], str] = {}
+    for plan in plans:
+        try:
+            plan.refuse_missing_data()
+        except InputError as error:
+            needed = _needed(plan)
+            gone = [entry for entry in (*needed.tasks, *needed.holdout) if is_missing(entry, needed)]
+            key = (needed.root, *sorted(entry.path or entry.name for entry in gone))
+            tables.setdefault(key, f"{plan.source}: {error}")
+    if tables:
+        raise InputError(*tables.values())
+
+
 def _needed(plan: PlannedRun) -> BenchmarkSettings:
-    """What a parent run knew may be gone; it is then left unscored."""
     benchmark = plan.profile.benchmark
-    if plan.parent is None:
-        return benchmark
-    earlier = RunFolder(plan.parent).profile().benchmark
-    known = {entry.name for entry in earlier.holdout}
-    holdout = [entry for entry in benchmark.holdout if entry.name not in known]
-    return benchmark.model_copy(update={"tasks": benchmark.tasks[len(earlier.tasks) :], "holdout": holdout})
+    return added_sets(benchmark, RunFolder(plan.parent).profile().benchmark) if plan.parent else benchmark
 
 
 def _problems(benchmark: str, interrupts: Interrupts) -> list[str]:

@@ -1,18 +1,17 @@
 """Published figures, beside the runs whose model and protocol are theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tomli
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings
 from picca_engine.contract.profile import load_profile, shipped_profiles
+from picca_engine.contract.zero_shot import MODELS, ROUNDING, SOURCES, STANDARD_ERRORS, Beside, zero_shot_of
 from picca_tui.comparing.groups import METRIC_TITLES, Group, Member
 from picca_tui.reporting.document import Cell, Column, Table, counted
 
 METRICS = ("transfer", "average", "last")
-# A tag of `openai` brings QuickGELU under either name.
-MODELS = ("ViT-B-16-quickgelu", "ViT-B-16", "ViT-B/16")
 PROTOCOL_KEYS = ("protocol", "shots", "split", "prompts")
 OWN_CLASSES = ("classes", "class_names", "templates")
 
@@ -41,7 +40,39 @@ def published_tables(groups: Sequence[Group]) -> list[Table]:
             title = f"Beside published figures: {benchmark['title']}, OpenAI's CLIP ViT-B/16"
             note = "Quoted rows were not measured here, and their training recipes differ."
             tables.append(Table(f"published-{benchmark['profile']}", title, columns, ours + quoted, note))
-    return tables
+    return [*tables, *_zero_shot_tables(groups)]
+
+
+def _zero_shot_tables(groups: Sequence[Group]) -> Iterator[Table]:
+    """Runs with one model and the same data share their zero-shot row, and so their table."""
+    shown: dict[tuple[str, tuple[Beside, ...]], list[str]] = {}
+    for group in groups:
+        for member in group.finished[:1]:
+            if rows := zero_shot_of(member.run, member.state):
+                shown.setdefault((member.summary["protocol"], tuple(rows)), []).append(group.label)
+    titles = {"measured": "Measured", "published": "Published", "gap": "Gap", "noise": "Noise"}
+    columns = [
+        Column("task", "Task"),
+        Column("images", "Images", 0),
+        *(Column(key, title, 1, signed=key == "gap") for key, title in titles.items()),
+        Column("verdict", "Verdict"),
+    ]
+    for number, ((protocol, beside), labels) in enumerate(shown.items(), 1):
+        cells: list[list[Cell]] = [
+            [row.task, row.images, row.score, row.published, row.gap, row.noise, _verdict(row)]
+            for row in beside
+        ]
+        title = "Zero-shot beside the published row" + f": {', '.join(labels)}" * (len(shown) > 1)
+        note = (
+            f"The published row is quoted from {SOURCES[protocol]}. Noise is {STANDARD_ERRORS} standard "
+            f"errors at that many images, plus {ROUNDING:g} point for libraries' rounding. A wider gap "
+            "points to other data or weights."
+        )
+        yield Table(f"zero-shot-{number}", title, columns, cells, note)
+
+
+def _verdict(row: Beside) -> str:
+    return "" if row.noise is None else "beyond noise" if row.is_off else "within noise"
 
 
 def _follows(member: Member, official: BenchmarkSettings) -> bool:

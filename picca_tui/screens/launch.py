@@ -206,8 +206,9 @@ class LaunchScreen(Screen[None]):
             return self.app.bell()
         try:
             if event.button.id == "check":
-                self.check = BackgroundCheck(plan.source, self._order().overrides)
+                self.check = BackgroundCheck(plan)
                 return self._show_check()
+            plan.refuse_missing_data()
             run = plan.create(self.app.logs)
             start_engine(run, detach=True)
         except (PiccaError, OSError) as error:

@@ -1,8 +1,12 @@
 import gzip
 import hashlib
+import io
 import json
+import re
+import shlex
 import shutil
 import stat
+import tarfile
 import threading
 from dataclasses import replace
 from functools import partial
@@ -11,11 +15,19 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+import torch
 
+from picca_engine.compute.placement import Placement
+from picca_engine.contract.errors import InputError, ignore_progress
+from picca_engine.contract.profile import load_profile
 from picca_engine.contract.sources import SOURCES
+from picca_engine.data.remote import fetch_remote
 from picca_engine.jobs.__main__ import main as run_job
+from picca_engine.jobs.check_machine import cached_bytes
+from picca_engine.models.factory import build_model
 from tests.support.datasets import contents, load, write_class_folders, write_images, write_text
-from tests.support.tiny import write_tiny_clip
+from tests.support.engine import train
+from tests.support.tiny import write_tiny_clip, write_tiny_profile
 
 
 @pytest.fixture
@@ -125,12 +137,15 @@ def test_a_scored_image_that_is_also_trained_on_is_named(check, tmp_path):
 
 def test_good_tasks_are_shown_and_every_problem_is_reported_at_once(check, tmp_path):
     write_class_folders(tmp_path / "own")
-    tasks = ["dtd", {"name": "own", "path": "own"}, {"name": "gone", "path": "gone"}]
+    write_text(tmp_path / "root/dtd/notes.txt", "")
+    write_text(tmp_path / "empty.csv", "")
+    tasks = ["dtd", {"name": "own", "path": "own"}, {"name": "empty", "path": "empty.csv"}]
     code, out, err = check(*tasks, model={"name": "ViT-B-61"})
     assert code == 2 and "class folders" in out and "Ready" not in out
-    missing, gone, model = err.splitlines()
-    assert str(tmp_path / "root") in missing and "Source: https://" in missing
-    assert "does not exist" in gone and "ViT-B-61" in model
+    imageless, empty, model = err.splitlines()
+    assert str(tmp_path / "root") in imageless and "Source: https://" in imageless
+    assert f"`picca-tui check {tmp_path}/ours.toml --download`" in imageless
+    assert "it is empty" in empty and "ViT-B-61" in model
 
 
 def test_nothing_is_fetched_without_being_asked(check, server):
@@ -190,7 +205,7 @@ def test_a_failed_download_is_explained_and_leaves_nothing(
     else:
         archive.write_text("<html>Sign in</html>")
     code, _, err = check("eurosat", "cars", download=True)
-    assert code == 2 and message in err and "cars: not found" in err
+    assert code == 2 and message in err and "cars     missing" in err
     assert not list((tmp_path / "root").iterdir())
 
 
@@ -207,3 +222,126 @@ def test_a_web_address_is_fetched_once(check, server, tmp_path):
     assert check(task, download=True)[0] == 0
     assert contents(load(task, root=tmp_path / "root"), "test") == contents(load(tmp_path / "ours"), "test")
     assert server.asked == ["/ours.zip"]
+
+
+def check_job(profile, *overrides, download=False, **options):
+    arguments = {"profile": str(profile), "overrides": overrides, "download": download, **options}
+    return run_job("check", json.dumps(arguments))
+
+
+def test_the_hinted_download_works_as_typed_and_ends_the_skipping(
+    server, tmp_path, torchvision_tree, capsys, monkeypatch
+):
+    serve_official_archives(server.folder, torchvision_tree)
+    monkeypatch.chdir(tmp_path)
+    model = write_tiny_clip(tmp_path / "model")
+    tasks = [{"name": "dtd"}, {"name": "eurosat"}]
+    write_text(
+        tmp_path / "my profiles/two.toml", tomli_w.dumps({"model": model, "benchmark": {"tasks": tasks}})
+    )
+    assert check_job("my profiles/two.toml", "benchmark.root=new data") == 2
+    (hint,) = re.findall("picca-tui check .*", capsys.readouterr().err)
+    _, _, profile, option, override, download = shlex.split(hint)
+    assert (option, download) == ("--set", "--download")
+    assert check_job(profile, override, download=True) == 0
+    shutil.rmtree(tmp_path / "new data/eurosat")
+    capsys.readouterr()
+    assert check_job(profile, override, "benchmark.missing=skip") == 0
+    assert "eurosat: not on disk, so skipped" in capsys.readouterr().out
+    assert check_job(profile, override, "benchmark.missing=skip", download=True) == 0
+    assert "skipped" not in capsys.readouterr().out and (tmp_path / "new data/eurosat").is_dir()
+
+
+def test_the_machine_and_the_room_in_the_cache_are_reported(tmp_path, capsys):
+    profile = write_tiny_profile(tmp_path)
+    assert check_job(profile, "train.workers=3", "cache.disk_gb=0.0001") == 0
+    out = capsys.readouterr().out
+    assert "device: cpu, fp32\ndriver: " in out and "\nloaders: 3; " in out
+    assert "cache: 1 MB for 60 images; " in out and "--set cache.disk_gb=1\n" in out
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 7, reason="needs a device that is not there")
+def test_a_device_that_is_not_there_fails_the_check_but_no_download(tmp_path, capsys):
+    profile = write_tiny_profile(tmp_path)
+    assert check_job(profile, "train.device=cuda:7") == 2
+    assert "cuda:7" in capsys.readouterr().err
+    assert check_job(profile, "train.device=cuda:7", download=True) == 0
+
+
+@pytest.mark.parametrize("blocks", [0, 1, 2])
+def test_the_room_for_an_image_is_what_the_model_caches(tmp_path, blocks):
+    profile = load_profile(write_tiny_profile(tmp_path), [f"lora.blocks={blocks}"])
+    assert cached_bytes(profile, Placement()) == build_model(profile, Placement()).image_bytes
+
+
+def test_xtails_test_images_take_13_gb_on_a_gpu():
+    each = cached_bytes(load_profile("xtail", ["lora.blocks=1"]), Placement(torch.device("cuda")))
+    assert round(89_913 * each / 1e9, 1) == 13.5
+
+
+def test_from_checks_the_new_tasks_and_says_which_old_ones_are_gone(tmp_path, capsys):
+    parent = train(write_tiny_profile(tmp_path, ("low", "mid"), method={"name": "lora"}), "train.steps=1")
+    shutil.rmtree(tmp_path / "data/low")
+    own = write_class_folders(tmp_path / "own")
+    child = write_text(tmp_path / "child.toml", '[[benchmark.tasks]]\nname = "own"\npath = "own"\n')
+    options = {"parent": parent.name, "logs": str(tmp_path / "logs")}
+    capsys.readouterr()
+    assert check_job(child, **options) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "low is not scored" in out and "mid 3 done 18" in out and f"own 2 16 4 {own}" in out
+    assert check_job(child, "lora.rank=2", **options) == 2
+    assert "the run given by --from has 4" in capsys.readouterr().err
+
+
+def serve_tar(server, *members):
+    """A member is (name, type, content or the target of a link)."""
+    with tarfile.open(server.folder / "set.tar.gz", "w:gz") as packed:
+        for name, kind, content in members:
+            member = tarfile.TarInfo(name)
+            member.type, member.mode = kind, 0o4777
+            member.size, member.linkname = (len(content), "") if kind == tarfile.REGTYPE else (0, content)
+            packed.addfile(member, io.BytesIO(content.encode()))
+    return f"{server.url}/set.tar.gz"
+
+
+def test_an_archive_is_unpacked_by_a_python_without_filters(server, tmp_path, monkeypatch):
+    def as_in_3_11_2(self, member, path="", set_attrs=True, *, numeric_owner=False):
+        raise AssertionError("without a filter it follows links")
+
+    monkeypatch.setattr(tarfile.TarFile, "extract", as_in_3_11_2)
+    url = serve_tar(
+        server,
+        ("./", tarfile.DIRTYPE, ""),
+        ("b/first", tarfile.SYMTYPE, "soft"),
+        ("b/soft", tarfile.SYMTYPE, "../a/file"),
+        ("./a/file", tarfile.REGTYPE, "text"),
+        ("b/hard", tarfile.LNKTYPE, "./a/file"),
+        ("/rooted", tarfile.REGTYPE, "text"),
+    )
+    folder = fetch_remote(url, tmp_path, ignore_progress)
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if not path.is_dir()}
+    assert files.keys() == {"a/file", "b/first", "b/soft", "b/hard", "rooted"}
+    for file in files.values():
+        assert file.read_text() == "text" and not file.is_symlink() and not file.stat().st_mode & 0o4111
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("a/../../../../private/file", tarfile.REGTYPE, "new")],
+        [("link", tarfile.SYMTYPE, "../../../private"), ("link/file", tarfile.REGTYPE, "new")],
+        [("link", tarfile.SYMTYPE, "{private}/file")],
+        [("link", tarfile.LNKTYPE, "{private}/file"), ("link", tarfile.REGTYPE, "new")],
+        [("here", tarfile.SYMTYPE, "."), ("here/up", tarfile.SYMTYPE, "..")],
+        [("one", tarfile.SYMTYPE, "two"), ("two", tarfile.SYMTYPE, "one")],
+        [("pipe", tarfile.FIFOTYPE, "")],
+    ],
+)
+def test_an_archive_cannot_reach_out_of_its_folder(server, tmp_path, members):
+    private = write_text(tmp_path / "private/file", "old")
+    url = serve_tar(
+        server, *((name, kind, text.format(private=private.parent)) for name, kind, text in members)
+    )
+    with pytest.raises(InputError, match=r"set\.tar\.gz: cannot be unpacked"):
+        fetch_remote(url, tmp_path, ignore_progress)
+    assert private.read_text() == "old" and not list((tmp_path / "downloads").iterdir())

@@ -1,10 +1,16 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from picca_engine.api import runs
 from picca_engine.contract.adjustments import asked_changes
+from picca_engine.contract.catalogue import CATALOGUE
+from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import plan_run
 from picca_engine.contract.profile import load_profile
 from picca_engine.data.prompts import label_space
@@ -120,3 +126,56 @@ def test_xtail_quotes_coops_counts(tmp_path):
         write_class_folders(tmp_path / "dtd" / split, ON_DISK["dtd"], each=2)
     caveat = load("dtd", root=tmp_path, protocol="xtail").caveats[0]
     assert "4 training images (official: 2,820), 4 test images (official: 1,692)" in caveat
+
+
+@pytest.mark.parametrize("profile_name", ["xtail", "mtil-coop", "vlcl", "construct-vl"])
+def test_the_refusal_is_one_table_that_fits_a_screen(profile_name):
+    with pytest.raises(InputError) as refused:
+        plan_run(profile_name).refuse_missing_data()
+    lines = f"error: {refused.value}".splitlines()
+    assert len(lines) <= 21 and max(map(len, lines)) <= 80
+    for name in load_profile(profile_name).benchmark.task_names():
+        assert sum(line.split()[:2] == [name, "missing"] for line in lines) == 1
+
+
+@pytest.mark.parametrize("start", [["run"], ["batch", "--seeds", "0,1"], ["check"]])
+def test_missing_data_is_refused_without_torch_or_an_image_or_a_folder(profile, tmp_path, start):
+    write_text(tmp_path / "barred/torch.py", "raise SystemExit('it was imported')")
+    for image in (tmp_path / "root/dtd").rglob("*.png"):
+        image.write_text("")
+    paths = os.pathsep.join([str(tmp_path / "barred"), *sys.path])
+    done = subprocess.run(
+        [sys.executable, "-m", "picca_tui", *start, profile],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    rows = [line.split() for line in done.stderr.splitlines()]
+    assert done.returncode == 2 and not (tmp_path / "logs").exists()
+    assert rows[2:5] == [
+        ["dtd", "found", "dtd"],
+        ["eurosat", "missing", CATALOGUE["eurosat"].origin],
+        ["pets", "found", "pets"],
+    ]
+    assert done.stderr.count("error:") == 1 and f"--set {SKIP}" in done.stderr
+
+
+def test_python_is_refused_before_a_folder_is_made(profile, tmp_path):
+    with pytest.raises(InputError, match="1 of 3 sets is missing"):
+        runs.train(profile, logs=tmp_path / "logs")
+    assert not (tmp_path / "logs").exists()
+
+
+def test_with_no_task_on_disk_there_is_nothing_to_skip_to(tmp_path):
+    write_text(tmp_path / "dtd/split_zhou_DescribableTextures.json", "{}")
+    with pytest.raises(InputError, match="10 of 10 sets are missing") as refused:
+        plan_run("xtail", [f"benchmark.root={tmp_path}", SKIP]).refuse_missing_data()
+    assert SKIP not in str(refused.value)
+
+
+def test_a_folder_without_its_data_is_refused_before_any_set_is_decoded(profile, tmp_path):
+    write_text(tmp_path / "root/eurosat/EuroSAT.zip", "")
+    run = new_run(profile)
+    assert resume(run) == 2 and "has none of its files" in run.summary()["message"]
+    assert "Checking dtd" not in run.events_file.read_text()

@@ -27,6 +27,11 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
         raise InputError(*problems)
     ours, theirs = profile.benchmark, parent.benchmark
     new_tasks = _without(ours.tasks, theirs.tasks)
+    if not new_tasks and (absent := _without(ours.left_out.tasks, theirs.tasks)):
+        raise InputError(
+            f"{source}: the run given by --from has trained every task that is on disk; "
+            f"add the data of {', '.join(entry.name for entry in absent)}"
+        )
     if not new_tasks:
         raise InputError(
             f"{source}: the run given by --from has trained every task named here; add a task with a new name"

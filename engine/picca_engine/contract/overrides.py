@@ -17,14 +17,18 @@ _FOLDERS = re.compile(r"^((?:local-dir|transformers):)?/(?:.*/)?")
 _LENGTH = re.compile(r"((?:train|benchmark\.tasks\.-?\d+)\.)(steps|epochs)")
 
 
-def apply_overrides(table: Table, overrides: Sequence[str]) -> set[str]:
-    """Change the table in place, and return the keys that were set."""
+def apply_overrides(table: Table, overrides: Sequence[str], folder: Path | None = None) -> set[str]:
+    """Change the table in place, and return the keys that were set. `folder` is the profile's."""
     parsed = [_parse(override) for override in overrides]
     for section in ("method", "model"):
         chosen = dict(parsed).get(f"{section}.name")
         if isinstance(chosen, str) and isinstance(table.get(section), dict):
             table[section] = _still_meant(table[section], section, chosen)
     for key, value in parsed:
+        # A root that --download is yet to make must not go beside a shipped profile.
+        is_root = key == "benchmark.root" and isinstance(value, str)
+        if is_root and folder and not os.path.exists(folder / value):  # noqa: PTH110 (never raises)
+            value = from_here(value)
         _assign(table, key, value)
         # A length in one unit replaces the file's length in the other.
         if (length := _LENGTH.fullmatch(key)) and key != "train.epochs":

@@ -47,7 +47,7 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
     table = _read_table(path)
-    overridden = apply_overrides(table, overrides)
+    overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
     try:
         profile = build_profile(table, path.absolute().parent, parent)

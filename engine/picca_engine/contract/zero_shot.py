@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.contract.catalogue import CATALOGUE
-from picca_engine.contract.settings import Profile
+from picca_engine.contract.errors import InputError
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.settings import ModelSettings, Profile
 from picca_engine.contract.state import RunState
 
 # A tag of `openai` brings QuickGELU under either name.
@@ -42,14 +45,18 @@ class Beside(NamedTuple):
     """The widest gap that chance explains; None where the number of images is unknown."""
 
     @property
+    def gap(self) -> float:
+        return self.score - self.published
+
+    @property
     def is_off(self) -> bool:
-        return self.noise is not None and abs(self.score - self.published) > self.noise
+        return self.noise is not None and abs(self.gap) > self.noise
 
 
 def beside_published(profile: Profile, state: RunState, images: Mapping[str, int]) -> list[Beside]:
     """For each task whose model, protocol and prompts are those of a published figure."""
-    benchmark, model = profile.benchmark, profile.model
-    if model.name not in MODELS or model.pretrained != "openai" or not _is_official(benchmark):
+    benchmark = profile.benchmark
+    if not is_published_model(profile.model) or not _is_official(benchmark):
         return []
     if state.start is None or state.start.parent or state.plan is None:
         return []
@@ -61,6 +68,13 @@ def beside_published(profile: Profile, state: RunState, images: Mapping[str, int
             noise = count and _noise(published[name], count) + _ties(name, benchmark)
             rows.append(Beside(name, score, published[name], count, noise))
     return rows
+
+
+def zero_shot_of(run: RunFolder, state: RunState) -> list[Beside]:
+    """For a viewer, which shows a run's scores even if its profile cannot be read."""
+    with suppress(InputError):
+        return beside_published(run.profile(), state, state.plan.scored_images if state.plan else {})
+    return []
 
 
 def zero_shot_notices(
@@ -77,13 +91,15 @@ def zero_shot_notices(
 
 
 def name_gaps(rows: Sequence[Beside]) -> str:
-    gaps = [
-        f"{row.task} {row.score - row.published:+.1f} (noise {row.noise:.1f})" for row in rows if row.is_off
-    ]
+    gaps = [f"{row.task} {row.gap:+.1f} (noise {row.noise:.1f})" for row in rows if row.is_off]
     if not gaps:
         return ""
     suspect = "the weights and the data" if 2 * len(gaps) > len(rows) else "those images, splits and names"
     return f"zero-shot is off the published row: {', '.join(gaps)}; check {suspect}"
+
+
+def is_published_model(model: ModelSettings) -> bool:
+    return model.name in MODELS and model.pretrained == "openai"
 
 
 def _is_official(benchmark: BenchmarkSettings) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from rich import box
@@ -10,46 +11,100 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.contract.continuation import added_sets
 from picca_engine.contract.errors import ExitCode, InputError, Progress
-from picca_engine.contract.presence import fetched_copy, is_remote
-from picca_engine.contract.profile import load_profile
-from picca_engine.contract.settings import Profile
+from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.contract.presence import as_typed, fetched_copy, is_missing, is_remote
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.text import printable
+from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.dataset import are_numbers
 from picca_engine.data.locate import NotOnDiskError, download_entry
-from picca_engine.data.stream import load_entry
+from picca_engine.data.stream import load_entry, rivals
 from picca_engine.data.tasks import Task, fill
 from picca_engine.jobs.progress import showing_progress
+from picca_engine.training.preparation import inherited_sets
 
 LOG_WIDTH = 1_000
 WIDE = 130
 SAMPLE_LENGTH = 100
 
 
-def main(profile: str, overrides: list[str], download: bool) -> int:
-    settings = load_profile(profile, overrides)
+def main(
+    profile: str,
+    overrides: list[str],
+    download: bool,
+    parent: str | None = None,
+    logs: str = "logs",
+    force: bool = False,
+    trust_code: bool = False,
+) -> int:
+    planned = partial(
+        plan_run, profile, overrides, Path(logs), parent=parent, force=force, trust_code=trust_code
+    )
+    plan, problems = planned(), []
+    if download:
+        problems += _download(plan)
+        # What was to be skipped may be there now.
+        plan = planned()
+    try:
+        plan.refuse_missing_data()
+    except InputError as error:
+        # With --download the weights are still to be fetched, perhaps on the only host that can.
+        if not download:
+            raise
+        problems += error.problems
+    benchmark = plan.profile.benchmark
     with showing_progress() as progress:
-        tasks, notes, problems = _check_data(settings.benchmark, download, progress)
+        tasks, notes, data_problems = _check_data(plan, download, progress)
     if tasks:
         console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
-        console.print(_table(tasks, settings.benchmark, wide=console.width >= WIDE))
+        console.print(_table(tasks, plan, wide=console.width >= WIDE))
     _say(*notes, *(note for task in tasks for note in _notes(task)))
     with showing_progress() as progress:
-        notes, model_problems = _check_model(settings, download, progress)
+        notes, model_problems = _check_model(plan, tasks, download, progress)
     _say(*notes)
-    if problems or model_problems:
-        raise InputError(*problems, *model_problems)
-    _say("No problems in what is on disk." if _unfetched_in(settings.benchmark) else "Ready to run.")
+    if problems := [*data_problems, *model_problems, *problems]:
+        raise InputError(*(as_typed(problem, plan.check_command) for problem in problems))
+    _say("No problems in what is on disk." if _unfetched_in(benchmark) else "Ready to run.")
     return ExitCode.DONE
 
 
+def _inherited(plan: PlannedRun) -> list[TaskSettings]:
+    """The entries that the run given by --from knew, whose data may be gone."""
+    if plan.parent is None:
+        return []
+    benchmark = plan.profile.benchmark
+    added = added_sets(benchmark, RunFolder(plan.parent).profile().benchmark)
+    return [e for e in (*benchmark.tasks, *benchmark.holdout) if e not in (*added.tasks, *added.holdout)]
+
+
+def _download(plan: PlannedRun) -> list[str]:
+    """Fetches the catalogue sets that are missing, skipped ones too. Returns the problems."""
+    benchmark, inherited, problems = plan.profile.benchmark.skipping(()), _inherited(plan), []
+    with showing_progress() as progress:
+        for entry in (*benchmark.tasks, *benchmark.holdout):
+            try:
+                if entry.path is None and entry not in inherited and is_missing(entry, benchmark):
+                    download_entry(entry, benchmark, progress)
+            except InputError as error:
+                problems += error.problems
+    return problems
+
+
 def _check_data(
-    benchmark: BenchmarkSettings, download: bool, progress: Progress
+    plan: PlannedRun, download: bool, progress: Progress
 ) -> tuple[list[Task], list[str], list[str]]:
     """(tasks, notes, problems)"""
-    tasks, notes, problems = [], [], []
+    benchmark, inherited = plan.profile.benchmark, _inherited(plan)
+    tasks, notes, problems = [], skipped_caveats(benchmark, rivals(benchmark)), []
+    if plan.parent is not None:
+        tasks, warnings = inherited_sets(RunFolder(plan.parent), plan.profile, inherited, progress)
+        notes += warnings
     unfetched = [] if download else _unfetched_in(benchmark)
     for entry in (*benchmark.tasks, *benchmark.holdout):
+        if entry in inherited or is_missing(entry, benchmark):
+            continue
         if entry in unfetched:
             notes.append(f"{entry.name}: not downloaded yet; a run or --download fetches {entry.path}")
             continue
@@ -76,31 +131,45 @@ def _load(
     try:
         return load_entry(entry, benchmark, progress)
     except NotOnDiskError:
+        # Its folder is there, but not its images.
         if not (download and download_entry(entry, benchmark, progress)):
             raise
     return load_entry(entry, benchmark, progress)
 
 
-def _check_model(profile: Profile, download: bool, progress: Progress) -> tuple[list[str], list[str]]:
+def _check_model(
+    plan: PlannedRun, tasks: list[Task], download: bool, progress: Progress
+) -> tuple[list[str], list[str]]:
     """(notes, problems)"""
     progress("Checking the model", 0, 0)
     # These import torch, so the table is shown first.
-    from picca_engine.methods.registry import check_method
+    from picca_engine.jobs.check_machine import describe_machine
+    from picca_engine.methods.registry import check_method, resolve_method
     from picca_engine.models.factory import check_model
 
-    notes, problems = [], []
+    profile, notes, problems = plan.profile, [], []
     try:
         notes.append(f"model {check_model(profile.model, download, progress)}")
     except InputError as error:
         problems += error.problems
     try:
-        check_method(profile)
+        # What a parent's method started from need not exist for ever.
+        (resolve_method if plan.parent else check_method)(profile, plan.code)
     except InputError as error:
         problems += error.problems
+    try:
+        notes += describe_machine(profile, tasks)
+    except InputError as error:
+        # Downloads are often made on a login node, which has no GPU.
+        if download:
+            notes += str(error).splitlines()
+        else:
+            problems += error.problems
     return notes, problems
 
 
-def _table(tasks: list[Task], benchmark: BenchmarkSettings, *, wide: bool) -> Table:
+def _table(tasks: list[Task], plan: PlannedRun, *, wide: bool) -> Table:
+    benchmark = plan.profile.benchmark
     figures = [
         Column(title, justify="right", no_wrap=True)
         for title in ("Classes", "Train", benchmark.split.title())
@@ -119,7 +188,7 @@ def _table(tasks: list[Task], benchmark: BenchmarkSettings, *, wide: bool) -> Ta
     for task in tasks:
         counts = (
             f"{len(task.classes):,}" if task.classes else "-",
-            "held out" if task.name in held_out else f"{len(task.train):,}",
+            "held out" if task.name in held_out else f"{len(task.train):,}" if task.train else "done",
             f"{len(task.test):,}",
         )
         about = [printable(text) for text in (task.location, task.layout, _sample(task))]

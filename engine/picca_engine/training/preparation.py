@@ -95,6 +95,16 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     return Prepared(stream, sets.ledger, checkpoint, parent, warnings, caveats)
 
 
+def inherited_sets(
+    parent: RunFolder, profile: Profile, entries: list[TaskSettings], progress: Progress
+) -> tuple[list[Task], list[str]]:
+    """Those of a parent's sets that a continued run could score, and warnings about the others."""
+    sets = _Sets(profile, _bequest(parent, profile), progress)
+    for entry in entries:
+        sets.add_inherited(entry)
+    return [task for task in sets.tasks if task.test], [*sets.unscored, *sets.altered]
+
+
 def _list_all(
     entries: list[TaskSettings], benchmark: BenchmarkSettings, progress: Progress
 ) -> dict[str, Dataset]:
