@@ -14,7 +14,7 @@ from picca_engine.contract.method_settings import BUILT_IN_METHODS, PiccaSetting
 
 PATH_KEYS = (".root", ".path", ".images", ".reference", ".certificate", ".anchors", ".pretrained")
 _FOLDERS = re.compile(r"^((?:local-dir|transformers):)?/(?:.*/)?")
-_LENGTH = re.compile(r"((?:train|benchmark\.tasks\.-?\d+)\.)(steps|epochs)")
+_LENGTH = re.compile(r"((?:train|benchmark\.tasks\.[^.]+)\.)(steps|epochs)")
 
 
 def apply_overrides(table: Table, overrides: Sequence[str], folder: Path | None = None) -> set[str]:
@@ -92,15 +92,21 @@ def _located(key: str, value: str) -> str:
 
 
 def _assign(table: Table, key: str, value: Any) -> None:
-    """Set a dotted key; a number picks an entry of a list, as in benchmark.tasks.0.steps."""
+    """Set a dotted key; a position or a name picks an entry of a list, as in benchmark.tasks.0.steps."""
     *path, leaf = key.split(".")
     place: Any = table
     try:
         for part in path:
-            place = place[int(part)] if isinstance(place, list) else place.setdefault(part, {})
+            place = place[_position(place, part)] if isinstance(place, list) else place.setdefault(part, {})
         place[int(leaf) if isinstance(place, list) else leaf] = value
     except (AttributeError, IndexError, TypeError, ValueError):
         raise InputError(
-            f"--set {key}: the profile has no such place; use table.key, or a list's position from 0 "
+            f"--set {key}: the profile has no such place; use table.key, or a task's name or position from 0 "
             "as in benchmark.tasks.0.steps"
         ) from None
+
+
+def _position(entries: list[Any], part: str) -> int:
+    if re.fullmatch(r"[-+]?\d+", part):
+        return int(part)
+    return [entry.get("name") for entry in entries].index(part)

@@ -37,8 +37,10 @@ def variants(request: Request) -> list[Variant]:
     found = [Variant(profile.method.name.rpartition(":")[2]), Variant("plain LoRA", ["method.name=lora"])]
     if isinstance(profile.method, CertificateSettings):
         found = ablation.variants(request)
+    # Positions count the profile's tasks, the skipped ones too.
+    by_name = bool(profile.benchmark.left_out.tasks)
     rates = {"train": profile.train.learning_rate} | {
-        f"benchmark.tasks.{place}": task.learning_rate
+        f"benchmark.tasks.{task.name if by_name else place}": task.learning_rate
         for place, task in enumerate(profile.benchmark.tasks)
         if task.learning_rate
     }
