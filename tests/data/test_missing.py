@@ -173,7 +173,7 @@ def test_with_no_task_on_disk_there_is_nothing_to_skip_to(tmp_path):
     write_text(tmp_path / "dtd/split_zhou_DescribableTextures.json", "{}")
     with pytest.raises(InputError, match="10 of 10 sets are missing") as refused:
         plan_run("xtail", [f"benchmark.root={tmp_path}", SKIP]).refuse_missing_data()
-    assert SKIP not in str(refused.value)
+    assert "To run without" not in str(refused.value)
 
 
 def test_a_folder_without_its_data_is_refused_before_any_set_is_decoded(profile, tmp_path):

@@ -46,7 +46,7 @@ def _on_hub(name: str, repository: str, column: str, sizes: Sizes | None = None,
 
 
 def _construct(pairs: int | None, *files: str) -> Known:
-    origin = "github.com/jamessealesmith/ConStruct-VL, in datasets/"
+    origin = "github.com/jamessealesmith/ConStruct-VL"
     also = "Visual Genome's VG_100K and VG_100K_2 folders go in vg/ under the root"
     return Known(("vl-checklist",), origin, {"": Sizes(total=pairs)}, checklist_files=files, also=also)
 
