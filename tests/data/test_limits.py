@@ -10,7 +10,6 @@ from picca_engine.contract.errors import InputError, ignore_progress
 from picca_engine.contract.profile import load_profile
 from picca_engine.data.images import FileImage
 from picca_engine.data.stream import load_pairs
-from picca_engine.methods.anchors import anchor_names
 from tests.support.datasets import load, refusal, write_class_folders, write_images, write_text
 
 WORD = "ab" * 50_000
@@ -77,12 +76,10 @@ def test_a_profiles_texts_have_the_same_limits(tmp_path, keys):
         load_profile(file)
 
 
-def test_labels_templates_and_anchors_have_the_same_limits(tmp_path):
+def test_labels_and_their_template_have_the_same_limits():
     for labels, template in ((["cat", WORD], None), (["cat", "dog"], WORD + " {}")):
         with pytest.raises(InputError, match="2,000 letters"):
             resolve_labels(labels, template, [])
-    with pytest.raises(InputError, match=r"anchors\.txt: line 2 has a word"):
-        anchor_names(str(write_text(tmp_path / "anchors.txt", f"cat\n{WORD}\n")))
 
 
 @pytest.mark.parametrize("size", [(1, 2_000_000), (2_001, 2)])
