@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -145,11 +146,13 @@ class _Loaders:
         if os.getpid() != self.owner:
             return
         atexit.unregister(self.close)
-        # Without waiting: multiprocessing reaps them, and one may be stuck on a network file system.
-        while self.loaders:
-            process, pipe = self.loaders.pop()
+        for process, pipe in self.loaders:
             process.kill()
             pipe.close()
+        # Not for ever, as one may be stuck on a network file system.
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.loaders:
+            self.loaders.pop().process.join(max(0, deadline - time.monotonic()))
 
 
 @contextmanager
