@@ -97,7 +97,8 @@ def _check_data(
 ) -> tuple[list[Task], list[str], list[str]]:
     """(tasks, notes, problems)"""
     benchmark, inherited = plan.profile.benchmark, _inherited(plan)
-    tasks, notes, problems = [], skipped_caveats(benchmark, rivals(benchmark)), []
+    tasks: list[Task] = []
+    notes, problems = skipped_caveats(benchmark, rivals(benchmark)), []
     if plan.parent is not None:
         tasks, warnings = inherited_sets(RunFolder(plan.parent), plan.profile, inherited, progress)
         notes += warnings
