@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from picca_engine.evaluation.scorer import Scorer
+from picca_engine.training.optimiser import Optimiser
 
 
 def die(*_):
@@ -30,7 +31,7 @@ def before_call(owner, name, nth, action, counts=lambda *_: True):
 
 
 def in_step(nth, action):
-    before_call(torch.Tensor, "backward", nth, lambda *_: action())
+    before_call(Optimiser, "gradients", nth, lambda *_: action())
 
 
 def killed_in_a_step(nth, run):
