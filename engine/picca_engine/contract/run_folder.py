@@ -7,6 +7,7 @@ import re
 import shlex
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -114,6 +115,19 @@ class RunFolder:
     def write_summary(self, summary: Summary) -> None:
         """With no seal, so that equal runs have equal summaries. No command takes results from it."""
         write_atomically(self.summary_file, f"{json.dumps(summary, indent=1, allow_nan=False)}\n".encode())
+
+    def mend_summary(self, summary: Summary) -> None:
+        """Writes a finished run's summary.json again if it is damaged or another run's."""
+        with suppress(InputError):
+            stored = read_json(self.summary_file)
+            # Other keys may differ in a sound one, which an earlier release wrote.
+            if all(
+                stored.get(key) == summary[key] for key in ("status", "method", "seed", "tasks", "matrix")
+            ):
+                return
+        # A colleague who may not write still gets the results.
+        with suppress(OSError):
+            self.write_summary(summary)
 
     def profile_text(self) -> str:
         """As it was written, but for its seal."""
