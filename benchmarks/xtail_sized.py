@@ -5,6 +5,7 @@ From the project's root, with a GPU and 15 GB of temporary space: python -m benc
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -70,17 +71,20 @@ def describe(events: list[dict], seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to picca-tui batch.")
     parser.add_argument("--share", type=float, default=1.0, help="of the test images, for a short trial")
+    parser.add_argument("--keep", type=Path, help="a folder for the run, which a cut then leaves readable")
     arguments, passed_on = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         profile, began = write_stream(folder, arguments.share), time.perf_counter()
+        logs = arguments.keep or folder / "logs"
         subprocess.run(
-            [*PYTHON, "-m", "picca_tui", "batch", str(profile), "--logs", str(folder / "logs"), *passed_on],
+            [*PYTHON, "-m", "picca_tui", "batch", str(profile), "--logs", str(logs), *passed_on],
             env=os.environ | {"PICCA_CACHE": str(folder / "cache")},
             check=True,
         )
-        seconds, (file,) = time.perf_counter() - began, folder.glob("logs/*/events.jsonl")
-        print(describe(list(read_run(file.parent).events()), seconds))
+        seconds, run = time.perf_counter() - began, read_run(logs=logs)
+        print(describe(list(run.events()), seconds))
+        shutil.rmtree(run.path / "checkpoints")
 
 
 if __name__ == "__main__":

@@ -148,6 +148,9 @@ def _limits() -> str:
         "Characters in a task's name": f"{limits.NAME_LENGTH:,}",
         "Classes in a task": f"{limits.CLASSES_PER_TASK:,}",
         "Pixels in an image": f"{limits.IMAGE_PIXELS:,}",
+        "An image's long side over its short one": f"{limits.ASPECT_RATIO:,}",
+        "Characters in a caption, class name, template, label or anchor": f"{limits.TEXT_LENGTH:,}",
+        "Letters in one word of those": f"{limits.WORD_LENGTH:,}",
         "A line of `events.jsonl`": f"{limits.EVENT_BYTES // 2**20} MiB",
     }
     table = "".join(f"| {what} | {limit} |\n" for what, limit in rows.items())

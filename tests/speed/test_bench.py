@@ -1,26 +1,51 @@
 """That the benchmark and the compiler's fallback work. How fast anything is belongs in the benchmark."""
 
-import statistics
+from functools import partial
 
 import pytest
 import torch
 
+from picca_engine.bench.clock import alternate, ratio
+from picca_engine.bench.report import report
+from picca_engine.contract.errors import ignore_progress
 from tests.support.commands import completed
 from tests.support.steps import Stepper
 from tests.support.tiny import write_tiny_clip
 
 
-def test_bench_gives_ratios_of_the_times_that_it_measured(tmp_path):
-    model = write_tiny_clip(tmp_path / "model")
-    chosen = [f"--set=model.{key}={value}" for key, value in model.items()]
-    result = completed("bench", *chosen, "--set", "train.device=cpu", "--rounds", "1", "--json", cwd=tmp_path)
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    chosen = [f"--set=model.{key}={value}" for key, value in write_tiny_clip(folder / "model").items()]
+    result = completed("bench", *chosen, "--set", "train.device=cpu", "--rounds", "1", "--json", cwd=folder)
     assert result.code == 0, result.err
-    (found,) = result.lines
-    times = {name: statistics.median(rounds) for name, rounds in found["step_rounds_ms"].items()}
-    assert found["step_ratio"] == pytest.approx(times["picca"] / times["plain"], rel=0.01)
-    assert found["step_ratio_augmented"] == pytest.approx(times["picca_augmented"] / times["plain"], rel=0.01)
-    assert min(found["geometry_speedup"], found["evaluation_speedup"], *found["peak_memory_gb"].values()) > 0
+    (line,) = result.lines
+    return line
+
+
+def test_bench_gives_its_figures_and_the_xtail_step_meets_its_counts(found):
+    ratios = [
+        found[key] for key in ("step_ratio", "step_ratio_augmented", "geometry_speedup", "evaluation_speedup")
+    ]
+    assert min(*ratios, *found["peak_memory_gb"].values()) > 0
     assert (found["batch_size"], found["classes"]) == (8, 12)
+    assert 500 < found["operations_per_step"] <= 900 < found["operations_per_step_without_graphs"]
+    assert 0 < found["padding_share"] <= 0.15
+    assert 1 < found["text_shapes"] <= 8
+    assert f"in {found['text_shapes']} shapes" in report(found)
+
+
+def test_contenders_take_turns_and_a_ratio_pairs_their_rounds():
+    order, script = [], {"ours": [3.0, 40.0, 2.0], "plain": [6.0, 10.0, 8.0]}
+
+    def play(name):
+        order.append(name)
+        return script[name][order.count(name) - 1]
+
+    times = alternate({name: partial(play, name) for name in script}, 3, "timing", ignore_progress)
+    assert order == ["ours", "plain", "plain", "ours", "ours", "plain"]
+    # The rounds give 0.5, 4 and 0.25, where the medians' ratio would be 0.375.
+    assert ratio(times["ours"], times["plain"]) == 0.5
 
 
 def test_without_a_working_compiler_training_warns_once_and_goes_on_eagerly(tiny, monkeypatch):

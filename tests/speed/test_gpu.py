@@ -1,10 +1,11 @@
-"""On a real card. They need no download and no data."""
+"""On a card, or on an emulation of one. They need no download and no data."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from picca_engine.compute.placement import Placement
+from picca_engine.training.optimiser import LOSS_SCALE
 from tests.resume.streams import STEPS, choosing, events, stop_after, summary, write_stream
 from tests.support.engine import adapter_of, new_run, resume, train
 from tests.support.steps import TRAINED_METHODS, Stepper, distance
@@ -26,11 +27,11 @@ def test_the_host_never_waits_between_refreshes(tiny, method, more):
     assert all(counted)
 
 
-@pytest.mark.parametrize(("precision", "most"), [("fp32", 0.02), ("bf16", 0.3)])
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 0.02), ("bf16", 0.3), ("fp16", 0.05)])
 def test_the_gradient_is_the_cpu_s(tiny, precision, most):
     card = Placement(torch.device("cuda"), precision)
     found, wanted = (Stepper(tiny, placement=one).in_second_task().gradients() for one in (card, None))
-    assert distance(found, wanted) < most
+    assert distance(found / (LOSS_SCALE if precision == "fp16" else 1), wanted) < most
 
 
 @pytest.mark.parametrize(
@@ -70,3 +71,15 @@ def test_a_run_is_timed_on_the_card_and_resumes(tmp_path, cuda_graphs):
     assert [step["ms"] > 0 for step in events(cut, "step")] == [True] * 3 * STEPS
     assert summary(cut)["skipped_steps"] == 0
     assert {tensor.dtype for tensor in adapter_of(cut).values()} == {torch.float32}
+
+
+def test_a_refresh_decomposes_five_matrices_in_two_calls(tiny, monkeypatch):
+    stepper, eigh, sizes = (
+        Stepper(tiny, ON_GPU, "method.refresh_every=2").in_second_task(),
+        torch.linalg.eigh,
+        [],
+    )
+    stepper.losses(2)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda one: sizes.append(one.shape[:-2].numel()) or eigh(one))
+    stepper.step()
+    assert sizes == [1, 4]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from hypothesis import given, strategies
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -19,17 +20,19 @@ from picca_engine.bench.meter import Meter
 from picca_engine.bench.plain import Plain
 from picca_engine.bench.workload import Workload
 from picca_engine.compute.placement import Placement
+from picca_engine.compute.seeds import seeded
 from picca_engine.contract.method_settings import PiccaSettings
 from picca_engine.contract.settings import LoraSettings, TrainSettings
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.evaluation.watch import Watch
 from picca_engine.feeding import texts
 from picca_engine.feeding.texts import TextBank
-from picca_engine.geometry.cca import moment
+from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, iterated_whitener, mean_variance, moment, whitener
 from picca_engine.methods.running import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts
+from picca_engine.models.text_rows import lay_out
 from picca_engine.training.optimiser import Optimiser
 from tests.support.steps import AsOnGpu, Stepper, distance
 from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
@@ -293,3 +296,52 @@ def test_a_sample_of_many_classes_always_holds_the_batch_s_own(tiny):
     batch, every = next(stepper.batches), feed.phrases.plain.embed_all()
     assert len(batch.texts) == 5
     assert_close(batch.embed().texts[batch.matches], every[batch.phrases])
+
+
+@pytest.mark.parametrize("term", ["tether", "guard"])
+@pytest.mark.parametrize("tower", ["visual", "transformer"])
+def test_bf16_keeps_the_gradient_of_a_small_adapter(tiny, tower, term):
+    found = []
+    for precision in ("fp32", "bf16"):
+        stepper = Stepper(
+            tiny, "train.cuda_graphs=false", "train.batch_size=24", placement=AsOnGpu(precision=precision)
+        )
+        stepper.learner.start(stepper.feed(0))
+        stepper.learner.end_task(stepper.begin(0))
+        stepper.begin(1)
+        parameters = {
+            name: one for name, one in stepper.model.adapters.parameters().items() if name.startswith(tower)
+        }
+        with seeded(0), torch.no_grad():
+            for name in filter(lambda name: "lora_B" in name, parameters):
+                parameters[name].normal_(std=1e-3)
+        if found:
+            stepper.model.adapters.load_state_dict(found[0][0])
+        loss = stepper.learner.method.losses(next(stepper.batches))[term]
+        gradients = torch.autograd.grad(loss, list(parameters.values()))
+        found.append((stepper.model.adapters.snapshot(), torch.cat([one.flatten() for one in gradients])))
+    assert torch.cosine_similarity(found[0][1].double(), found[1][1].double(), dim=0) > 0.9
+
+
+@given(strategies.lists(strategies.integers(1, 150), min_size=1, max_size=300))
+def test_rows_hold_each_token_once_and_in_order(lengths):
+    rows = lay_out(np.array(lengths))
+    width, taken = rows.texts.shape[1], set()
+    for text, (end, length) in enumerate(zip(rows.ends, lengths, strict=True)):
+        slots = range(end - length + 1, end + 1)
+        assert slots[0] // width == end // width and taken.isdisjoint(slots)
+        assert (rows.texts.flat[slots] == text).all() and rows.positions.flat[slots].tolist() == list(
+            range(length)
+        )
+        taken.update(slots)
+
+
+@pytest.mark.parametrize("rank", [1, 20, 600])
+def test_the_iterated_whitener_is_that_of_eigh_down_to_the_least_ridge(rank):
+    with seeded(0):
+        rows = torch.randn(2, rank, 512)
+    covariance = moment(rows, rows)
+    ridge = LEAST_ITERATED_RIDGE * mean_variance(covariance[0]) / 5
+    assert (
+        distance(iterated_whitener(covariance, ridge), whitener(covariance.double(), ridge.double())) < 0.01
+    )

@@ -67,7 +67,7 @@ class Geometry:
             shared_sketch=True,
             rng=generator(0, "sketch"),
         )
-        self.losses = self.kind(self.certificate, settings, self.running)
+        self.losses = self.kind(self.certificate, settings, self.running, placement.saves_launches)
         names = settings.perturbed_anchors + settings.perturbed_names
         self.moves = {}
         for group, shape in {

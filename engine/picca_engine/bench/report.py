@@ -18,6 +18,10 @@ PARTS = {
     "optimiser": "optimiser",
     "other": "batch and running state",
 }
+COUNTS = """\
+The default X-TAIL step on a GPU, counted
+  {operations_per_step:,.0f} operations a step ({operations_per_step_without_graphs:,.0f} without CUDA graphs)
+  {padding_share:.0%} of its text tokens are padding, in {text_shapes} shapes"""
 BASELINES = """\
 Baselines
   step        peft LoRA on the same layers, whole towers, prompts as the tokenizer pads them
@@ -35,7 +39,8 @@ def report(found: dict[str, Any]) -> str:
         f"Medians of {found['rounds']} alternating rounds, by {found['clock']}; "
         f"CPU threads: {found['threads']}"
     )
-    return "\n\n".join([heading, _steps(found), _parts(found), _speedups(found), BASELINES])
+    counts = [COUNTS.format(**found)] if "text_shapes" in found else []
+    return "\n\n".join([heading, _steps(found), _parts(found), _speedups(found), *counts, BASELINES])
 
 
 def _steps(found: dict[str, Any]) -> str:

@@ -4,7 +4,8 @@ import os
 import re
 import shlex
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,8 +46,23 @@ class Placement:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around a tower."""
+        halved = nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+        with halved, self.tensor_cores():
+            yield
+
+    @contextmanager
+    def tensor_cores(self) -> Iterator[None]:
+        """Under bf16, a GPU's fp32 products take TF32: eight times as fine, at half the speed."""
+        matmul = torch.backends.cuda.matmul
+        before = matmul.fp32_precision
+        matmul.fp32_precision = "tf32" if self.on_cuda and self.precision == "bf16" else before
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = before
 
     def put(self, values: Tensor | np.ndarray) -> Tensor:
         """Copy to the device without waiting for it."""
@@ -166,6 +182,6 @@ def _fitting_build(card: Gpu) -> str | None:
     cuda, capability = (driver_cuda() or (0, 0))[0], card.capability or (8, 0)
     if cuda >= 13 and capability >= (7, 5):
         return "cu130"
-    if cuda >= 11 and (5, 0) <= capability < (10, 0):
-        return "cu126" if cuda >= 12 else "cu118"
+    if cuda >= 12 and (5, 0) <= capability < (10, 0):
+        return "cu126"
     return "cu128" if cuda >= 12 and capability >= (10, 0) else None

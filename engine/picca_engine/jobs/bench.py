@@ -14,7 +14,12 @@ from picca_engine.contract.text import printable
 
 
 def main(
-    overrides: list[str], rounds: int | None, classes: int | None, images: int | None, as_json: bool
+    overrides: list[str],
+    rounds: int | None,
+    classes: int | None,
+    images: int | None,
+    counts: bool,
+    as_json: bool,
 ) -> int:
     with tempfile.TemporaryDirectory(prefix="picca-bench-") as scratch, redirect_stdout(sys.stderr):
         profile, stated = bench_profile(overrides, Path(scratch))
@@ -23,6 +28,7 @@ def main(
         _progress("loading torch", 0, 0)
         import torch
 
+        from picca_engine.bench.counts import count_step
         from picca_engine.bench.races import run_races
         from picca_engine.bench.workload import make_workload
         from picca_engine.compute.placement import place
@@ -35,6 +41,8 @@ def main(
                 f"out of memory at batch {workload.profile.train.batch_size}, with two models on the device; "
                 "add --set train.batch_size=16, or --set train.gradient_checkpointing=true"
             ) from None
+        if counts:
+            found |= count_step(Path(scratch), _progress)
     print(json.dumps(found, allow_nan=False) if as_json else report(found))
     return ExitCode.DONE
 

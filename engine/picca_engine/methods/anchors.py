@@ -28,6 +28,9 @@ def anchor_names(path: str | None) -> list[str]:
         ) from None
     if any("\0" in line for line in lines):
         raise InputError(f"method.anchors: {path} holds zero bytes, as UTF-16 does; save it as UTF-8")
+    for number, line in enumerate(lines, 1):
+        if fault := limits.text_fault(line):
+            raise InputError(f"method.anchors: {path}: line {number:,} {fault}")
     names = list(dict.fromkeys(" ".join(words) for line in lines if (words := line.split())))
     if not FEWEST <= len(names) <= limits.CLASSES_PER_TASK:
         raise InputError(

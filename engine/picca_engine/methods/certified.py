@@ -25,8 +25,10 @@ class CertificateLosses:
     """The losses of a view against a certificate. Frames and the refreshed target live in `running`."""
 
     def __init__(
-        self, certificate: Certificate, settings: CertificateSettings, running: RunningState
+        self, certificate: Certificate, settings: CertificateSettings, running: RunningState, iterates: bool
     ) -> None:
+        """`iterates` whitens without eigh, which would make a GPU's host wait."""
+        self.iterates = iterates
         self.issued, self.settings, self.running = certificate, settings, running
         for name, value in prefixed("target.", certificate.target._asdict()).items():
             running.values.setdefault(name, value)
@@ -67,7 +69,7 @@ class CertificateLosses:
             # eigh raises on NaN. The loss will be NaN too, and the step is then skipped.
             pairs = zip(view.covariances(), self.issued.reference, strict=True)
             finite = Covariances(*(torch.where(now.isfinite().all(), now, issued) for now, issued in pairs))
-            iterate = finite.vv.is_cuda and self.settings.ridge >= LEAST_ITERATED_RIDGE
+            iterate = self.iterates and self.settings.ridge >= LEAST_ITERATED_RIDGE
             frame = decompose(finite, self.issued.ridge, len(self.target.correlations), iterate=iterate)
             held = hold(frame, self.issued.image_sketch, self.issued.text_sketch)
         if kept:
@@ -111,7 +113,9 @@ class Certified(Method):
 
     def begin_task(self, feed: Feed) -> None:
         issued = Certificate.from_tensors(under("certificate.", self.carried))
-        self.terms = CertificateLosses(issued, self.settings, self.running)
+        self.terms = CertificateLosses(
+            issued, self.settings, self.running, self.model.placement.saves_launches
+        )
 
     def certificate(self) -> Certificate:
         return self.terms.issued._replace(target=self.terms.target)

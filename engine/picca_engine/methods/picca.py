@@ -73,7 +73,7 @@ class Picca(Certified, RemembersAdapters):
             self._aim(feed)
         self.guard = guard.Guard(self.model.adapters, under("guard.", self.carried), self.previous)
         self.untouched = Teacher.untouched(feed)
-        self.geometry = TransportedLosses(self.terms.issued, settings, self.running)
+        self.geometry = TransportedLosses(self.terms.issued, settings, self.running, self.terms.iterates)
         self.anchors.warm_up(base=True)
         self._recall_names(feed)
         self.boundary, sums = None, under("boundary.", self.carried)

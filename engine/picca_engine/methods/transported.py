@@ -24,7 +24,10 @@ STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.
 class TransportedLosses:
     """For one task."""
 
-    def __init__(self, certificate: Certificate, settings: PiccaSettings, running: RunningState) -> None:
+    def __init__(
+        self, certificate: Certificate, settings: PiccaSettings, running: RunningState, iterates: bool
+    ) -> None:
+        self._iterates = iterates
         self.certificate, self.settings, self.running = certificate, settings, running
         self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
 
@@ -44,7 +47,7 @@ class TransportedLosses:
         return dict(zip(names, losses.unbind(), strict=True))
 
     def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
-        terms = CertificateLosses(self.certificate, self.settings, running)
+        terms = CertificateLosses(self.certificate, self.settings, running, self._iterates)
         losses: dict[str, Tensor] = {}
         if terms.needs_alignment:
             losses |= terms.alignment(self.plain_view(moves, running), step)

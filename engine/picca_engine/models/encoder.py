@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from picca_engine.compute.placement import Placement
 from picca_engine.compute.recording import Recorder
+from picca_engine.contract import limits
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.backbone import Backbone
 from picca_engine.models.compiled import Compiler, Tower
@@ -140,7 +141,7 @@ class DualEncoder:
 
     @torch.no_grad()
     def prepare_texts(self, texts: Sequence[str]) -> Texts:
-        tokens, lengths = self.backbone.tokenize(texts)
+        tokens, lengths = self.backbone.tokenize([text[: limits.TOKENISED_LENGTH] for text in texts])
         put = self.placement.put
         with self.placement.autocast():
             features = self.backbone.text_features(put(tokens[:, : lengths.max()]), put(lengths))

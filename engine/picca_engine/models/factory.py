@@ -10,6 +10,7 @@ from torch import nn
 from picca_engine.compute.placement import Placement
 from picca_engine.compute.seeds import seeded
 from picca_engine.contract.errors import InputError, Progress, ignore_progress
+from picca_engine.contract.export_record import verify_named_export
 from picca_engine.contract.settings import CacheSettings, LoraSettings, ModelSettings, Profile
 from picca_engine.models import bridge
 from picca_engine.models.adapters import Adapters
@@ -29,6 +30,7 @@ from picca_engine.models.transformers_backbone import (
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
     progress("loading the model", 0, 0)
+    verify_named_export(model)
     if model.name == "bridge":
         _check_bridge(model)
         return bridge.load_bridge(lora.blocks, cache, progress)

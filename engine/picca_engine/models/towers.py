@@ -34,9 +34,10 @@ class PooledTower:
         fuses = placement.saves_launches or placement.precision != "fp32"
         self._recorder, self._fused = recorder, {}
         for span in filter(None, spans) if fuses and all(map(is_standard, self._blocks)) else ():
-            self._fused[span] = FusedBlocks(
-                [self._blocks[place] for place in span], adapters, placement.dtype
-            )
+            blocks = [self._blocks[place] for place in span]
+            # Prompts share their first tokens, and with them bf16's rounding: no batch averages it out.
+            fine = self._mask and placement.precision == "bf16" and hasattr(blocks[-1].attn.q_proj, "lora_A")
+            self._fused[span] = FusedBlocks(blocks, adapters, torch.float32 if fine else placement.dtype)
 
     @property
     def whole(self) -> FusedBlocks | None:

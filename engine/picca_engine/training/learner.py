@@ -88,7 +88,8 @@ class Learner:
                     'such as {"task": loss}; correct it and resume'
                 )
             total = torch.stack(list(losses.values())).sum()
-            return losses, total, self.optimiser.gradients(total)
+            with self.model.placement.tensor_cores():
+                return losses, total, self.optimiser.gradients(total)
 
     @torch.no_grad()
     def end_task(self, feed: Feed) -> None:
