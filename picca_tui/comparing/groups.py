@@ -13,7 +13,7 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.requirements import SCORED, single_scores
 from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
-from picca_engine.contract.summary import Summary, summarise
+from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_tui.comparing.settings import (
     Settings,
     defines_experiment,
@@ -65,9 +65,8 @@ class Member:
         if self.state.status != "finished":
             return {}
         sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
-        metrics, scored = self.summary["metrics"], self.summary["scored"]
-        partial = {f"{SCORED}{key}": score for key, score in scored.items() if score != metrics[key]}
-        return metrics | partial | sets
+        partial = {f"{SCORED}{key}": score for key, score in only_scored(self.summary).items()}
+        return self.summary["metrics"] | partial | sets
 
 
 @dataclass(frozen=True)

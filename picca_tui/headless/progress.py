@@ -178,7 +178,8 @@ def _evaluation_line(event: events.Evaluation, state: RunState) -> str:
     else:
         when = f"after {event.row + 1}/{len(state.tasks)} {state.tasks[event.row]}"
         so_far = event.scores[: event.row + 1]
-        scores = {"this task": mean_of_known(so_far[event.row :]), "tasks so far": mean_of_known(so_far)}
+        earlier = "the scored tasks so far" if None in so_far else "tasks so far"
+        scores = {"this task": mean_of_known(so_far[event.row :]), earlier: mean_of_known(so_far)}
     scores["held out"] = mean_of_known(event.holdout.values())
     known = ", ".join(f"{name} {score:.1f}" for name, score in scores.items() if score is not None)
     return f"{when}: {known or 'not scored'}"

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.requirements import SCORED, figures_of, single_scores
-from picca_engine.contract.summary import WITHOUT_HEAD, Summary
+from picca_engine.contract.summary import WITHOUT_HEAD, Summary, only_scored
 from picca_engine.contract.text import printable
 from picca_tui.headless.entry import Entry
 from picca_tui.output import figure, print_table, say
@@ -50,7 +50,7 @@ def results_of(entries: Sequence[Entry]) -> Results:
     with_head = f"{scores}, with the {first['head']} head" if first["head"] else scores
     blocks = [_metrics_block(with_head, entries, MATRIX_METRICS | others)]
     titles = MATRIX_METRICS | OTHER_METRICS
-    if partial := [key for key, value in first["scored"].items() if value != first["metrics"][key]]:
+    if partial := only_scored(first):
         columns = {f"{SCORED}{key}": titles[key] for key in partial}
         blocks.append(_metrics_block(f"Over only what was scored ({', '.join(columns)})", entries, columns))
     for further in first["further"]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from picca_engine.contract import replay
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
-from picca_engine.contract.summary import summarise
+from picca_engine.contract.summary import only_scored, summarise
 from picca_engine.contract.verdicts import misses
 from picca_tui.drawing.bars import progress
 from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
@@ -89,7 +89,10 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
     if not watched.is_known:
         return _with_bar([("reading the run's history", "")], watched.read_share, 1, [], room)
     if watched.status == "finished" and not watched.moment:
-        figures = headline(summarise(state, watched.run.path)["metrics"])
+        summary = summarise(state, watched.run.path)
+        figures = headline(summary["metrics"])
+        if partial := headline(only_scored(summary)):
+            figures += [[("of what was scored: ", "warn"), *partial[0]], *partial[1:]]
         return [(" ", ""), *join([*figures, labelled("took", duration(state.seconds))], room.width - 1)]
     running = watched.status == "running" and not watched.moment
     left = state.seconds_left if running and state.step < state.total_steps else None

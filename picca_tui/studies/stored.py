@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from picca_engine.contract.errors import InputError
-from picca_engine.contract.requirements import figures_of
+from picca_engine.contract.requirements import SCORED, figures_of
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.stored import read_json, write_json
 from picca_tui.comparing.groups import Group, Member
@@ -63,7 +63,7 @@ class Study:
     def sign(self) -> int:
         """The metric times this is better where it is higher."""
         metric = self.record.metric
-        return -1 if "forgetting" in metric and "." not in metric else 1
+        return -1 if "forgetting" in metric and "." not in metric.removeprefix(SCORED) else 1
 
 
 def find_study(name: str, logs: Path) -> Study | None:

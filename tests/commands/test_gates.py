@@ -12,7 +12,7 @@ from picca_engine.contract.verdicts import read_verdicts
 from picca_engine.training.ranks import entry
 from picca_tui.drawing.lines import Room, text_of
 from picca_tui.panels.home import run_table
-from picca_tui.panels.status import banners
+from picca_tui.panels.status import banners, progress_line
 from picca_tui.run_list import RunList
 from picca_tui.watched_run import WatchedRun
 from tests.support.engine import new_run, resume, train
@@ -55,6 +55,7 @@ def test_deleted_data_makes_metrics_null_and_not_better(parent, tmp_path, picca)
     assert "not scored: rest at the end" in result.err
     assert [verdict.holds for verdict in read_verdicts(child)] == [False, False, False, True]
     assert "Over only what was scored (scored.last, scored.forgetting)" in result.out
+    assert "of what was scored: Last" in text_of(progress_line(WatchedRun(child), Room(80, 24)))
 
 
 def test_scores_on_other_images_are_no_evidence_of_forgetting(parent, tmp_path, picca):

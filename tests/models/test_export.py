@@ -239,13 +239,15 @@ def test_what_cannot_be_exported_is_refused_and_leaves_nothing(damage, after, me
     assert not (tmp_path / "out").exists()
 
 
-def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, tmp_path):
+def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, photos, tmp_path):
     """It downloads, so it runs only where the real data is at hand."""
     run = train(profile_of(CLIP), "model.name=bridge", "method.name=lora", "train.steps=1")
     assert picca_engine.export(run.path, tmp_path)["library"] is None
     assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "adapter", "export.json"]
     card, names = (tmp_path / "README.md").read_text(), {"folder": str(tmp_path)}
     assert "It is not CLIP" in card
+    served = (picca_engine.load_checkpoint(tmp_path), picca_engine.load_model(run.path))
+    assert_close(*(embeddings(model, photos) for model in served), atol=1e-4, rtol=0)
     exec(python_blocks(card)[0], names)
     assert_close(
         names["model"].state_dict(), picca_engine.load_model(run.path).encoder.adapters.merged_state()

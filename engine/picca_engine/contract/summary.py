@@ -71,6 +71,11 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
     }
 
 
+def only_scored(summary: Summary) -> dict[str, Score]:
+    """The figures over what was scored, where the metric of that name is null."""
+    return {key: score for key, score in summary["scored"].items() if score != summary["metrics"][key]}
+
+
 def drift_figures(drift: events.Drift) -> dict[str, Score]:
     """Mean principal angle of each tower in degrees, and the distance between the spectra."""
     changes = [
