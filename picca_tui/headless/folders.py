@@ -49,6 +49,7 @@ def existing_entry(run: RunFolder) -> Entry:
     parent = Path(record["parent"]) if record.get("parent") else None
     entry = Entry(PlannedRun(run.profile(), record.get("source") or run.name, run.name, parent), run)
     if summary["status"] == "finished":
+        run.mend_summary(summary)
         entry.summary, entry.exit_code = summary, ExitCode.DONE
     return entry
 

@@ -92,7 +92,8 @@ def test_an_engine_gets_the_gpu_of_its_slot(tmp_path):
 
 def test_bad_data_exits_2_and_the_other_seeds_never_start(tmp_path):
     profile = write_tiny_profile(tmp_path, tasks=("low", "mid"))
-    gone = ["--set", "benchmark.tasks.0.path=/gone/one", "--set", "benchmark.tasks.1.path=/gone/two"]
-    result = completed("batch", profile, "--seeds", "0-2", *gone, cwd=tmp_path)
-    assert (result.code, "/gone/one" in result.err, "/gone/two" in result.err) == (2, True, True)
+    bad = [write_profile(tmp_path, "", name) for name in ("one.csv", "two.csv")]
+    given = [f"--set=benchmark.tasks.{place}.path={file}" for place, file in enumerate(bad)]
+    result = completed("batch", profile, "--seeds", "0-2", *given, cwd=tmp_path)
+    assert (result.code, "one.csv" in result.err, "two.csv" in result.err) == (2, True, True)
     assert len(list((tmp_path / "logs").iterdir())) == 1

@@ -18,7 +18,7 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.stored import read_json
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.certificate_file import load_certificate
-from picca_engine.training.checkpoints import task_folder
+from picca_engine.training.checkpoints import task_folder, write_task_files
 from tests.models import plain_user
 from tests.support.engine import train
 from tests.support.libraries import KINDS, python_blocks
@@ -201,7 +201,7 @@ def test_a_full_disk_leaves_no_half_of_a_model(run_of, tmp_path, monkeypatch):
 def not_finite(run):
     file = task_folder(run / "checkpoints", 2) / "adapter.safetensors"
     tensors = {name: value * torch.nan for name, value in safetensors.torch.load_file(file).items()}
-    safetensors.torch.save_file(tensors, file, {"format": "1"})
+    write_task_files(file.parent, {file.name: safetensors.torch.save(tensors, {"format": "1"})})
 
 
 def never_begun(run):
@@ -223,7 +223,7 @@ def other_base(run):
         (
             lambda run: (run / "checkpoints/after-task-002/adapter.safetensors").write_text(""),
             None,
-            "cannot be read",
+            "it is damaged",
         ),
         (lambda run: shutil.rmtree(run / "checkpoints/after-task-002"), None, "it is missing"),
         (never_begun, None, "has not finished low"),

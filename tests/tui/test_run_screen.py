@@ -5,6 +5,7 @@ import pytest
 from rich.color import ColorType
 
 from picca_engine.contract import events
+from picca_engine.contract.stored import seal
 from picca_tui.drawing.palette import Palette
 from picca_tui.farewell import say_farewell
 from picca_tui.keys import KEYS
@@ -127,10 +128,13 @@ async def test_the_profile_is_shown_and_any_panel_fills_the_screen(live):
 
 
 async def test_half_written_and_unknown_events_and_nan_are_survived(live):
-    step = '{"type":"step","time":1,"step":56,"task":1,"task_step":16,"losses":{"task":NaN},"ms":Infinity}\n'
+    step = '{"type":"step","time":1,"step":56,"task":1,"task_step":16,"losses":{"task":NaN},"ms":Infinity}'
+    unknown, step = (
+        seal(line.encode(), live.id).decode() + "\n" for line in ('{"type": "hologram", "time": 1}', step)
+    )
     async with opened(live) as user:
         with live.events_file.open("a") as file:
-            file.write('{"type": "hologram", "time": 1}\n' + step[:40])
+            file.write(unknown + step[:40])
         assert "15/40" in await user.look()
         with live.events_file.open("a") as file:
             file.write(step[40:])
