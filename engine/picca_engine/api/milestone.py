@@ -77,7 +77,7 @@ class Milestone:
         for name, whole in vouching.items():
             if name not in stored or not _is_trimmed(stored[name], whole):
                 finding = f"it is damaged, or is not this run's ({name} is not as in the run's checkpoint)"
-                raise DamageError(file, finding)
+                raise DamageError.of(file, finding)
 
 
 def _arrays(file: Path, prefix: str) -> dict[str, np.ndarray]:
@@ -117,7 +117,7 @@ def find_milestone(run: RunFolder, after: int | str | None = None) -> Milestone:
     if 0 < count <= inherited:
         return find_milestone(_parent(run, names[count - 1]), count)
     if state.status == "finished" or count < max(saved, default=0):
-        raise DamageError(task_folder(run.checkpoints, count) / last_written, "it is missing")
+        raise DamageError.of(task_folder(run.checkpoints, count) / last_written, "it is missing")
     task = names[max(count - 1, 0)]
     way_out = "wait for it" if state.status == "running" else f"go on with `{run.resume_command()}`"
     raise InputError(f"{run.path}: its status is {state.status}, and it has not finished {task}; {way_out}")

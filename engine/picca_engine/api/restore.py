@@ -66,5 +66,5 @@ def read_tensors(file: Path, names: tuple[str, ...] = ()) -> dict[str, Tensor]:
         raise unreadable(file, error) from None
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise DamageError(file, f"{name} holds values that are not finite")
+            raise DamageError.of(file, f"{name} holds values that are not finite")
     return tensors

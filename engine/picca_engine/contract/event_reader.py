@@ -119,7 +119,7 @@ class EventReader:
             if from_snapshot:
                 self.state, self.offset = snapshot.state, min(snapshot.offset, whole_bytes)
             elif self.is_cut:
-                raise DamageError(self.file, "it has lost its end")
+                raise DamageError.of(self.file, "it has lost its end")
         if self.state.status != "finished" and isinstance(first := parse_event(first_line), Start):
             check_format(first.format, self.file)
             if not is_sound(first_line, self._run_id):
@@ -144,7 +144,7 @@ class EventReader:
             self._damaged_at = None
         elif isinstance(following, Saved) or (isinstance(following, End) and following.status == "finished"):
             finding = f"the line at byte {self._damaged_at:,} is damaged"
-            self._problem = self._problem or DamageError(self.file, finding)
+            self._problem = self._problem or DamageError.of(self.file, finding)
 
     def _hold_against(self, summary: dict[str, Any]) -> None:
         """With no sealed snapshot, only the summary can tell that the events are cut short or swapped."""
@@ -154,7 +154,7 @@ class EventReader:
             return
         if not recorded <= _cells([self.state.row(-1), *self.state.matrix()]):
             finding = f"it lacks scores that {SUMMARY_FILE} holds, so one of them is damaged or another run's"
-            self._problem = self._problem or DamageError(self.file, finding)
+            self._problem = self._problem or DamageError.of(self.file, finding)
         elif recorded and status == "finished" and self.state.end is None:
             self.state.apply(End(time=self.state.last_time, status="finished", exit_code=0))
 

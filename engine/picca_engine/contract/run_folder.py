@@ -142,7 +142,7 @@ class RunFolder:
             raise unsound(self.profile_file)
         # The first release wrote no seal. Its last table shows that no default will stand in for a lost line.
         if b"[logging]" not in text:
-            raise DamageError(self.profile_file, "it has lost its end")
+            raise DamageError.of(self.profile_file, "it has lost its end")
         return text.decode(errors="replace")
 
     def profile(self) -> Profile:

@@ -11,7 +11,7 @@ import os
 import shlex
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from picca_engine.contract.errors import InputError
 
@@ -31,9 +31,9 @@ class NewerFormatError(InputError):
 class DamageError(InputError):
     """The file is not as it was written."""
 
-    def __init__(self, path: Path, finding: str) -> None:
-        self.finding = f"{path}: {finding}"
-        super().__init__(f"{self.finding}; {RESTORE}")
+    @classmethod
+    def of(cls, path: Path, finding: str) -> Self:
+        return cls(f"{path}: {finding}; {RESTORE}")
 
 
 def check_format(found: object, place: object) -> None:
@@ -87,7 +87,7 @@ def is_sound(text: bytes, run_id: str | None) -> bool:
 def unsound(path: Path) -> DamageError:
     in_a_run = path.name != RECORD_FILE and any(os.path.lexists(up / RECORD_FILE) for up in path.parents[:3])
     other = f", or it and {RECORD_FILE} are of different runs" if in_a_run else ""
-    return DamageError(path, f"it is damaged or edited{other} (its checksum is wrong)")
+    return DamageError.of(path, f"it is damaged or edited{other} (its checksum is wrong)")
 
 
 def write_json(
@@ -132,7 +132,9 @@ def verify_file(path: Path, recorded_sha256: str | None) -> None:
     except OSError as error:
         raise unreadable(path, error) from error
     if found != recorded_sha256:
-        raise DamageError(path, "it is damaged, or is not this run's (its SHA-256 is not the recorded one)")
+        raise DamageError.of(
+            path, "it is damaged, or is not this run's (its SHA-256 is not the recorded one)"
+        )
 
 
 def verify_task_file(path: Path) -> bool:
@@ -143,7 +145,7 @@ def verify_task_file(path: Path) -> bool:
         return False
     content = read_json(record, run_id=run_id)
     if content.get("folder") != record.absolute().parent.name:
-        raise DamageError(record, "it is that of another task")
+        raise DamageError.of(record, "it is that of another task")
     verify_file(path, content["sha256"].get(path.name))
     return True
 
@@ -157,5 +159,5 @@ def unreadable(path: Path, error: Exception) -> InputError:
             f"`chmod -R g+rX {shlex.quote(str(shared or path))}`"
         )
     if isinstance(error, FileNotFoundError):
-        return DamageError(path, "it is missing")
-    return DamageError(path, f"cannot be read ({getattr(error, 'strerror', None) or error})")
+        return DamageError.of(path, "it is missing")
+    return DamageError.of(path, f"cannot be read ({getattr(error, 'strerror', None) or error})")

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from picca_engine.contract.errors import InputError, PiccaError
 from picca_engine.contract.stored import (
+    RESTORE,
     TASK_RECORD,
     DamageError,
     NewerFormatError,
@@ -55,7 +56,7 @@ class Checkpoint:
                 return checkpoint
         except (KeyError, TypeError, ValueError):
             pass
-        raise DamageError(record, "it is not this checkpoint's record")
+        raise DamageError.of(record, "it is not this checkpoint's record")
 
     @property
     def state_file(self) -> Path:
@@ -97,7 +98,7 @@ class Checkpoints:
                         f"{cause.filename or record}: cannot be read ({cause.strerror}); put that right "
                         f"and resume, or delete {record.name} to go back to what was saved before it"
                     ) from None
-                finding = error.finding if isinstance(error, DamageError) else error.problems[0]
+                finding = error.problems[0].removesuffix(f"; {RESTORE}")
                 warn(f"{finding}; going back to what was saved before it")
                 self._damaged.append(record)
             else:

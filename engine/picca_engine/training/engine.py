@@ -62,7 +62,7 @@ def _sound_state(run: RunFolder) -> RunState:
     """Refuses before anything is written: going on would replace the summary with a poorer one."""
     state = run.reader().catch_up()
     if -1 not in state.evaluations and Checkpoints(run.checkpoints).records():
-        raise DamageError(run.events_file, "it has lost the scores from before the last checkpoint")
+        raise DamageError.of(run.events_file, "it has lost the scores from before the last checkpoint")
     return state
 
 

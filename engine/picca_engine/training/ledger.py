@@ -54,7 +54,7 @@ def read_ledger(run_dir: Path) -> dict[str, Entry]:
         known = {field.name for field in fields(Entry)}
         return {entry["name"]: Entry(**{key: entry[key] for key in known & set(entry)}) for entry in entries}
     except (KeyError, TypeError):
-        raise DamageError(run_dir / FILE, "it is damaged") from None
+        raise DamageError.of(run_dir / FILE, "it is damaged") from None
 
 
 def write_ledger(run_dir: Path, entries: list[Entry]) -> None:
