@@ -47,7 +47,11 @@ class Reporter:
             self._write_row(0, -1, untouched)
             images = {found.task.name: len(found.split) for found in self.scorer.sets}
             for message, warning in zero_shot_notices(self.scorer.profile, self.journal.state, images):
-                self.journal.notice(message, warning=warning)
+                if warning:
+                    # A banner, as a notice shows only on the log page. It stops no run.
+                    self.journal.write(events.Alert(step=0, kind="zero_shot", message=message))
+                else:
+                    self.journal.notice(message, warning=False)
             self._write_live(0, -1, embedded)
             return
         last = len(parent.tasks) - 1
