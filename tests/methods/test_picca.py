@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from picca_engine.contract.errors import InputError
 from picca_engine.geometry.updates import with_rank
+from picca_engine.methods.anchors import anchor_names
 from picca_engine.methods.consolidation import RECENCY
 from picca_engine.methods.earlier_prompts import read_prompts
 from tests.support.steps import Stepper
@@ -135,3 +136,9 @@ def test_the_store_holds_the_nearest_update_of_its_rank(given_rank, rank, seed):
     assert (left.shape, right.shape) == ((7, rank), (rank, 12))
     beyond = torch.linalg.svdvals(up @ down)[rank:]
     assert (left @ right - up @ down).norm().item() == pytest.approx(beyond.norm().item(), abs=1e-9)
+
+
+def test_an_anchor_that_would_hang_the_tokenizer_is_refused_by_line(tmp_path):
+    (tmp_path / "anchors.txt").write_text("cat\n" + "ab" * 50_000)
+    with pytest.raises(InputError, match=r"anchors\.txt: line 2 has"):
+        anchor_names(str(tmp_path / "anchors.txt"))
