@@ -80,6 +80,22 @@ def test_without_a_snapshot_spoilt_events_are_refused_and_the_summary_stays(spoi
     assert "events.jsonl" in watched.problem and not watched.shown.evaluations
 
 
+@pytest.mark.parametrize(
+    "content", [b"{", (RELEASED / "finished" / "summary.json").read_bytes()], ids=["cut", "swapped"]
+)
+def test_a_damaged_summary_is_written_again(content, finished, picca):
+    sound = summary(finished)
+    finished.summary_file.write_bytes(content)
+    assert picca("resume", finished.path).code == 0
+    assert summary(finished) == sound
+
+
+def test_a_released_runs_sound_summary_is_left_as_it_is(released, picca):
+    stored = released.summary_file.read_bytes()
+    assert picca("resume", released.path).code == 0
+    assert released.summary_file.read_bytes() == stored
+
+
 def test_events_that_have_lost_everything_are_not_resumed_without_their_scores(stopped):
     for file in (stopped.snapshot_file, stopped.summary_file, stopped.events_file):
         file.write_bytes(b"")
