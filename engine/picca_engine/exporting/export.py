@@ -45,7 +45,8 @@ def export(
         from picca_engine.exporting.weights import write_weights
 
         verdicts = [verdict.model_dump(exclude={"time"}) for one in judged for verdict in read_verdicts(one)]
-        record = _describe(milestone) | {"verdicts": verdicts} | write_weights(folder, milestone)
+        record = _describe(milestone) | write_weights(folder, milestone)
+        record["verdicts"] = verdicts
         for key in ("base", "settings", "verdicts"):
             record[key] = _without_folders(record[key])
         record["results"]["caveats"] = _without_folders(record["results"]["caveats"])

@@ -31,7 +31,7 @@ def write_weights(folder: Path, milestone: Milestone) -> dict[str, Any]:
     # Raises if it has diverged, as a run of the first release could without failing.
     served = Model(encoder)
     served.embed_texts("a photo.")
-    served.embed_images(Image.new("RGB", (32, 32), "gray"))
+    served.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:
         backbone.save(folder, backbone.library_state(adapters.merged_state()), model)
     place = model.name.partition(":")[2]
