@@ -14,9 +14,9 @@ import numpy as np
 import tomli_w
 from PIL import Image
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings
+from picca_engine.contract.launching import PYTHON, job_command
 from picca_engine.contract.new_run import create_run
-from picca_tui.launch import PYTHON, job_command
+from picca_engine.settings.benchmark import BenchmarkSettings
 
 CLASSES = 1_000
 IMAGES_A_CLASS = 2

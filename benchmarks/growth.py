@@ -13,8 +13,8 @@ from unittest.mock import patch
 import tomli_w
 
 from benchmarks.data_scale import cost, write_manifest
+from picca_engine.contract.launching import PYTHON
 from picca_engine.contract.new_run import create_run
-from picca_tui.launch import PYTHON
 
 STREAM = Path(__file__).parent / "methods" / "stream-a.toml"
 USUAL = {"steps": 20, "tasks": 2, "images": 1000}
@@ -51,20 +51,20 @@ def memory() -> None:
 
 
 def estimates() -> None:
-    from picca_engine.training.engine import run_engine
-    from picca_engine.training.reporter import Reporter
+    from picca_engine.process.engine import run_engine
+    from picca_engine.training.evaluations import Evaluations
 
     seconds: list[float] = []
 
     def timing(name: str) -> AbstractContextManager[object]:
-        original = getattr(Reporter, name)
+        original = getattr(Evaluations, name)
 
         def timed(*arguments: object) -> None:
             began = time.perf_counter()
             original(*arguments)
             seconds.append(time.perf_counter() - began)
 
-        return patch.object(Reporter, name, timed)
+        return patch.object(Evaluations, name, timed)
 
     with tempfile.TemporaryDirectory() as logs, timing("prepare"), timing("_write_live"):
         run, began = create_run(STREAM, logs=Path(logs)), time.perf_counter()

@@ -22,8 +22,8 @@ from statistics import fmean, median, stdev
 
 import psutil
 
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.new_run import create_run
-from picca_tui.launch import start_engine
 from tests.support.recorded import append_events
 from tests.support.simulated import Simulation, write_snapshot
 

@@ -18,8 +18,8 @@ import tomli_w
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 
 from picca_engine import read_run
-from picca_engine.bench.workload import write_photo
-from picca_tui.launch import PYTHON
+from picca_engine.contract.launching import PYTHON
+from picca_engine.jobs.bench.workload import write_photo
 
 # (classes, test images) of X-TAIL's ten tasks
 SIZES = [(100, 3333), (100, 2465), (47, 1692), (10, 8100), (102, 2463)]

@@ -15,8 +15,8 @@ from textual.filter import LineFilter
 from textual.screen import Screen
 from textual.timer import Timer
 
-from picca_engine.contract.errors import ExitCode
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import ExitCode
 from picca_tui.drawing.palette import Palette
 from picca_tui.farewell import say_farewell, was_refused
 from picca_tui.look import AsciiFilter, textual_theme

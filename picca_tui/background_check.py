@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
+from picca_engine.contract.launching import PYTHON
 from picca_engine.contract.new_run import PlannedRun
-from picca_tui.launch import PYTHON
 
 MOST_BYTES = 1024 * 1024
 

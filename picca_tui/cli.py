@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from picca_engine.contract.errors import PiccaError
+from picca_engine.errors import PiccaError
 from picca_tui.commands.options import DEFAULT_LOGS, Logs
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
@@ -94,7 +94,7 @@ def home(
 
 
 def _open_home(ctx: typer.Context, logs: Path, view: ViewOptions) -> int:
-    from picca_tui.launch import has_terminal
+    from picca_tui.output import has_terminal
 
     if not has_terminal():
         ctx.fail("The home screen needs a terminal; give a command.")

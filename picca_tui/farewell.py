@@ -3,9 +3,9 @@
 import shlex
 import sys
 
-from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.summary import summarise
 from picca_engine.contract.zero_shot import name_gaps, zero_shot_of
+from picca_engine.errors import ExitCode, InputError
 from picca_tui.drawing.lines import join, text_of
 from picca_tui.output import open_console, say
 from picca_tui.panels.status import headline

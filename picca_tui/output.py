@@ -1,6 +1,8 @@
 """Printing for commands. Text from outside is never read as markup, nor as escape codes."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
@@ -10,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 
 # A log has no width, and a table cut to 80 columns there loses what scripts search for.
 LOG_WIDTH = 1_000
@@ -53,3 +55,9 @@ def print_json(content: dict[str, Any]) -> None:
 
 def figure(score: float | None, *, signed: bool = False) -> str:
     return "-" if score is None else f"{score:{'+' if signed else ''}z.1f}"
+
+
+def has_terminal() -> bool:
+    """Whether a full-screen app can draw and read keys here."""
+    streams = (sys.stdin, sys.stdout, sys.stderr)
+    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tomli
 
-from picca_engine.contract import limits
-from picca_engine.contract.profile import shipped_profiles
+from picca_engine import limits
+from picca_engine.settings.loading import shipped_profiles
 
 OWN_PLACES = ("*.toml", "profiles/*.toml")
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import summarise
+from picca_engine.errors import InputError
 from picca_tui.panels.status import live_status, short_method
 from picca_tui.panels.texts import stored_verdicts
 from picca_tui.standings import metrics_so_far

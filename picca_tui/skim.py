@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 
-from picca_engine.contract import limits
+from picca_engine import limits
 from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.events import Event
 from picca_engine.contract.state import RunState

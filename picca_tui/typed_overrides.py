@@ -2,7 +2,7 @@
 
 import re
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
 _KEY = r"[\w.-]+\s*="

@@ -7,13 +7,12 @@ from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
 
-from picca_engine.contract import replay
-from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.contract.event_reader import Moment, as_of, moments, task_ends
 from picca_engine.contract.events import End, Status
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS
-from picca_engine.contract.replay import Moment
 from picca_engine.contract.run_folder import Request, RunFolder
 from picca_engine.contract.state import RunState
+from picca_engine.errors import ExitCode, InputError
 from picca_tui.skim import skim
 from picca_tui.standings import current_task
 
@@ -166,11 +165,11 @@ class WatchedRun:
 
     def go_to(self, moment: Moment | None) -> None:
         self.moment = moment
-        self._then = None if moment is None else replay.as_of(self.reader, moment)
+        self._then = None if moment is None else as_of(self.reader, moment)
 
     def travel(self, direction: int, *, by_task: bool) -> None:
         """One stop back or on. Past the last stop lies the present."""
-        stops = replay.task_ends(self.now) if by_task else replay.moments(self.now)
+        stops = task_ends(self.now) if by_task else moments(self.now)
         if not stops or self.read_share < 1:
             return
         if self.moment is None:

@@ -8,10 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from picca_engine.contract import limits
-from picca_engine.contract.defaults import model_defaults
-from picca_engine.contract.method_settings import BUILT_IN_METHODS, MethodSettings
-from picca_engine.contract.settings import Profile
+from picca_engine import limits
+from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings
+from picca_engine.settings.profile import Profile, model_defaults
 
 PAGE = Path(__file__).parent.parent / "docs" / "profiles.md"
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}

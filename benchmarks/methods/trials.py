@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from picca_engine.contract.code_version import code_version
+from picca_engine.contract.method_code import code_version
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.profile import load_profile
-from picca_engine.training.engine import run_engine
+from picca_engine.process.engine import run_engine
+from picca_engine.settings.loading import load_profile
 from picca_engine.training.learner import Learner
 
 HERE = Path(__file__).parent

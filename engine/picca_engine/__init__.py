@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from picca_engine.api.export import export as export
     from picca_engine.api.model import Model as Model
     from picca_engine.api.model import load_checkpoint as load_checkpoint
     from picca_engine.api.model import load_model as load_model
@@ -14,13 +15,12 @@ if TYPE_CHECKING:
     from picca_engine.api.runs import Run as Run
     from picca_engine.api.runs import read_run as read_run
     from picca_engine.api.runs import train as train
-    from picca_engine.contract.errors import InputError as InputError
-    from picca_engine.contract.errors import PiccaError as PiccaError
-    from picca_engine.contract.method_settings import MethodSettings as MethodSettings
-    from picca_engine.exporting.export import export as export
-    from picca_engine.feeding.batch import Batch as Batch
-    from picca_engine.feeding.feed import Feed as Feed
+    from picca_engine.batches.feed import Batch as Batch
+    from picca_engine.batches.feed import Feed as Feed
+    from picca_engine.errors import InputError as InputError
+    from picca_engine.errors import PiccaError as PiccaError
     from picca_engine.methods.base import Method as Method
+    from picca_engine.settings.methods import MethodSettings as MethodSettings
 
 _MODULES = {
     "train": "api.runs",
@@ -29,14 +29,14 @@ _MODULES = {
     "load_model": "api.model",
     "load_checkpoint": "api.model",
     "Model": "api.model",
-    "export": "exporting.export",
+    "export": "api.export",
     "PiccaLoss": "api.own_loop",
     "Method": "methods.base",
-    "MethodSettings": "contract.method_settings",
-    "Batch": "feeding.batch",
-    "Feed": "feeding.feed",
-    "PiccaError": "contract.errors",
-    "InputError": "contract.errors",
+    "MethodSettings": "settings.methods",
+    "Batch": "batches.feed",
+    "Feed": "batches.feed",
+    "PiccaError": "errors",
+    "InputError": "errors",
 }
 __all__ = list(_MODULES)
 

@@ -6,12 +6,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.run_folder import find_run
+from picca_engine.errors import PiccaError
+from picca_engine.process.ending import keep_from_children, leave, on_stop_signals
+from picca_engine.process.engine import run_engine
+from picca_engine.process.ranks import entry
 from picca_engine.training.controls import StopSignal
-from picca_engine.training.engine import run_engine
-from picca_engine.training.process import keep_from_children, leave, on_stop_signals
-from picca_engine.training.ranks import entry
 
 
 def main() -> int:

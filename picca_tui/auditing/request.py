@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from picca_engine.contract import limits
+from picca_engine import limits
 from picca_engine.contract.audit_request import Pairs, Subject
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.errors import InputError, suggest
-from picca_engine.contract.profile import build_profile, load_profile
 from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
-from picca_engine.contract.settings import WEIGHT_SUFFIXES
+from picca_engine.errors import InputError, suggest
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.loading import build_profile, load_profile
+from picca_engine.settings.profile import WEIGHT_SUFFIXES
 
 BASE_EXAMPLE = "--base ViT-B-16-quickgelu@openai"
 

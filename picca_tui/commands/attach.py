@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.run_folder import find_run
+from picca_engine.errors import InputError
 from picca_tui.commands.options import DEFAULT_LOGS, Logs, complete_run
-from picca_tui.launch import has_terminal
+from picca_tui.output import has_terminal
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 

@@ -1,23 +1,20 @@
 """`picca-tui audit`"""
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from picca_engine.contract.audit_request import AuditRequest
-from picca_engine.contract.errors import ExitCode
-from picca_engine.contract.requirements import parse_requirements
+from picca_engine.contract.launching import Job
+from picca_engine.contract.requirements import Verdict, misses, parse_requirements
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import read_json, write_json
-from picca_engine.contract.verdicts import Verdict, misses
+from picca_engine.errors import ExitCode
 from picca_tui.auditing.outcome import Audit, audit_document, figure_names, figures_of, means
 from picca_tui.auditing.request import model_name, pairs_named, subjects
 from picca_tui.commands import options
 from picca_tui.headless.verdict import keep_verdicts
-from picca_tui.launch import run_job
 from picca_tui.output import open_console, print_json, say
 from picca_tui.reporting.folder import check_room, write_report
 from picca_tui.reporting.tables import print_document
@@ -112,12 +109,10 @@ def audit(
 
 
 def _measured(request: AuditRequest) -> Audit:
-    with tempfile.TemporaryDirectory() as folder:
-        asked, result = Path(folder, "request.json"), Path(folder, "result.json")
-        write_json(asked, request.model_dump(), durable=False)
-        if code := run_job("audit", request_file=str(asked), result_file=str(result)):
+    with Job("audit", request.model_dump()) as job:
+        if code := job.wait():
             raise typer.Exit(code)
-        found = read_json(result)
+        found = job.result()
     named = {
         "model": model_name(request.base or request.tuned),
         "base": request.base.label if request.base else "its untrained model",

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import slug
+from picca_engine.errors import InputError
 from picca_tui.commands import options
 from picca_tui.headless.folders import line_up
 from picca_tui.headless.scheduler import run_entries

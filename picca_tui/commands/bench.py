@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from picca_engine.contract.launching import run_job
 from picca_tui.commands.options import Overrides
-from picca_tui.launch import run_job
 
 
 def bench(

@@ -6,8 +6,8 @@ from contextlib import suppress
 import typer
 from rich.filesize import decimal
 
-from picca_engine.contract import cache_folder as stored
-from picca_engine.contract.errors import PiccaError
+from picca_engine.errors import PiccaError
+from picca_engine.host import cache_folder as stored
 from picca_tui.output import open_console, say
 
 cache = typer.Typer(help="Show, prune or empty the cache of decoded images, which lies at $PICCA_CACHE.")

@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 from picca_tui.commands import options
 from picca_tui.comparing.formats import as_csv, as_json, as_results
 from picca_tui.comparing.groups import Comparison, Member, find_runs
 from picca_tui.comparing.settings import stored_settings
 from picca_tui.headless.results import as_markdown, print_results
-from picca_tui.launch import has_terminal
-from picca_tui.output import open_console, print_json
+from picca_tui.output import has_terminal, open_console, print_json
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from picca_engine.contract.launching import run_job
 from picca_engine.contract.run_folder import find_run
 from picca_tui.commands.options import DEFAULT_LOGS, Force, Logs, RunName
-from picca_tui.launch import run_job
 
 After = Annotated[
     str | None,

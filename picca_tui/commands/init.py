@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from picca_tui.launch import run_job
+from picca_engine.contract.launching import run_job
 
 
 def init(

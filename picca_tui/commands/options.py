@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 
 DEFAULT_LOGS = Path("logs")
 MOST_NUMBERS = 1_000

@@ -1,17 +1,15 @@
 """`picca-tui predict`"""
 
 import csv
-import json
-import tempfile
 from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.launching import run_job
 from picca_engine.contract.run_folder import find_run
+from picca_engine.errors import InputError
 from picca_tui.commands.export import After
 from picca_tui.commands.options import DEFAULT_LOGS, Json, Logs, RunName
-from picca_tui.launch import run_job
 
 
 def predict(
@@ -52,10 +50,7 @@ def predict(
         "device": device,
         "as_json": as_json,
     }
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as request:
-        json.dump(arguments, request)
-        request.flush()
-        raise typer.Exit(run_job("predict", request=request.name))
+    raise typer.Exit(run_job("predict", **arguments))
 
 
 def parse_labels(lists: list[str]) -> list[str]:

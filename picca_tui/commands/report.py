@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 from picca_tui.commands import options
 from picca_tui.comparing.groups import Comparison, Group, Member, find_runs
 from picca_tui.comparing.settings import differing_keys, stored_settings

@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.adjustments import adjusted, changes
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.method_code import MethodCode, admit_code, method_file
-from picca_engine.contract.profile import load_profile
 from picca_engine.contract.run_folder import RunFolder, find_run
-from picca_engine.contract.settings import Profile
+from picca_engine.errors import InputError
+from picca_engine.settings.changes import adjusted, changes
+from picca_engine.settings.loading import load_profile
+from picca_engine.settings.profile import Profile
 from picca_tui.commands import options
 from picca_tui.headless.folders import existing_entry, ready_folder
 from picca_tui.headless.scheduler import run_entries
 from picca_tui.headless.verdict import Judge, requirements_for
-from picca_tui.launch import has_terminal, start_engine
+from picca_tui.output import has_terminal
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 

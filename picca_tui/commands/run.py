@@ -2,9 +2,10 @@
 
 import typer
 
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.new_run import plan_run
 from picca_tui.commands import options
-from picca_tui.launch import has_terminal, start_engine
+from picca_tui.output import has_terminal
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 

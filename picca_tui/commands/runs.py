@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.requirements import read_verdicts
 from picca_engine.contract.run_folder import RunFolder, list_runs
-from picca_engine.contract.stored import FORMAT
 from picca_engine.contract.summary import summarise
-from picca_engine.contract.verdicts import read_verdicts
+from picca_engine.errors import InputError
+from picca_engine.stored import FORMAT
 from picca_tui.commands import options
 from picca_tui.output import figure, open_console, print_json, print_table, say
 

@@ -12,8 +12,8 @@ from typing import Annotated
 import psutil
 import typer
 
-from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.run_folder import RunFolder, find_run
+from picca_engine.errors import PiccaError
 from picca_tui.commands import options
 from picca_tui.output import open_console, say
 

@@ -9,15 +9,14 @@ from typing import Annotated
 
 import typer
 
-from picca_engine.contract.errors import ExitCode, InputError, suggest
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.requirements import figure_names
 from picca_engine.contract.run_folder import slug
+from picca_engine.errors import ExitCode, InputError, suggest
 from picca_tui.commands import options
 from picca_tui.headless.entry import Batch, Entry
 from picca_tui.headless.folders import line_up
 from picca_tui.headless.scheduler import run_entries
-from picca_tui.launch import start_engine
 from picca_tui.output import open_console, print_json, print_table, say
 from picca_tui.reporting.document import counted
 from picca_tui.reporting.tables import print_document
@@ -26,7 +25,6 @@ from picca_tui.studies.kinds import KINDS
 from picca_tui.studies.outcome import study_document, study_json
 from picca_tui.studies.planning import Arm, fingerprint, plan_arms
 from picca_tui.studies.stored import STUDIES, Study, StudyRecord, VariantRecord
-from picca_tui.studies.warm_start import can_fork, start_forked
 
 KindName = StrEnum("KindName", list(KINDS))  # type: ignore[misc]
 DEFAULT_ORDERS, DEFAULT_DRAWS = 5, 12
@@ -167,10 +165,9 @@ def _train(entries: list[Entry], variants: int, logs: Path, gpus: list[int], job
         if entry in waiting and not console.is_terminal:
             say(console, f"{sum(one.exit_code is not None for one in entries)}/{len(entries)} runs ended")
 
-    start = start_forked if len(waiting) > 1 and can_fork([entry.plan for entry in waiting]) else start_engine
     if not waiting:
         return Batch(entries)
-    return run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=count, start=start)
+    return run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=count)
 
 
 def _conclude(planned: Study, batch: Batch, gpus: list[int], *, json: bool) -> int:

@@ -4,8 +4,8 @@ import csv
 import io
 from typing import Any
 
-from picca_engine.contract.stored import FORMAT
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
+from picca_engine.stored import FORMAT
 from picca_tui.comparing.groups import Comparison, Group
 from picca_tui.comparing.settings import distinct_values, spelt
 from picca_tui.headless.results import Block, Results

@@ -8,9 +8,9 @@ from typing import Any
 
 import tomli
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import flatten
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import InputError
+from picca_engine.settings.loading import flatten
 
 Settings = dict[str, Any]
 SETS = ("benchmark.tasks", "benchmark.holdout")

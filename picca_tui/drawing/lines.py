@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 
 Span = tuple[str, str]
 Line = list[Span]

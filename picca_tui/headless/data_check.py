@@ -1,23 +1,20 @@
 """Checks the data of every profile of a batch before the first is trained."""
 
-import json
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings
-from picca_engine.contract.continuation import added_sets
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.launching import Job
 from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.presence import as_typed, is_missing
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import InputError
+from picca_engine.settings.benchmark import BenchmarkSettings
+from picca_engine.settings.changes import added_sets
+from picca_engine.settings.presence import as_typed, is_missing
 from picca_tui.headless.entry import Entry, by_experiment
 from picca_tui.headless.interrupts import Interrupts
 from picca_tui.headless.progress import Reporter
-from picca_tui.launch import job_command
 
 
 def check_data_first(waiting: Sequence[Entry], reporter: Reporter, interrupts: Interrupts) -> None:
@@ -59,12 +56,9 @@ def _needed(plan: PlannedRun) -> BenchmarkSettings:
 
 def _problems(benchmark: str, interrupts: Interrupts) -> list[str]:
     """A check that itself breaks finds nothing; the engine will meet the same fault and log it."""
-    with tempfile.TemporaryDirectory() as folder:
-        asked, found = Path(folder, "benchmark.json"), Path(folder, "problems.json")
-        asked.write_bytes(benchmark.encode())
-        command = job_command("check_benchmark", benchmark_file=asked, problems_file=found)
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.__stderr__) as job:
-            while job.poll() is None and not interrupts.received:
-                time.sleep(0.05)
-            job.kill()
-        return list(json.loads(found.read_bytes())) if found.exists() and not interrupts.received else []
+    with Job(
+        "check_benchmark", {"benchmark": benchmark}, stdin=subprocess.DEVNULL, stdout=sys.__stderr__
+    ) as job:
+        while job.process.poll() is None and not interrupts.received:
+            time.sleep(0.05)
+        return [] if interrupts.received else list(job.result().get("problems", []))

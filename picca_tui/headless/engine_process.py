@@ -2,28 +2,24 @@
 
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
-from picca_engine.contract.errors import ExitCode, PiccaError
 from picca_engine.contract.events import End, Event
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import Summary, summarise
-from picca_tui.launch import start_engine
-
-Start = Callable[..., Any]
-"""As `start_engine`. Of what it returns, `pid`, `poll`, `returncode` and `stdin` are used."""
+from picca_engine.errors import ExitCode, PiccaError
 
 
 class EngineProcess:
-    def __init__(self, run: RunFolder, environment: Mapping[str, str], start: Start = start_engine) -> None:
+    def __init__(self, run: RunFolder, environment: Mapping[str, str]) -> None:
         self.run, self.environment = run, dict(environment)
         self.reader = run.reader()
         self.resumed = self.reader.catch_up().start is not None
         # A resumed run's events still close with an earlier engine's End, so only a new one counts.
         self.end: End | None = None
-        self.process = start(run, detach=False, environment=environment)
+        self.process = start_engine(run, detach=False, environment=environment)
 
     def poll(self) -> list[Event]:
         """The events since the last call. Once `exited` is true, none are left."""

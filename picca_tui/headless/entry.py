@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from picca_engine.contract.errors import ExitCode
 from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.profile import dump_profile
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import Summary
+from picca_engine.errors import ExitCode
+from picca_engine.settings.loading import dump_profile
 
 
 @dataclass(eq=False)

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from picca_engine.contract.adjustments import Change, adjusted, asked_changes
-from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.profile import MOST_PROBLEMS
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import ExitCode, InputError
+from picca_engine.settings.changes import Change, adjusted, asked_changes
+from picca_engine.settings.loading import MOST_PROBLEMS
 from picca_tui.headless.entry import Entry
 from picca_tui.output import open_console, say
 

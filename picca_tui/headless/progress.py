@@ -9,10 +9,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from picca_engine.contract import events
-from picca_engine.contract.errors import ExitCode
 from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
-from picca_engine.contract.text import printable
+from picca_engine.errors import ExitCode, printable
 from picca_tui.drawing.numbers import duration
 from picca_tui.headless.engine_process import EngineProcess
 from picca_tui.headless.entry import Entry

@@ -10,7 +10,7 @@ from rich.console import Console
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.requirements import SCORED, figures_of, single_scores
 from picca_engine.contract.summary import WITHOUT_HEAD, Summary, only_scored
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 from picca_tui.headless.entry import Entry
 from picca_tui.output import figure, print_table, say
 

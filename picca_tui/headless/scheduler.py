@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from picca_engine.contract.errors import ExitCode, InputError, PiccaError
+from picca_engine.contract.launching import start_engine
+from picca_engine.errors import ExitCode, InputError, PiccaError
 from picca_tui.headless.data_check import check_data_first
 from picca_tui.headless.engine_process import EngineProcess, Start
 from picca_tui.headless.entry import Batch, Entry
@@ -12,7 +13,6 @@ from picca_tui.headless.folders import ready_folder
 from picca_tui.headless.interrupts import Interrupts, noting_interrupts
 from picca_tui.headless.progress import Reporter, open_reporter
 from picca_tui.headless.slots import Environment, Slots
-from picca_tui.launch import start_engine
 
 POLL_SECONDS = 0.2
 OnEnd = Callable[[Entry], None]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import psutil
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import PlannedRun
+from picca_engine.errors import InputError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 Environment = dict[str, str]

@@ -1,28 +1,27 @@
 """What `batch` and `resume --headless` make of their runs: JSON, tables, requirements and an exit code."""
 
-import json
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import typer
 
-from picca_engine.contract.errors import ExitCode, InputError, PiccaError
+from picca_engine.contract.launching import run_job
 from picca_engine.contract.new_run import PlannedRun
 from picca_engine.contract.requirements import (
     Requirement,
+    Verdict,
     cells_behind,
     figure_names,
     judge_run,
     parse_requirements,
+    store_verdicts,
 )
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.verdicts import Verdict, store_verdicts
+from picca_engine.errors import ExitCode, InputError, PiccaError
 from picca_tui.headless.entry import Batch, Entry, by_experiment
 from picca_tui.headless.results import as_bullets, as_markdown, print_results, results_of
-from picca_tui.launch import run_job
 from picca_tui.output import open_console, print_json, say
 
 
@@ -67,12 +66,8 @@ class Judge:
             for entry in entries
             if entry.run and (sets := self._sets_behind(entry))
         ]
-        if asked:
-            with tempfile.NamedTemporaryFile("w", suffix=".json") as request:
-                json.dump(asked, request)
-                request.flush()
-                if code := run_job("evidence", request=request.name):
-                    raise typer.Exit(code)
+        if asked and (code := run_job("evidence", runs=asked)):
+            raise typer.Exit(code)
 
     def _sets_behind(self, entry: Entry) -> list[str]:
         if (summary := entry.summary) is None:

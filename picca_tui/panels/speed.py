@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.series import Series
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.bars import bars
 from picca_tui.drawing.chart import Curve, chart, legend, round_step
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, labelled, waiting

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from picca_engine.contract import replay
+from picca_engine.contract.event_reader import Moment, moments
 from picca_engine.contract.metrics import Score
+from picca_engine.contract.requirements import misses
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import only_scored, summarise
-from picca_engine.contract.verdicts import misses
 from picca_tui.drawing.bars import progress
 from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
 from picca_tui.drawing.numbers import duration, score
@@ -184,8 +184,8 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
 
 def _replay_words(watched: WatchedRun) -> str:
     stops, moment, tasks = (
-        replay.moments(watched.now),
-        watched.moment or replay.Moment(0, -1),
+        moments(watched.now),
+        watched.moment or Moment(0, -1),
         watched.now.tasks,
     )
     if 0 <= moment.task < len(tasks):

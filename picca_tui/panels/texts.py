@@ -3,11 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.metrics import mean_of_known
+from picca_engine.contract.requirements import Verdict, read_verdicts
 from picca_engine.contract.state import RunState
-from picca_engine.contract.text import printable
-from picca_engine.contract.verdicts import Verdict, read_verdicts
+from picca_engine.errors import InputError, printable
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, key_hint, labelled, waiting, wrap
 from picca_tui.drawing.numbers import quantity, score
 from picca_tui.standings import at

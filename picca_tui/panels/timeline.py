@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.series import Series
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.chart import Axes, Point, round_step
 
 

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 from picca_tui.reporting.document import Dots, Figure, Heatmap, Panel, Plot, Trace
 
 STYLE: dict[Any, Any] = {

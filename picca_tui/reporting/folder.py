@@ -8,9 +8,8 @@ from pathlib import Path
 
 import jinja2
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.stored import FORMAT, read_json, write_atomically, write_json
-from picca_engine.contract.text import printable
+from picca_engine.errors import InputError, printable
+from picca_engine.stored import FORMAT, read_json, write_atomically, write_json
 from picca_tui.output import open_console, say
 from picca_tui.reporting.document import NOT_CLIP, Document
 from picca_tui.reporting.tables import shown_rows, to_csv, to_latex, to_markdown

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import tomli
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings
-from picca_engine.contract.profile import load_profile, shipped_profiles
 from picca_engine.contract.zero_shot import MODELS, ROUNDING, SOURCES, STANDARD_ERRORS, Beside, zero_shot_of
+from picca_engine.settings.benchmark import BenchmarkSettings
+from picca_engine.settings.loading import load_profile, shipped_profiles
 from picca_tui.comparing.groups import METRIC_TITLES, Group, Member
 from picca_tui.reporting.document import Cell, Column, Table, counted
 
@@ -78,7 +78,7 @@ def _verdict(row: Beside) -> str:
 def _follows(member: Member, official: BenchmarkSettings) -> bool:
     settings, summary = member.settings, member.summary
     # Under xtail, `auto` insists on CoOp's splits; under mtil it takes either.
-    sources = ("auto", "coop") if official.protocol == "xtail" else (official.split_source,)
+    sources = (official.split_source, official.wanted_source)
     return (
         settings.get("model.name") in MODELS
         and settings.get("model.pretrained") == "openai"

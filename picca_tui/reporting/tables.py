@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 from picca_tui.comparing.formats import inert
 from picca_tui.comparing.groups import Spread
 from picca_tui.headless.results import Block, Results, as_markdown, print_results

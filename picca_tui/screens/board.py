@@ -11,12 +11,12 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Input
 
-from picca_engine.contract.errors import InputError
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import InputError
 from picca_tui.drawing.lines import Drawing, Line, Room, apart, join, key_hint, width_of
 from picca_tui.keys import CONTROL, Key, Place, keys_of
-from picca_tui.launch import start_engine
 from picca_tui.screens.dialogs import Confirm, Help
 from picca_tui.screens.layout import Tile
 from picca_tui.widgets.panel import Panel, Sheet

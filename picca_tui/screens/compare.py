@@ -7,8 +7,8 @@ from functools import partial
 
 from textual.geometry import Region
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.errors import InputError
 from picca_tui.comparing.curves import QUANTITIES
 from picca_tui.comparing.groups import Comparison, Member
 from picca_tui.comparing.settings import Settings, stored_settings

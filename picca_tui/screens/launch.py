@@ -13,15 +13,14 @@ from textual.timer import Timer
 from textual.widget import Widget
 from textual.widgets import Button, Input, Label, OptionList
 
-from picca_engine.contract.errors import InputError, PiccaError
-from picca_engine.contract.gpus import Gpu, visible_gpus
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.new_run import PlannedRun, plan_run
-from picca_engine.contract.profile import dump_profile
-from picca_engine.contract.text import printable
+from picca_engine.errors import InputError, PiccaError, printable
+from picca_engine.host.resources import Gpu, visible_gpus
+from picca_engine.settings.loading import dump_profile
 from picca_tui.background_check import BackgroundCheck
 from picca_tui.drawing.lines import Drawing, Room, join, key_hint, wrap
 from picca_tui.drawing.numbers import quantity
-from picca_tui.launch import start_engine
 from picca_tui.panels.texts import toml_text, wrapped_log
 from picca_tui.typed_overrides import split_overrides
 from picca_tui.widgets.panel import Panel, Sheet

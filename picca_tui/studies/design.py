@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.method_settings import CertificateSettings
-from picca_engine.contract.settings import Profile
+from picca_engine.errors import InputError
+from picca_engine.settings.methods import CertificateSettings
+from picca_engine.settings.profile import Profile
 from picca_tui.reporting.document import Section
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.stored import FORMAT
+from picca_engine.errors import InputError
+from picca_engine.stored import FORMAT
 from picca_tui.reporting.document import Document, Section, counted
 from picca_tui.reporting.of_runs import describe, results_table, run_notes, run_sections
 from picca_tui.reporting.tables import to_records

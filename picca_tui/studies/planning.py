@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from picca_engine.contract.code_version import code_version
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.contract.method_code import code_version
 from picca_engine.contract.new_run import PlannedRun, plan_run
-from picca_engine.contract.profile import flatten, to_table
 from picca_engine.contract.run_folder import RunFolder, list_runs, slug
-from picca_engine.contract.settings import Profile
+from picca_engine.errors import InputError
+from picca_engine.settings.loading import flatten, to_table
+from picca_engine.settings.methods import BUILT_IN_METHODS
+from picca_engine.settings.profile import Profile
 from picca_tui.studies.design import Variant
 
 # The probe and the samples decide the drift figures, and the device the step times, so those count.
@@ -76,10 +76,15 @@ def _method_of(variant: Variant, base: PlannedRun) -> str:
 def _applies(override: str, method: str, methods: set[str]) -> bool:
     """A key of one of the study's methods is left out for those that lack it."""
     section, _, key = override.partition("=")[0].strip().partition(".")
-    if section != "method" or method not in BUILT_IN_METHODS or key in BUILT_IN_METHODS[method].model_fields:
+    if (
+        section != "method"
+        or method not in BUILT_IN_METHODS
+        or key in BUILT_IN_METHODS[method].settings.model_fields
+    ):
         return True
     return all(
-        other in BUILT_IN_METHODS and key not in BUILT_IN_METHODS[other].model_fields for other in methods
+        other in BUILT_IN_METHODS and key not in BUILT_IN_METHODS[other].settings.model_fields
+        for other in methods
     )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.requirements import SCORED, figures_of
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import read_json, write_json
+from picca_engine.errors import InputError
+from picca_engine.stored import read_json, write_json
 from picca_tui.comparing.groups import Group, Member
 from picca_tui.comparing.settings import stored_settings
 

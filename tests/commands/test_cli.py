@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
-from picca_engine.contract.cache_folder import SUFFIX, write_entry
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
+from picca_engine.host.cache_folder import SUFFIX, write_entry
 from picca_tui.cli import COMMANDS
 from picca_tui.commands.options import parse_seeds
 from tests.support.recorded import record_run, write_profile

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from picca_engine.contract import defaults
 from picca_engine.contract.new_run import create_run, plan_run
-from picca_engine.contract.stored import write_json
+from picca_engine.settings import profile as defaults
+from picca_engine.stored import write_json
 from picca_tui.commands import stop
 from picca_tui.headless.folders import line_up, ready_folder
 from picca_tui.headless.verdict import Judge

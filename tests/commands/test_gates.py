@@ -5,11 +5,16 @@ import shutil
 import pytest
 
 import picca_engine
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.requirements import figure_names, figures_of, judge_run, parse_requirements
-from picca_engine.contract.verdicts import read_verdicts
-from picca_engine.training.ranks import entry
+from picca_engine.contract.requirements import (
+    figure_names,
+    figures_of,
+    judge_run,
+    parse_requirements,
+    read_verdicts,
+)
+from picca_engine.errors import InputError
+from picca_engine.process.ranks import entry
 from picca_tui.drawing.lines import Room, text_of
 from picca_tui.panels.home import run_table
 from picca_tui.panels.status import banners, progress_line

@@ -1,7 +1,7 @@
 import pytest
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import plan_run
+from picca_engine.errors import InputError
 from picca_tui.headless import slots
 from picca_tui.headless.slots import VISIBLE, Slots
 from tests.support.recorded import write_profile

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.method_code import MethodCode, admit_code
 from picca_engine.contract.new_run import plan_run
+from picca_engine.errors import InputError
 from picca_engine.training.controls import StopSignal
 from tests.support.commands import completed
 from tests.support.datasets import write_text

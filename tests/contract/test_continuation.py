@@ -1,7 +1,7 @@
 import pytest
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import create_run
+from picca_engine.errors import InputError
 from tests.support.recorded import record_run, write_profile
 
 NEW_TASK = "[[benchmark.tasks]]\nname = 'd'\n"

@@ -1,8 +1,8 @@
 import pytest
 
-from picca_engine.contract import limits
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import dump_profile, load_profile, shipped_profiles
+from picca_engine import limits
+from picca_engine.errors import InputError
+from picca_engine.settings.loading import dump_profile, load_profile, shipped_profiles
 from tests.support.recorded import TWO_TASKS, write_profile
 
 

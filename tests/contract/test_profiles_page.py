@@ -1,9 +1,9 @@
 import re
 
-from picca_engine.contract.explain import keys_of
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
-from picca_engine.contract.profile import load_profile
-from picca_engine.contract.settings import Profile
+from picca_engine.settings.loading import load_profile
+from picca_engine.settings.methods import BUILT_IN_METHODS
+from picca_engine.settings.profile import Profile
+from picca_engine.settings.section import keys_of
 from scripts.document_profiles import PAGE, page
 from tests.support.recorded import write_profile
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.requirements import figure_names, figures_of, parse_requirements
+from picca_engine.errors import InputError
 from tests.support.recorded import ROWS, record_run, write_profile
 
 FIGURES = {"last": 70.1 - 65.1, "transfer": None, "task.a >= b, [c]": 10.0, "task.a.change": -2.0}

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from picca_engine.contract import events, limits
-from picca_engine.contract.errors import InputError
+from picca_engine import limits
+from picca_engine.contract import events
 from picca_engine.contract.liveness import SILENCE_SECONDS
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import _sealed_profile, find_run, list_runs
-from picca_engine.contract.stored import seal, write_json
+from picca_engine.errors import InputError
+from picca_engine.stored import seal, write_json
 from tests.support.recorded import append_events, record_run, write_profile
 
 

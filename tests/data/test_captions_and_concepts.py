@@ -2,9 +2,9 @@ import json
 import pickle
 from pathlib import Path
 
-from picca_engine.contract.catalogue import CATALOGUE
-from picca_engine.contract.profile import load_profile
 from picca_engine.data.stream import load_pairs, load_stream
+from picca_engine.settings.catalogue import CATALOGUE
+from picca_engine.settings.loading import load_profile
 from tests.support.datasets import benchmark_of, identities, load, refusal, write_images, write_text
 
 

@@ -17,14 +17,14 @@ import pytest
 import tomli_w
 import torch
 
-from picca_engine.compute.placement import Placement
-from picca_engine.contract.errors import InputError, ignore_progress
-from picca_engine.contract.profile import load_profile
-from picca_engine.contract.sources import SOURCES
 from picca_engine.data.remote import fetch_remote
+from picca_engine.devices.placement import Placement
+from picca_engine.errors import InputError, ignore_progress
 from picca_engine.jobs.__main__ import main as run_job
 from picca_engine.jobs.check_machine import cached_bytes
 from picca_engine.models.factory import build_model
+from picca_engine.settings.catalogue import SOURCES
+from picca_engine.settings.loading import load_profile
 from tests.support.datasets import contents, load, write_class_folders, write_images, write_text
 from tests.support.engine import train
 from tests.support.tiny import write_tiny_clip, write_tiny_profile

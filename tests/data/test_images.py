@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from picca_engine.contract import limits
+from picca_engine import limits
 from picca_engine.data import verify
 from picca_engine.data.images import FileImage
 from picca_engine.data.stream import load_stream

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import load_profile
+from picca_engine.contract.launching import run_job
 from picca_engine.data.stream import load_stream
+from picca_engine.errors import InputError
 from picca_engine.jobs.init import main as init
-from picca_tui.launch import run_job
+from picca_engine.settings.loading import load_profile
 from tests.support.datasets import write_class_folders, write_images, write_text
 
 

@@ -4,12 +4,12 @@ import pytest
 import tomli_w
 from PIL import Image
 
+from picca_engine import limits
 from picca_engine.api.labels import resolve_labels
-from picca_engine.contract import limits
-from picca_engine.contract.errors import InputError, ignore_progress
-from picca_engine.contract.profile import load_profile
 from picca_engine.data.images import FileImage
 from picca_engine.data.stream import load_pairs
+from picca_engine.errors import InputError, ignore_progress
+from picca_engine.settings.loading import load_profile
 from tests.support.datasets import load, refusal, write_class_folders, write_images, write_text
 
 WORD = "ab" * 50_000

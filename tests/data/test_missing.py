@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from picca_engine.api import runs
-from picca_engine.contract.adjustments import asked_changes
-from picca_engine.contract.catalogue import CATALOGUE
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.profile import load_profile
 from picca_engine.data.prompts import label_space
 from picca_engine.data.stream import load_stream, rivals
-from picca_engine.evaluation.classification import Classifier
-from picca_tui.studies.design import Request
+from picca_engine.errors import InputError
+from picca_engine.evaluation.scores import Classifier
+from picca_engine.settings.catalogue import CATALOGUE
+from picca_engine.settings.changes import asked_changes
+from picca_engine.settings.loading import load_profile
+from picca_tui.studies.design import ReadOptions
 from picca_tui.studies.kinds import drift
 from tests.support.datasets import benchmark_of, load, write_class_folders, write_text
 from tests.support.engine import new_run, resume, train
@@ -186,6 +186,6 @@ def test_a_folder_without_its_data_is_refused_before_any_set_is_decoded(profile,
 def test_a_study_scales_the_rate_of_the_task_that_it_means(tmp_path):
     given = [f"benchmark.root={put(tmp_path, 'dtd')}", SKIP, "benchmark.tasks.dtd.learning_rate=0.5"]
     given += ["method.name=lora"]
-    last = drift.variants(Request(load_profile("xtail", given)))[-1]
+    last = drift.variants(ReadOptions(load_profile("xtail", given)))[-1]
     (task,) = load_profile("xtail", [*given, *last.overrides]).benchmark.tasks
     assert task.learning_rate == 0.5 * drift.RATE_FACTORS[-1]

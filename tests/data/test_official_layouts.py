@@ -7,13 +7,13 @@ import pytest
 import torch
 from torchvision import datasets
 
-from picca_engine.contract.catalogue import CATALOGUE, Sizes
-from picca_engine.contract.profile import load_profile, shipped_profiles
 from picca_engine.data.demo import DEMO_SETS
 from picca_engine.data.prompts import official
 from picca_engine.data.splits import torch_random_split
 from picca_engine.data.stream import load_stream
 from picca_engine.data.tasks import fill
+from picca_engine.settings.catalogue import CATALOGUE, Sizes
+from picca_engine.settings.loading import load_profile, shipped_profiles
 from tests.support.datasets import contents, load, refusal, write_class_folders, write_text
 
 SPLIT_BY_NAME = {

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from picca_engine.contract import limits
-from picca_engine.contract.errors import InputError
+from picca_engine import limits
 from picca_engine.data.demo import DEMO_SETS, PICTURES, crop_box
 from picca_engine.data.stream import load_pairs, load_scored, load_stream
+from picca_engine.errors import InputError
 from tests.support.datasets import (
     benchmark_of,
     contents,

@@ -4,9 +4,9 @@ import pytest
 
 from picca_engine.contract import events, zero_shot
 from picca_engine.contract.event_reader import EventReader
-from picca_engine.contract.profile import load_profile
 from picca_engine.contract.state import RunState
 from picca_engine.contract.zero_shot import PUBLISHED, beside_published, zero_shot_notices
+from picca_engine.settings.loading import load_profile
 from picca_tui.comparing.groups import Group, Member
 from picca_tui.comparing.settings import stored_settings
 from picca_tui.reporting.published import published_tables

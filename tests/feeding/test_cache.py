@@ -14,14 +14,14 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from picca_engine.contract.cache_folder import SUFFIX, entries
-from picca_engine.contract.errors import ignore_progress
-from picca_engine.contract.settings import CacheSettings
+from picca_engine.batches.images import ImageReader
 from picca_engine.data import verify
 from picca_engine.data.images import FileImage
-from picca_engine.feeding.images import ImageReader
+from picca_engine.errors import ignore_progress
+from picca_engine.host.cache_folder import SUFFIX, entries
 from picca_engine.models import disk_cache
 from picca_engine.models.disk_cache import DiskCache
+from picca_engine.settings.profile import CacheSettings
 from tests.support.datasets import caption_tasks, identities, load, noise, write_class_folders, write_images
 from tests.support.engine import train
 from tests.support.steps import Stepper

@@ -15,13 +15,13 @@ import pytest
 import torch
 from torchvision.transforms import Resize
 
-from picca_engine.contract.errors import InputError
+from picca_engine.batches import loaders
+from picca_engine.batches.loaders import DataFault, Decoder, load
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.images import FileImage, PixelImage
-from picca_engine.feeding import loaders
-from picca_engine.feeding.loaders import DataFault, Decoder, load
-from picca_engine.models.backbone import Resizer
-from picca_engine.training.faults import final_event
+from picca_engine.errors import InputError
+from picca_engine.models.encoder import Resizer
+from picca_engine.process.ending import final_event
 from tests.support.commands import started, wait_for
 from tests.support.datasets import noise
 from tests.support.engine import new_run
@@ -57,7 +57,7 @@ def test_a_program_that_leaves_its_loaders_running_still_ends():
     program = (
         "from torchvision.transforms import Resize; import numpy\n"
         "from picca_engine.data.images import PixelImage\n"
-        "from picca_engine.feeding.loaders import Decoder, Resizer, load\n"
+        "from picca_engine.batches.loaders import Decoder, Resizer, load\n"
         "decoder = Decoder([PixelImage('', numpy.zeros((8, 8), 'uint8'))], Resizer(Resize(8), (8, 8), ''))\n"
         "next(kept := load(decoder, [[(0, None)]] * 99, 2, 99, print))"
     )
@@ -141,7 +141,7 @@ def test_sigusr1_to_every_process_saves_and_stops(devices, tiny, tmp_path):
 
 def waiting_for_another_rank(marker, run):
     """As a leader does, in a collective, whose follower gets no images."""
-    from picca_engine.training import pulse
+    from picca_engine.process import monitor as monitor
     from picca_engine.training.controls import Controls
 
     due = Controls.due
@@ -153,7 +153,7 @@ def waiting_for_another_rank(marker, run):
             time.sleep(2 * PATIENCE_SECONDS)
         return due(controls)
 
-    pulse.STOP_PATIENCE_SECONDS, Controls.due = 0.3, never_returns
+    monitor.STOP_PATIENCE_SECONDS, Controls.due = 0.3, never_returns
 
 
 def test_ranks_that_are_stuck_still_stop(tiny, tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 import picca_engine
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.methods.certificate_file import load_certificate
+from picca_engine.methods.picca.issuing import load_certificate
 from tests.formats.samples import unpack, write_inputs
 from tests.support.engine import adapter_of, resume, train
 from tests.support.tiny import write_digit_task

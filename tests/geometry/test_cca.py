@@ -4,12 +4,21 @@ import torch
 from sklearn.cross_decomposition import CCA
 from sklearn.datasets import load_digits
 
-from picca_engine.geometry.alignment import Measured, align, hold
-from picca_engine.geometry.cca import Covariances, decompose, live_directions, whitener
+from picca_engine.geometry.cca import (
+    Covariances,
+    Measured,
+    align,
+    decompose,
+    hold,
+    live_directions,
+    orthonormal,
+    projector,
+    random_sketch,
+    whitener,
+)
 from picca_engine.geometry.drift import Probe, principal_angles
-from picca_engine.geometry.moments import SecondMoment
-from picca_engine.geometry.sketch import orthonormal, projector, random_sketch
-from picca_engine.geometry.updates import squared_change
+from picca_engine.methods.picca.memory import SecondMoment
+from picca_engine.models.adapters import squared_change
 
 K = 5
 

@@ -3,13 +3,18 @@ import pytest
 import torch
 from torch.nn import functional
 
-from picca_engine.geometry.alignment import Measured, align, hold
-from picca_engine.geometry.cca import Covariances, decompose, mean_variance
-from picca_engine.geometry.certificate import anchor_covariances, certify
+from picca_engine.geometry.cca import (
+    Covariances,
+    Measured,
+    align,
+    decompose,
+    hold,
+    mean_variance,
+    orthonormal,
+)
+from picca_engine.geometry.certificate import Transport, Transported, anchor_covariances, certify
 from picca_engine.geometry.drift import principal_angles
-from picca_engine.geometry.sketch import orthonormal
-from picca_engine.geometry.transport import Transport, Transported
-from picca_engine.methods.running import RunningState
+from picca_engine.methods.base import RunningState
 
 D, K = 32, 6
 

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import load_profile
 from picca_engine.data.stream import load_stream
+from picca_engine.errors import InputError
+from picca_engine.settings.loading import load_profile
 from tests.support.engine import new_run, resume
 from tests.support.tiny import write_tiny_profile
 

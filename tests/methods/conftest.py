@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from picca_engine.compute.placement import place
-from picca_engine.contract.errors import ignore_progress
-from picca_engine.contract.profile import load_profile
+from picca_engine.batches.feed import Feed
+from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.images import ImageReader
+from picca_engine.devices.placement import place
+from picca_engine.errors import ignore_progress
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method
 from picca_engine.models.factory import build_model
+from picca_engine.settings.loading import load_profile
 from picca_engine.training.learner import Learner
 from tests.support.tiny import DIGITS, write_tiny_profile
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from picca_engine.methods import guard
-from picca_engine.methods.aiming import free_directions
 from picca_engine.methods.base import under
+from picca_engine.methods.picca import memory as guard
+from picca_engine.methods.picca.memory import free_directions
 
 
 @given(st.integers(1, 6), st.integers(1, 9), st.integers(0, 100))

@@ -5,11 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picca_engine.contract.errors import InputError
-from picca_engine.geometry.updates import with_rank
+from picca_engine.errors import InputError
 from picca_engine.methods.anchors import anchor_names
-from picca_engine.methods.consolidation import RECENCY
-from picca_engine.methods.earlier_prompts import read_prompts
+from picca_engine.methods.picca.memory import RECENCY, read_prompts
+from picca_engine.models.adapters import with_rank
 from tests.support.steps import Stepper
 from tests.support.tiny import DIGITS
 

@@ -6,11 +6,11 @@ import torch
 from sklearn.linear_model import Ridge
 from torch.nn import functional
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import load_profile
+from picca_engine.errors import InputError
+from picca_engine.methods.base import distillation
 from picca_engine.methods.mod_x import screened_divergence
 from picca_engine.methods.registry import check_method
-from picca_engine.methods.teacher import distillation
+from picca_engine.settings.loading import load_profile
 from tests.support.engine import train
 
 STILL = 1e-4

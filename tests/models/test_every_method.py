@@ -4,10 +4,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
 from picca_engine.methods.registry import METHODS
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
-from picca_engine.training.optimiser import Optimiser
+from picca_engine.training.step import Optimiser
 from tests.support.engine import train
 
 

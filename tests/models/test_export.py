@@ -13,12 +13,12 @@ from markdown_it import MarkdownIt
 from torch.testing import assert_close
 
 import picca_engine
-from picca_engine.contract.errors import InputError, PiccaError
+from picca_engine.contract.checkpoints import task_folder, write_task_files
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import read_json
+from picca_engine.errors import InputError, PiccaError
 from picca_engine.evaluation.scorer import Scorer
-from picca_engine.methods.certificate_file import load_certificate
-from picca_engine.training.checkpoints import task_folder, write_task_files
+from picca_engine.methods.picca.issuing import load_certificate
+from picca_engine.stored import read_json
 from tests.models import plain_user
 from tests.support.engine import train
 from tests.support.libraries import KINDS, python_blocks

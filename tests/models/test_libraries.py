@@ -14,11 +14,11 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
 import picca_engine
-from picca_engine.compute.placement import Placement
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.profile import load_profile
-from picca_engine.contract.settings import ModelSettings
+from picca_engine.devices.placement import Placement
+from picca_engine.errors import InputError
 from picca_engine.models.factory import build_model, check_model
+from picca_engine.settings.loading import load_profile
+from picca_engine.settings.profile import ModelSettings
 from tests.models import plain_user
 from tests.support.engine import adapter_of
 from tests.support.libraries import KINDS, write_model

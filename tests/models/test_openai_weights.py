@@ -5,8 +5,8 @@ import pytest
 from torch.testing import assert_close
 
 import picca_engine
-from picca_engine.contract.settings import ModelSettings
 from picca_engine.models.factory import check_model
+from picca_engine.settings.profile import ModelSettings
 from tests.models import plain_user
 from tests.support.engine import train
 from tests.support.tiny import write_tiny_profile

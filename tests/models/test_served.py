@@ -9,10 +9,10 @@ import pytest
 from torch.testing import assert_close
 
 import picca_engine
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.requirements import figures_of
-from picca_engine.contract.stored import read_json
+from picca_engine.errors import InputError
 from picca_engine.jobs.predict import predict
+from picca_engine.stored import read_json
 from tests.support.engine import new_run, resume, train
 from tests.support.libraries import KINDS, write_model
 from tests.support.tiny import write_digit_task, write_tiny_profile

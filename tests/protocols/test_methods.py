@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
-from picca_engine.feeding import texts
+from picca_engine.batches import texts
+from picca_engine.errors import InputError
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from tests.support.datasets import caption_tasks
 from tests.support.engine import adapter_of, new_run, train
 from tests.support.tiny import write_tiny_profile
@@ -45,7 +45,7 @@ def profiles(folder):
 
 def overrides_for(method, folder):
     own = {"method.name": method}
-    if "anchors" in BUILT_IN_METHODS[method].model_fields:
+    if "anchors" in BUILT_IN_METHODS[method].settings.model_fields:
         own["method.anchors"] = folder / "anchors.txt"
     if method == "zscl":
         own["method.reference"] = folder / "red.csv"

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from picca_engine.evaluation.watch import Watch
+from picca_engine.evaluation.live import LiveSamples
 from tests.support.engine import train
 from tests.support.tiny import write_tiny_profile
 
@@ -29,7 +29,7 @@ def test_a_fault_of_the_monitor_is_told_once_and_changes_no_score(part, profile,
         raise RuntimeError("out of memory")
 
     whole = train(profile).summary()
-    monkeypatch.setattr(Watch, part, broken)
+    monkeypatch.setattr(LiveSamples, part, broken)
     run = train(profile)
     assert run.summary()["metrics"] == whole["metrics"]
     assert ["out of memory" in notice.message for notice in run.state().notices] == [True]

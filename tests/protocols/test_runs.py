@@ -10,8 +10,8 @@ from PIL import Image
 from torch.nn.functional import normalize
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from picca_engine.contract.profile import load_profile
 from picca_engine.data.stream import load_stream
+from picca_engine.settings.loading import load_profile
 from tests.protocols.reference import recalls
 from tests.support.datasets import caption_tasks, write_images, write_text
 from tests.support.engine import train

@@ -6,8 +6,10 @@ from torch.nn.functional import normalize
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from picca_engine.data.tasks import Split, Task
-from picca_engine.evaluation import classification, concepts, mtil, retrieval, xtail
-from picca_engine.evaluation.test_set import MAIN, Embedded, TestSet
+from picca_engine.evaluation import mtil, xtail
+from picca_engine.evaluation import scores as classification
+from picca_engine.evaluation import scores as retrieval
+from picca_engine.evaluation.scores import MAIN, EmbeddedSet, TestSet
 from tests.protocols.reference import recalls
 
 CLASSIFIER = classification.Classifier(logit_scale=100.0)
@@ -24,13 +26,13 @@ def _seeded_and_in_several_chunks(monkeypatch):
 def classified(names, texts, labels, images):
     split = Split([None] * len(labels), labels=labels)
     task = Task("task", "classes", Split(), split, classes=names, templates=["a {}"])
-    return Embedded(TestSet(task, split), images, texts)
+    return EmbeddedSet(TestSet(task, split), images, texts)
 
 
 def captioned(captions, vectors, images, kind="captions"):
     split = Split([None] * len(captions), captions=captions)
     found = TestSet(Task("task", kind, Split(), split), split)
-    return Embedded(found, images, torch.stack([vectors[text] for text in found.texts]))
+    return EmbeddedSet(found, images, torch.stack([vectors[text] for text in found.texts]))
 
 
 def noisy(vectors):
@@ -82,7 +84,7 @@ def test_under_xtail_the_classes_of_an_unscored_task_still_compete():
 @pytest.mark.parametrize("pooled", [False, True])
 def test_recalls_agree_with_torchmetrics(pooled):
     tasks = [random_captions("a", 40), random_captions("b", 25)]
-    for task, found in zip(tasks, retrieval.score(tasks, pooled=pooled), strict=True):
+    for task, found in zip(tasks, score_retrieval(tasks, pooled=pooled), strict=True):
         gallery = [task, *(other for other in tasks if pooled and other is not task)]
         expected = recalls(
             torch.cat([own.images for own in gallery]),
@@ -98,18 +100,18 @@ def test_an_identical_caption_is_a_hit_within_a_task_and_across_a_pooled_gallery
     vectors, near = {"a field": X, "a port": Z}, normalize(X + 0.5 * Y, dim=0)
     together = captioned([("a field",), ("a field",), ("a port",)], vectors, torch.stack([X, near, Z]))
     apart = [captioned([("a field",)], vectors, image[None]) for image in (X, near)]
-    for found in (*retrieval.score([together], pooled=False), *retrieval.score(apart, pooled=True)):
+    for found in (*score_retrieval([together], pooled=False), *score_retrieval(apart, pooled=True)):
         assert (found[MAIN], found["t2i_r1"]) == (100, 100)
 
 
 @pytest.mark.parametrize("vector", [X, X * torch.nan])
 def test_a_collapsed_model_retrieves_nothing(vector):
     task = captioned([("a",), ("b",)], {"a": vector, "b": vector}, torch.stack([vector, vector]))
-    (found,) = retrieval.score([task], pooled=False)
+    (found,) = score_retrieval([task], pooled=False)
     assert (found[MAIN], found["t2i_r1"]) == (0, 0)
 
 
 def test_a_true_caption_has_to_score_strictly_higher():
     pairs = [("x", "y"), ("y", "x"), ("y", "z"), ("x", "x")]
     task = captioned(pairs, {"x": X, "y": Y, "z": Z}, X.expand(4, 3), kind="concepts")
-    assert concepts.score([task]) == [{MAIN: 25}]
+    assert score_concepts([task]) == [{MAIN: 25}]

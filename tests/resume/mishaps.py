@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from picca_engine.evaluation.scorer import Scorer
-from picca_engine.training.optimiser import Optimiser
+from picca_engine.training.step import Optimiser
 
 
 def die(*_):

@@ -3,7 +3,7 @@
 import json
 from unittest import mock
 
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.controls import Controls, StopSignal
 from tests.support.engine import resume
 from tests.support.tiny import DIGITS, write_tiny_profile
@@ -18,7 +18,7 @@ def write_stream(folder, tasks=("low", "mid", "high")):
 
 def choosing(method, profile):
     """Overrides that keep a method small, and make its periodic work fall inside a task."""
-    known = BUILT_IN_METHODS[method].model_fields
+    known = BUILT_IN_METHODS[method].settings.model_fields
     small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2, "alpha": 0.01}
     if method == "zscl":
         small |= {"reference": profile.parent / "data" / "rest", "snapshots": 2}

@@ -16,12 +16,12 @@ import open_clip
 import pytest
 
 import picca_engine
-from picca_engine.contract.errors import PiccaError
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import sha256
 from picca_engine.contract.summary import summarise
+from picca_engine.errors import PiccaError
 from picca_engine.jobs.__main__ import main as job_main
-from picca_engine.training.engine import run_engine
+from picca_engine.process.engine import run_engine
+from picca_engine.stored import sha256
 from picca_tui import cli, launch
 from picca_tui.headless.engine_process import EngineProcess
 from picca_tui.watched_run import WatchedRun

@@ -11,10 +11,10 @@ import pytest
 import safetensors.torch
 
 import picca_engine
-from picca_engine.api.milestone import ADAPTER_FILE, find_milestone
-from picca_engine.contract.errors import InputError
+from picca_engine.api.task_ends import ADAPTER_FILE, find_task_end
 from picca_engine.contract.run_folder import RunFolder, find_run
-from picca_engine.methods.certificate_file import load_certificate
+from picca_engine.errors import InputError
+from picca_engine.methods.picca.issuing import load_certificate
 from picca_tui.watched_run import WatchedRun
 from tests.formats.samples import unpack, write_inputs
 from tests.resume.streams import assert_same_run, events, summary, weights
@@ -151,10 +151,10 @@ def test_zeroed_weights_are_not_exported(name, which, request, tmp_path):
 
 def test_a_released_runs_checkpoint_vouches_for_an_earlier_adapter_too(released):
     earlier, later = sorted(released.checkpoints.glob(f"*/{ADAPTER_FILE}"))
-    assert find_milestone(released, 1).file(ADAPTER_FILE) == earlier
+    assert find_task_end(released, 1).file(ADAPTER_FILE) == earlier
     shutil.copy(later, earlier)
     with pytest.raises(InputError, match=r"after-task-001/adapter\.safetensors: it is damaged"):
-        find_milestone(released, 1).file(ADAPTER_FILE)
+        find_task_end(released, 1).file(ADAPTER_FILE)
 
 
 def test_a_released_runs_profile_that_is_cut_does_not_take_todays_defaults(released):
@@ -181,11 +181,11 @@ def test_another_run_in_the_parents_place_does_not_lend_its_model(finished, stop
     write_digit_task(tmp_path / "more", (8, 9))
     later = write_profile(tmp_path, "train.steps = 1\n[[benchmark.tasks]]\nname = 'more'\npath = 'more'")
     child = train(later, parent=finished.path)
-    assert find_milestone(child, 1).run.path == finished.path
+    assert find_task_end(child, 1).run.path == finished.path
     shutil.rmtree(finished.path)
     stopped.path.rename(finished.path)
     with pytest.raises(InputError, match="it is not the run that trained low"):
-        find_milestone(child, 1)
+        find_task_end(child, 1)
 
 
 def test_a_damaged_newest_run_is_not_passed_over_for_an_older_one(tmp_path):
@@ -236,4 +236,4 @@ def test_a_colleague_can_watch_and_is_told_how_to_get_the_model(uninterrupted):
             watched = WatchedRun(run)
             assert (watched.status, watched.problem, run.summary()) == ("finished", None, sound)
             with pytest.raises(InputError, match=f"they are private.*chmod -R g\\+rX {run.checkpoints}`"):
-                find_milestone(run)
+                find_task_end(run)

@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from tests.resume import mishaps
 from tests.resume.streams import STEPS, assert_same_run, choosing, events, summary, weights, write_stream
 from tests.support.engine import new_run, resume, train

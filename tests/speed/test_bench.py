@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from picca_engine.bench.clock import alternate, ratio
-from picca_engine.bench.report import report
-from picca_engine.contract.errors import ignore_progress
+from picca_engine.errors import ignore_progress
+from picca_engine.jobs.bench import report
+from picca_engine.jobs.bench.clock import alternate, ratio
 from tests.support.commands import completed
 from tests.support.steps import Stepper
 from tests.support.tiny import write_tiny_clip

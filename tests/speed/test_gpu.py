@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from picca_engine.compute.placement import Placement
-from picca_engine.training.optimiser import LOSS_SCALE
+from picca_engine.devices.placement import Placement
+from picca_engine.training.step import LOSS_SCALE
 from tests.resume.streams import STEPS, choosing, events, stop_after, summary, write_stream
 from tests.support.engine import adapter_of, new_run, resume, train
 from tests.support.steps import TRAINED_METHODS, Stepper, distance

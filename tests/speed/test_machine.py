@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from picca_engine.bench.counts import Launches
-from picca_engine.compute.placement import Placement, place
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.gpus import visible_gpus
-from picca_engine.contract.settings import TrainSettings
-from picca_engine.feeding.texts import TextBank
-from picca_engine.training.optimiser import LOSS_SCALE, Optimiser
+from picca_engine.batches.texts import TextBank
+from picca_engine.devices.placement import Placement, place
+from picca_engine.errors import InputError
+from picca_engine.host.resources import visible_gpus
+from picca_engine.jobs.bench.counts import Launches
+from picca_engine.settings.profile import TrainSettings
+from picca_engine.training.step import LOSS_SCALE, Optimiser
 from tests.support.steps import AsOnGpu, Stepper, distance
 
 
@@ -113,7 +113,7 @@ def test_a_container_s_cpu_quota_limits_the_cores():
     quota = "mount -t tmpfs none /sys/fs/cgroup && echo '100000 100000' > /sys/fs/cgroup/cpu.max"
     if sys.platform != "linux" or subprocess.run([*private, quota], capture_output=True).returncode:
         pytest.skip("no private mount can be made here")
-    ask = "from picca_engine.compute.cores import usable_cores; print(usable_cores())"
+    ask = "from picca_engine.host.resources import usable_cores; print(usable_cores())"
     assert subprocess.check_output([*private, f'{quota} && "$0" -c "$1"', sys.executable, ask]) == b"1\n"
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from picca_engine.compute.placement import Placement
 from picca_engine.contract import events
+from picca_engine.devices.placement import Placement
 from picca_engine.training.step_log import StepLog
 from tests.support.steps import TRAINED_METHODS, Stepper
 

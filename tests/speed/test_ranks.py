@@ -25,7 +25,7 @@ ENDLESS = ("train.steps=1000000", "monitor.enabled=false")
 
 
 def _rank(arguments, mishap):
-    from picca_engine.feeding import images
+    from picca_engine.batches import images
 
     # So that each rank has a share of these small test sets.
     images.CPU_CHUNK = 4
@@ -130,7 +130,7 @@ def test_a_lost_rank_is_named_and_the_same_command_goes_on(tiny, tmp_path, launc
 
 
 def _hang_as_a_gpu_would():
-    from picca_engine.training.ranks import team
+    from picca_engine.process.ranks import team
 
     team.GRACE_SECONDS = 0.1
     _fail_at(2, signal.pause)

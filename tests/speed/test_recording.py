@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from picca_engine.compute.recording import Recorder
+from picca_engine.devices.recording import Recorder
 from tests.support.steps import AsOnGpu, Stepper, distance
 
 

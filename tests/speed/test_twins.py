@@ -15,25 +15,22 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import BertConfig, BertModel
 
-from picca_engine.bench.geometry import Geometry, LiteralGeometry
-from picca_engine.bench.meter import Meter
-from picca_engine.bench.plain import Plain
-from picca_engine.bench.workload import Workload
-from picca_engine.compute.placement import Placement
-from picca_engine.compute.seeds import seeded
-from picca_engine.contract.method_settings import PiccaSettings
-from picca_engine.contract.settings import LoraSettings, TrainSettings
+from picca_engine.batches import texts
+from picca_engine.batches.texts import TextBank
+from picca_engine.devices.placement import Placement, seeded
+from picca_engine.evaluation.live import LiveSamples
 from picca_engine.evaluation.scorer import Scorer
-from picca_engine.evaluation.watch import Watch
-from picca_engine.feeding import texts
-from picca_engine.feeding.texts import TextBank
 from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, iterated_whitener, mean_variance, moment, whitener
-from picca_engine.methods.running import RunningState
+from picca_engine.jobs.bench.clock import Meter
+from picca_engine.jobs.bench.geometry import Geometry, LiteralGeometry
+from picca_engine.jobs.bench.workload import Plain, Workload
+from picca_engine.methods.base import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
-from picca_engine.models.encoder import DualEncoder, Texts
-from picca_engine.models.text_rows import lay_out
-from picca_engine.training.optimiser import Optimiser
+from picca_engine.models.encoder import DualEncoder, Texts, lay_out
+from picca_engine.settings.methods import PiccaSettings
+from picca_engine.settings.profile import LoraSettings, TrainSettings
+from picca_engine.training.step import Optimiser
 from tests.support.steps import AsOnGpu, Stepper, distance
 from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
 
@@ -174,7 +171,7 @@ def test_merged_and_cached_evaluation_is_the_plain_one_and_restores_every_bit(ou
 def test_samples_taken_from_a_full_evaluation_are_those_that_an_estimate_embeds(ours):
     monitor = ours.profile.monitor.model_copy(update={"samples": 7, "probe_pairs": 9})
     scorer = Scorer(ours.stream, ours.reader, ours.profile.model_copy(update={"monitor": monitor}), None)
-    watch = Watch(scorer)
+    watch = LiveSamples(scorer)
     taken, embedded = watch.within(scorer.embed(scorer.wanted(-1))), watch.embed()
     assert [len(found.images) for found in taken] == [7, 7, 9]
     assert_close([found[1:3] for found in taken], [found[1:3] for found in embedded])

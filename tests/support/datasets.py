@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings
-from picca_engine.contract.errors import InputError
 from picca_engine.data.stream import load_stream
+from picca_engine.errors import InputError
+from picca_engine.settings.benchmark import BenchmarkSettings
 
 
 def noise(seed, side=16):

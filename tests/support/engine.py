@@ -4,9 +4,9 @@ from pathlib import Path
 
 import safetensors.torch
 
+from picca_engine.contract.checkpoints import task_folder
 from picca_engine.contract.new_run import create_run
-from picca_engine.training.checkpoints import task_folder
-from picca_engine.training.engine import run_engine
+from picca_engine.process.engine import run_engine
 
 
 def new_run(profile, *overrides, parent=None, logs=None, name=None):

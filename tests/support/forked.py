@@ -16,8 +16,8 @@ PATIENCE_SECONDS = 240
 # A child imports its parent's main module, which is pytest.
 PRELOADED = [
     "pytest",
-    "picca_engine.training.assembly",
-    "picca_engine.training.engine",
+    "picca_engine.process.set_up",
+    "picca_engine.process.engine",
     "picca_tui.cli",
     "picca_tui.commands.resume",
 ]

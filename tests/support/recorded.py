@@ -2,7 +2,7 @@
 
 from picca_engine.contract import events
 from picca_engine.contract.new_run import create_run
-from picca_engine.contract.stored import seal
+from picca_engine.stored import seal
 
 TWO_TASKS = """
 [model]

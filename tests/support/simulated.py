@@ -10,7 +10,7 @@ import tomli_w
 from picca_engine.contract import events
 from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.new_run import create_run
-from picca_engine.contract.stored import seal
+from picca_engine.stored import seal
 from tests.support.recorded import append_events, write_profile
 
 BEGAN = 1_750_000_000.0

@@ -5,18 +5,17 @@ from pathlib import Path
 
 import torch
 
-from picca_engine.compute.placement import Placement, place
-from picca_engine.compute.seeds import seeded
-from picca_engine.contract.errors import ignore_progress
-from picca_engine.contract.method_settings import BUILT_IN_METHODS
-from picca_engine.contract.profile import load_profile
+from picca_engine.batches.feed import Feed
+from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.images import ImageReader
+from picca_engine.devices.placement import Placement, place, seeded
+from picca_engine.errors import ignore_progress
 from picca_engine.methods.anchors import anchor_names
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import METHODS, build_method
 from picca_engine.models.factory import build_model
+from picca_engine.settings.loading import load_profile
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
 
 TRAINED_METHODS = [name for name, method in METHODS.items() if method.trains]
@@ -32,7 +31,7 @@ class AsOnGpu(Placement):
 def quickly(file, method="picca"):
     """Overrides that choose a method, with few anchors, and reference images where it needs them."""
     folder, overrides = Path(file).parent, [f"method.name={method}"]
-    if "anchors" in BUILT_IN_METHODS[method].model_fields:
+    if "anchors" in BUILT_IN_METHODS[method].settings.model_fields:
         (folder / "anchors.txt").write_text("\n".join(anchor_names(None)[::25]))
         overrides += [f"method.anchors={folder / 'anchors.txt'}", "method.anchors_per_step=9"]
     if method == "zscl":

@@ -1,8 +1,8 @@
 import pytest
 
 from picca_engine.contract import events
-from picca_engine.contract.settings import AlertSettings
-from picca_engine.training.alerts import Alerts
+from picca_engine.process.monitor import Alerts
+from picca_engine.settings.profile import AlertSettings
 from picca_engine.training.controls import Controls, StopSignal
 from picca_engine.training.journal import Journal
 from tests.support.simulated import Simulation

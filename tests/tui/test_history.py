@@ -2,9 +2,9 @@
 
 import pytest
 
-from picca_engine.contract import events, replay
-from picca_engine.contract.series import MOST_BUCKETS, Series
-from picca_engine.contract.state import MOST_FRAMES, RunState
+from picca_engine.contract import event_reader as replay
+from picca_engine.contract import events
+from picca_engine.contract.state import MOST_BUCKETS, MOST_FRAMES, RunState, Series
 from picca_tui import skim
 from picca_tui.drawing.lines import Room
 from picca_tui.panels import accuracy, geometry, losses, matrix, speed

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from picca_engine.contract import events
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.gpus import Gpu
+from picca_engine.errors import InputError
+from picca_engine.host.resources import Gpu
 from picca_tui.typed_overrides import split_overrides
 from tests.support.recorded import append_events, write_profile
 from tests.support.screens import opened

@@ -5,7 +5,7 @@ import pytest
 from rich.color import ColorType
 
 from picca_engine.contract import events
-from picca_engine.contract.stored import seal
+from picca_engine.stored import seal
 from picca_tui.drawing.palette import Palette
 from picca_tui.farewell import say_farewell
 from picca_tui.keys import KEYS

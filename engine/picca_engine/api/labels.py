@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.limits import text_fault
-from picca_engine.data.class_key import class_key
 from picca_engine.data.prompts import PLAIN
-from picca_engine.data.tasks import fill
-from picca_engine.training.ledger import Entry
+from picca_engine.data.task_records import TaskRecord
+from picca_engine.data.tasks import class_key, fill
+from picca_engine.errors import InputError
+from picca_engine.limits import text_fault
 
 
 class Label(NamedTuple):
@@ -17,7 +16,7 @@ class Label(NamedTuple):
     prompts: list[str]
 
 
-def resolve_labels(names: Sequence[str], template: str | None, sets: Sequence[Entry]) -> list[Label]:
+def resolve_labels(names: Sequence[str], template: str | None, sets: Sequence[TaskRecord]) -> list[Label]:
     """Where the labels are all classes of the run's sets, each gets the prompts that it was scored with."""
     _check(names, template)
     wanted = [class_key(name) for name in names]
@@ -31,7 +30,7 @@ def resolve_labels(names: Sequence[str], template: str | None, sets: Sequence[En
     return [Label(name, [fill(template or PLAIN[0], name)]) for name in names]
 
 
-def class_names(tasks: Sequence[Entry]) -> list[str]:
+def class_names(tasks: Sequence[TaskRecord]) -> list[str]:
     return list({class_key(name): name for task in tasks for name in task.classes}.values())
 
 

@@ -15,20 +15,27 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.api.exported import exported_head, exported_sets, with_update
 from picca_engine.api.labels import class_names, resolve_labels
-from picca_engine.api.milestone import Milestone, find_milestone
-from picca_engine.api.restore import in_full_precision, open_encoder, read_tensors, restore_encoder
+from picca_engine.api.restore import (
+    exported_head,
+    exported_sets,
+    in_full_precision,
+    open_encoder,
+    read_tensors,
+    restore_encoder,
+    with_update,
+)
 from picca_engine.api.runs import PathName, read_run
-from picca_engine.compute.placement import Placement
-from picca_engine.contract.errors import InputError, PiccaError, Progress, ignore_progress
+from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import HEAD_FILE, RECORD_FILE, WAY_OUT, read_export, verify_export
-from picca_engine.contract.limits import text_fault
 from picca_engine.data.images import FileImage, shape_fault, to_rgb
-from picca_engine.evaluation.test_set import are_unit_rows
-from picca_engine.methods.ridge_head import Head
+from picca_engine.data.task_records import TaskRecord, read_task_records
+from picca_engine.devices.placement import Placement
+from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress
+from picca_engine.evaluation.heads import Head
+from picca_engine.evaluation.scores import are_unit_rows
+from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.training.ledger import Entry, read_ledger
 
 AT_ONCE = 64
 Picture = Image.Image | PathName
@@ -40,10 +47,10 @@ class Model:
     """Results are fp32 tensors on the CPU, without gradients."""
 
     encoder: DualEncoder
-    tasks: Sequence[Entry] = ()
+    tasks: Sequence[TaskRecord] = ()
     head: Head | None = None
     trained: bool = True
-    other_sets: Sequence[Entry] = ()
+    other_sets: Sequence[TaskRecord] = ()
     """Those that the run scored it on without training it on them."""
     base: Callable[[], DualEncoder] | None = None
     """Where the update is merged into `encoder`, this gives the encoder without it."""
@@ -104,27 +111,27 @@ class Model:
 
 def load_model(run: PathName, *, after: int | str | None = None, device: str = "auto") -> Model:
     """A run's model after its last finished task, or `after` a task's name or a number of tasks."""
-    return model_at(find_milestone(read_run(run).folder, after), in_full_precision(device))
+    return model_at(find_task_end(read_run(run).folder, after), in_full_precision(device))
 
 
-def model_at(milestone: Milestone, placement: Placement, progress: Progress = ignore_progress) -> Model:
-    tasks, head = milestone.entries(), read_head(milestone)
-    if head is None and tasks and milestone.run.profile().has_head:
-        lost = f"{milestone.run.path} no longer keeps its head of {tasks[-1].name}: this is the model alone"
+def model_at(task_end: TaskEnd, placement: Placement, progress: Progress = ignore_progress) -> Model:
+    tasks, head = task_end.entries(), read_head(task_end)
+    if head is None and tasks and task_end.run.profile().has_head:
+        lost = f"{task_end.run.path} no longer keeps its head of {tasks[-1].name}: this is the model alone"
         warnings.warn(lost, stacklevel=3)
-    ledger = read_ledger(milestone.run.path) if tasks else {}
-    others = [entry for name, entry in ledger.items() if name not in milestone.tasks]
-    return Model(restore_encoder(milestone, placement, progress), tasks, head, other_sets=others)
+    task_records = read_task_records(task_end.run.path) if tasks else {}
+    others = [entry for name, entry in task_records.items() if name not in task_end.tasks]
+    return Model(restore_encoder(task_end, placement, progress), tasks, head, other_sets=others)
 
 
-def read_head(milestone: Milestone) -> Head | None:
+def read_head(task_end: TaskEnd) -> Head | None:
     """None if the run has no head, or is of the first release and has pruned that of this moment."""
-    profile = milestone.run.profile()
-    file = milestone.head_file() if profile.has_head and milestone.tasks else None
+    profile = task_end.run.profile()
+    file = task_end.head_file() if profile.has_head and task_end.tasks else None
     if file is None:
         return None
     expansion, weights = read_tensors(file, ("head.expansion", "head.weights")).values()
-    classes = [(task.name, name) for task in milestone.entries() for name in task.classes]
+    classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
     return Head(expansion, weights, classes, profile.head.share)
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.feeding.batch import Embedded
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.texts import Phrases
+from picca_engine.batches.feed import Embedded, Feed
+from picca_engine.batches.texts import Phrases
 from picca_engine.methods.base import Context
 from picca_engine.models.encoder import DualEncoder, Texts
 

@@ -12,19 +12,18 @@ from torch.nn import functional
 
 from picca_engine.api.own_data import OwnBatch, OwnFeed
 from picca_engine.api.runs import as_assignments
-from picca_engine.compute.placement import Placement
-from picca_engine.contract.errors import InputError, ignore_progress
-from picca_engine.contract.explain import explain, keys_of
-from picca_engine.contract.overrides import apply_overrides
-from picca_engine.contract.profile import build_profile
-from picca_engine.contract.settings import Profile
-from picca_engine.contract.stored import FORMAT, check_format
+from picca_engine.batches.images import ImageReader
 from picca_engine.data.prompts import PLAIN
-from picca_engine.feeding.images import ImageReader
-from picca_engine.methods.base import Context, prefixed, under
-from picca_engine.methods.picca import Picca
-from picca_engine.methods.running import as_saved
+from picca_engine.devices.placement import Placement
+from picca_engine.errors import InputError, ignore_progress
+from picca_engine.methods.base import Context, as_saved, prefixed, under
+from picca_engine.methods.picca.method import Picca
 from picca_engine.models.factory import adopt_model
+from picca_engine.settings.loading import build_profile
+from picca_engine.settings.overrides import apply_overrides
+from picca_engine.settings.profile import Profile
+from picca_engine.settings.section import explain, keys_of
+from picca_engine.stored import FORMAT, check_format
 
 TABLES = ("lora.", "method.")
 OTHER_KEYS = ("train.seed", "train.precision", "train.micro_batch", "cache.enabled")

@@ -1,21 +1,28 @@
-"""Encoders outside training: a run's, as it was after a task, or any checkpoint's."""
+"""Encoders outside training: a run's after a task, any checkpoint's, or an export with its head."""
 
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from picca_engine.api.milestone import ADAPTER_FILE, Milestone
-from picca_engine.compute.placement import Placement, place
-from picca_engine.contract.defaults import model_defaults
-from picca_engine.contract.errors import InputError, Progress, ignore_progress
-from picca_engine.contract.settings import ModelSettings, TrainSettings
-from picca_engine.contract.stored import DamageError, check_format, unreadable
+from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
+from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
+from picca_engine.data.prompts import PLAIN
+from picca_engine.data.task_records import TaskRecord
+from picca_engine.devices.placement import Placement, place
+from picca_engine.errors import InputError, Progress, ignore_progress
+from picca_engine.evaluation.heads import Head
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_frozen_model, build_model
-from picca_engine.models.names import with_scheme
-from picca_engine.training.provenance import require_same_weights
+from picca_engine.models.open_clip.blocks import PARTS
+from picca_engine.models.sources import with_scheme
+from picca_engine.process.provenance import require_same_weights
+from picca_engine.settings.profile import ModelSettings, TrainSettings, model_defaults
+from picca_engine.stored import DamageError, check_format, unreadable
 
 
 def in_full_precision(device: str) -> Placement:
@@ -26,16 +33,16 @@ def in_full_precision(device: str) -> Placement:
 
 
 def restore_encoder(
-    milestone: Milestone, placement: Placement, progress: Progress = ignore_progress
+    task_end: TaskEnd, placement: Placement, progress: Progress = ignore_progress
 ) -> DualEncoder:
     """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
-    file = milestone.file(ADAPTER_FILE) if milestone.tasks else None
+    file = task_end.file(ADAPTER_FILE) if task_end.tasks else None
     adapter = read_tensors(file) if file else None
-    profile = milestone.run.profile()
+    profile = task_end.run.profile()
     plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
     encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)
     if adapter is not None:
-        require_same_weights(milestone.run, encoder.weights_hash)
+        require_same_weights(task_end.run, encoder.weights_hash)
         encoder.adapters.load_state_dict(adapter)
     return encoder
 
@@ -68,3 +75,47 @@ def read_tensors(file: Path, names: tuple[str, ...] = ()) -> dict[str, Tensor]:
         if not tensor.isfinite().all():
             raise DamageError.of(file, f"{name} holds values that are not finite")
     return tensors
+
+
+def exported_sets(record: dict[str, Any]) -> list[TaskRecord]:
+    """The first release listed only a head's classes, and no templates."""
+    if "sets" in record:
+        return [TaskRecord(**one, train_sha256=None, test_sha256=None) for one in record["sets"]]
+    classes: dict[str, list[str]] = {}
+    for task, name in record["head"]["classes"] if record["head"] else ():
+        classes.setdefault(task, []).append(name)
+    return [TaskRecord(task, "classes", names, list(PLAIN), None, None) for task, names in classes.items()]
+
+
+def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
+    if not record["head"]:
+        return None
+    verify_export(folder / HEAD_FILE)
+    expansion, weights = read_tensors(folder / HEAD_FILE, ("expansion", "weights")).values()
+    classes = [(task, name) for task, name in record["head"]["classes"]]
+    return Head(expansion, weights, classes, record["head"]["share"])
+
+
+@torch.no_grad()
+def with_update(encoder: DualEncoder, folder: Path, sign: int) -> DualEncoder:
+    """Adds the export's adapter to the encoder's weights, or with -1 takes it out again."""
+    verify_export(folder / ADAPTER_FOLDER)
+    files = sorted((folder / ADAPTER_FOLDER).rglob("adapter_model.safetensors"))
+    if not files:
+        raise InputError(f"{folder / ADAPTER_FOLDER}: it is missing; {WAY_OUT}")
+    for file in files:
+        try:
+            factors = safetensors.torch.load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file}: cannot be read ({error}); {WAY_OUT}") from None
+        for key in (key for key in factors if key.endswith(".lora_A.weight")):
+            name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            update = factors[key.replace(".lora_A.", ".lora_B.")].flatten(1) @ factors[key].flatten(1)
+            is_packed = file.parent == folder / ADAPTER_FOLDER / "qkv"
+            layers = [f"{name}.{part}" for part in PARTS] if is_packed else [name]
+            for layer, own in zip(layers, update.chunk(len(layers)), strict=True):
+                weight = encoder.backbone.net.get_parameter(f"{layer}.weight")
+                weight.add_(own.view_as(weight).to(weight), alpha=sign)
+    # Or the cache would take it for the model that was loaded.
+    encoder.weights_hash += f"{sign:+}{hash_files(folder / ADAPTER_FOLDER)}"
+    return encoder

@@ -1,20 +1,19 @@
 """Starting and reading runs from Python. Needs no torch."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from picca_engine.contract.errors import ExitCode, InputError, PiccaError
 from picca_engine.contract.event_reader import EventReader
+from picca_engine.contract.launching import start_engine
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.profile import to_table
+from picca_engine.contract.requirements import read_verdicts
 from picca_engine.contract.run_folder import RunFolder, find_run
-from picca_engine.contract.verdicts import read_verdicts
+from picca_engine.errors import ExitCode, InputError, PiccaError
+from picca_engine.settings.loading import to_table
 
 PathName = str | os.PathLike[str]
 
@@ -85,12 +84,7 @@ def train(
     )
     plan.refuse_missing_data()
     folder = plan.create(Path(logs).expanduser())
-    # -P keeps the working folder off sys.path, where a user's `random.py` would shadow Python's.
-    command = [sys.executable, "-P", "-u", "-m", "picca_engine", str(folder.path), "--stop-with-stdin"]
-    with folder.log_file.open("ab") as log:
-        engine = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        )
+    engine = start_engine(folder, detach=False)
     try:
         engine.wait()
     finally:

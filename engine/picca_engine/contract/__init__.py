@@ -1,1 +1,1 @@
-"""What the engine and its viewers agree on: settings, events, the run folder. No torch."""
+"""All that passes between an engine and its viewers: the run folder, its events and results. No torch."""

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 FIGURES = (
     "image_angle",

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from picca_engine.contract.stored import FORMAT
+from picca_engine.stored import FORMAT
 
 Number = Annotated[
     float | None, AfterValidator(lambda value: value if value is None or math.isfinite(value) else None)

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.settings import ModelSettings
-from picca_engine.contract.stored import read_json
+from picca_engine.errors import InputError
+from picca_engine.settings.profile import ModelSettings
+from picca_engine.stored import read_json
 
 RECORD_FILE, CARD_FILE = "export.json", "README.md"
 HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER = "head.safetensors", "certificate.safetensors", "adapter"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError, PiccaError
-from picca_engine.contract.stored import NewerFormatError, read_json, write_json
+from picca_engine.errors import InputError, PiccaError
+from picca_engine.stored import NewerFormatError, read_json, write_json
 
 HEARTBEAT_SECONDS = 1.0
 # Long enough for a network file system's attribute cache and a little clock skew.

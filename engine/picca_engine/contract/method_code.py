@@ -16,11 +16,11 @@ from typing import Self
 
 import platformdirs
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.method_settings import is_custom
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.settings import Profile
-from picca_engine.contract.stored import write_atomically
+from picca_engine.errors import InputError
+from picca_engine.settings.methods import is_custom
+from picca_engine.settings.profile import Profile
+from picca_engine.stored import write_atomically
 
 COPY = "method"
 
@@ -182,3 +182,25 @@ def _writing_state() -> Iterator[Path]:
             f"{folder}: cannot record that you trust the method's code: {error.strerror}; "
             "set XDG_STATE_HOME to a folder of your own"
         ) from None
+
+
+ENGINE = Path(__file__).parent.parent
+# All else counts, so a new or renamed folder cannot drop out of the fingerprint.
+NOT_COMPUTING = ("api", "contract", "jobs", "profiles")
+
+
+def code_version(profile: Profile, run: Path | None = None) -> str:
+    """Changes with any source file that takes part in training or scoring, a custom method's included.
+
+    Given a run's folder, the method is the copy there.
+    """
+    sources = (file for file in ENGINE.rglob("*") if file.suffix in (".py", ".toml"))
+    files = sorted(file for file in sources if file.relative_to(ENGINE).parts[0] not in NOT_COMPUTING)
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    # The engine reports a method's file that is missing.
+    with suppress(InputError):
+        code = code_of(RunFolder(run)) if run else MethodCode.read(method_file(profile))
+        digest.update(b"".join(code.sources.values()) if code else b"")
+    return digest.hexdigest()[:16]

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from picca_engine.contract import limits, presence
-from picca_engine.contract.continuation import added_sets, continued
-from picca_engine.contract.errors import InputError
+from picca_engine import limits
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
-from picca_engine.contract.profile import find_profile, load_profile, stated_keys
+from picca_engine.contract.requirements import refuse_if_missed
 from picca_engine.contract.run_folder import RunFolder, find_run
-from picca_engine.contract.settings import Profile
-from picca_engine.contract.text import printable
-from picca_engine.contract.verdicts import refuse_if_missed
+from picca_engine.errors import InputError, printable
+from picca_engine.settings import presence
+from picca_engine.settings.changes import added_sets, continued
+from picca_engine.settings.loading import find_profile, load_profile, stated_keys
+from picca_engine.settings.profile import Profile
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,71 @@
-"""`--require`: conditions on named figures, such as "forgetting<=5"."""
+"""`--require`: conditions on named figures, such as "forgetting<=5", and the verdicts that a run keeps.
 
+Verdicts lie in run.json, so that none is lost on its own.
+"""
+
+import fcntl
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import BaseModel, ValidationError
+
 from picca_engine.contract import events
-from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.metrics import Score, cells_of, difference
-from picca_engine.contract.settings import Profile
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import WITHOUT_HEAD, Summary, holdout_metrics, summarise
-from picca_engine.contract.verdicts import Verdict
+from picca_engine.errors import InputError, suggest
+from picca_engine.settings.profile import Profile
+
+
+class Verdict(BaseModel):
+    key: str
+    requirement: str
+    value: Score
+    holds: bool
+    message: str
+    time: float = 0.0
+
+
+def read_verdicts(run: RunFolder) -> list[Verdict]:
+    """Those of each key's latest check."""
+    try:
+        return [Verdict.model_validate(one) for one in run.record().get("verdicts", [])]
+    except (TypeError, ValidationError):
+        raise InputError(
+            f"{run.record_file}: its verdicts are damaged; restore it from a copy of the run"
+        ) from None
+
+
+def store_verdicts(run: RunFolder, verdicts: Sequence[Verdict]) -> None:
+    """They replace the earlier ones of their keys, and no others. Raises OSError in a read-only folder."""
+    with (run.path / "verdicts.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        keys = {verdict.key for verdict in verdicts}
+        kept = [verdict.model_dump() for verdict in read_verdicts(run) if verdict.key not in keys]
+        run.update_record(verdicts=kept + [one.model_dump() | {"time": time.time()} for one in verdicts])
+
+
+def misses(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    return [verdict for verdict in verdicts if not verdict.holds]
+
+
+def refuse_if_missed(run: RunFolder) -> None:
+    if standing := misses(read_verdicts(run)):
+        raise InputError(
+            *(
+                f"{run.path}: {verdict.message}. The miss stands until --require checks {verdict.key} again "
+                "and it holds; to go ahead with this run anyway, add --force (in Python, force=True)"
+                for verdict in standing
+            )
+        )
+
 
 SCORED = "scored."
 MOST_NAMED_CELLS = 12

@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from picca_engine.contract.errors import InputError, suggest
 from picca_engine.contract.event_reader import SNAPSHOT_FILE, SUMMARY_FILE, EventReader
 from picca_engine.contract.liveness import Liveness
-from picca_engine.contract.profile import dump_profile, load_profile
-from picca_engine.contract.settings import Profile
 from picca_engine.contract.state import RunState
-from picca_engine.contract.stored import (
+from picca_engine.contract.summary import Summary, summarise
+from picca_engine.errors import InputError, suggest
+from picca_engine.settings.loading import dump_profile, load_profile
+from picca_engine.settings.profile import Profile
+from picca_engine.stored import (
     FORMAT,
     RECORD_FILE,
     DamageError,
@@ -29,7 +30,6 @@ from picca_engine.contract.stored import (
     write_atomically,
     write_json,
 )
-from picca_engine.contract.summary import Summary, summarise
 
 Request = Literal["stop", "pause", "evaluate", "save"]
 """`pause` holds while its file exists; the engine removes the others' files as it obeys."""

@@ -8,17 +8,16 @@ from typing import Any
 from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState
-from picca_engine.contract.stored import FORMAT
+from picca_engine.protocols import PROTOCOLS
+from picca_engine.stored import FORMAT
 
 Summary = dict[str, Any]
-RECALLS = ("i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
 WITHOUT_HEAD = "without_head"
 
 
 def further_matrices(protocol: str, has_head: bool) -> tuple[str, ...]:
-    if protocol == "retrieval":
-        return RECALLS
-    return (WITHOUT_HEAD,) if has_head else ()
+    own = PROTOCOLS[protocol].further_matrices if protocol in PROTOCOLS else ()
+    return (*own, *[WITHOUT_HEAD] * has_head)
 
 
 def summarise(state: RunState, run_dir: Path) -> Summary:
@@ -108,7 +107,7 @@ def _metrics(
     state: RunState, protocol: str, has_head: bool, holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
     found = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
-    if protocol == "concepts":
+    if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
         found["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further_matrices(protocol, has_head):
         found |= {f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()}

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.catalogue import CATALOGUE
-from picca_engine.contract.errors import InputError
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.settings import ModelSettings, Profile
 from picca_engine.contract.state import RunState
+from picca_engine.errors import InputError
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.catalogue import CATALOGUE
+from picca_engine.settings.profile import ModelSettings, Profile
 
 # A tag of `openai` brings QuickGELU under either name.
 MODELS = ("ViT-B-16-quickgelu", "ViT-B-16", "ViT-B/16")
@@ -103,14 +103,14 @@ def is_published_model(model: ModelSettings) -> bool:
 
 
 def _is_official(benchmark: BenchmarkSettings) -> bool:
-    if benchmark.prompts != "official":
+    if benchmark.prompts != "official" or benchmark.protocol not in PUBLISHED:
         return False
-    if benchmark.protocol == "xtail":
+    if benchmark.rules.joint_labels:
         # Every set's names compete, so one changed set changes every score.
         entries = [*benchmark.tasks, *benchmark.left_out.tasks]
-        whole = {entry.name for entry in entries} == PUBLISHED["xtail"].keys()
+        whole = {entry.name for entry in entries} == PUBLISHED[benchmark.protocol].keys()
         return whole and all(map(_has_official_prompts, entries)) and benchmark.split_source != "torchvision"
-    return benchmark.protocol == "mtil" and benchmark.split_source == "torchvision"
+    return benchmark.split_source == benchmark.rules.published_splits
 
 
 def _has_official_prompts(entry: TaskSettings) -> bool:
@@ -119,7 +119,7 @@ def _has_official_prompts(entry: TaskSettings) -> bool:
 
 def _official_count(name: str, benchmark: BenchmarkSettings) -> int | None:
     sizes = CATALOGUE[name].sizes
-    own = sizes.get("") or sizes["coop" if benchmark.protocol == "xtail" else "torchvision"]
+    own = sizes.get("") or sizes[benchmark.rules.published_splits]
     return own.test if benchmark.split == "test" else None
 
 
@@ -129,7 +129,7 @@ def _noise(percent: float, images: int) -> float:
 
 def _ties(name: str, benchmark: BenchmarkSettings) -> float:
     """Of two classes with one name the first wins, and in the published order that is caltech101's."""
-    if benchmark.protocol != "xtail":
+    if not benchmark.rules.joint_labels:
         return 0.0
     order = [entry.name for entry in (*benchmark.tasks, *benchmark.left_out.tasks)]
     ahead = [other for other in SHARED_NAMES if order.index(other) < order.index("caltech101")]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.catalogue import CATALOGUE, Known, Sizes
 from picca_engine.data.dataset import UNSPLIT, Dataset
 from picca_engine.data.tasks import Task
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.catalogue import CATALOGUE, Known, Sizes
 
 SOURCES = {"coop": "CoOp's", "torchvision": "torchvision's"}
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from picca_engine.contract import limits
-from picca_engine.contract.benchmark_settings import TaskSettings
-from picca_engine.contract.errors import InputError, suggest
+from picca_engine import limits
 from picca_engine.data.files import composed
 from picca_engine.data.prompts import spoken
+from picca_engine.errors import InputError, suggest
+from picca_engine.settings.benchmark import TaskSettings
 
 LISTED_AT_MOST = 12
 

@@ -6,16 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from picca_engine.contract.benchmark_settings import Columns
-from picca_engine.contract.errors import Progress, ignore_progress
-from picca_engine.data.tasks import ImageSource, Kind
+from picca_engine.data.tasks import ImageSource
+from picca_engine.errors import Progress, ignore_progress
+from picca_engine.protocols import Kind
+from picca_engine.settings.benchmark import Columns
 
-KINDS: dict[str, Kind] = {
-    "mtil": "classes",
-    "xtail": "classes",
-    "retrieval": "captions",
-    "concepts": "concepts",
-}
 UNSPLIT = "all"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
@@ -71,7 +66,7 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What a reader is told besides the path."""
 
     root: Path | None = None

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from picca_engine.contract.errors import import_extra
 from picca_engine.data.dataset import Dataset, Example, Splits
 from picca_engine.data.images import FileImage, PixelImage
 from picca_engine.data.readers.arrays import DIGITS
+from picca_engine.errors import import_extra
 
 SIDE = 128
 COUNTS = {"train": 32, "test": 24}

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.contract.sources import Source
+from picca_engine.errors import InputError, Progress
+from picca_engine.settings.catalogue import Source
 
 BLOCK = 1 << 20
 TIMEOUT_SECONDS = 60

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.errors import InputError
 from picca_engine.data.images import IMAGE_SUFFIXES
+from picca_engine.errors import InputError
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 # Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from picca_engine.contract import limits
-from picca_engine.contract.cache_folder import file_version
+from picca_engine import limits
+from picca_engine.host.cache_folder import file_version
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from os.path import exists
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import Dataset, Request
+from picca_engine.data.dataset import Dataset, ReadOptions
 from picca_engine.data.files import files_in, read_json
 from picca_engine.data.readers import (
     arrays,
@@ -19,8 +18,9 @@ from picca_engine.data.readers import (
     shards,
     torchvision_sets,
 )
+from picca_engine.errors import InputError
 
-Reader = Callable[[Path, Request], Dataset | None]
+Reader = Callable[[Path, ReadOptions], Dataset | None]
 
 LAYOUTS = (
     "class folders; a CSV, TSV or JSON Lines manifest; a CoOp split file; COCO, Karpathy or Flickr captions; "
@@ -35,7 +35,7 @@ _JSON_PARSERS = (
 )
 
 
-def read_path(path: Path, request: Request) -> Dataset:
+def read_path(path: Path, request: ReadOptions) -> Dataset:
     with explained(path):
         if "{" in path.name and not exists(path):  # noqa: PTH110 (never raises)
             return shards.read_shards(
@@ -49,7 +49,7 @@ def read_path(path: Path, request: Request) -> Dataset:
     return dataset
 
 
-def read_first(paths: Sequence[Path], request: Request) -> Dataset | None:
+def read_first(paths: Sequence[Path], request: ReadOptions) -> Dataset | None:
     """The best layout that any of the paths has."""
     for read in _folder_readers(request):
         for path in paths:
@@ -59,7 +59,7 @@ def read_first(paths: Sequence[Path], request: Request) -> Dataset | None:
     return None
 
 
-def _folder_readers(request: Request) -> tuple[Reader, ...]:
+def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
     """The more a layout demands of a folder, the earlier it stands."""
     by_source: tuple[Reader, ...] = (coop.read, *torchvision_sets.READERS)
     if request.split_source == "torchvision":
@@ -82,7 +82,7 @@ def _folder_readers(request: Request) -> tuple[Reader, ...]:
     )
 
 
-def _read_file(file: Path, request: Request) -> Dataset | None:
+def _read_file(file: Path, request: ReadOptions) -> Dataset | None:
     name = file.name.lower()
     if name.endswith(".json"):
         return _read_json(file, request)
@@ -101,14 +101,14 @@ def _read_file(file: Path, request: Request) -> Dataset | None:
     return None
 
 
-def _read_json(file: Path, request: Request) -> Dataset | None:
+def _read_json(file: Path, request: ReadOptions) -> Dataset | None:
     content = read_json(file)
     if isinstance(content, list) and content and isinstance(content[0], dict):
         return manifests.read_objects("manifest", file, content, request)
     return next(filter(None, (parse(file, content, request) for parse in _JSON_PARSERS)), None)
 
 
-def _read_lone_json(folder: Path, request: Request) -> Dataset | None:
+def _read_lone_json(folder: Path, request: ReadOptions) -> Dataset | None:
     files = [file for file in files_in(folder, ".json") if manifests.names_images(file)]
     return _read_json(files[0], request) if len(files) == 1 else None
 

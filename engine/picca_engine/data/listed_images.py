@@ -9,10 +9,10 @@ from functools import cache
 from os.path import expanduser, isfile
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Request, split_named_in
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_named_in
 from picca_engine.data.files import composed, subfolders
 from picca_engine.data.images import FileImage
+from picca_engine.errors import InputError
 
 Finder = Callable[[str], tuple[FileImage, str]]
 """From a name as it is written to the image and its key."""
@@ -24,7 +24,9 @@ class ImagesNotFoundError(InputError):
     """Not one of a listing's images is in any likely place."""
 
 
-def image_finder(listing: Path, names: Sequence[str], request: Request, usual: Iterable[Path] = ()) -> Finder:
+def image_finder(
+    listing: Path, names: Sequence[str], request: ReadOptions, usual: Iterable[Path] = ()
+) -> Finder:
     """Looks in `request.images` if that is set, else in the `usual` places and around the listing."""
     places = _places(listing, request, list(usual))
     # Spread over the whole list, as the training images in it may have been deleted.
@@ -65,7 +67,7 @@ def _path(folder: Path, name: str, foreign: str) -> str:
     return next(filter(isfile, spellings), path)
 
 
-def _places(listing: Path, request: Request, usual: list[Path]) -> list[Path]:
+def _places(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path]:
     starts = [start for start in (listing.parent, request.root) if start]
     if request.images is not None:
         return [start / expanduser(request.images.replace("\\", "/")) for start in starts]  # noqa: PTH111
@@ -86,7 +88,7 @@ def _foreign_prefixes(sample: list[str]) -> list[str]:
 
 
 def _one_of(
-    best: list[Path], listing: Path, sample: list[str], request: Request, usual: Iterable[Path]
+    best: list[Path], listing: Path, sample: list[str], request: ReadOptions, usual: Iterable[Path]
 ) -> Path:
     rivals = [place for place in best if place.parent == listing.parent != place]
     settled = request.images or best[0] in usual or best[0] not in rivals

@@ -4,12 +4,7 @@ from dataclasses import replace
 from os.path import isdir
 from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, Columns, TaskSettings
-from picca_engine.contract.catalogue import CATALOGUE, Known
-from picca_engine.contract.errors import InputError, Progress, suggest
-from picca_engine.contract.presence import fetched_copy, is_remote, places_under
-from picca_engine.contract.sources import SOURCES
-from picca_engine.data.dataset import KINDS, Dataset, Request
+from picca_engine.data.dataset import Dataset, ReadOptions
 from picca_engine.data.demo import DEMO_SETS, read_demo
 from picca_engine.data.download import fetch_source
 from picca_engine.data.layouts import explained, read_first, read_path
@@ -17,6 +12,10 @@ from picca_engine.data.listed_images import ImagesNotFoundError
 from picca_engine.data.readers import coop
 from picca_engine.data.readers.concepts import read_construct
 from picca_engine.data.remote import fetch_remote, read_remote
+from picca_engine.errors import InputError, Progress, suggest
+from picca_engine.settings.benchmark import BenchmarkSettings, Columns, TaskSettings
+from picca_engine.settings.catalogue import CATALOGUE, SOURCES, Known
+from picca_engine.settings.presence import fetched_copy, is_remote, places_under
 
 
 class NotOnDiskError(InputError):
@@ -24,9 +23,9 @@ class NotOnDiskError(InputError):
 
 
 def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
-    request = Request(
+    request = ReadOptions(
         root=Path(benchmark.root) if benchmark.root else None,
-        kind=KINDS[benchmark.protocol],
+        kind=benchmark.rules.kind,
         any_kind=entry in benchmark.holdout,
         split_source=benchmark.split_source,
         seed=benchmark.seed,
@@ -50,7 +49,7 @@ def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Prog
     return replace(dataset, test_share=known.test_share) if known else dataset
 
 
-def read_place(path: str, request: Request) -> Dataset:
+def read_place(path: str, request: ReadOptions) -> Dataset:
     return read_remote(path, request) if is_remote(path) else read_path(Path(path), request)
 
 
@@ -68,7 +67,7 @@ def download_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: 
     return True
 
 
-def _read_known(name: str, known: Known, request: Request) -> Dataset:
+def _read_known(name: str, known: Known, request: ReadOptions) -> Dataset:
     root = request.root
     places = _places_under(root, known) if root else []
     source = f"Source: {known.origin}{known.also and f'. {known.also}'}"
@@ -97,7 +96,7 @@ def _read_known(name: str, known: Known, request: Request) -> Dataset:
     raise NotOnDiskError(f"{fault}. {fetch}{source}")
 
 
-def _read_checklist(known: Known, places: list[Path], request: Request) -> Dataset | None:
+def _read_checklist(known: Known, places: list[Path], request: ReadOptions) -> Dataset | None:
     for place in places if known.checklist_files else ():
         with explained(place):
             if dataset := read_construct(known.checklist_files, place, request):

@@ -4,7 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 
 _ARRAY_BUILDERS = {
     ("numpy", "ndarray"),

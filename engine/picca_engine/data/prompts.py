@@ -9,8 +9,8 @@ from typing import Any
 
 import tomli
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
 from picca_engine.data.dataset import Dataset
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 PLAIN = ("a photo of a {}.",)
 
@@ -59,7 +59,7 @@ def benchmark_prompts(
     if benchmark.prompts == "plain":
         return [spoken(name) for name in dataset.classes], PLAIN
     own = official().get(entry.name, {})
-    if benchmark.protocol == "xtail":
+    if benchmark.rules.one_template:
         renamed = own.get("coop_names", {})
         names = [renamed.get(name, spoken(name)) for name in dataset.classes]
         return [own.get("xtail_name", "{}").replace("{}", name) for name in names], PLAIN

@@ -4,16 +4,16 @@ import os
 import re
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.contract.presence import download_places, fetched_copy
-from picca_engine.contract.sources import Source
-from picca_engine.data.dataset import Dataset, Request
+from picca_engine.data.dataset import Dataset, ReadOptions
 from picca_engine.data.download import fetch_source, publish, staged
 from picca_engine.data.layouts import read_path
 from picca_engine.data.readers import hub, shards
+from picca_engine.errors import InputError, Progress
+from picca_engine.settings.catalogue import Source
+from picca_engine.settings.presence import download_places, fetched_copy
 
 
-def read_remote(path: str, request: Request) -> Dataset:
+def read_remote(path: str, request: ReadOptions) -> Dataset:
     return read_path(fetch_remote(path, request.root, request.progress), request)
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings
-from picca_engine.contract.errors import InputError
 from picca_engine.data.dataset import UNSPLIT, Dataset, Example, Splits
+from picca_engine.errors import InputError
+from picca_engine.settings.benchmark import BenchmarkSettings
 
 VAL_SHARE = 0.2
 Pair = tuple[list[Example], list[Example]]

@@ -6,18 +6,19 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.errors import InputError, Progress, ignore_progress
-from picca_engine.contract.limits import text_fault
 from picca_engine.data.caveats import caveats, unreadable_caveats
 from picca_engine.data.classes import class_parts
-from picca_engine.data.dataset import KINDS, Dataset, Example, Request
+from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.images import TOO_NARROW
 from picca_engine.data.locate import read_entry, read_place
 from picca_engine.data.prompts import PLAIN, benchmark_prompts, completed, label_space, spoken
 from picca_engine.data.splits import take_sample, take_shots, train_and_scored
-from picca_engine.data.tasks import Kind, Split, Stream, Task
+from picca_engine.data.tasks import Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
+from picca_engine.errors import InputError, Progress, ignore_progress
+from picca_engine.limits import text_fault
+from picca_engine.protocols import PROTOCOLS, Kind, protocols_for
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 UNREADABLE_SHARE = 0.05
 MOST_LISTED = 20
@@ -44,7 +45,7 @@ def load_stream(
 def rivals(benchmark: BenchmarkSettings) -> list[Task]:
     """Under `xtail`, the skipped tasks whose class names are known, without images."""
     found = []
-    for entry in benchmark.left_out.tasks if benchmark.protocol == "xtail" else ():
+    for entry in benchmark.left_out.tasks if benchmark.rules.joint_labels else ():
         listed = entry.class_names if isinstance(entry.class_names, list) else None
         if not (classes := entry.classes or listed or label_space(entry.name)):
             continue
@@ -77,7 +78,7 @@ def load_pairs(
 
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
-    dataset = read_place(path, Request(Path(root) if root else None, progress=progress))
+    dataset = read_place(path, ReadOptions(Path(root) if root else None, progress=progress))
     _refuse_long_texts(dataset)
     if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))
@@ -174,12 +175,12 @@ def _refuse_long_texts(dataset: Dataset) -> None:
 def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
     if dataset.kind is None:
         raise InputError(_no_text(dataset))
-    if held_out or dataset.kind == KINDS[protocol]:
+    if held_out or dataset.kind == PROTOCOLS[protocol].kind:
         return dataset.kind
-    suited = next(name for name, kind in KINDS.items() if kind == dataset.kind)
+    suited = protocols_for(dataset.kind)[0]
     raise InputError(
         f"{dataset.location} has {CONTENTS[dataset.kind]}, but protocol {protocol!r} trains on "
-        f'{CONTENTS[KINDS[protocol]]}; set benchmark.protocol = "{suited}", or make it a held-out set'
+        f'{CONTENTS[PROTOCOLS[protocol].kind]}; set benchmark.protocol = "{suited}", or make it a held-out set'
     )
 
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import entries
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.layouts import explained, read_first
+from picca_engine.errors import InputError
 
 
 def survey(folder: Path) -> tuple[dict[Path, Dataset], list[str]]:
@@ -34,7 +34,9 @@ def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[
     found, problems = {}, []
     for path in paths:
         try:
-            dataset = read_first([path], Request(root)) if path.is_dir() or _may_list_images(path) else None
+            dataset = (
+                read_first([path], ReadOptions(root)) if path.is_dir() or _may_list_images(path) else None
+            )
         except InputError as error:
             problems += error.problems
         else:

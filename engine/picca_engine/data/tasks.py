@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Self
+from typing import Protocol, Self
 
 from PIL import Image
 
-Kind = Literal["classes", "captions", "concepts"]
+from picca_engine.data.files import plain_text
+from picca_engine.protocols import Kind
 
 
 class ImageSource(Protocol):
@@ -82,3 +83,23 @@ class Stream:
 def fill(template: str, name: str) -> str:
     # Not str.format: users' templates and names may hold other braces.
     return template.replace("{}", name)
+
+
+def class_key(name: str) -> str:
+    """Folders are named annual_crop or Annual Crop, and people type either."""
+    return plain_text(name.replace("_", " ")).casefold()
+
+
+def pair_phrases(task: Task, split: Split) -> list[str]:
+    """Each image's class name, or else its first (true) caption."""
+    if task.kind == "classes":
+        return [task.classes[label] for label in split.labels]
+    return [captions[0] for captions in split.captions]
+
+
+def pair_template(task: Task) -> str | None:
+    return task.templates[0] if task.kind == "classes" else None
+
+
+def pair_texts(task: Task, split: Split) -> list[str]:
+    return [fill(pair_template(task) or "{}", phrase) for phrase in pair_phrases(task, split)]

@@ -11,10 +11,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-from picca_engine.contract.cache_folder import entry_path, open_cache, read_entry, write_entry
-from picca_engine.contract.errors import Progress, ignore_progress
 from picca_engine.data.images import EncodedImage
 from picca_engine.data.tasks import ImageSource
+from picca_engine.errors import Progress, ignore_progress
+from picca_engine.host.cache_folder import entry_path, open_cache, read_entry, write_entry
 
 CHUNK = 64
 # More threads than cores, as most of the wait on a network file system is for the disk.

@@ -5,25 +5,23 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from picca_engine.contract.errors import PiccaError
+from picca_engine.batches.images import ImageReader
+from picca_engine.batches.texts import TextBank
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.settings import Profile
 from picca_engine.contract.summary import WITHOUT_HEAD, further_matrices
-from picca_engine.data.class_key import class_key
-from picca_engine.data.tasks import Stream
-from picca_engine.evaluation import concepts, mtil, retrieval, xtail
-from picca_engine.evaluation.classification import Classifier
-from picca_engine.evaluation.test_set import MAIN, Embedded, TestSet
-from picca_engine.feeding.images import ImageReader
-from picca_engine.feeding.texts import TextBank
-from picca_engine.methods.ridge_head import Head, RidgeHead
-
-METRICS = {
-    "mtil": "Accuracy",
-    "xtail": "Accuracy",
-    "retrieval": "Image-to-text R@1",
-    "concepts": "Pair accuracy",
-}
+from picca_engine.data.tasks import Stream, class_key
+from picca_engine.errors import PiccaError
+from picca_engine.evaluation.heads import Head, RidgeHead
+from picca_engine.evaluation.scores import (
+    MAIN,
+    EmbeddedSet,
+    TestSet,
+    score_classes,
+    score_concepts,
+    score_retrieval,
+)
+from picca_engine.protocols import Kind
+from picca_engine.settings.profile import Profile
 
 
 class Row(NamedTuple):
@@ -33,7 +31,7 @@ class Row(NamedTuple):
     holdout_without_head: dict[str, Score]
 
 
-def require_finite(embedded: Sequence[Embedded]) -> None:
+def require_finite(embedded: Sequence[EmbeddedSet]) -> None:
     """Or such a model would score chance everywhere, and seem to have forgotten nothing."""
     for found in embedded:
         if not found.is_finite:
@@ -52,7 +50,7 @@ class Scorer:
         self.tasks = len(stream.tasks)
         self.held_out = range(self.tasks, self.tasks + len(stream.holdout))
         self.reader, self.model, self.profile, self.head = reader, reader.model, profile, head
-        self.protocol = profile.benchmark.protocol
+        self.rules = profile.benchmark.rules
         self.banks = [TextBank(self.model, found.texts) for found in self.sets]
         self.keeps_untouched = head is not None
         """Whether every row needs the untouched model's embeddings, which then are made only once."""
@@ -69,10 +67,10 @@ class Scorer:
             place for place, found in enumerate(self.sets) if found.split and not seen <= place < self.tasks
         }
 
-    def embed(self, wanted: Collection[int], *, untouched: bool = False) -> list[Embedded]:
+    def embed(self, wanted: Collection[int], *, untouched: bool = False) -> list[EmbeddedSet]:
         """Whole test sets under the adapters as they stand, or with none. Every rank must call it."""
         # A pooled gallery is the same in every row, whichever sets ask the queries.
-        if self.protocol == "retrieval" and self.profile.evaluation.gallery == "pooled":
+        if self.profile.gallery == "pooled":
             wanted = {*wanted, *self.wanted(-1)}
         plain = [
             self.untouched_images(place) if place in wanted and self._has_head(place) else None
@@ -84,9 +82,9 @@ class Scorer:
                 images = None
                 if place in wanted:
                     images = self.untouched_images(place) if untouched else self._images(place)
-                competes = images is not None or (self.protocol == "xtail" and place not in self.held_out)
+                competes = images is not None or (self.rules.joint_labels and place not in self.held_out)
                 texts = found.pooled(self.banks[place].embed_all()) if competes else None
-                embedded.append(Embedded(found, images, texts, plain[place]))
+                embedded.append(EmbeddedSet(found, images, texts, plain[place]))
         require_finite(embedded)
         return embedded
 
@@ -99,18 +97,21 @@ class Scorer:
             self._untouched[place] = images
         return images
 
-    def score(self, embedded: Sequence[Embedded], wanted: Collection[int], *, with_head: bool = True) -> Row:
+    def score(
+        self, embedded: Sequence[EmbeddedSet], wanted: Collection[int], *, with_head: bool = True
+    ) -> Row:
         head = self.head.fitted(self._classes) if self.head and with_head else None
         return self.score_with(head, embedded, wanted)
 
-    def score_with(self, head: Head | None, embedded: Sequence[Embedded], wanted: Collection[int]) -> Row:
+    def score_with(self, head: Head | None, embedded: Sequence[EmbeddedSet], wanted: Collection[int]) -> Row:
         competing = [one for place, one in enumerate(embedded) if place not in self.held_out]
-        found = self._score_tasks(competing, head)[: self.tasks]
+        together = self.rules.joint_labels or self.profile.gallery == "pooled"
+        found = self._scores(competing, self.rules.kind, head, together=together)[: self.tasks]
         found = [scores if place in wanted else {} for place, scores in enumerate(found)]
         held = {
             self.sets[place].task.name: self._score_alone(embedded[place], head) for place in self.held_out
         }
-        names = further_matrices(self.protocol, self.head is not None)
+        names = further_matrices(self.profile.benchmark.protocol, self.head is not None)
         return Row(
             [scores.get(MAIN) for scores in found],
             {name: [scores.get(name, scores.get(MAIN)) for scores in found] for name in names},
@@ -129,24 +130,20 @@ class Scorer:
         found = self.sets[place]
         return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True)
 
-    def _score_tasks(self, tasks: Sequence[Embedded], head: Head | None) -> list[dict[str, float]]:
-        if self.protocol == "retrieval":
-            return retrieval.score(tasks, pooled=self.profile.evaluation.gallery == "pooled")
-        if self.protocol == "concepts":
-            return concepts.score(tasks)
-        return (xtail if self.protocol == "xtail" else mtil).score(
-            tasks, Classifier(self.model.logit_scale, head)
-        )
-
-    def _score_alone(self, held: Embedded, head: Head | None) -> dict[str, float]:
-        """A held-out set is scored by itself, as its kind of data allows."""
-        match held.set.task.kind:
-            case "classes" if len(held.set.task.classes) < 2:
-                # With nothing to choose from, any model would score 100.
-                return {}
+    def _scores(
+        self, sets: Sequence[EmbeddedSet], kind: Kind, head: Head | None, *, together: bool
+    ) -> list[dict[str, float]]:
+        """`together`: in one label space, or one gallery."""
+        match kind:
             case "classes":
-                return mtil.score([held], Classifier(self.model.logit_scale, head))[0]
+                return score_classes(sets, self.model.logit_scale, head, joint=together)
             case "captions":
-                return retrieval.score([held], pooled=False)[0]
+                return score_retrieval(sets, pooled=together)
             case "concepts":
-                return concepts.score([held])[0]
+                return score_concepts(sets)
+
+    def _score_alone(self, held: EmbeddedSet, head: Head | None) -> dict[str, float]:
+        # With nothing to choose from, any model would score 100.
+        if len(held.set.task.classes) == 1:
+            return {}
+        return self._scores([held], held.set.task.kind, head, together=False)[0]

@@ -1,7 +1,12 @@
-"""Exact canonical correlation analysis. Rows are samples; leading dimensions are batches."""
+"""Canonical correlation analysis. Rows are samples; leading dimensions are batches.
 
-from typing import NamedTuple, Self
+`decompose` is exact. Between two such refreshes, `align` follows it by thin products in a fixed frame.
+"""
 
+from typing import Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -93,3 +98,111 @@ def decompose(covariances: Covariances, ridge: Tensor | float, k: int, *, iterat
 def live_directions(correlations: Tensor) -> int:
     """How many directions are more than rounding: C distinct texts give at most C - 1."""
     return max(1, int((correlations > 0.01 * correlations.max()).sum()))
+
+
+# Directions whose correlation is under about its root fade out, where Cholesky would fail.
+JITTER = 1e-6
+
+
+def random_sketch(kind: Literal["gaussian", "hadamard"], d: int, h: int, rng: np.random.Generator) -> Tensor:
+    """(d, h) with orthonormal columns."""
+    if kind == "gaussian":
+        columns = rng.standard_normal((d, h))
+    else:
+        # Where d is no power of two, the first d rows of the next larger transform are taken.
+        transform = scipy.linalg.hadamard(1 << (d - 1).bit_length())[:d]
+        columns = rng.choice([-1.0, 1.0], (d, 1)) * transform[:, rng.choice(d, h, replace=False)]
+    return torch.from_numpy(np.linalg.qr(columns).Q).float()
+
+
+def orthonormal(spanning: Tensor) -> Tensor:
+    """A basis of the columns' span, by Cholesky, which neither waits on the host nor minds ties."""
+    factor = torch.linalg.cholesky_ex(with_ridge(spanning.mT @ spanning, JITTER)).L
+    return torch.linalg.solve_triangular(factor.mT, spanning, upper=True, left=False)
+
+
+def projector(basis: Tensor) -> Tensor:
+    """Q = SSᵀ: (..., h, k) orthonormal -> (..., h, h)."""
+    return basis @ basis.mT
+
+
+class Products(NamedTuple):
+    """For image directions a and text directions b, each (..., d, k)."""
+
+    image_variance: Tensor
+    """diag(aᵀ Σvv a)"""
+    text_variance: Tensor
+    """diag(bᵀ Σtt b)"""
+    vt_b: Tensor
+    tv_a: Tensor
+
+
+class View(Protocol):
+    def products(self, a: Tensor, b: Tensor) -> Products: ...
+
+    def tv_times(self, a: Tensor) -> Tensor:
+        """Σvtᵀ a alone, which is all that a text subspace needs."""
+
+    def covariances(self) -> Covariances:
+        """In full, for a refresh."""
+
+
+class Measured(NamedTuple):
+    """The view of covariances that are given as they are."""
+
+    given: Covariances
+
+    def products(self, a: Tensor, b: Tensor) -> Products:
+        vv, tt, vt = self.given
+        return Products(column_dots(a, vv @ a), column_dots(b, tt @ b), vt @ b, self.tv_times(a))
+
+    def tv_times(self, a: Tensor) -> Tensor:
+        return self.given.vt.mT @ a
+
+    def covariances(self) -> Covariances:
+        return self.given
+
+
+class Held(NamedTuple):
+    """What steps need of a frame: its whiteners with the sketches folded in, and a and b."""
+
+    a: Tensor
+    b: Tensor
+    image_map: Tensor
+    """Rvᵀ Σvv^(-1/2), (..., h, d)"""
+    text_map: Tensor
+
+
+class Alignment(NamedTuple):
+    correlations: Tensor
+    image_span: Tensor
+    """Columns that span the sketched subspace, (h, k); not orthonormal."""
+    text_span: Tensor
+
+
+def hold(frame: Frame, image_sketch: Tensor, text_sketch: Tensor) -> Held:
+    return Held(
+        frame.image_whitener @ frame.image_basis,
+        frame.text_whitener @ frame.text_basis,
+        image_sketch.mT @ frame.image_whitener,
+        text_sketch.mT @ frame.text_whitener,
+    )
+
+
+def column_dots(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(dim=-2)
+
+
+def align(view: View, held: Held, ridge: Tensor | float) -> Alignment:
+    """Equal to the exact CCA just after a refresh, where ρ has its exact gradient too."""
+    a, b = held.a, held.b
+    products = view.products(a, b)
+    image_variance = products.image_variance + ridge * column_dots(a, a)
+    text_variance = products.text_variance + ridge * column_dots(b, b)
+    # Dividing by the variances again keeps a mere rescaling from raising ρ.
+    correlations = column_dots(a, products.vt_b) * (image_variance * text_variance + 1e-12).rsqrt()
+    return Alignment(correlations, held.image_map @ products.vt_b, held.text_map @ products.tv_a)
+
+
+def text_span(view: View, held: Held) -> Tensor:
+    return held.text_map @ view.tv_times(held.a)

@@ -1,23 +1,33 @@
-"""The small record of an image-text alignment that training is held to, and its three losses."""
+"""The small record of an image-text alignment that training is held to, and its transport.
 
-from typing import Literal, NamedTuple, Self
+With Z0 the embeddings of some inputs before and Z after, T = I + (G + ridge I)⁻¹H is the best linear
+map from Z0 to Z, where G = Z0ᵀZ0 / n and H = Z0ᵀ(Z - Z0) / n. So it measures how the model has moved,
+whatever the data. T is only ever multiplied into thin matrices, except at a refresh.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.geometry.alignment import Alignment
 from picca_engine.geometry.cca import (
+    Alignment,
     Covariances,
+    Products,
     centred,
+    column_dots,
     decompose,
     live_directions,
     mean_variance,
     moment,
+    orthonormal,
+    projector,
+    random_sketch,
     top_eigenvectors,
     with_ridge,
 )
-from picca_engine.geometry.sketch import orthonormal, projector, random_sketch
 
 
 class Target(NamedTuple):
@@ -119,3 +129,109 @@ def prompt_invariant(certificate: Certificate, perturbed: Covariances) -> Certif
     bases = orthonormal(certificate.text_sketch.mT @ decompose(perturbed, certificate.ridge, k).text_basis)
     text_basis = top_eigenvectors(projector(bases).mean(dim=0), k)
     return certificate._replace(target=certificate.target._replace(text_basis=text_basis))
+
+
+class Average(NamedTuple):
+    """keep × past + leftᵀ right, with `past` (..., d, d) and this batch's rows (..., n, d)."""
+
+    keep: Tensor
+    past: Tensor | None
+    left: Tensor
+    right: Tensor
+
+    def times(self, thin: Tensor) -> Tensor:
+        present = self.left.mT @ (self.right @ thin)
+        return present if self.past is None else present.addcmul(self.keep, self.past @ thin)
+
+    def transposed(self) -> Self:
+        return type(self)(self.keep, None if self.past is None else self.past.mT, self.right, self.left)
+
+    def formed(self) -> Tensor:
+        present = self.left.mT @ self.right
+        return present if self.past is None else present.addcmul_(self.keep, self.past)
+
+    def detach(self) -> Self:
+        return self._replace(left=self.left.detach(), right=self.right.detach())
+
+    def counting_only_if(self, finite: Tensor) -> Self:
+        left, right = (torch.where(finite, rows, 0) for rows in (self.left, self.right))
+        return type(self)(torch.where(finite, self.keep, 1), self.past, left, right)
+
+
+class Smooth(Protocol):
+    """Blends a named statistic into its running average."""
+
+    def __call__(self, statistic: str, value: Tensor) -> Tensor: ...
+
+    def moment(self, statistic: str, left: Tensor, right: Tensor) -> Average:
+        """For the statistic leftᵀ right / n."""
+
+
+@dataclass(frozen=True)
+class Transport:
+    factor: Tensor
+    """Cholesky factor of G + ridge I."""
+    shift: Average
+    """H"""
+    residual: Average
+    """E, the second moment of what T leaves unexplained."""
+
+    @classmethod
+    def fit(cls, before: Tensor, after: Tensor, ridge: Tensor | float, smooth: Smooth) -> Self:
+        """(n, d) and (..., n, d). Gradients reach `after` alone."""
+        change = after - before
+        factor = torch.linalg.cholesky_ex(with_ridge(smooth("G", moment(before, before)), ridge)).L
+        shift = smooth.moment("H", before, change)
+        unexplained = change - shift.transposed().times(_solve(factor, before.mT)).mT
+        return cls(factor, shift, smooth.moment("E", unexplained, unexplained))
+
+    def times(self, thin: Tensor) -> Tensor:
+        return thin + _solve(self.factor, self.shift.times(thin))
+
+    def transposed_times(self, thin: Tensor) -> Tensor:
+        return thin + self.shift.transposed().times(_solve(self.factor, thin))
+
+    def matrix(self) -> Tensor:
+        return with_ridge(_solve(self.factor, self.shift.formed()), 1.0)
+
+
+def _solve(factor: Tensor, right: Tensor) -> Tensor:
+    if right.ndim > 2:
+        # One wide system is far quicker than a batch that repeats the factor.
+        columns = right.movedim(-2, 0)
+        return _solve(factor, columns.flatten(1)).unflatten(1, columns.shape[1:]).movedim(0, -2)
+    # Two triangular solves: cholesky_solve checks its result on the host.
+    halfway = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+
+
+class Transported(NamedTuple):
+    """The view of TvᵀΣvvTv + Ev, TtᵀΣttTt + Et and TvᵀΣvtTt. With no image transport, Tv = I."""
+
+    reference: Covariances
+    image: Transport | None
+    text: Transport
+
+    def products(self, a: Tensor, b: Tensor) -> Products:
+        vv, tt, vt = self.reference
+        moved_a, moved_b = self.image.times(a) if self.image else a, self.text.times(b)
+        vt_b = vt @ moved_b
+        return Products(
+            column_dots(moved_a, vv @ moved_a)
+            + (column_dots(a, self.image.residual.times(a)) if self.image else 0),
+            column_dots(moved_b, tt @ moved_b) + column_dots(b, self.text.residual.times(b)),
+            self.image.transposed_times(vt_b) if self.image else vt_b,
+            self.text.transposed_times(vt.mT @ moved_a),
+        )
+
+    def tv_times(self, a: Tensor) -> Tensor:
+        return self.text.transposed_times(self.reference.vt.mT @ (self.image.times(a) if self.image else a))
+
+    def covariances(self) -> Covariances:
+        vv, tt, vt = self.reference
+        text = self.text.matrix()
+        tt, vt = text.mT @ tt @ text + self.text.residual.formed(), vt @ text
+        if self.image is None:
+            return Covariances(vv, tt, vt)
+        image = self.image.matrix()
+        return Covariances(image.mT @ vv @ image + self.image.residual.formed(), tt, image.mT @ vt)

@@ -1,19 +1,32 @@
-"""`python -m picca_engine.jobs JOB ARGUMENTS`, where ARGUMENTS is a JSON object."""
+"""`python -m picca_engine.jobs NAME FOLDER`: the engine's side of `contract.launching.Job`."""
 
 import json
 import sys
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
-from picca_engine.contract.errors import ExitCode, PiccaError
+from picca_engine.contract.launching import ARGUMENTS_FILE, RESULT_FILE
+from picca_engine.errors import ExitCode, PiccaError
 
 
-def main(job: str, arguments: str) -> int:
+def perform(name: str, arguments: dict[str, Any]) -> int | dict[str, Any]:
+    """The job's result, or else an exit code."""
     try:
-        return int(import_module(f"picca_engine.jobs.{job}").main(**json.loads(arguments)))
+        outcome: int | dict[str, Any] = import_module(f"picca_engine.jobs.{name}").main(**arguments)
     except PiccaError as error:
         return error.report()
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
+    return outcome
+
+
+def main(name: str, folder: str) -> int:
+    outcome = perform(name, json.loads(Path(folder, ARGUMENTS_FILE).read_bytes()))
+    if isinstance(outcome, int):
+        return outcome
+    Path(folder, RESULT_FILE).write_text(json.dumps(outcome))
+    return ExitCode.DONE
 
 
 if __name__ == "__main__":

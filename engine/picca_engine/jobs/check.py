@@ -10,19 +10,18 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.continuation import added_sets
-from picca_engine.contract.errors import ExitCode, InputError, Progress
 from picca_engine.contract.new_run import PlannedRun, plan_run
-from picca_engine.contract.presence import as_typed, fetched_copy, is_missing, is_remote
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.text import printable
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.dataset import are_numbers
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.stream import load_entry, rivals
 from picca_engine.data.tasks import Task, fill
+from picca_engine.errors import ExitCode, InputError, Progress, printable
 from picca_engine.jobs.progress import showing_progress
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.changes import added_sets
+from picca_engine.settings.presence import as_typed, fetched_copy, is_missing, is_remote
 from picca_engine.training.preparation import inherited_sets
 
 LOG_WIDTH = 1_000

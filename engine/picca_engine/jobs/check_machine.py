@@ -9,15 +9,13 @@ from contextlib import suppress
 import open_clip
 import torch
 
-from picca_engine.compute.cores import usable_cores
-from picca_engine.compute.placement import Placement, place
-from picca_engine.compute.world import World
-from picca_engine.contract.cache_folder import cache_folder, entries, size_of
-from picca_engine.contract.gpus import GB, driver_version
-from picca_engine.contract.settings import Profile
+from picca_engine.batches.images import loader_count
 from picca_engine.data.tasks import Task
-from picca_engine.feeding.images import loader_count
-from picca_engine.models.open_clip_loading import architecture
+from picca_engine.devices.placement import Placement, World, place
+from picca_engine.host.cache_folder import cache_folder, entries, size_of
+from picca_engine.host.resources import GB, driver_version, usable_cores
+from picca_engine.models.open_clip.loading import architecture
+from picca_engine.settings.profile import Profile
 
 USUAL_SIDE = 224
 

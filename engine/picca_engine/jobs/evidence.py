@@ -1,22 +1,22 @@
 """Before a finished run is judged again: are the images that it was scored on still those on disk?"""
 
-import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.errors import ExitCode, InputError
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.stream import load_scored
-from picca_engine.training.ledger import Entry, read_ledger
+from picca_engine.data.task_records import TaskRecord, read_task_records
+from picca_engine.errors import ExitCode, InputError
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 
-def main(request: str) -> int:
-    """The file lists each run with its benchmark and the names of the sets to look at."""
+def main(runs: list[dict[str, Any]]) -> int:
+    """Each run comes with its benchmark and the names of the sets to look at."""
     problems = []
-    for asked in json.loads(Path(request).read_bytes()):
+    for asked in runs:
         run = RunFolder(Path(asked["run"]))
         problems += [
             f"{run.path}: --require has no evidence, as {problem}. Put the data back as it was, say where "
@@ -29,11 +29,11 @@ def main(request: str) -> int:
 
 
 def _problems(run: RunFolder, benchmark: BenchmarkSettings, names: list[str]) -> Iterator[str]:
-    ledger, plan = read_ledger(run.path), run.state().plan
-    scored_on = {name: entry.test_sha256 for name, entry in ledger.items()}
+    task_records, plan = read_task_records(run.path), run.state().plan
+    scored_on = {name: entry.test_sha256 for name, entry in task_records.items()}
     scored_on |= plan.scored_sha256 if plan else {}
     for entry in (*benchmark.tasks, *benchmark.holdout):
-        if not (parts := [ledger[name] for name in entry.part_names() if name in names]):
+        if not (parts := [task_records[name] for name in entry.part_names() if name in names]):
             continue
         # An inherited set was read as its own run had read it.
         roots = [benchmark.root, *[parts[0].root] * parts[0].inherited]
@@ -57,9 +57,9 @@ def _problems(run: RunFolder, benchmark: BenchmarkSettings, names: list[str]) ->
 
 
 @cache
-def _as_it_is(entry: str, benchmark: str) -> dict[str, Entry]:
+def _as_it_is(entry: str, benchmark: str) -> dict[str, TaskRecord]:
     """The seeds of one experiment share their data."""
     found = load_scored(
         TaskSettings.model_validate_json(entry), BenchmarkSettings.model_validate_json(benchmark)
     )
-    return {task.name: Entry.of(task) for task in found}
+    return {task.name: TaskRecord.of(task) for task in found}

@@ -1,8 +1,7 @@
 """`picca-tui export`: writes a run's model, and says what it wrote."""
 
-from picca_engine.contract.errors import ExitCode
-from picca_engine.contract.text import printable
-from picca_engine.exporting.export import export
+from picca_engine.api.export import export
+from picca_engine.errors import ExitCode, printable
 
 
 def main(run: str, to: str, after: str | None, force: bool) -> int:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import tomli_w
 
-from picca_engine.contract import limits
-from picca_engine.contract.errors import ExitCode, InputError
-from picca_engine.contract.text import printable
-from picca_engine.data.dataset import KINDS, UNSPLIT, Dataset
+from picca_engine import limits
+from picca_engine.data.dataset import UNSPLIT, Dataset
 from picca_engine.data.layouts import LAYOUTS
 from picca_engine.data.survey import survey
+from picca_engine.errors import ExitCode, InputError, printable
+from picca_engine.protocols import PROTOCOLS, protocols_for
 
 FILE_NAME = "picca.toml"
 HEAD = """\
@@ -35,11 +35,6 @@ protocol = "{protocol}"  # {meaning}
 {shots}
 # Tasks are trained in this order. To score one without training on it, call it [[benchmark.holdout]].
 """
-MEANINGS = {
-    "mtil": "An image competes among its own task's classes; under \"xtail\", among all tasks'.",
-    "retrieval": "Images and captions find each other.",
-    "concepts": "An image has to prefer its true caption to a false one.",
-}
 SHOTS = "# shots = 16  # Training images for each class; the default is all.\n"
 
 
@@ -86,9 +81,9 @@ def _write(target: Path, text: str) -> None:
 
 def _profile_text(found: dict[Path, Dataset], home: Path) -> str:
     kind = Counter(dataset.kind for dataset in found.values()).most_common(1)[0][0]
-    protocol = next(protocol for protocol, own in KINDS.items() if own == kind)
+    protocol = protocols_for(kind or "classes")[0]
     text = HEAD.format(
-        protocol=protocol, meaning=MEANINGS[protocol], shots=SHOTS if kind == "classes" else ""
+        protocol=protocol, meaning=PROTOCOLS[protocol].meaning, shots=SHOTS if kind == "classes" else ""
     )
     stems = Counter(_stem(path) for path in found)
     for path, dataset in sorted(found.items(), key=lambda item: item[1].kind != kind):

@@ -12,24 +12,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from picca_engine.api.labels import class_names, resolve_labels
-from picca_engine.api.milestone import find_milestone
-from picca_engine.contract.errors import ExitCode, InputError
+from picca_engine.api.task_ends import find_task_end
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import FORMAT
-from picca_engine.contract.text import printable
 from picca_engine.data.files import walk_images
 from picca_engine.data.images import FileImage
+from picca_engine.errors import ExitCode, InputError, printable
+from picca_engine.stored import FORMAT
 
 LOG_WIDTH = 1_000
 Ranked = list[dict[str, Any]]
 
 
-def main(request: str) -> int:
-    """The arguments come in a file, as a command line has no room for thousands of paths in one word."""
-    return predict(**json.loads(Path(request).read_bytes()))
-
-
-def predict(
+def main(
     run: str,
     images: list[str],
     labels: list[str] | None,
@@ -39,8 +33,8 @@ def predict(
     device: str,
     as_json: bool,
 ) -> int:
-    milestone = find_milestone(RunFolder(Path(run)), after)
-    tasks = milestone.entries()
+    task_end = find_task_end(RunFolder(Path(run)), after)
+    tasks = task_end.entries()
     if labels is None and not (labels := class_names(tasks)):
         raise InputError(f"{run}: it has learned no classes; give the labels, as in --labels cat,dog")
     resolve_labels(labels, template, tasks)
@@ -49,7 +43,7 @@ def predict(
         from picca_engine.api.model import model_at
         from picca_engine.api.restore import in_full_precision
 
-        model = model_at(milestone, in_full_precision(device))
+        model = model_at(task_end, in_full_precision(device))
         before, now = (
             [_ranked(row, labels, top) for row in version.classify(files, labels, template).tolist()]
             for version in (model.untrained, model)
@@ -59,8 +53,8 @@ def predict(
             for file, was, is_now in rows:
                 print(json.dumps({"format": FORMAT, "image": file, "before": was, "after": is_now}))
         else:
-            _print_table(rows, milestone.tasks[-1] if milestone.tasks else "no task")
-        if milestone.run.profile().model.name == "bridge":
+            _print_table(rows, task_end.tasks[-1] if task_end.tasks else "no task")
+        if task_end.run.profile().model.name == "bridge":
             print("The model is bridge, a small stand-in. It is not CLIP.", file=sys.stderr)
     if problems:
         raise InputError(*problems)

@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from picca_engine.contract.errors import Progress
-from picca_engine.contract.text import printable
+from picca_engine.errors import Progress, printable
 
 LOG_EVERY_SECONDS = 10
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 
-from picca_engine.contract import limits
-from picca_engine.contract.errors import InputError
+from picca_engine import limits
+from picca_engine.batches.texts import Phrases
 from picca_engine.data.perturb import PLAIN_TEMPLATE
-from picca_engine.feeding.texts import Phrases
+from picca_engine.errors import InputError
 from picca_engine.methods.base import Context
 
 FEWEST = 2

@@ -1,19 +1,72 @@
-"""What the training loop asks of a method."""
+"""What the training loop asks of a method, and the state and teachers that methods share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from picca_engine.contract.method_settings import MethodSettings
-from picca_engine.contract.settings import Profile
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.images import ImageReader
-from picca_engine.geometry.certificate import Certificate
-from picca_engine.methods.running import RunningState
-from picca_engine.models.encoder import DualEncoder
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.images import ImageReader
+from picca_engine.geometry.certificate import Average, Certificate, Smooth
+from picca_engine.models.encoder import DualEncoder, Texts
+from picca_engine.settings.methods import MethodSettings
+from picca_engine.settings.profile import Profile
+
+
+def as_saved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Laid out as a checkpoint gives them back: a product's last bits depend on its operands' strides."""
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+class RunningState:
+    def __init__(self) -> None:
+        self.values: dict[str, Tensor] = {}
+        self.proposed: dict[str, Tensor | Average] = {}
+        self.counted = torch.tensor(True)
+        """Whether the last step was finite, for `after_step`."""
+
+    def propose(self, name: str, value: Tensor | Average) -> None:
+        """It counts if the step does. A value that is not set yet counts as zero."""
+        self.proposed[name] = value.detach()
+
+    def commit(self, finite: Tensor) -> None:
+        """`finite` stays on the device, so that the host never waits for it."""
+        for name, value in self.proposed.items():
+            if isinstance(value, Average):
+                self.values[name] = value.counting_only_if(finite).formed()
+            else:
+                self.values[name] = torch.where(finite, value, self.values.get(name, 0))
+        self.values, self.proposed, self.counted = as_saved(self.values), {}, finite
+
+    def averages(self, group: str, rate: float, device: torch.device) -> Smooth:
+        return _Averages(self, group, rate, device)
+
+
+class _Averages:
+    """Exponential averages that start at their first batch. Gradients reach the present batch only."""
+
+    def __init__(self, running: RunningState, group: str, rate: float, device: torch.device) -> None:
+        self.running, self.group = running, group
+        flag, one = f"{group}.started", torch.ones((), device=device)
+        self.keep = (1 - rate) * running.values.get(flag, 0 * one)
+        self.share = 1 - self.keep
+        running.propose(flag, one)
+
+    def __call__(self, statistic: str, value: Tensor) -> Tensor:
+        name, values = f"{self.group}.{statistic}", self.running.values
+        average = values[name].lerp(value, self.share) if name in values else value
+        self.running.propose(name, average)
+        return average
+
+    def moment(self, statistic: str, left: Tensor, right: Tensor) -> Average:
+        name, weight = f"{self.group}.{statistic}", self.share / left.shape[-2]
+        average = Average(self.keep, self.running.values.get(name), weight * left, right)
+        self.running.propose(name, average)
+        return average
 
 
 @dataclass(frozen=True)
@@ -65,6 +118,12 @@ class Method:
         return None
 
 
+class Frozen(Method):
+    """The untouched model: a floor for the others, or the base of a head."""
+
+    trains = False
+
+
 class RemembersAdapters(Method):
     """Keeps the adapters as they were when the task began."""
 
@@ -88,3 +147,39 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+class Teacher:
+    """Lives for one task. Where steps reuse their images, it embeds each of them once."""
+
+    def __init__(self, feed: Feed, in_place: Callable[[], AbstractContextManager[None]]) -> None:
+        self.model, self.in_place = feed.model, in_place
+        with in_place():
+            self._images = feed.embed_held_images()
+
+    @classmethod
+    def untouched(cls, feed: Feed) -> Self:
+        return cls(feed, feed.model.adapters.off)
+
+    @classmethod
+    def as_of(cls, feed: Feed, snapshot: Mapping[str, Tensor]) -> Self:
+        return cls(feed, lambda: feed.model.adapters.as_of(snapshot))
+
+    def images(self, batch: Batch) -> Tensor:
+        if self._images is not None:
+            return self._images[self.model.placement.put(batch.indices)]
+        with self.in_place():
+            return batch.embed_images()
+
+    def texts(self, texts: Texts) -> Tensor:
+        with self.in_place():
+            return self.model.embed_texts(texts, shared=True)
+
+
+def distillation(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
+    """D(P, Q) + D(Pᵀ, Qᵀ) of two (images, texts) logit matrices."""
+    forth, back = (
+        functional.cross_entropy(ours / temperature, (theirs / temperature).softmax(dim=1))
+        for theirs, ours in ((teacher, student), (teacher.T, student.T))
+    )
+    return temperature**2 * (forth + back)

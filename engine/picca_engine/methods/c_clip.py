@@ -6,17 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from picca_engine.compute.seeds import draw_seed, seeded
-from picca_engine.contract.method_settings import CClipSettings
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.objective import contrastive_loss, same_text
-from picca_engine.methods.base import RemembersAdapters
-from picca_engine.methods.teacher import Teacher
+from picca_engine.batches.feed import Batch, Feed, contrastive_loss, same_text
+from picca_engine.devices.placement import draw_seed, seeded
+from picca_engine.methods.base import RemembersAdapters, Teacher
+from picca_engine.settings.methods import CClipSettings
 
 
 class CClip(RemembersAdapters):
-    Settings = CClipSettings
     settings: CClipSettings
 
     def begin_task(self, feed: Feed) -> None:

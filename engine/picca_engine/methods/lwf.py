@@ -2,15 +2,12 @@
 
 from torch import Tensor
 
-from picca_engine.contract.method_settings import LwfSettings
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.methods.base import RemembersAdapters
-from picca_engine.methods.teacher import Teacher, distillation
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.methods.base import RemembersAdapters, Teacher, distillation
+from picca_engine.settings.methods import LwfSettings
 
 
 class Lwf(RemembersAdapters):
-    Settings = LwfSettings
     settings: LwfSettings
 
     def begin_task(self, feed: Feed) -> None:

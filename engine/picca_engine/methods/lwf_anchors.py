@@ -2,18 +2,15 @@
 
 from torch import Tensor
 
-from picca_engine.compute.seeds import sample
-from picca_engine.contract.method_settings import LwfAnchorsSettings
-from picca_engine.contract.settings import Profile
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.devices.placement import sample
 from picca_engine.methods.anchors import anchor_names, as_prompts
-from picca_engine.methods.base import Context, RemembersAdapters
-from picca_engine.methods.teacher import Teacher, distillation
+from picca_engine.methods.base import Context, RemembersAdapters, Teacher, distillation
+from picca_engine.settings.methods import LwfAnchorsSettings
+from picca_engine.settings.profile import Profile
 
 
 class LwfAnchors(RemembersAdapters):
-    Settings = LwfAnchorsSettings
     settings: LwfAnchorsSettings
 
     def __init__(self, settings: LwfAnchorsSettings, context: Context) -> None:

@@ -3,12 +3,9 @@
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.contract.method_settings import ModXSettings
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.objective import same_text
-from picca_engine.methods.base import RemembersAdapters
-from picca_engine.methods.teacher import Teacher
+from picca_engine.batches.feed import Batch, Feed, same_text
+from picca_engine.methods.base import RemembersAdapters, Teacher
+from picca_engine.settings.methods import ModXSettings
 
 
 def screened_divergence(teacher: Tensor, student: Tensor, positives: Tensor) -> Tensor:
@@ -20,7 +17,6 @@ def screened_divergence(teacher: Tensor, student: Tensor, positives: Tensor) -> 
 
 
 class ModX(RemembersAdapters):
-    Settings = ModXSettings
     settings: ModXSettings
 
     def begin_task(self, feed: Feed) -> None:

@@ -7,37 +7,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from picca_engine.contract.errors import InputError, suggest
-from picca_engine.contract.explain import explain, keys_of
 from picca_engine.contract.method_code import MethodCode
-from picca_engine.contract.method_settings import MethodSettings, is_custom
-from picca_engine.contract.settings import Profile
+from picca_engine.errors import InputError, suggest
 from picca_engine.methods.base import Context, Method
-from picca_engine.methods.c_clip import CClip
-from picca_engine.methods.lora import Lora
-from picca_engine.methods.lwf import Lwf
-from picca_engine.methods.lwf_anchors import LwfAnchors
-from picca_engine.methods.mod_x import ModX
-from picca_engine.methods.picca import Picca
-from picca_engine.methods.picca_paper import PiccaPaper
-from picca_engine.methods.rail import Rail
-from picca_engine.methods.wise_ft import WiseFt
-from picca_engine.methods.zero_shot import ZeroShot
-from picca_engine.methods.zscl import Zscl
+from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
+from picca_engine.settings.profile import Profile
+from picca_engine.settings.section import explain, keys_of
 
-METHODS: dict[str, type[Method]] = {
-    "picca": Picca,
-    "picca-paper": PiccaPaper,
-    "zero-shot": ZeroShot,
-    "lora": Lora,
-    "lwf": Lwf,
-    "lwf-anchors": LwfAnchors,
-    "wise-ft": WiseFt,
-    "zscl": Zscl,
-    "mod-x": ModX,
-    "c-clip": CClip,
-    "rail": Rail,
-}
+
+def built_in_method(name: str) -> type[Method]:
+    module, _, class_name = BUILT_IN_METHODS[name].implementation.partition(":")
+    found: type[Method] = getattr(importlib.import_module(f"picca_engine.methods.{module}"), class_name)
+    return found
 
 
 def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[type[Method], MethodSettings]:
@@ -47,7 +28,7 @@ def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[ty
     """
     name = profile.method.name
     if not is_custom(name):
-        return METHODS[name], profile.method
+        return built_in_method(name), profile.method
     file, _, class_name = name.rpartition(":")
     found = _import_class(code.file_to_import(Path(file)) if code else Path(file), class_name)
     try:

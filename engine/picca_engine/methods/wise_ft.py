@@ -1,12 +1,11 @@
 """`wise-ft`: after each task, mix the tuned weights with those that it began with."""
 
-from picca_engine.contract.method_settings import WiseFtSettings
-from picca_engine.feeding.feed import Feed
+from picca_engine.batches.feed import Feed
 from picca_engine.methods.base import RemembersAdapters
+from picca_engine.settings.methods import WiseFtSettings
 
 
 class WiseFt(RemembersAdapters):
-    Settings = WiseFtSettings
     settings: WiseFtSettings
 
     def end_task(self, feed: Feed) -> None:

@@ -6,19 +6,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from picca_engine.compute.seeds import generator, sample
-from picca_engine.contract.errors import InputError, Progress, ignore_progress
-from picca_engine.contract.method_settings import ZsclSettings
-from picca_engine.contract.settings import Profile
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.texts import TextBank
 from picca_engine.data.stream import load_pairs
-from picca_engine.data.tasks import Task
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.feeding.pairs import pair_texts
-from picca_engine.feeding.texts import TextBank
-from picca_engine.geometry.updates import squared_change
-from picca_engine.methods.base import RemembersAdapters, prefixed, under
-from picca_engine.methods.teacher import distillation
+from picca_engine.data.tasks import Task, pair_texts
+from picca_engine.devices.placement import generator, sample
+from picca_engine.errors import InputError, Progress, ignore_progress
+from picca_engine.methods.base import RemembersAdapters, distillation, prefixed, under
+from picca_engine.models.adapters import squared_change
+from picca_engine.settings.methods import ZsclSettings
+from picca_engine.settings.profile import Profile
 
 
 def load_reference(settings: ZsclSettings, profile: Profile, progress: Progress = ignore_progress) -> Task:
@@ -38,7 +35,6 @@ def load_reference(settings: ZsclSettings, profile: Profile, progress: Progress 
 
 
 class Zscl(RemembersAdapters):
-    Settings = ZsclSettings
     settings: ZsclSettings
 
     @classmethod

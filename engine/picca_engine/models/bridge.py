@@ -16,11 +16,11 @@ from torch.nn import functional
 from torchvision.transforms import InterpolationMode, Resize
 from transformers import BertConfig, BertModel
 
-from picca_engine.contract.errors import Progress
+from picca_engine.errors import Progress
 from picca_engine.geometry.cca import with_ridge
-from picca_engine.models.backbone import Backbone, Resizer
 from picca_engine.models.disk_cache import DiskCache
-from picca_engine.models.hub import fetch, loading
+from picca_engine.models.encoder import Backbone, Resizer
+from picca_engine.models.sources import fetch, loading
 from picca_engine.models.tile_convolution import TileConvolution
 
 IMAGE_MODEL = "timm/resnet18.a1_in1k"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from picca_engine.compute.placement import Placement
+from picca_engine.devices.placement import Placement
 from picca_engine.models.adapters import Adapters
 
 Tower = Callable[..., Tensor]

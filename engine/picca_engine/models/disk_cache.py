@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from picca_engine.contract.cache_folder import (
+from picca_engine.host.cache_folder import (
     ALIGNMENT,
     COPIES,
     Bytes,
@@ -22,7 +22,7 @@ from picca_engine.contract.cache_folder import (
     read_entry,
     write_entry,
 )
-from picca_engine.contract.settings import CacheSettings
+from picca_engine.settings.profile import CacheSettings
 
 Tensors = dict[str, Tensor]
 MOST_UNWRITTEN_BYTES = 2**29

@@ -1,25 +1,157 @@
-"""The model as methods and scorers use it: unit-length fp32 embeddings of the whole batch."""
+"""The model as methods and scorers use it (`DualEncoder`), over what each library provides (`Backbone`)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms.functional import pil_to_tensor
 
-from picca_engine.compute.placement import Placement
-from picca_engine.compute.recording import Recorder
-from picca_engine.contract import limits
+from picca_engine import limits
+from picca_engine.devices.placement import Placement, seeded
+from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.backbone import Backbone
 from picca_engine.models.compiled import Compiler, Tower
-from picca_engine.models.text_rows import lay_out
+from picca_engine.settings.profile import ModelSettings
+
+
+@dataclass(frozen=True)
+class Resizer:
+    """From a decoded image to the uint8 pixels that a model takes. Sent to loader workers."""
+
+    resize: Callable[[Image.Image], Image.Image]
+    size: tuple[int, int]
+    key: str
+    """Equal only for resizers that give equal pixels; part of cache keys."""
+
+    def __call__(self, image: Image.Image, augment_seed: int | None = None) -> Tensor:
+        if augment_seed is None:
+            return pil_to_tensor(self.resize(image))
+        with seeded(augment_seed):
+            crop = RandomResizedCrop(self.size, scale=(0.9, 1.0), interpolation=InterpolationMode.BICUBIC)
+            return pil_to_tensor(crop(image))
+
+
+class Backbone(nn.Module, ABC):
+    """A dual encoder whose towers each have two stages.
+
+    `*_features` is all that lies below the first adapter, so its output can be cached. `embed_*` is the
+    rest; its output need not have unit length.
+    """
+
+    library = ""
+    """The one that loads what `save` writes. Empty if there is none."""
+    resizer: Resizer
+    logit_scale: float
+    logit_bias: float | None = None
+    """Set for models trained with SigLIP's sigmoid loss."""
+    image_tower: str
+    """The name of a submodule of `net`."""
+    text_tower: str
+    frozen_stage = ""
+    """Names the layers in the `*_features` stage, if it has any."""
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, net: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.net = net
+        self.register_buffer("pixel_mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("pixel_std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        # In one buffer: temporaries of this size fragment the heap, and the peak then creeps up over a run.
+        return pixels.to(self.pixel_mean.dtype, copy=True).sub_(self.pixel_mean).div_(self.pixel_std)
+
+    @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Token ids (n, L) and each text's length (n,). Where padding matters, every length is L."""
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        return tokens
+
+    @abstractmethod
+    def embed_images(self, features: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Past each text's length, `features` holds zeros."""
+
+    @property
+    def takes_text_rows(self) -> bool:
+        return False
+
+    def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        """Of texts that lie end to end: see `TextRows`."""
+        raise NotImplementedError
+
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
+        """Choose the towers' form for a device, once the adapters are in.
+
+        All but each tower's last `adapted` blocks may move into the `*_features` stage; with 0, none does.
+        """
+
+    def enable_gradient_checkpointing(self) -> None:
+        """Models with too few adapted blocks to gain from it need not implement it."""
+
+    def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From a state of `net` without adapters to one that the library's own model loads."""
+        return dict(state)
+
+    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+        """Write a `library_state`, with all else that the library needs to load it."""
+        raise NotImplementedError
+
+
+WIDTH = 128
+# The numbers of rows between one power of two and the next.
+SIZES_PER_DOUBLING = 4
+
+
+class TextRows(NamedTuple):
+    """For each slot, (rows, width): whose token it holds, and which. Padding is text 0's first token."""
+
+    texts: np.ndarray
+    positions: np.ndarray
+    ends: np.ndarray
+    """Each text's last slot, counted over all rows."""
+
+
+def lay_out(lengths: np.ndarray) -> TextRows:
+    """Each row takes the longest texts that are left, and fills its end with the shortest."""
+    width, order = max(WIDTH, int(lengths.max())), np.argsort(lengths, kind="stable").tolist()
+    starts, sizes = np.zeros_like(lengths), lengths.tolist()
+    rows, short, long = 0, 0, len(order) - 1
+    while short <= long:
+        used = 0
+        while short <= long and used + sizes[order[short]] <= width:
+            if used + sizes[order[long]] <= width:
+                text, long = order[long], long - 1
+            else:
+                text, short = order[short], short + 1
+            starts[text], used = rows * width + used, used + sizes[text]
+        rows += 1
+    stride = max(1, (1 << rows.bit_length()) // (2 * SIZES_PER_DOUBLING))
+    texts, positions = np.zeros((2, -(-rows // stride) * stride * width), dtype=np.int64)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    within = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
+    texts[starts[owners] + within], positions[starts[owners] + within] = owners, within
+    return TextRows(texts.reshape(-1, width), positions.reshape(-1, width), starts + lengths - 1)
+
 
 # A CPU gains from little padding, and from pieces that stay in its cache; a GPU, from large products.
 CPU_TEXT_TOKENS, GPU_TEXT_TOKENS = 512, 65_536

@@ -7,25 +7,22 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
-from picca_engine.compute.placement import Placement
-from picca_engine.compute.seeds import seeded
-from picca_engine.contract.errors import InputError, Progress, ignore_progress
 from picca_engine.contract.export_record import verify_named_export
-from picca_engine.contract.settings import CacheSettings, LoraSettings, ModelSettings, Profile
+from picca_engine.devices.placement import Placement, seeded
+from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.models import bridge
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.backbone import Backbone
 from picca_engine.models.disk_cache import DiskCache
-from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.hub import loading
-from picca_engine.models.names import OWN_WEIGHTS
-from picca_engine.models.open_clip_backbone import OpenClipBackbone
-from picca_engine.models.open_clip_loading import check_open_clip, create_open_clip
+from picca_engine.models.encoder import Backbone, DualEncoder
+from picca_engine.models.open_clip.backbone import OpenClipBackbone
+from picca_engine.models.open_clip.loading import check_open_clip, create_open_clip
+from picca_engine.models.sources import OWN_WEIGHTS, loading
 from picca_engine.models.transformers_backbone import (
     TransformersBackbone,
     check_transformers,
     load_transformers,
 )
+from picca_engine.settings.profile import CacheSettings, LoraSettings, ModelSettings, Profile
 
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:

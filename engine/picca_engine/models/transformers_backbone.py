@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.functional import to_pil_image
 
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.contract.settings import ModelSettings
-from picca_engine.models.backbone import Backbone, Resizer
-from picca_engine.models.hub import fetch, loading
-from picca_engine.models.names import ADAPTER_FILE, check_folder, weights_file
+from picca_engine.errors import InputError, Progress
+from picca_engine.models.encoder import Backbone, Resizer
+from picca_engine.models.sources import ADAPTER_FILE, check_folder, fetch, loading, weights_file
+from picca_engine.settings.profile import ModelSettings
 
 KINDS = ("clip", "siglip")
 WAY_OUT = (

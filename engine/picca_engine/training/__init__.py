@@ -1,1 +1,1 @@
-"""The training loop and what keeps it alive."""
+"""The loop over tasks and steps."""

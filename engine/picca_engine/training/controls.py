@@ -6,7 +6,7 @@ from enum import IntFlag, auto
 
 from picca_engine.contract import events
 from picca_engine.contract.run_folder import Request
-from picca_engine.contract.text import printable
+from picca_engine.errors import printable
 from picca_engine.training.journal import Journal
 
 PHASE_EVERY_SECONDS = 0.5

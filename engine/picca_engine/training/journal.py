@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from picca_engine.contract import events, limits
-from picca_engine.contract.errors import PiccaError
+from picca_engine import limits
+from picca_engine.contract import events
 from picca_engine.contract.event_reader import Snapshot
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.stored import seal, write_atomically
 from picca_engine.contract.summary import summarise
-from picca_engine.contract.text import printable
+from picca_engine.errors import PiccaError, printable
+from picca_engine.stored import seal, write_atomically
 
 # A viewer folds this much in well under a tenth of a second.
 SNAPSHOT_EVERY_BYTES = 1_000_000

@@ -6,17 +6,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from picca_engine.compute.seeds import seed_libraries
-from picca_engine.contract.errors import PiccaError
-from picca_engine.contract.stored import FORMAT
-from picca_engine.feeding.batch import Batch
-from picca_engine.feeding.feed import Feed
-from picca_engine.methods.base import Method, prefixed, under
-from picca_engine.methods.certificate_file import dump_certificate
-from picca_engine.methods.ridge_head import RidgeHead
-from picca_engine.methods.running import as_saved
-from picca_engine.training.checkpoints import Checkpoint, write_task_files
-from picca_engine.training.optimiser import Optimiser
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.contract.checkpoints import Checkpoint, write_task_files
+from picca_engine.devices.placement import seed_libraries
+from picca_engine.errors import PiccaError
+from picca_engine.evaluation.heads import RidgeHead
+from picca_engine.methods.base import Method, as_saved, prefixed, under
+from picca_engine.methods.picca.issuing import dump_certificate
+from picca_engine.stored import FORMAT
+from picca_engine.training.step import Optimiser
 
 
 def dump(tensors: dict[str, Tensor]) -> bytes:

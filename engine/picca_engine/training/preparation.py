@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from picca_engine.contract.benchmark_settings import BenchmarkSettings, TaskSettings
-from picca_engine.contract.errors import InputError, Progress
-from picca_engine.contract.presence import check_command
+from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.settings import Profile
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.dataset import Dataset
 from picca_engine.data.stream import list_entry, load_entry, load_scored, rivals
+from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
-from picca_engine.training.checkpoints import Checkpoint, Checkpoints, Position
-from picca_engine.training.ledger import Entry, read_ledger
+from picca_engine.errors import InputError, Progress
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.presence import check_command
+from picca_engine.settings.profile import Profile
 
 MOST_NAMED_IMAGES = 200
 
@@ -23,7 +23,7 @@ MOST_NAMED_IMAGES = 200
 @dataclass(frozen=True)
 class Prepared:
     stream: Stream
-    ledger: list[Entry]
+    task_records: list[TaskRecord]
     """The tasks, then the held-out sets."""
     checkpoint: Checkpoint | None
     parent: RunFolder | None
@@ -56,7 +56,7 @@ def parent_of(run: RunFolder) -> RunFolder | None:
 def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, progress: Progress) -> Prepared:
     """Raises one InputError with every task's problems."""
     benchmark, parent = profile.benchmark, None if checkpoint else parent_of(run)
-    known = read_ledger(run.path) if checkpoint else {}
+    known = read_task_records(run.path) if checkpoint else {}
     if parent is not None:
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
         known = _bequest(parent, profile)
@@ -90,9 +90,9 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         *sets.altered,
         *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
     ]
-    if benchmark.protocol == "xtail" and any(entry.inherited for entry in sets.ledger):
+    if benchmark.rules.joint_labels and any(entry.inherited for entry in sets.task_records):
         caveats.append("the parent's rows were scored without the new tasks' classes")
-    return Prepared(stream, sets.ledger, checkpoint, parent, warnings, caveats)
+    return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats)
 
 
 def inherited_sets(
@@ -120,26 +120,26 @@ def _list_all(
     return listed
 
 
-def _bequest(parent: RunFolder, profile: Profile) -> dict[str, Entry]:
+def _bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
     """The parent's sets, but for those that it held out and that are trained on now."""
     still = {*parent.profile().benchmark.task_names(), *profile.benchmark.holdout_names()}
-    entries = read_ledger(parent.path).values()
+    entries = read_task_records(parent.path).values()
     return {entry.name: replace(entry, steps=0, inherited=True) for entry in entries if entry.name in still}
 
 
 class _Sets:
     """Reads a run's sets one by one, and holds each against what is `known` of it."""
 
-    def __init__(self, profile: Profile, known: dict[str, Entry], progress: Progress) -> None:
+    def __init__(self, profile: Profile, known: dict[str, TaskRecord], progress: Progress) -> None:
         self.profile, self.benchmark, self.known, self.progress = profile, profile.benchmark, known, progress
         self.tasks: list[Task] = []
-        self.ledger: list[Entry] = []
+        self.task_records: list[TaskRecord] = []
         self.unscored: list[str] = []
         self.altered: list[str] = []
 
     def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
         for task in load_entry(entry, self.benchmark, self.progress, trained, listed):
-            now = Entry.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
+            now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
             before = self.known.get(task.name, now)
             if changes := before.changes(now):
                 raise InputError(
@@ -147,7 +147,7 @@ class _Sets:
                     f"({task.location}); put the data back as it was, or start a new run"
                 )
             self.tasks.append(task)
-            self.ledger.append(before)
+            self.task_records.append(before)
 
     def add_inherited(self, entry: TaskSettings) -> None:
         """A parent's set is scored where its test images still exist: under our root, or under its own."""
@@ -161,19 +161,19 @@ class _Sets:
             except InputError as error:
                 reasons.append(error.problems[0])
                 continue
-            pairs = list(zip(earlier, map(Entry.of, found), strict=True))
+            pairs = list(zip(earlier, map(TaskRecord.of, found), strict=True))
             if all(before.same_classes(now) for before, now in pairs):
                 changed = [before.name for before, now in pairs if before.changes(now)]
                 self.altered += [
                     f"{name}: its scored images are not those of the parent run" for name in changed
                 ]
                 self.tasks += found
-                self.ledger += [replace(before, root=root) for before in earlier]
+                self.task_records += [replace(before, root=root) for before in earlier]
                 return
             reasons.append(f"{entry.name}: its classes are not those of the parent run")
         self.unscored.append(f"{entry.name} is not scored. {reasons[0]}")
         self.tasks += [before.without_images() for before in earlier]
-        self.ledger += earlier
+        self.task_records += earlier
 
 
 def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:

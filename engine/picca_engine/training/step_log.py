@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from picca_engine.compute.placement import Placement
 from picca_engine.contract import events
+from picca_engine.devices.placement import Placement
 from picca_engine.training.journal import Journal
 
 

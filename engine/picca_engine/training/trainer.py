@@ -3,15 +3,15 @@
 import time
 from contextlib import suppress
 
+from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
-from picca_engine.contract.errors import PiccaError
-from picca_engine.feeding.feed import Feed
-from picca_engine.training.checkpoints import Checkpoints, Position, task_folder
+from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder
+from picca_engine.errors import PiccaError
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
+from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
-from picca_engine.training.optimiser import learning_rate
 from picca_engine.training.preparation import Prepared
-from picca_engine.training.reporter import Reporter
+from picca_engine.training.step import learning_rate
 from picca_engine.training.step_log import StepLog, Stopwatch
 
 
@@ -20,11 +20,11 @@ class Trainer:
         self,
         prepared: Prepared,
         learner: Learner,
-        reporter: Reporter,
+        evaluations: Evaluations,
         checkpoints: Checkpoints,
         controls: Controls,
     ) -> None:
-        self.prepared, self.learner, self.reporter = prepared, learner, reporter
+        self.prepared, self.learner, self.evaluations = prepared, learner, evaluations
         self.checkpoints, self.controls, self.journal = checkpoints, controls, controls.journal
         self.profile, self.placement, self.tasks = (
             learner.profile,
@@ -35,7 +35,7 @@ class Trainer:
         learner.model.warn = self.journal.notice
         self.log = StepLog(self.journal, self.placement)
         self._saved_at = time.monotonic()
-        self._steps_before = sum(entry.steps for entry in prepared.ledger[: self.position.task])
+        self._steps_before = sum(entry.steps for entry in prepared.task_records[: self.position.task])
 
     @property
     def step(self) -> int:
@@ -48,14 +48,14 @@ class Trainer:
             self.learner.restore(prepared.checkpoint)
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
-        self.reporter.prepare()
+        self.evaluations.prepare()
         if not prepared.resumes:
-            self.reporter.before_training(prepared.parent.reader().catch_up() if prepared.parent else None)
+            self.evaluations.before_training(prepared.parent.reader().catch_up() if prepared.parent else None)
         while self.position.task < len(self.tasks):
             self._learn_task(self.position.task)
 
     def _learn_task(self, index: int) -> None:
-        steps, reader = self.prepared.ledger[index].steps, self.reporter.scorer.reader
+        steps, reader = self.prepared.task_records[index].steps, self.evaluations.scorer.reader
         feed = Feed(self.tasks[index], index, steps, self.tasks[:index], reader, self.profile)
         if index == 0 and self.prepared.checkpoint is None:
             self.learner.start(feed)
@@ -74,7 +74,7 @@ class Trainer:
         # What follows is done again from here if it is cut short.
         self._save()
         self.learner.end_task(feed)
-        self.reporter.after_task(self.step, index)
+        self.evaluations.after_task(self.step, index)
         if self.placement.world.leads:
             self.learner.write_results(task_folder(self.checkpoints.folder, index + 1))
         self._steps_before, self.position = self.step, Position(index + 1, 0)
@@ -130,7 +130,7 @@ class Trainer:
                     "train.precision=fp32"
                 )
             if Due.ESTIMATE in due:
-                self.reporter.estimate(self.step, self.position.task)
+                self.evaluations.estimate(self.step, self.position.task)
             if due & (Due.SAVE | Due.STOP):
                 self._save()
             if Due.STOP in due:
@@ -149,7 +149,7 @@ class Trainer:
         if (
             not (last or due & (Due.PAUSE | Due.STOP))
             and caught_up
-            and self.reporter.estimate_is_due(self.step)
+            and self.evaluations.estimate_is_due(self.step)
         ):
             due |= Due.ESTIMATE
         return due

@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from picca_engine.contract.method_settings import CertificateSettings
+from picca_engine.settings.methods import CertificateSettings
 from picca_tui.reporting.document import Cell, Column, Dots, Figure, Section, Table
 from picca_tui.reporting.estimates import mean_interval
 from picca_tui.reporting.of_runs import headline_metrics, metric_column

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.stored import unreadable, verify_task_file
+from picca_engine.errors import InputError
+from picca_engine.stored import unreadable, verify_task_file
 from picca_tui.comparing.groups import Group, Member, Spread
 from picca_tui.reporting.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace
 from picca_tui.reporting.estimates import spread_of

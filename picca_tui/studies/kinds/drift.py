@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from picca_engine.contract.method_settings import CertificateSettings
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.summary import Summary
+from picca_engine.settings.methods import CertificateSettings
 from picca_tui.reporting.document import Cell, Column, Figure, Plot, Section, Table, Trace
 from picca_tui.studies.design import Request, Variant, combinations
 from picca_tui.studies.kinds import ablation

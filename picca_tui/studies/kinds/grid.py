@@ -2,7 +2,7 @@
 
 import shlex
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 from picca_tui.reporting.document import Cell, Column, Dots, Figure, Interval, Section, Table
 from picca_tui.reporting.estimates import mean_interval, spread_of
 from picca_tui.reporting.of_runs import metric_column

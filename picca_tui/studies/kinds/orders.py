@@ -4,7 +4,7 @@ import math
 import random
 from statistics import fmean
 
-from picca_engine.contract.errors import InputError
+from picca_engine.errors import InputError
 from picca_tui.reporting.document import Cell, Column, Dots, Figure, Interval, Section, Table
 from picca_tui.reporting.estimates import spread_of
 from picca_tui.reporting.of_runs import headline_metrics, metric_column

@@ -6,11 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from picca_engine.contract.errors import ExitCode, InputError
-from picca_engine.contract.method_settings import CertificateSettings
-from picca_engine.contract.stored import read_json
+from picca_engine.contract.launching import run_job
+from picca_engine.errors import ExitCode, InputError
+from picca_engine.protocols import PROTOCOLS
+from picca_engine.settings.methods import CertificateSettings
+from picca_engine.stored import read_json
 from picca_tui.comparing.groups import Group, Member
-from picca_tui.launch import run_job
 from picca_tui.reporting.document import Cell, Column, Figure, Plot, Section, Table, Trace
 from picca_tui.reporting.estimates import mean_interval, mean_trace, spread_of
 from picca_tui.studies.design import Request, Variant, certificate_of
@@ -31,7 +32,7 @@ MEASURES: Sequence[tuple[str, Callable[[list[float]], float], int]] = (
 
 def variants(request: Request) -> list[Variant]:
     settings, protocol = certificate_of(request.profile, "prompts"), request.profile.benchmark.protocol
-    if protocol not in ("mtil", "xtail"):
+    if PROTOCOLS[protocol].kind != "classes":
         raise InputError(
             f"study prompts: benchmark.protocol is {protocol!r}, whose captions have no templates; "
             "use a profile with mtil or xtail"

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from picca_engine.contract.cache_folder import file_version
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import Dataset, Example, Request
+from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.files import holding
 from picca_engine.data.images import PixelImage
 from picca_engine.data.pickles import read_pickle
+from picca_engine.errors import InputError
+from picca_engine.host.cache_folder import file_version
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
-def read_mnist(folder: Path, request: Request) -> Dataset | None:
+def read_mnist(folder: Path, request: ReadOptions) -> Dataset | None:
     for place in (folder, folder / "raw", folder / "MNIST/raw"):
         splits = {}
         for split, prefix in (("train", "train"), ("test", "t10k")):
@@ -29,7 +29,7 @@ def read_mnist(folder: Path, request: Request) -> Dataset | None:
     return None
 
 
-def read_cifar100(folder: Path, request: Request) -> Dataset | None:
+def read_cifar100(folder: Path, request: ReadOptions) -> Dataset | None:
     place = holding(folder, "meta", "cifar-100-python")
     if place is None or not (place / "meta").is_file():
         return None

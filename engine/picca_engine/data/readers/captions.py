@@ -5,16 +5,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, ReadOptions, Splits
 from picca_engine.data.files import files_in, plain_text, read_json, read_lines, subfolders
 from picca_engine.data.listed_images import Finder, finder_in, image_finder
 from picca_engine.data.readers.records import merge_captions
+from picca_engine.errors import InputError
 
 TOKEN_SUFFIXES = (".token.txt", ".token")
 
 
-def read_karpathy(folder: Path, request: Request) -> Dataset | None:
+def read_karpathy(folder: Path, request: ReadOptions) -> Dataset | None:
     files = [file for place in (folder, folder / "annotations") for file in files_in(place, ".json")]
     files = [file for file in files if re.fullmatch(r"dataset(_\w+)?\.json", file.name)]
     own = [file for file in files if file.stem == f"dataset_{folder.name.lower()}"] or files
@@ -23,7 +23,7 @@ def read_karpathy(folder: Path, request: Request) -> Dataset | None:
     return parse_karpathy(own[0], read_json(own[0]), request) if own else None
 
 
-def parse_karpathy(file: Path, content: Any, request: Request) -> Dataset | None:
+def parse_karpathy(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     images = content.get("images") if isinstance(content, dict) else None
     if not images or "sentences" not in images[0]:
         return None
@@ -40,7 +40,7 @@ def parse_karpathy(file: Path, content: Any, request: Request) -> Dataset | None
     return Dataset("Karpathy captions", file, "captions", dict(splits))
 
 
-def read_coco(folder: Path, request: Request) -> Dataset | None:
+def read_coco(folder: Path, request: ReadOptions) -> Dataset | None:
     """COCO's own folder, or one of the image folders in it."""
     for above in (folder.parent, folder.parent.parent):
         if (file := above / "annotations" / f"captions_{folder.name}.json").is_file():
@@ -56,7 +56,7 @@ def read_coco(folder: Path, request: Request) -> Dataset | None:
     return None
 
 
-def parse_coco(file: Path, content: Any, request: Request) -> Dataset | None:
+def parse_coco(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
         return None
     if content["annotations"] and not any("caption" in note for note in content["annotations"]):
@@ -67,7 +67,7 @@ def parse_coco(file: Path, content: Any, request: Request) -> Dataset | None:
     return _coco(file, {UNSPLIT: _coco_examples(content, find)})
 
 
-def read_flickr(folder: Path, request: Request) -> Dataset | None:
+def read_flickr(folder: Path, request: ReadOptions) -> Dataset | None:
     for place in (folder, *subfolders(folder)[:8]):
         # Flickr8k also ships its captions as lemmas.
         if files := [file for file in files_in(place, *TOKEN_SUFFIXES) if "lemma" not in file.name]:
@@ -75,7 +75,7 @@ def read_flickr(folder: Path, request: Request) -> Dataset | None:
     return None
 
 
-def read_tokens(file: Path, request: Request) -> Dataset:
+def read_tokens(file: Path, request: ReadOptions) -> Dataset:
     """Lines of "image.jpg#0", a tab and a caption; the split lists lie beside them."""
     lines = [re.fullmatch(r"(.+?)#\d+\s+(.*)", line) or line for line in read_lines(file)]
     if wrong := [line for line in lines if isinstance(line, str)]:

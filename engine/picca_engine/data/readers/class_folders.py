@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, in_label_order
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, ReadOptions, in_label_order
 from picca_engine.data.files import composed, files_in, subfolders, walk_images
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
+from picca_engine.errors import InputError
 
 
-def read(folder: Path, request: Request) -> Dataset | None:
+def read(folder: Path, request: ReadOptions) -> Dataset | None:
     folder = _unwrapped(folder)
     found = {split: list_classes(place, request) for split, place in split_folders(folder).items()}
     classes = in_label_order({name for listed in found.values() for name in listed})
@@ -24,7 +24,7 @@ def read(folder: Path, request: Request) -> Dataset | None:
     return Dataset("class folders", folder, "classes", splits, classes)
 
 
-def read_bare(folder: Path, request: Request) -> Dataset | None:
+def read_bare(folder: Path, request: ReadOptions) -> Dataset | None:
     """Images with neither classes nor captions."""
     examples = label_files(list_images({"": folder}, request), [""])
     return Dataset("images", folder, None, {UNSPLIT: examples}) if examples else None
@@ -57,11 +57,11 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return splits
 
 
-def list_classes(folder: Path, request: Request) -> dict[str, dict[str, str]]:
+def list_classes(folder: Path, request: ReadOptions) -> dict[str, dict[str, str]]:
     return list_images({composed(child.name): child for child in subfolders(folder)}, request)
 
 
-def list_images(folders: dict[str, Path], request: Request) -> dict[str, dict[str, str]]:
+def list_images(folders: dict[str, Path], request: ReadOptions) -> dict[str, dict[str, str]]:
     """{class: {key: path}} for the classes that have images."""
     listed = {}
     for number, (name, folder) in enumerate(folders.items()):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from picca_engine.data.dataset import UNSPLIT, Dataset, Example, Request, Splits
+from picca_engine.data.dataset import UNSPLIT, Dataset, Example, ReadOptions, Splits
 from picca_engine.data.files import files_in, holding, plain_text, read_json
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.pickles import read_pickle
@@ -18,7 +18,7 @@ GENOME_FOLDERS = ("vg", "visual_genome", "vl-checklist", "VG", "visual-genome", 
 WORDS = 40
 
 
-def read_sugarcrepe(folder: Path, request: Request) -> Dataset | None:
+def read_sugarcrepe(folder: Path, request: ReadOptions) -> Dataset | None:
     """All of its subsets together."""
     for place in (folder, folder / "data"):
         files = [
@@ -30,27 +30,27 @@ def read_sugarcrepe(folder: Path, request: Request) -> Dataset | None:
     return None
 
 
-def parse_sugarcrepe(file: Path, content: Any, request: Request) -> Dataset | None:
+def parse_sugarcrepe(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     records = list(content.values()) if isinstance(content, dict) else []
     if not records or not isinstance(records[0], dict) or "negative_caption" not in records[0]:
         return None
     return _sugarcrepe(file, records, request)
 
 
-def _sugarcrepe(file: Path, records: list[Any], request: Request) -> Dataset:
+def _sugarcrepe(file: Path, records: list[Any], request: ReadOptions) -> Dataset:
     starts = [start for start in (request.root, *file.parents[1:3]) if start]
     usual = [start / inner for start in starts for inner in ("coco/val2017", "coco/images/val2017")]
     return read_objects("SugarCrepe", file, records, replace(request, kind="concepts"), usual)
 
 
-def parse_checklist(file: Path, content: Any, request: Request) -> Dataset | None:
+def parse_checklist(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     first = content[0] if isinstance(content, list) and content else None
     if not isinstance(first, list) or len(first) != 2 or not isinstance(first[1], dict):
         return None
     return Dataset("VL-CheckList", file, "concepts", {UNSPLIT: _checklist(file, content, request)})
 
 
-def read_construct(files: Sequence[str], folder: Path, request: Request) -> Dataset | None:
+def read_construct(files: Sequence[str], folder: Path, request: ReadOptions) -> Dataset | None:
     """One of ConStruct-VL's tasks: those of `files` that are there, split 80/10/10 by picture."""
     place = next(filter(None, (holding(folder, name, "data") for name in files)), None)
     if place is None:
@@ -69,7 +69,7 @@ def read_construct(files: Sequence[str], folder: Path, request: Request) -> Data
     return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats)
 
 
-def _checklist(file: Path, records: list[Any], request: Request) -> list[Example]:
+def _checklist(file: Path, records: list[Any], request: ReadOptions) -> list[Example]:
     starts = [start for start in (request.root, *file.parents[3:5]) if start]
     usual = list(dict.fromkeys([*(start / name for start in starts for name in GENOME_FOLDERS), *starts]))
     find = image_finder(file, [name for name, _ in records], request, usual)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.presence import COOP_SPLIT_PREFIX
-from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, Request
+from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, ReadOptions
 from picca_engine.data.files import files_in, plain_text, read_json
 from picca_engine.data.listed_images import image_finder
+from picca_engine.errors import InputError
+from picca_engine.settings.presence import COOP_SPLIT_PREFIX
 
 IMAGE_FOLDERS = ("images", "dtd/images", "101_ObjectCategories", "2750", "jpg", "SUN397")
 
@@ -16,14 +16,14 @@ def split_files(folder: Path) -> list[Path]:
     return [file for file in files_in(folder, ".json") if file.name.startswith(COOP_SPLIT_PREFIX)]
 
 
-def read(folder: Path, request: Request) -> Dataset | None:
+def read(folder: Path, request: ReadOptions) -> Dataset | None:
     files = split_files(folder)
     if len(files) > 1:
         raise InputError(f"{folder}: it has {files[0].name} and {files[1].name}; set path to one of them")
     return parse(files[0], read_json(files[0]), request) if files else None
 
 
-def parse(file: Path, content: Any, request: Request) -> Dataset | None:
+def parse(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     if not isinstance(content, dict) or not content.keys() & SPLIT_NAMES.keys():
         return None
     rows = {SPLIT_NAMES[split]: content[split] for split in content if split in SPLIT_NAMES}

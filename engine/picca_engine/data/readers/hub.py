@@ -5,14 +5,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from picca_engine.contract.cache_folder import file_version, folder_for_copies
-from picca_engine.contract.errors import InputError, import_extra
-from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import files_in, subfolders
 from picca_engine.data.images import EncodedImage, FileImage, digest
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
-from picca_engine.data.tasks import Kind
+from picca_engine.errors import InputError, import_extra
+from picca_engine.host.cache_folder import file_version, folder_for_copies
+from picca_engine.protocols import Kind
 
 
 class Column:
@@ -67,7 +67,7 @@ def library() -> ModuleType:
     return datasets
 
 
-def read_saved(folder: Path, request: Request) -> Dataset | None:
+def read_saved(folder: Path, request: ReadOptions) -> Dataset | None:
     alone = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     if not alone and not (folder / "dataset_dict.json").is_file():
         return None
@@ -80,7 +80,7 @@ def read_saved(folder: Path, request: Request) -> Dataset | None:
     return _dataset(folder, tables, origins, request)
 
 
-def read_parquet(path: Path, request: Request) -> Dataset | None:
+def read_parquet(path: Path, request: ReadOptions) -> Dataset | None:
     places = [path, *subfolders(path)] if path.is_dir() else []
     files = defaultdict(list)
     for file in [file for place in places for file in files_in(place, ".parquet")] if places else [path]:
@@ -100,7 +100,7 @@ def read_parquet(path: Path, request: Request) -> Dataset | None:
 
 
 def _dataset(
-    location: Path, tables: dict[str, Any], origins: dict[str, tuple[str, ...]], request: Request
+    location: Path, tables: dict[str, Any], origins: dict[str, tuple[str, ...]], request: ReadOptions
 ) -> Dataset:
     rows: list[Row] = []
     kind: Kind = "classes"
@@ -126,7 +126,7 @@ def _rows(
     table: Any,
     origins: tuple[str, ...],
     columns: dict[str, str],
-    request: Request,
+    request: ReadOptions,
 ) -> list[Row]:
     request.progress(f"Reading {location.name}", 0, len(table))
     place, image = f"{location}[{name}]", columns["image"]

@@ -9,15 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract import limits
-from picca_engine.contract.errors import InputError
-from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
+from picca_engine import limits
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import files_in, read_text
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.listed_images import ImagesNotFoundError, finder_in, image_finder
 from picca_engine.data.readers.class_folders import split_folders
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
-from picca_engine.data.tasks import Kind
+from picca_engine.errors import InputError
+from picca_engine.protocols import Kind
 
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", *JSON_LINES, "captions.txt")
@@ -28,7 +28,7 @@ Table = tuple[list[str], Iterable[tuple[int, Sequence[Any]]]]
 """The header, and each row with its line number."""
 
 
-def read_folder(folder: Path, request: Request) -> Dataset | None:
+def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
     """One manifest; or train.csv and test.csv; or one in each of train/ and test/."""
     found = [(split_named_in(file.stem), file) for file in _manifests_in(folder)]
     if not found:
@@ -51,12 +51,12 @@ def read_folder(folder: Path, request: Request) -> Dataset | None:
     )
 
 
-def read_file(file: Path, request: Request) -> Dataset:
+def read_file(file: Path, request: ReadOptions) -> Dataset:
     return _dataset("manifest", file, *_rows(file, _table(file, request), request))
 
 
 def read_objects(
-    layout: str, file: Path, objects: Iterable[Any], request: Request, usual: Sequence[Path] = ()
+    layout: str, file: Path, objects: Iterable[Any], request: ReadOptions, usual: Sequence[Path] = ()
 ) -> Dataset:
     """The entries of a JSON file, as a manifest."""
     return _dataset(layout, file, *_rows(file, _object_table(file, enumerate(objects, 1)), request, usual))
@@ -78,7 +78,7 @@ def names_images(file: Path) -> bool:
 
 
 def _rows(
-    file: Path, table: Table, request: Request, usual: Sequence[Path] = (), split: str = UNSPLIT
+    file: Path, table: Table, request: ReadOptions, usual: Sequence[Path] = (), split: str = UNSPLIT
 ) -> tuple[Kind, list[Row]]:
     header, lines = table
     kind, columns = choose_kind(file, header, request), match_columns(header, request)
@@ -108,7 +108,7 @@ def _rows(
     return kind, rows
 
 
-def _table(file: Path, request: Request) -> Table:
+def _table(file: Path, request: ReadOptions) -> Table:
     text = read_text(file)
     if not text.strip():
         raise InputError(f"{file}: it is empty; write a header such as image,label and a row for each image")

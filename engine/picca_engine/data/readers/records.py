@@ -6,11 +6,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from picca_engine.contract.errors import InputError
-from picca_engine.contract.limits import text_fault
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, Request, Splits, in_label_order
+from picca_engine.data.dataset import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    Dataset,
+    Example,
+    ReadOptions,
+    Splits,
+    in_label_order,
+)
 from picca_engine.data.files import composed, plain_text
-from picca_engine.data.tasks import ImageSource, Kind
+from picca_engine.data.tasks import ImageSource
+from picca_engine.errors import InputError
+from picca_engine.limits import text_fault
+from picca_engine.protocols import Kind
 
 # The earlier a name stands, the more it is preferred.
 COLUMN_NAMES = {
@@ -57,7 +66,7 @@ class Row(NamedTuple):
     negative: Any = None
 
 
-def match_columns(header: Sequence[str], request: Request) -> dict[str, int]:
+def match_columns(header: Sequence[str], request: ReadOptions) -> dict[str, int]:
     """{role: position} for the roles that the header has a column for."""
     names = [_bare(name) for name in header]
     found = {}
@@ -68,7 +77,7 @@ def match_columns(header: Sequence[str], request: Request) -> dict[str, int]:
     return found
 
 
-def choose_kind(place: Path | str, header: Sequence[str], request: Request) -> Kind:
+def choose_kind(place: Path | str, header: Sequence[str], request: ReadOptions) -> Kind:
     """What the table is read as, or an error that names the missing column."""
     found = match_columns(header, request)
     offered = [kind for kind, roles in NEEDED.items() if all(role in found for role in roles)]

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.cache_folder import file_version
-from picca_engine.contract.errors import InputError, import_extra
-from picca_engine.data.dataset import UNSPLIT, Dataset, Request, split_named_in
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import files_in, read_lines, subfolders
 from picca_engine.data.images import IMAGE_SUFFIXES, EncodedImage
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
+from picca_engine.errors import InputError, import_extra
+from picca_engine.host.cache_folder import file_version
 
 PURPOSE = "A WebDataset"
 
@@ -47,12 +47,12 @@ def expand(pattern: str) -> list[str]:
     return list(import_extra("braceexpand", "hub", PURPOSE).braceexpand(pattern))
 
 
-def read_folder(folder: Path, request: Request) -> Dataset | None:
+def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
     shards = [shard for place in (folder, *subfolders(folder)) for shard in files_in(place, ".tar")]
     return read_shards(shards, folder, request) if shards else None
 
 
-def read_shards(shards: Sequence[Path], folder: Path, request: Request) -> Dataset:
+def read_shards(shards: Sequence[Path], folder: Path, request: ReadOptions) -> Dataset:
     """`folder` holds the shards, and any list of class names or templates."""
     splits = [split_named_in(str(shard.relative_to(folder))) for shard in shards]
     rows, kinds = [], set()

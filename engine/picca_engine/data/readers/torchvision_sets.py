@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from picca_engine.data.dataset import Dataset, Example, Request
+from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.files import holding, read_json, read_lines, subfolders
 from picca_engine.data.images import FileImage
 from picca_engine.data.prompts import official
@@ -16,7 +16,7 @@ Listed = dict[str, Iterable[tuple[str, int]]]
 """For each split, (path in the image folder, label)."""
 
 
-def read_aircraft(folder: Path, request: Request) -> Dataset | None:
+def read_aircraft(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "images_variant_test.txt", "data", "fgvc-aircraft-2013b/data")):
         return None
     classes = read_lines(place / "variants.txt")
@@ -28,21 +28,21 @@ def read_aircraft(folder: Path, request: Request) -> Dataset | None:
     return replace(_dataset(place, "images", listed, classes), layout="FGVC-Aircraft", source="")
 
 
-def read_caltech101(folder: Path, request: Request) -> Dataset | None:
+def read_caltech101(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "101_ObjectCategories", "caltech101", "caltech-101")):
         return None
     found = list_classes(place / "101_ObjectCategories", request)
     return _randomly_split(place, found, sorted(found.keys() - {"BACKGROUND_Google"}))
 
 
-def read_dtd(folder: Path, request: Request) -> Dataset | None:
+def read_dtd(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "labels/test1.txt", "dtd")):
         return None
     paths = {split: _lines_if_there(place / f"labels/{split}1.txt") for split in ("train", "val", "test")}
     return _by_first_folder(place, paths)
 
 
-def read_eurosat(folder: Path, request: Request) -> Dataset | None:
+def read_eurosat(folder: Path, request: ReadOptions) -> Dataset | None:
     # Class folders named by number may have a "2750" too, but with no folders in it.
     if not (folder / "2750").is_dir() or not subfolders(folder / "2750"):
         return None
@@ -50,7 +50,7 @@ def read_eurosat(folder: Path, request: Request) -> Dataset | None:
     return _randomly_split(folder, found, sorted(found))
 
 
-def read_flowers(folder: Path, request: Request) -> Dataset | None:
+def read_flowers(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (folder / "setid.mat").is_file():
         return None
     labels, numbers = _matlab(folder / "imagelabels.mat")["labels"].ravel(), _matlab(folder / "setid.mat")
@@ -64,7 +64,7 @@ def read_flowers(folder: Path, request: Request) -> Dataset | None:
     return _dataset(folder, "jpg", listed, official()["flowers"]["classes"][: int(labels.max())])
 
 
-def read_food(folder: Path, request: Request) -> Dataset | None:
+def read_food(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "meta/test.json", "food-101")):
         return None
     paths = {
@@ -75,7 +75,7 @@ def read_food(folder: Path, request: Request) -> Dataset | None:
     return _by_first_folder(place, paths)
 
 
-def read_pets(folder: Path, request: Request) -> Dataset | None:
+def read_pets(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (folder / "annotations/trainval.txt").is_file():
         return None
     rows = {
@@ -91,7 +91,7 @@ def read_pets(folder: Path, request: Request) -> Dataset | None:
     return _dataset(folder, "images", listed, [breeds[number].title() for number in numbers])
 
 
-def read_cars(folder: Path, request: Request) -> Dataset | None:
+def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (folder / "devkit/cars_meta.mat").is_file():
         return None
     labelled = "cars_test_annos_withlabels.mat"
@@ -110,7 +110,7 @@ def read_cars(folder: Path, request: Request) -> Dataset | None:
     return _dataset(folder, "", listed, [name.item().strip() for name in names])
 
 
-def read_sun397(folder: Path, request: Request) -> Dataset | None:
+def read_sun397(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "ClassName.txt", "SUN397")):
         return None
     folders = {line[3:]: place / line[1:] for line in read_lines(place / "ClassName.txt")}

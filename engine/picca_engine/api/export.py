@@ -1,0 +1,176 @@
+"""Writes an export's folder: its record and card here, and its tensors in `export_weights`."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from safetensors import SafetensorError
+
+from picca_engine.api.runs import PathName, read_run
+from picca_engine.api.task_ends import TaskEnd, find_task_end
+from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
+from picca_engine.contract.requirements import read_verdicts, refuse_if_missed
+from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
+from picca_engine.data.task_records import read_task_records
+from picca_engine.errors import InputError, PiccaError, printable
+from picca_engine.settings.loading import to_table
+from picca_engine.stored import write_json
+
+SETTINGS = ("lora", "method", "head", "train")
+# From the first slash of an absolute path to its last.
+_FOLDERS = re.compile(r"(?<![^\s:])/(?!/).*/")
+
+
+def export(
+    run: PathName, to: PathName, *, after: int | str | None = None, force: bool = False
+) -> dict[str, Any]:
+    """Write a run's model to a new or empty folder. Returns what its export.json holds.
+
+    `force` takes a run that has missed a requirement.
+    """
+    asked = read_run(run).folder
+    task_end = find_task_end(asked, after)
+    if not task_end.tasks:
+        raise InputError(
+            f"after is {after!r}, which is the base model; name a task that the run has finished"
+        )
+    # An inherited task's model is the parent's.
+    judged = list({one.path: one for one in (asked, task_end.run)}.values())
+    for one in () if force else judged:
+        refuse_if_missed(one)
+    with staged(Path(to).expanduser()) as folder:
+        # Only now, so that a wrong run or folder is refused without the wait for torch.
+        from picca_engine.api.export_weights import write_weights
+
+        verdicts = [verdict.model_dump(exclude={"time"}) for one in judged for verdict in read_verdicts(one)]
+        record = _describe(task_end) | write_weights(folder, task_end)
+        record["verdicts"] = verdicts
+        for key in ("base", "settings", "verdicts"):
+            record[key] = _without_folders(record[key])
+        record["results"]["caveats"] = _without_folders(record["results"]["caveats"])
+        if certificate := task_end.file(CERTIFICATE_FILE):
+            shutil.copyfile(certificate, folder / CERTIFICATE_FILE)
+        record |= {"certificate": certificate is not None, "sha256": hash_files(folder)}
+        (folder / CARD_FILE).write_text(model_card(record), encoding="utf-8")
+        write_json(folder / RECORD_FILE, record)
+    return record
+
+
+def _describe(task_end: TaskEnd) -> dict[str, Any]:
+    profile = task_end.run.profile()
+    return {
+        "version": version("picca-tui"),
+        "run": task_end.run.name,
+        "method": profile.method.name.rpartition(":")[2],
+        "tasks": task_end.tasks,
+        "sets": [
+            {key: getattr(entry, key) for key in ("name", "kind", "classes", "templates")}
+            for entry in read_task_records(task_end.run.path).values()
+        ],
+        "results": measured_results(task_end),
+        "settings": {name: table for name, table in to_table(profile).items() if name in SETTINGS},
+    }
+
+
+def _without_folders(value: Any) -> Any:
+    """An export is made to be published, so of a local path it keeps the last name."""
+    if isinstance(value, dict):
+        return {key: _without_folders(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(inner) for inner in value]
+    return _FOLDERS.sub("", value.rstrip("/")) if isinstance(value, str) else value
+
+
+def measured_results(task_end: TaskEnd) -> dict[str, Any]:
+    """`after` is the score of the model alone, as it is exported; `with_head` that with the head."""
+    state, summary, row = task_end.run.state(), task_end.run.summary(), len(task_end.tasks) - 1
+    has_head = summary["head"] is not None
+    alone, blended = state.row(row, WITHOUT_HEAD if has_head else None), state.row(row)
+    scores = [
+        {
+            "name": name,
+            "role": "trained" if place <= row else "not trained yet",
+            "before": summary["zero_shot"][place],
+            "after": alone[place],
+            "with_head": blended[place] if has_head else None,
+        }
+        for place, name in enumerate(summary["tasks"])
+    ]
+    scores += [
+        {
+            "name": name,
+            "role": "held out",
+            "before": holdout_score(state, -1, name),
+            "after": holdout_score(state, row, name, with_head=False),
+            "with_head": holdout_score(state, row, name) if has_head else None,
+        }
+        for name in summary["holdout"]
+    ]
+    is_last = len(task_end.tasks) == len(summary["tasks"])
+    return {
+        **{key: summary[key] for key in ("protocol", "metric", "split", "gallery", "caveats")},
+        "scores": scores,
+        "metrics": summary["metrics"] if is_last else None,
+    }
+
+
+def model_card(record: dict[str, Any]) -> str:
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"text": _text, "figure": _figure, "python": repr}
+    template = files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(record) + "\n"
+
+
+def _text(text: str) -> str:
+    """Users' names stay text, and never become a link, a tag or a table's border."""
+    return re.sub(r"([\\`*_{}\[\]<>|#!&~$@]|:(?=//))", r"\\\1", printable(text))
+
+
+def _figure(score: float | None) -> str:
+    return "-" if score is None else f"{score:z.1f}"
+
+
+STAGING = ".exporting-"
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Files written to the yielded folder move into `folder` once all are whole."""
+    made = not os.path.lexists(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # What a killed export left behind is no reason to refuse.
+        if present := sorted(path.name for path in folder.iterdir() if not path.name.startswith(STAGING)):
+            raise InputError(
+                f"{folder}: it holds {present[0]}, and nothing is written over; use a new folder"
+            )
+        staging = Path(tempfile.mkdtemp(prefix=STAGING, dir=folder))
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written to: {error.strerror}; use a new folder") from None
+    try:
+        yield staging
+        _publish(staging, folder)
+    except (OSError, SafetensorError) as error:
+        raise PiccaError(f"{folder}: cannot be written ({error}); make room and export again") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if made:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    # safetensors makes files that only their owner can read, and a server seldom runs as that user.
+    mode = (staging / "README.md").stat().st_mode
+    for file in staging.rglob("*.safetensors"):
+        file.chmod(mode)
+    for path in list(staging.iterdir()):
+        path.rename(folder / path.name)

@@ -1,0 +1,111 @@
+"""The files of an export that hold tensors. Adapters are saved for the library's model, not our split one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft import LoraConfig
+from PIL import Image
+from torch import nn
+
+from picca_engine.api.model import Model, read_head
+from picca_engine.api.restore import in_full_precision, restore_encoder
+from picca_engine.api.task_ends import TaskEnd
+from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE
+from picca_engine.errors import InputError
+from picca_engine.models.adapters import Factors, lora_config
+from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.open_clip.blocks import PARTS, split_modules
+from picca_engine.models.open_clip.loading import needs_quick_gelu
+from picca_engine.stored import FORMAT
+
+
+@torch.no_grad()
+def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
+    """Returns its share of export.json."""
+    profile, head = task_end.run.profile(), read_head(task_end)
+    if profile.has_head and head is None:
+        raise InputError(
+            f"{task_end.run.path}: it no longer keeps the head as it was after {task_end.tasks[-1]}; "
+            "export its last finished task"
+        )
+    encoder = restore_encoder(task_end, in_full_precision("cpu"))
+    backbone, adapters, model = encoder.backbone, encoder.adapters, profile.model
+    # Raises if it has diverged, as a run of the first release could without failing.
+    served = Model(encoder)
+    served.embed_texts("a photo.")
+    served.embed_images([Image.new("RGB", (32, 32), "gray")])
+    if backbone.library:
+        backbone.save(folder, backbone.library_state(adapters.merged_state()), model)
+    place = model.name.partition(":")[2]
+    is_on_the_hub = backbone.library == "transformers" and not place.startswith("/")
+    write_adapter(folder / ADAPTER_FOLDER, encoder, place if is_on_the_hub else None)
+    if head is not None:
+        tensors = {"expansion": head.expansion, "weights": head.weights}
+        safetensors.torch.save_file(tensors, folder / HEAD_FILE, {"format": str(FORMAT)})
+    changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
+    return {
+        "library": backbone.library or None,
+        "base": model.model_dump()
+        | {
+            "forced_quick_gelu": needs_quick_gelu(model),
+            "local_folder": place.startswith("/"),
+            "local_weights": model.pretrained.startswith("/"),
+        },
+        "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
+        "reindex_images": "image" in changed,
+        "reindex_texts": "text" in changed,
+        "head": head and {"classes": [list(pair) for pair in head.classes], "share": head.share},
+    }
+
+
+def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
+    """For open_clip, peft cannot adapt an attention's packed weight and its output layer in one adapter.
+
+    So there `folder` holds two, and is none itself: loading it alone must fail, not give half the model.
+    """
+    adapters = encoder.adapters
+    updates = adapters.whole_updates()
+    packed = _packed(updates, encoder.backbone.net)
+    if packed:
+        rank, names = _rank(packed), [f"{name}.in_proj_weight" for name in packed]
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
+        _write(folder / "qkv", config, packed)
+    for name, (up, down) in updates.items():
+        patch = adapters.layers[name].base_layer.weight.shape[1:]
+        updates[name] = up.reshape(*up.shape, *[1] * len(patch[1:])), down.reshape(-1, *patch)
+    # The scale is in the factors already.
+    config = lora_config(updates, _rank(updates), 1, base_model_name_or_path=base)
+    _write(folder / "layers" if encoder.backbone.library == "open_clip" else folder, config, updates)
+
+
+def _packed(updates: dict[str, Factors], net: nn.Module) -> dict[str, Factors]:
+    """Takes those of q, k and v out of `updates`, and joins them into one of three times the rank."""
+    packed, attentions = {}, split_modules(net)
+    for name in attentions:
+        if f"{name}.{PARTS[0]}" in updates:
+            ups, downs = zip(*(updates.pop(f"{name}.{part}") for part in PARTS), strict=True)
+            packed[name] = torch.block_diag(*ups), torch.cat(downs)
+    # peft matches these names as suffixes, so those of CLIP's text tower also name its image tower's.
+    for name in attentions:
+        if name not in packed and name.endswith(tuple(f".{adapted}" for adapted in packed)):
+            width, rank = net.get_parameter(f"{name}.{PARTS[0]}.weight").shape[1], _rank(packed)
+            packed[name] = torch.zeros(len(PARTS) * width, rank), torch.zeros(rank, width)
+    return packed
+
+
+def _rank(updates: Mapping[str, Factors]) -> int:
+    return len(next(iter(updates.values()))[1])
+
+
+def _write(folder: Path, config: LoraConfig, updates: Mapping[str, Factors]) -> None:
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    tensors = {
+        f"base_model.model.{name}.{factor}.weight": tensor.detach().contiguous().clone()
+        for name, factors in updates.items()
+        for factor, tensor in zip(("lora_B", "lora_A"), factors, strict=True)
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

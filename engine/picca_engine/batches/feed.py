@@ -1,0 +1,262 @@
+"""A task's batches, and their task loss. Each is a function of the seed, the task's place and the step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from picca_engine.batches.images import ImageReader, Order
+from picca_engine.batches.texts import Phrases, TextBank
+from picca_engine.data.tasks import Task, fill
+from picca_engine.devices.placement import draw_seed, generator, sample
+from picca_engine.errors import InputError
+from picca_engine.models.encoder import DualEncoder, Texts
+from picca_engine.protocols import Kind
+from picca_engine.settings.profile import Profile
+
+
+class Embedded(NamedTuple):
+    """Unit-length fp32 embeddings of the whole batch, over all ranks."""
+
+    images: Tensor
+    texts: Tensor
+    extra: list[Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    model: DualEncoder
+    kind: Kind
+    step: int
+    """Within the task, from 0."""
+    rng: np.random.Generator
+    """Depends only on the seed, the task and the step. Draw from it, and resuming stays exact."""
+    images: Tensor
+    """This rank's share, after the frozen stage."""
+    texts: Texts
+    """Class prompts or distinct captions; for concepts, each image's false caption follows."""
+    matches: Tensor
+    """For each image, its row of `texts`."""
+    phrases: np.ndarray
+    """For each image, the index of its class or caption in the task's phrases."""
+    indices: np.ndarray
+    """For each image, its place in the task's training split."""
+    label_smoothing: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def embed(self, *extra: Texts) -> Embedded:
+        """Further texts join the batch's own in one pass."""
+        parts = [self.texts, *extra]
+        texts = self.model.embed_texts(Texts.join(parts), shared=True).split([len(part) for part in parts])
+        return Embedded(self.embed_images(), texts[0], list(texts[1:]))
+
+    def embed_images(self) -> Tensor:
+        return self.model.embed_images(self.images, len(self))
+
+    def task_loss(self, embedded: Embedded) -> Tensor:
+        logits = self.model.logit_scale * embedded.images @ embedded.texts.T
+        return task_loss(
+            self.kind, logits, self.matches, self.label_smoothing, self.model.backbone.logit_bias
+        )
+
+
+class Feed:
+    """Lives for one task, and with it goes every image and feature of that task."""
+
+    def __init__(
+        self,
+        task: Task,
+        index: int,
+        steps: int,
+        earlier: Sequence[Task],
+        reader: ImageReader,
+        profile: Profile,
+    ) -> None:
+        self.task, self.index, self.steps = task, index, steps
+        self.reader, self.model, self.profile = reader, reader.model, profile
+        self.size = min(profile.train.batch_size, len(task.train))
+        if self.size < self.model.placement.world.size:
+            raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
+        if task.kind == "classes":
+            self.phrases = Phrases(self.model, task.classes, task.templates[0])
+        else:
+            captions = list(dict.fromkeys(text for texts in task.train.captions for text in texts))
+            self._caption_index = {caption: place for place, caption in enumerate(captions)}
+            self.phrases = Phrases(self.model, captions, None)
+        self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
+        # Two epochs, as the loader runs ahead of the steps.
+        self._epoch_order = lru_cache(maxsize=2)(
+            partial(_shuffle, profile.train.seed, index, len(task.train))
+        )
+
+    def rng(self, purpose: str, *position: int) -> np.random.Generator:
+        return generator(self.profile.train.seed, purpose, self.index, *position)
+
+    def batches(self, first_step: int = 0) -> Iterator[Batch]:
+        """Caches are filled before this returns, so that no step pays for them."""
+        self.phrases.plain.warm_up()
+        steps = range(first_step, self.steps)
+        if self._held is None:
+            images = self.reader.decode(self.task.train.images, map(self._order, steps), len(steps))
+        else:
+            mine = self.model.placement.world.share(self.size)
+            images = (self._take_held(self._indices(step)[mine]) for step in steps)
+        return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
+
+    @torch.no_grad()
+    def embed_held_images(self) -> Tensor | None:
+        """Of every training image, under the adapters as they stand. None unless steps reuse the images.
+
+        Every rank must call it.
+        """
+        if self._held is None:
+            return None
+        placement, count = self.model.placement, len(self._held)
+        embeddings = torch.zeros(count, self.model.dim, device=placement.device)
+        for span in self.reader.spans(count, shared=True):
+            self.reader.progress("embedding training images", span.start, count)
+            rows = slice(span.start, span.stop)
+            embeddings[rows] = self.model.embed_images(placement.put(self._held[rows]))
+        return placement.world.sum(embeddings)
+
+    def release(self) -> None:
+        """Free the images now: a method may keep its feed until the next one has been filled."""
+        vars(self).pop("_held", None)
+
+    def some_images(self, most: int, what: str) -> Iterator[Tensor]:
+        """Chunks of features of a seeded sample of the training images, not augmented."""
+        chosen = np.sort(sample(self.rng("sample"), len(self.task.train), most))
+        if self._held is not None:
+            return (self._take_held(chosen[span]) for span in self.reader.spans(len(chosen)))
+        sources = [self.task.train.images[index] for index in chosen]
+        return (features for _, features in self.reader.chunks(sources, what, cached=False))
+
+    @cached_property
+    def _held(self) -> Tensor | None:
+        """Every training image after the frozen stage, if they fit and each is used at least once."""
+        sources, cache = self.task.train.images, self.profile.cache
+        size = len(sources) * self.model.image_bytes
+        if (
+            self.profile.train.augment
+            or size > cache.memory_gb * 1e9
+            or len(sources) > self.steps * self.size
+        ):
+            return None
+        held, home = None, self.model.placement.home_for(size)
+        for rows, features in self.reader.chunks(sources, "reading training images", cached=cache.training):
+            if held is None:
+                held = torch.empty(len(sources), *features.shape[1:], dtype=features.dtype, device=home)
+            held[rows] = features
+        return held
+
+    def _take_held(self, indices: np.ndarray) -> Tensor:
+        held, put = self._held, self.model.placement.put
+        assert held is not None
+        return put(held[torch.from_numpy(indices)]) if held.is_cpu else held[put(indices)]
+
+    def _indices(self, step: int) -> np.ndarray:
+        """An epoch's last short batch is dropped, so that no batch holds an image twice."""
+        epoch, place = divmod(step, len(self.task.train) // self.size)
+        return self._epoch_order(epoch)[place * self.size : (place + 1) * self.size]
+
+    def _order(self, step: int) -> Order:
+        rng, augment = self.rng("augment", step), self.profile.train.augment
+        order = [(int(index), draw_seed(rng) if augment else None) for index in self._indices(step)]
+        return order[self.model.placement.world.share(self.size)]
+
+    def _batch(self, step: int, images: Tensor) -> Batch:
+        indices, rng, put = self._indices(step), self.rng("texts", step), self.model.placement.put
+        choose_texts = self._class_prompts if self.task.kind == "classes" else self._captions
+        phrases, texts, matches = choose_texts(indices, rng)
+        return Batch(
+            model=self.model,
+            kind=self.task.kind,
+            step=step,
+            rng=self.rng("method", step),
+            images=images,
+            texts=texts,
+            matches=put(matches),
+            phrases=phrases,
+            indices=indices,
+            label_smoothing=self.profile.train.label_smoothing,
+        )
+
+    def _class_prompts(
+        self, indices: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Texts, np.ndarray]:
+        labels = np.array([self.task.train.labels[index] for index in indices])
+        most, classes = self.profile.train.max_prompts, np.arange(len(self.phrases))
+        if len(classes) > most:
+            present = np.unique(labels)
+            absent = np.setdiff1d(classes, present)
+            classes = np.union1d(present, absent[sample(rng, len(absent), max(most - len(present), 0))])
+        texts = self.phrases.plain.take(classes)
+        if len(self._negatives) and len(classes) < most:
+            texts = Texts.join(
+                [texts, self._negatives.take(sample(rng, len(self._negatives), most - len(classes)))]
+            )
+        return labels, texts, np.searchsorted(classes, labels)
+
+    def _captions(
+        self, indices: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Texts, np.ndarray]:
+        choices = [
+            [self._caption_index[text] for text in self.task.train.captions[index]] for index in indices
+        ]
+        concepts = self.task.kind == "concepts"
+        phrases = np.array([options[0 if concepts else rng.integers(len(options))] for options in choices])
+        rows, matches = np.unique(phrases, return_inverse=True)
+        if concepts:
+            rows = np.concatenate([rows, [options[1] for options in choices]])
+        return phrases, self.phrases.plain.take(rows), matches
+
+    def _earlier_prompts(self, earlier: Sequence[Task]) -> list[str]:
+        if not (self.profile.benchmark.rules.joint_labels and self.profile.train.earlier_negatives):
+            return []
+        own = set(self.phrases.plain.texts)
+        prompts = dict.fromkeys(fill(task.templates[0], name) for task in earlier for name in task.classes)
+        return [prompt for prompt in prompts if prompt not in own]
+
+
+def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:
+    return generator(seed, "order", task, epoch).permutation(images)
+
+
+def task_loss(kind: Kind, logits: Tensor, matches: Tensor, smoothing: float, bias: float | None) -> Tensor:
+    """`logits` is (images, texts). For concepts, its last `images` columns are the false captions."""
+    if kind == "concepts":
+        own = logits.gather(1, matches[:, None]).squeeze(1)
+        logits = torch.stack([own, logits[:, -len(logits) :].diagonal()], dim=1)
+        matches = torch.zeros_like(matches)
+    if bias is not None:
+        return sigmoid_loss(logits + bias, matches)
+    if kind == "captions":
+        return contrastive_loss(logits[:, matches], same_text(matches), smoothing)
+    return functional.cross_entropy(logits, matches, label_smoothing=smoothing)
+
+
+def same_text(matches: Tensor) -> Tensor:
+    """(n, n): whether two images have the same label, or the same caption."""
+    return matches[:, None] == matches
+
+
+def contrastive_loss(logits: Tensor, positives: Tensor, smoothing: float = 0.0) -> Tensor:
+    """The mean of both directions' cross-entropy, shared evenly among a row's symmetric `positives`."""
+    targets = positives / positives.sum(dim=1, keepdim=True)
+    forth, back = (
+        functional.cross_entropy(way, targets, label_smoothing=smoothing) for way in (logits, logits.T)
+    )
+    return (forth + back) / 2
+
+
+def sigmoid_loss(logits: Tensor, matches: Tensor) -> Tensor:
+    """SigLIP's: every image-text pair is a binary decision of its own."""
+    is_match = matches[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    return -functional.logsigmoid(torch.where(is_match, logits, -logits)).sum() / len(logits)

@@ -1,1 +1,0 @@
-"""Devices, ranks and seeded randomness."""

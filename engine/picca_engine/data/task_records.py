@@ -1,0 +1,77 @@
+"""tasks.json: what a run knows of its tasks, so that it notices changed data and outlives deleted data."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from picca_engine.data.tasks import Split, Task
+from picca_engine.protocols import Kind
+from picca_engine.stored import DamageError, read_json, run_id_of, write_json
+
+TASKS_FILE = "tasks.json"
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    name: str
+    kind: Kind
+    classes: list[str]
+    templates: list[str]
+    train_sha256: str | None
+    test_sha256: str | None
+    steps: int = 0
+    inherited: bool = False
+    root: str | None = None
+    """The data root that it was read under, where a later run with another root may still find it."""
+
+    @classmethod
+    def of(
+        cls, task: Task, steps: int = 0, *, inherited: bool = False, root: str | None = None
+    ) -> "TaskRecord":
+        hashes = (_hash_split(task.train), _hash_split(task.test))
+        return cls(
+            task.name, task.kind, list(task.classes), list(task.templates), *hashes, steps, inherited, root
+        )
+
+    def without_images(self) -> Task:
+        """Its class names still compete under `xtail`, and keep their columns in the head."""
+        return Task(self.name, self.kind, Split(), Split(), self.classes, self.templates)
+
+    def same_classes(self, other: "TaskRecord") -> bool:
+        return (self.kind, self.classes, self.templates) == (other.kind, other.classes, other.templates)
+
+    def changes(self, now: "TaskRecord") -> list[str]:
+        """Splits that are not read any more cannot have changed."""
+        found = {
+            "class names or templates": not self.same_classes(now),
+            "training images or labels": now.train_sha256 not in (None, self.train_sha256),
+            "scored images or labels": now.test_sha256 not in (None, self.test_sha256),
+        }
+        return [what for what, changed in found.items() if changed]
+
+
+def read_task_records(run_dir: Path) -> dict[str, TaskRecord]:
+    try:
+        entries = read_json(run_dir / TASKS_FILE, run_id=run_id_of(run_dir))["tasks"]
+        known = {field.name for field in fields(TaskRecord)}
+        return {
+            entry["name"]: TaskRecord(**{key: entry[key] for key in known & set(entry)}) for entry in entries
+        }
+    except (KeyError, TypeError):
+        raise DamageError.of(run_dir / TASKS_FILE, "it is damaged") from None
+
+
+def write_task_records(run_dir: Path, entries: list[TaskRecord]) -> None:
+    write_json(
+        run_dir / TASKS_FILE, {"tasks": [asdict(entry) for entry in entries]}, run_id=run_id_of(run_dir)
+    )
+
+
+def _hash_split(split: Split) -> str | None:
+    if not split:
+        return None
+    digest = hashlib.sha256(json.dumps([list(map(int, split.labels)), list(split.captions)]).encode())
+    for image in split.images:
+        digest.update(image.identity.encode())
+    return digest.hexdigest()

@@ -1,0 +1,276 @@
+"""Where a step computes: its device, precision and ranks, and its seeds.
+
+Randomness is a function of the seed and the place in the run, so there is no state to lose.
+"""
+
+import os
+import random
+import re
+import shlex
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from picca_engine.errors import InputError
+from picca_engine.host.resources import Gpu, driver_cuda, driver_version, usable_cores, visible_gpus
+from picca_engine.settings.profile import TrainSettings
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    """Among the `local_size` ranks of this host."""
+    local_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, total: int) -> slice:
+        return slice(self.rank * total // self.size, (self.rank + 1) * total // self.size)
+
+    def gather(self, local: Tensor, total: int) -> Tensor:
+        """Join every rank's `share(total)` rows. Differentiable, if gradients are then averaged."""
+        return local if self.size == 1 else _Gather.apply(local, self, total)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def meet(self) -> None:
+        """Returns when every rank has called it."""
+        self.sum(torch.zeros(1))
+
+    def agree(self, decision: int) -> int:
+        """The leader's decision, on every rank. It travels between the hosts, and waits for no GPU."""
+        if self.size == 1:
+            return decision
+        flag = torch.tensor([int(decision)])
+        dist.broadcast(flag, src=0)
+        return int(flag)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, world: World, total: int) -> Tensor:
+        ctx.share, ctx.size = world.share(total), world.size
+        # Summing into zeros allows uneven shares, which all_gather does not.
+        whole = local.new_zeros(total, *local.shape[1:])
+        whole[ctx.share] = local
+        return world.sum(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # Every rank computes the same loss, so each already holds its rows' whole gradient.
+        return gradient[ctx.share] * ctx.size, None, None
+
+
+SPARE_SHARE = 0.05
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "fp32"
+    """Of the towers' products: a key of `DTYPES`."""
+    world: World = field(default_factory=World)
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def saves_launches(self) -> bool:
+        """Whether a step's time goes to launching kernels, so that fewer and larger ones pay."""
+        return self.on_cuda
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around a tower."""
+        halved = nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+        with halved, self.tensor_cores():
+            yield
+
+    @contextmanager
+    def tensor_cores(self) -> Iterator[None]:
+        """Under bf16, a GPU's fp32 products take TF32: eight times as fine, at half the speed."""
+        matmul = torch.backends.cuda.matmul
+        before = matmul.fp32_precision
+        matmul.fp32_precision = "tf32" if self.on_cuda and self.precision == "bf16" else before
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = before
+
+    def put(self, values: Tensor | np.ndarray) -> Tensor:
+        """Copy to the device without waiting for it."""
+        tensor = torch.as_tensor(values)
+        if not self.on_cuda or tensor.is_cuda:
+            return tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def home_for(self, size: int) -> torch.device:
+        """Where to keep this many bytes of input. A GPU that can spare them saves each step a copy."""
+        spare = (
+            self.on_cuda and size <= SPARE_SHARE * torch.cuda.get_device_properties(self.device).total_memory
+        )
+        return self.device if spare else torch.device("cpu")
+
+    def wait(self) -> None:
+        """Until the device has done all that it was asked."""
+        if self.device.type in ("cuda", "mps"):
+            torch.accelerator.synchronize(self.device)
+
+    def describe(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.on_cuda else self.device.type
+        count = f"{self.world.size} × " if self.world.size > 1 else ""
+        return f"{count}{name}, {self.precision}"
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    has_it = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_it else nullcontext()
+
+
+def place(settings: TrainSettings, world: World | None = None) -> Placement:
+    world = world or World()
+    device = _choose_device(settings.device, world)
+    automatic = "fp32"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        automatic = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # torch counts the machine's cores, and a container's quota would throttle that many threads.
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+    return Placement(device, automatic if settings.precision == "auto" else settings.precision, world)
+
+
+def _choose_device(wanted: str, world: World) -> torch.device:
+    # So that NVML and CUDA number the GPUs alike.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    cards = [] if wanted in ("cpu", "mps") else visible_gpus()
+    if cards and not gpus:
+        raise _unusable(cards[0], _why_cuda_is_missing())
+    has_mps, shared = torch.backends.mps.is_available(), world.size > 1
+    if wanted == "auto":
+        wanted = "cuda" if gpus else "mps" if has_mps and not shared else "cpu"
+    if shared and wanted not in ("cpu", "cuda"):
+        raise InputError(f"train.device is {wanted!r}, which {world.size} ranks cannot share; use auto")
+    kind, _, number = wanted.partition(":")
+    if kind == "mps" and not has_mps:
+        raise InputError("train.device is 'mps', but torch sees no Apple GPU; use auto")
+    if kind != "cuda":
+        return torch.device(kind)
+    if int(number or 0) >= gpus:
+        raise InputError(f"train.device is {wanted!r}, but torch sees {gpus} CUDA devices; use auto")
+    if world.local_size > gpus:
+        raise InputError(
+            f"{world.local_size} ranks run on this host, but torch sees {gpus} CUDA devices; "
+            f"use at most {gpus} for train.devices or --nproc-per-node"
+        )
+    # NVML may list cards that CUDA cannot use.
+    best = max(cards[:gpus], key=lambda card: (_has_kernels_for(card), card.free_gb), default=None)
+    index = int(number) if number else world.local_rank if shared else best.index if best else 0
+    if index < len(cards) and not _has_kernels_for(cards[index]):
+        capability = ".".join(map(str, cards[index].capability or ()))
+        raise _unusable(cards[index], f"it has no kernels for compute capability {capability}")
+    return torch.device("cuda", index)
+
+
+def _has_kernels_for(card: Gpu) -> bool:
+    """A binary (sm_) serves the later cards of its generation, and PTX (compute_) all later cards."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if card.capability is None or not built:
+        return True
+    return any(
+        (int(major), int(minor)) <= card.capability
+        and (kind == "compute" or int(major) == card.capability[0])
+        for kind, major, minor in built
+    )
+
+
+def _why_cuda_is_missing() -> str:
+    built, driver = torch.version.cuda, driver_cuda()
+    if built is None:
+        return "it was built without CUDA"
+    if driver and driver[0] < int(built.partition(".")[0]):
+        return f"it needs CUDA {built}, and driver {driver_version()} goes up to CUDA {driver[0]}.{driver[1]}"
+    return "CUDA does not start (a container needs --gpus all, and a driver that was just updated a reboot)"
+
+
+def _unusable(card: Gpu, cause: str) -> InputError:
+    """Falling back to the CPU would turn minutes into days."""
+    way_out = "Update the NVIDIA driver, or use a newer card"
+    if (build := _fitting_build(card)) and build != f"cu{torch.version.cuda}".replace(".", ""):
+        way_out = (
+            f"Install one that fits:\n  {shlex.quote(sys.executable)} -m pip install --force-reinstall "
+            f"torch torchvision --index-url https://download.pytorch.org/whl/{build}"
+        )
+    elif build:
+        way_out = 'For the reason, run: python -c "import torch; torch.cuda.init()"'
+    return InputError(
+        f"{card.name} is there, but torch {torch.__version__} cannot use it: {cause}. {way_out}\n"
+        "To train on the CPU all the same, add --set train.device=cpu"
+    )
+
+
+def _fitting_build(card: Gpu) -> str | None:
+    """The newest of PyTorch's builds that has kernels for the card and runs on the driver."""
+    cuda, capability = (driver_cuda() or (0, 0))[0], card.capability or (8, 0)
+    if cuda >= 13 and capability >= (7, 5):
+        return "cu130"
+    if cuda >= 12 and (5, 0) <= capability < (10, 0):
+        return "cu126"
+    return "cu128" if cuda >= 12 and capability >= (10, 0) else None
+
+
+def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *position])
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**62))
+
+
+def sample(rng: np.random.Generator, population: int, most: int) -> np.ndarray:
+    """Up to `most` distinct indices."""
+    return rng.choice(population, min(most, population), replace=False)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For library code that draws from torch's global CPU generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def seed_libraries(rng: np.random.Generator, device: torch.device) -> None:
+    """So that a method which draws from a global generator still resumes exactly."""
+    seed = draw_seed(rng)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

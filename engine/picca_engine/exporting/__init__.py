@@ -1,1 +1,0 @@
-"""A run's model as files that other libraries load."""

@@ -1,0 +1,1 @@
+"""What the machine offers: GPUs, cores and the cache folder. No torch."""

@@ -1,0 +1,138 @@
+"""The work of `picca-tui bench`. Figures go to stdout, progress to stderr."""
+
+import json
+import os
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from picca_engine.errors import ExitCode, PiccaError, printable
+from picca_engine.jobs.bench.settings import bench_profile
+
+
+def main(
+    overrides: list[str],
+    rounds: int | None,
+    classes: int | None,
+    images: int | None,
+    counts: bool,
+    as_json: bool,
+) -> int:
+    with tempfile.TemporaryDirectory(prefix="picca-bench-") as scratch, redirect_stdout(sys.stderr):
+        profile, stated = bench_profile(overrides, Path(scratch))
+        # Generated images have no place in the user's cache.
+        os.environ["PICCA_CACHE"] = str(Path(scratch, "cache"))
+        _progress("loading torch", 0, 0)
+        import torch
+
+        from picca_engine.devices.placement import place
+        from picca_engine.jobs.bench.counts import count_step
+        from picca_engine.jobs.bench.timings import time_all
+        from picca_engine.jobs.bench.workload import make_workload
+
+        workload = make_workload(profile, stated, place(profile.train), Path(scratch), classes, images)
+        try:
+            found = time_all(workload, rounds, _progress, _warn)
+        except torch.OutOfMemoryError:
+            raise PiccaError(
+                f"out of memory at batch {workload.profile.train.batch_size}, with two models on the device; "
+                "add --set train.batch_size=16, or --set train.gradient_checkpointing=true"
+            ) from None
+        if counts:
+            found |= count_step(Path(scratch), _progress)
+    print(json.dumps(found, allow_nan=False) if as_json else report(found))
+    return ExitCode.DONE
+
+
+def _progress(what: str, done: int, total: int) -> None:
+    # Rounds are counted; a download's many small steps are not.
+    if total <= 100 or not done:
+        count = f": {done + 1} of {total}" if 1 < total <= 100 else ""
+        print(f"{printable(what)}{count}", file=sys.stderr, flush=True)
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+CONTENDERS = {
+    "plain": "plain LoRA (baseline)",
+    "lora": "our lora",
+    "picca": "picca",
+    "picca_augmented": "picca, augmented",
+}
+PARTS = {
+    "image_forward": "image tower, forward",
+    "text_forward": "text tower, forward",
+    "losses": "losses and geometry",
+    "backward": "backward pass",
+    "optimiser": "optimiser",
+    "other": "batch and running state",
+}
+COUNTS = """\
+The default X-TAIL step on a GPU, counted
+  {operations_per_step:,.0f} operations a step ({operations_per_step_without_graphs:,.0f} without CUDA graphs)
+  {padding_share:.0%} of its text tokens are padding, in {text_shapes} shapes"""
+BASELINES = """\
+Baselines
+  step        peft LoRA on the same layers, whole towers, prompts as the tokenizer pads them
+  geometry    the same losses by eigh and SVD under autograd, at every step
+  evaluation  decodes and encodes every image and prompt each time, adapters unmerged"""
+
+
+def report(found: dict[str, Any]) -> str:
+    manner = ("compiled" if found["compiled"] else "eager") + (
+        ", with CUDA graphs" if found["cuda_graphs"] else ""
+    )
+    heading = (
+        f"{printable(found['model'])} on {found['device']}, {manner}: "
+        f"batch {found['batch_size']}, {found['classes']} classes, {found['anchors_per_step']} anchors\n"
+        f"Medians of {found['rounds']} alternating rounds, by {found['clock']}; "
+        f"CPU threads: {found['threads']}"
+    )
+    counts = [COUNTS.format(**found)] if "text_shapes" in found else []
+    return "\n\n".join([heading, _steps(found), _parts(found), _speedups(found), *counts, BASELINES])
+
+
+def _steps(found: dict[str, Any]) -> str:
+    lines = [f"{'Step':26}{'ms':>10}{'peak memory':>14}{'of matmul peak':>17}"]
+    lines += [
+        f"  {label:24}{found['step_ms'][name]:10,.1f}{found['peak_memory_gb'][name]:11.2f} GB"
+        f"{found['matmul_peak_share'][name]:17.0%}"
+        for name, label in CONTENDERS.items()
+    ]
+    lines += [
+        f"  The device's matmul peak measures {found['matmul_peak_tflops']:.3g} TFLOP/s.",
+        f"  picca takes {found['step_ratio']:.2f}× the baseline's time, and "
+        f"{found['step_ratio_augmented']:.2f}× with augmentation.",
+        f"  It takes {found['step_ratio_own_lora']:.2f}× the time of our own lora: the price of protection.",
+    ]
+    return "\n".join(lines)
+
+
+def _parts(found: dict[str, Any]) -> str:
+    parts = found["step_parts_ms"]
+    lines = [f"{'Within a picca step':26}{'mean ms':>10}{'share':>14}"]
+    lines += [
+        f"  {label:24}{parts[name]:10,.1f}{parts[name] / sum(parts.values()):14.0%}"
+        for name, label in PARTS.items()
+    ]
+    return "\n".join(lines)
+
+
+def _speedups(found: dict[str, Any]) -> str:
+    lines = [f"{'':26}{'ms':>10}{'baseline ms':>14}{'speed-up':>17}"]
+    for race, label in (("geometry", "Geometry, a step"), ("evaluation", "Repeated evaluation")):
+        times = found[f"{race}_ms"]
+        lines.append(
+            f"{label:26}{times['picca']:10,.1f}{times['plain']:14,.1f}{found[f'{race}_speedup']:16.2f}×"
+        )
+    for part, count in (("images", found["test_images"]), ("prompts", found["classes"])):
+        lines.append(f"  {f'its {count:,} {part}':48}{found[f'evaluation_speedup_{part}']:16.2f}×")
+    lines.append(
+        f"  Our geometry includes a refresh of {found['geometry_ms']['refresh']:,.1f} ms "
+        f"every {found['refresh_every']} steps."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,148 @@
+"""Timing that is fair on a GPU, whose calls return early, and on a CPU that other programs share."""
+
+import statistics
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from picca_engine.devices.placement import Placement
+from picca_engine.errors import Progress
+
+
+class Clock:
+    def __init__(self, placement: Placement, *, has_workers: bool = False) -> None:
+        self.placement = placement
+        # With one thread, the process's own time is the wall time that an idle machine would show.
+        alone = placement.on_cpu and torch.get_num_threads() == 1 and not has_workers
+        self.name = "CUDA events" if placement.on_cuda else "process CPU time" if alone else "wall time"
+        self._seconds = time.process_time if alone else time.perf_counter
+
+    def mark(self) -> Any:
+        if self.placement.on_cuda:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            return event
+        self.placement.wait()
+        return self._seconds()
+
+    def between(self, start: Any, end: Any) -> float:
+        """In milliseconds."""
+        if self.placement.on_cuda:
+            end.synchronize()
+            return float(start.elapsed_time(end))
+        return float(1000 * (end - start))
+
+    def time(self, work: Callable[[], object]) -> float:
+        self.placement.wait()
+        start = self.mark()
+        work()
+        return self.between(start, self.mark())
+
+
+class Spans:
+    """Adds up the time spent in methods of live objects. Nothing is read until the totals are."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._marks: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+
+    @contextmanager
+    def timing(self, name: str, owner: object, method: str) -> Iterator[None]:
+        original = getattr(owner, method)
+
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            start = self.clock.mark()
+            result = original(*arguments, **keywords)
+            self._marks[name].append((start, self.clock.mark()))
+            return result
+
+        setattr(owner, method, timed)
+        try:
+            yield
+        finally:
+            delattr(owner, method)
+
+    def total(self, name: str) -> float:
+        return sum(self.clock.between(*marks) for marks in self._marks[name])
+
+
+Rounds = dict[str, list[float]]
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], float]], rounds: int, what: str, progress: Progress
+) -> Rounds:
+    """Each contender's milliseconds in each round. The order turns, so that none always goes first."""
+    names, found = list(contenders), defaultdict(list)
+    for number in range(rounds):
+        progress(what, number, rounds)
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            found[name].append(contenders[name]())
+    return dict(found)
+
+
+def ratio(these: list[float], those: list[float]) -> float:
+    """The median over the rounds, so that each time is set against one taken just beside it."""
+    return statistics.median(this / that for this, that in zip(these, those, strict=True))
+
+
+_OPS = torch.ops.aten
+FORMULAS = {
+    _OPS._scaled_dot_product_flash_attention_for_cpu: flop_registry[_OPS._scaled_dot_product_flash_attention],
+    _OPS._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
+        _OPS._scaled_dot_product_flash_attention_backward
+    ],
+    **flop_registry,
+}
+PEAK_TRIES = 5
+
+
+class Meter(TorchDispatchMode):
+    """`flops` counts products, convolutions and attention; `peak`, the bytes of tensors made under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.peak = self._live = 0
+
+    def restart(self) -> None:
+        self.flops, self.peak = 0, self._live
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if formula := FORMULAS.get(func.overloadpacket):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self._live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self._live -= size
+
+
+def _storages(tree: Any) -> dict[int, Any]:
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return {id(storage): storage for storage in storages}
+
+
+def matmul_peak(clock: Clock) -> float:
+    """FLOP/s of the best of a few large square products, in the towers' precision."""
+    placement = clock.placement
+    side = 1024 if placement.on_cpu else 8192 if placement.on_cuda else 4096
+    square = torch.randn(side, side, device=placement.device).to(placement.dtype)
+    best = min(clock.time(lambda: [square @ square for _ in range(4)]) for _ in range(PEAK_TRIES))
+    return 4 * 2 * side**3 / (best / 1000)

@@ -1,0 +1,127 @@
+"""The certificate's three losses with their backward pass: ours against eigh and SVD under autograd.
+
+Both sides get the same embeddings and keep the same running statistics. No tower runs.
+"""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from picca_engine.devices.placement import Placement, generator
+from picca_engine.devices.recording import Recorder
+from picca_engine.errors import Progress
+from picca_engine.geometry.cca import Covariances, orthonormal, whitener
+from picca_engine.geometry.certificate import Certificate, anchor_covariances, certify
+from picca_engine.jobs.bench.clock import Clock, alternate, ratio
+from picca_engine.methods.base import RunningState
+from picca_engine.methods.picca.terms import Moves, TransportedLosses
+from picca_engine.settings.methods import PiccaSettings
+from picca_engine.settings.profile import Profile
+
+ANCHORS = 1000
+MOVEMENT = 0.1
+
+
+class LiteralLosses(TransportedLosses):
+    """Forms the covariances, whitens them by eigh and takes M's SVD, at every step."""
+
+    def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
+        settings, certificate, target = self.settings, self.certificate, self.certificate.target
+        plain, perturbed = self.plain_view(moves, running), self.perturbed_views(moves, running)
+        correlations, image_basis, text_basis = _sketched_cca(plain.covariances(), certificate)
+        text_bases = _sketched_cca(perturbed.covariances(), certificate)[2]
+        return {
+            "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
+            "sub": settings.lambda2 * target.subspace_loss(image_basis, text_basis),
+            "pi": settings.lambda3 * target.prompt_loss(text_bases, settings.eta),
+        }
+
+
+class Geometry:
+    """`picca`'s, on random embeddings of unit length that training has moved a little."""
+
+    kind = TransportedLosses
+
+    def __init__(
+        self, settings: PiccaSettings, dim: int, batch: int, placement: Placement, *, recorded: bool = False
+    ) -> None:
+        self.running, self.step, self._recorder = RunningState(), 0, Recorder()
+        self._recorder.enabled = recorded
+        self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
+        draws = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> Tensor:
+            return placement.put(functional.normalize(torch.randn(*shape, dim, generator=draws), dim=-1))
+
+        self.certificate = certify(
+            anchor_covariances(draw(ANCHORS)),
+            k=settings.k,
+            h=settings.h,
+            relative_ridge=settings.ridge,
+            sketch=settings.sketch,
+            shared_sketch=True,
+            rng=generator(0, "sketch"),
+        )
+        self.losses = self.kind(self.certificate, settings, self.running, placement.saves_launches)
+        names = settings.perturbed_anchors + settings.perturbed_names
+        self.moves = {}
+        for group, shape in {
+            "image": (batch,),
+            "text": (settings.anchors_per_step,),
+            "perturbed": (settings.perturbations, names),
+        }.items():
+            before = draw(shape[-1])
+            self.moves[group] = before, (before + MOVEMENT * draw(*shape)).requires_grad_()
+
+    def take_step(self) -> dict[str, Tensor]:
+        with self._recorder.step():
+            losses = self.losses(self.moves, self.step, self._recorder)
+        moved = [after for _, after in self.moves.values()]
+        torch.autograd.grad(torch.stack(list(losses.values())).sum(), moved, allow_unused=True)
+        self.running.commit(self._finite)
+        self.step += 1
+        return losses
+
+
+class LiteralGeometry(Geometry):
+    kind = LiteralLosses
+
+
+def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[Tensor, Tensor, Tensor]:
+    ridge, k = certificate.ridge, len(certificate.target.correlations)
+    whitened = whitener(covariances.vv, ridge) @ covariances.vt @ whitener(covariances.tt, ridge)
+    left, values, right = torch.linalg.svd(whitened)
+    return (
+        values[..., :k],
+        orthonormal(certificate.image_sketch.mT @ left[..., :k]),
+        orthonormal(certificate.text_sketch.mT @ right.mT[..., :k]),
+    )
+
+
+def time_geometry(
+    profile: Profile, dim: int, clock: Clock, rounds: int, progress: Progress
+) -> dict[str, Any]:
+    """One of our rounds is a whole refresh interval, the refresh included."""
+    settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
+    assert isinstance(settings, PiccaSettings)
+    ours = Geometry(settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs)
+    literal = LiteralGeometry(settings, dim, batch, placement)
+    interval, refreshes = settings.refresh_every, []
+
+    def one_interval() -> float:
+        first = clock.time(ours.take_step)
+        rest = clock.time(lambda: [ours.take_step() for _ in range(interval - 1)])
+        refreshes.append(max(0.0, first - rest / max(interval - 1, 1)))
+        return (first + rest) / interval
+
+    contenders = {"plain": lambda: clock.time(literal.take_step), "picca": one_interval}
+    alternate(contenders, 1, "warming up the geometry", progress)
+    times = alternate(contenders, rounds, "timing the geometry", progress)
+    medians = {name: statistics.median(found) for name, found in times.items()}
+    return {
+        "geometry_speedup": ratio(times["plain"], times["picca"]),
+        "geometry_ms": medians | {"refresh": statistics.median(refreshes[1:])},
+    }

@@ -1,0 +1,179 @@
+"""The task that is timed, and the baseline on it: what one writes with open_clip and peft in an afternoon."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
+from peft import inject_adapter_in_model
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+from picca_engine.data.images import FileImage
+from picca_engine.data.perturb import PLAIN_TEMPLATE
+from picca_engine.data.tasks import ImageSource, Split, Task, fill
+from picca_engine.devices.placement import Placement, seeded
+from picca_engine.errors import ignore_progress
+from picca_engine.jobs.bench.settings import changed
+from picca_engine.models.adapters import lora_config
+from picca_engine.models.encoder import DualEncoder, Resizer
+from picca_engine.models.factory import build_model
+from picca_engine.models.open_clip.blocks import split_attention
+from picca_engine.models.open_clip.loading import create_open_clip
+from picca_engine.settings.profile import Profile
+
+FULL_BATCH, CPU_BATCH, FULL_CLASSES = 64, 8, 100
+GPU_TEST_IMAGES = 8192
+SCALED = ("anchors_per_step", "perturbed_anchors", "perturbed_names", "names_per_step", "guard_images")
+# ImageNet's commonest size. The count is a prime, so that no two chunks hold the same images.
+PHOTO_SIZE, MOST_FILES = (500, 375), 251
+
+
+@dataclass(frozen=True)
+class Workload:
+    profile: Profile
+    task: Task
+    placement: Placement
+
+
+def make_workload(
+    profile: Profile,
+    stated: frozenset[str],
+    placement: Placement,
+    folder: Path,
+    classes: int | None,
+    test_images: int | None,
+) -> Workload:
+    """Under a batch of 64, the classes, anchors and perturbed prompts shrink in proportion."""
+    batch = CPU_BATCH if placement.on_cpu else FULL_BATCH
+    batch = profile.train.batch_size if "train.batch_size" in stated else batch
+    scale = min(1.0, batch / FULL_BATCH)
+    anchors = folder / "anchors.txt"
+    anchors.write_text("\n".join(_names(math.ceil(scale * len(IMAGENET_CLASSNAMES)))), encoding="utf-8")
+    method: dict[str, object] = {"anchors": str(anchors)}
+    method |= {key: max(2, math.ceil(scale * getattr(profile.method, key))) for key in SCALED}
+    method = {key: value for key, value in method.items() if f"method.{key}" not in stated}
+    names = _names(classes or max(2, round(scale * FULL_CLASSES)))
+    test_images = test_images or (GPU_TEST_IMAGES if placement.on_cuda else batch)
+    files = [write_photo(folder, number) for number in range(min(max(batch, test_images), MOST_FILES))]
+    train, test = (
+        Split([files[row % len(files)] for row in range(size)], [row % len(names) for row in range(size)])
+        for size in (batch, test_images)
+    )
+    task = Task("bench", "classes", train, test, names, [PLAIN_TEMPLATE])
+    return Workload(changed(profile, train={"batch_size": batch}, method=method), task, placement)
+
+
+def _names(count: int) -> list[str]:
+    places = np.linspace(0, len(IMAGENET_CLASSNAMES), count, endpoint=False).astype(int)
+    return [IMAGENET_CLASSNAMES[place] for place in places]
+
+
+def write_photo(folder: Path, number: int) -> FileImage:
+    """Noise as smooth as gives a file of a photograph's weight, about 100 kB."""
+    noise = np.random.default_rng(number).integers(0, 256, (94, 125, 3), dtype=np.uint8)
+    Image.fromarray(noise).resize(PHOTO_SIZE, Image.Resampling.BICUBIC).save(
+        folder / f"{number}.jpg", quality=90
+    )
+    return FileImage(folder / f"{number}.jpg")
+
+
+class _Pixels(Dataset[Tensor]):
+    def __init__(self, sources: Sequence[ImageSource], resizer: Resizer) -> None:
+        self.sources, self.resizer = sources, resizer
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.resizer(self.sources[index].open())
+
+
+class Plain:
+    """A model of its own, with LoRA on the layers that `ours` adapts. Its prompts fill the whole context."""
+
+    net: nn.Module
+    encode_images: Callable[[Tensor], Tensor]
+    encode_texts: Callable[[Tensor, Tensor], Tensor]
+
+    def __init__(self, workload: Workload, ours: DualEncoder) -> None:
+        profile, task, self.placement = workload.profile, workload.task, workload.placement
+        self.task, self.resizer, self.logit_scale = task, ours.backbone.resizer, ours.logit_scale
+        if ours.backbone.library == "open_clip":
+            with seeded(profile.train.seed):
+                self.net = net = create_open_clip(profile.model, ignore_progress)[0]
+            # peft cannot adapt q, k, v and o together while they are packed.
+            split_attention(net)
+            inject_adapter_in_model(
+                lora_config(ours.adapters.layers, profile.lora.rank, profile.lora.scale), net
+            )
+            net.to(self.placement.device).set_grad_checkpointing(profile.train.gradient_checkpointing)
+            self.encode_images = lambda pixels: net.encode_image(ours.backbone.normalised(pixels))
+            self.encode_texts = lambda tokens, _: net.encode_text(tokens)
+        else:
+            own = build_model(profile, self.placement).backbone
+            self.net = own.net
+            self.encode_images = lambda pixels: own.embed_images(own.image_features(pixels))
+            self.encode_texts = lambda tokens, lengths: own.embed_texts(
+                own.text_features(tokens, lengths), lengths
+            )
+        self._tokenize = ours.backbone.tokenize
+        self._trained = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
+        self._optimiser = torch.optim.AdamW(self._trained, profile.train.learning_rate, weight_decay=0)
+        # Its batch waits on the device, so the baseline's step pays nothing for data.
+        self._pixels = self.placement.put(
+            torch.stack([self.resizer(image.open()) for image in task.train.images])
+        )
+        self._labels, self._prompts = self.placement.put(torch.tensor(task.train.labels)), self._tokens()
+        self._towers: tuple[Callable[..., Tensor], ...] = (self.encode_images, self.encode_texts)
+        self._graphed = False
+
+    def compile(self, *, cuda_graphs: bool) -> None:
+        self._graphed = cuda_graphs
+        mode = "reduce-overhead" if self._graphed else None
+        self._towers = (
+            torch.compile(self.encode_images, mode=mode),
+            torch.compile(self.encode_texts, mode=mode),
+        )
+
+    def step(self) -> Tensor:
+        self._optimiser.zero_grad()
+        if self._graphed:
+            torch.compiler.cudagraph_mark_step_begin()
+        with self.placement.autocast():
+            images, texts = self._towers[0](self._pixels), self._towers[1](*self._prompts)
+        logits = self.logit_scale * _unit(images) @ _unit(texts).T
+        loss = functional.cross_entropy(logits, self._labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._trained, 1.0)
+        self._optimiser.step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, batch_size: int, workers: int) -> float:
+        """Accuracy in per cent."""
+        pixels = _Pixels(self.task.test.images, self.resizer)
+        loader = DataLoader(pixels, batch_size, num_workers=workers, pin_memory=self.placement.on_cuda)
+        texts = self.embed_classes()
+        with self.placement.autocast():
+            images = torch.cat([self.encode_images(self.placement.put(batch)) for batch in loader])
+        found = (_unit(images) @ texts.T).argmax(dim=1).cpu()
+        return 100 * int((found == torch.tensor(self.task.test.labels)).sum()) / len(found)
+
+    def embed_classes(self) -> Tensor:
+        with self.placement.autocast():
+            texts = self.encode_texts(*self._tokens())
+        return _unit(texts)
+
+    def _tokens(self) -> tuple[Tensor, Tensor]:
+        tokens, lengths = self._tokenize([fill(self.task.templates[0], name) for name in self.task.classes])
+        return self.placement.put(tokens), self.placement.put(lengths)
+
+
+def _unit(embeddings: Tensor) -> Tensor:
+    return functional.normalize(embeddings.float())

@@ -1,0 +1,1 @@
+"""PI-CCA: `picca`, the default, and `picca-paper`, as published."""

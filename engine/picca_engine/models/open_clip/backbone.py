@@ -1,0 +1,144 @@
+"""A model of the open_clip library."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import safetensors.torch
+import torch
+from open_clip.push_to_hf_hub import save_for_hf
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from open_clip.transformer import Transformer, VisionTransformer
+from torch import Tensor, nn
+from torchvision.transforms import Compose
+
+from picca_engine.devices.placement import Placement, without_autocast
+from picca_engine.devices.recording import Recorder
+from picca_engine.models.adapters import Adapters
+from picca_engine.models.encoder import Backbone, Resizer
+from picca_engine.models.open_clip.blocks import packed_state, split_attention, use_lean_gelu
+from picca_engine.models.open_clip.loading import architecture, needs_quick_gelu
+from picca_engine.models.open_clip.towers import PooledTower, is_hooked
+from picca_engine.settings.profile import ModelSettings
+
+
+class OpenClipBackbone(Backbone):
+    net: Any
+    library = "open_clip"
+    image_tower = "visual"
+
+    def __init__(self, net: Any, tokenizer: Callable[[list[str]], Tensor]) -> None:
+        preprocess = PreprocessCfg(**open_clip.get_model_preprocess_cfg(net))
+        super().__init__(net, preprocess.mean, preprocess.std)
+        # The last two steps convert and normalise, which we do on the device.
+        resize = Compose(image_transform_v2(preprocess, is_train=False).transforms[:-2])
+        self.resizer = Resizer(resize, preprocess.input_size[1:], repr(preprocess))
+        self.logit_scale = net.logit_scale.exp().item()
+        self.logit_bias = None if net.logit_bias is None else net.logit_bias.item()
+        self.text_tower = "text" if hasattr(net, "text") else "transformer"
+        self._tokenizer = tokenizer
+        text = getattr(net, "text", net)
+        # Only under a causal mask, pooled at the end-of-text token, does padding change nothing.
+        self._trims = (
+            getattr(text, "attn_mask", None) is not None
+            and getattr(text, "cls_emb", None) is None
+            and getattr(text, "pool_type", getattr(text, "text_pool_type", None)) == "argmax"
+        )
+        split_attention(net)
+        use_lean_gelu(net)
+        visual = net.visual
+        pools_class_token = (
+            type(visual) is VisionTransformer
+            and visual.pool_type == "tok"
+            and visual.attn_pool is None
+            and not visual.output_tokens
+        )
+        self._images = _pooled(visual.transformer, None) if pools_class_token else None
+        self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        tokens = self._tokenizer(list(texts))
+        whole = torch.full((len(tokens),), tokens.shape[1])
+        return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
+
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
+        towers = [tower for tower in (self._images, self._texts) if tower]
+        for tower in towers:
+            tower.tune(adapters, placement, recorder, adapted)
+        self.frozen_stage = f"all but {adapted} blocks" if any(tower.cut for tower in towers) else ""
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        return self._images.lower(self._patches(pixels)) if self._images and self._images.cut else pixels
+
+    def embed_images(self, features: Tensor) -> Tensor:
+        visual, tower = self.net.visual, self._images
+        if not tower or (not tower.cut and is_hooked((visual, visual.transformer, visual.ln_post))):
+            return self.net.encode_image(self.normalised(features))
+        token = tower.upper(features if tower.cut else self._patches(features))
+        return _projected(token, visual.ln_post, visual.proj)
+
+    def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        if not (self._texts and self._texts.cut):
+            return tokens
+        real = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        return self._texts.lower(self._words(tokens)) * real[..., None]
+
+    def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """CLIP.encode_text, which insists on the whole context."""
+        net, tower = self.net, self._texts
+        if not tower:
+            return net.encode_text(features)
+        token = tower.upper(features if tower.cut else self._words(features), lengths)
+        return _projected(token, net.ln_final, net.text_projection)
+
+    @property
+    def takes_text_rows(self) -> bool:
+        return bool(self._texts and self._texts.whole)
+
+    def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        assert self._texts is not None
+        net, slots = self.net, torch.arange(tokens.shape[1], device=tokens.device)
+        # A token sees itself, and as many slots before it as its position says.
+        back = slots[:, None] - slots
+        mask = torch.where((back >= 0) & (back <= positions[:, None, :, None]), 0.0, -torch.inf)
+        hidden = self._texts.packed(net.token_embedding(tokens) + net.positional_embedding[positions], mask)
+        return _projected(hidden.flatten(0, 1).index_select(0, ends), net.ln_final, net.text_projection)
+
+    def _patches(self, pixels: Tensor) -> Tensor:
+        return self.net.visual._embeds(self.normalised(pixels)).float()
+
+    def _words(self, tokens: Tensor) -> Tensor:
+        return self.net.token_embedding(tokens) + self.net.positional_embedding[: tokens.shape[1]]
+
+    def _causal(self, length: int) -> Tensor:
+        return self.net.attn_mask[:length, :length]
+
+    def enable_gradient_checkpointing(self) -> None:
+        self.net.set_grad_checkpointing(True)
+
+    def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return packed_state(self.net, state)
+
+    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+        config = open_clip.get_model_config(architecture(settings))
+        if needs_quick_gelu(settings):
+            config["quick_gelu"] = True
+        save_for_hf(self.net, self._tokenizer, config, folder, skip_weights=True)
+        # It leaves out some of the preprocessing, such as the colour of the padding.
+        file, preprocess = folder / "open_clip_config.json", open_clip.get_model_preprocess_cfg(self.net)
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"preprocess_cfg": preprocess}, indent=2))
+        safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
+
+
+def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None) -> PooledTower | None:
+    return PooledTower(transformer, mask) if type(transformer) is Transformer else None
+
+
+def _projected(token: Tensor, norm: nn.Module, projection: nn.Linear | Tensor | None) -> Tensor:
+    with without_autocast(token.device):
+        pooled = norm(token.float())
+        if isinstance(projection, nn.Linear):
+            return projection(pooled)
+        return pooled if projection is None else pooled @ projection

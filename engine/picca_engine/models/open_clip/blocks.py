@@ -1,0 +1,274 @@
+"""open_clip's transformer block, with attention that peft can adapt, and its one tuned form.
+
+`FusedBlocks` serves GPUs and half precision: q, k and v are one product, frozen weights are cast once,
+and an adapter's columns join its layer's product.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from open_clip.transformer import Attention, LayerNorm, QuickGELU, ResidualAttentionBlock
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from picca_engine.devices.placement import without_autocast
+from picca_engine.devices.recording import Recorder, Tensors
+from picca_engine.models.adapters import Adapters
+
+PARTS = ("q_proj", "k_proj", "v_proj")
+SLOPE = 1.702
+
+
+class SplitAttention(nn.Module):
+    """q, k and v as linear layers."""
+
+    def __init__(self, packed: Attention) -> None:
+        super().__init__()
+        self.heads = packed.num_heads
+        self.q_proj, self.k_proj, self.v_proj = (
+            _linear(weight, bias)
+            for weight, bias in zip(packed.in_proj_weight.chunk(3), packed.in_proj_bias.chunk(3), strict=True)
+        )
+        self.ln_q, self.ln_k, self.ln_inner = packed.ln_q, packed.ln_k, packed.ln_inner
+        self.out_proj = packed.out_proj
+
+    def forward(
+        self, x: Tensor, k_x: Tensor | None = None, v_x: Tensor | None = None, attn_mask: Tensor | None = None
+    ) -> Tensor:
+        q, k, v = (
+            projection(x if source is None else source).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for projection, source in ((self.q_proj, x), (self.k_proj, k_x), (self.v_proj, v_x))
+        )
+        if attn_mask is not None and attn_mask.ndim == 3:
+            attn_mask = attn_mask.unflatten(0, (-1, self.heads))
+        attended = functional.scaled_dot_product_attention(self.ln_q(q), self.ln_k(k), v, attn_mask)
+        return self.out_proj(self.ln_inner(attended.transpose(1, 2).flatten(2)))
+
+
+def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    linear.weight, linear.bias = nn.Parameter(weight.detach().clone()), nn.Parameter(bias.detach().clone())
+    return linear
+
+
+def split_attention(net: nn.Module) -> None:
+    """Rarer kinds (cosine, scaled heads, no bias) stay packed, and only their output is adapted."""
+    for name, module in list(net.named_modules()):
+        if (
+            isinstance(module, Attention)
+            and module.in_proj_weight is not None
+            and module.in_proj_bias is not None
+            and module.logit_scale is None
+            and module.head_scale is None
+        ):
+            net.set_submodule(name, SplitAttention(module))
+
+
+def split_modules(net: nn.Module) -> list[str]:
+    return [name for name, module in net.named_modules() if isinstance(module, SplitAttention)]
+
+
+def packed_state(net: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From the names of a split model to open_clip's own."""
+    packed = dict(state)
+    for name in split_modules(net):
+        for kind in ("weight", "bias"):
+            packed[f"{name}.in_proj_{kind}"] = torch.cat(
+                [packed.pop(f"{name}.{part}.{kind}") for part in PARTS]
+            )
+    return packed
+
+
+class LeanQuickGelu(nn.Module):
+    """x σ(1.702 x) by SiLU's own kernels, which keep one tensor for the backward pass instead of two."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.silu(SLOPE * x, inplace=not torch.is_grad_enabled()).mul_(1 / SLOPE)
+
+
+def use_lean_gelu(net: nn.Module) -> None:
+    for name, module in list(net.named_modules()):
+        if type(module) is QuickGELU:
+            net.set_submodule(name, LeanQuickGelu())
+
+
+def is_standard(block: Any) -> bool:
+    if type(block) is not ResidualAttentionBlock or not isinstance(block.attn, SplitAttention):
+        return False
+    extras = block.ls_1, block.ls_2, block.attn.ln_q, block.attn.ln_k, block.attn.ln_inner
+    return all(isinstance(extra, nn.Identity) for extra in extras) and all(
+        type(norm) is LayerNorm for norm in (block.ln_1, block.ln_2)
+    )
+
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """[x, x downᵀ] [W, up]ᵀ + bias, which is summed in fp32 and rounded once.
+
+    In half precision, adding a small adapter to W, or to W's rounded output, would lose it.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, joined: Tensor, bias: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        both = torch.cat([x, functional.linear(x, down)], dim=-1)
+        context.save_for_backward(both, joined, down)
+        return functional.linear(both, joined, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        both, joined, down = context.saved_tensors
+        rank, width = down.shape
+        rows, (x, thin) = gradient.flatten(end_dim=-2), both.flatten(end_dim=-2).split([width, rank], dim=1)
+        if context.needs_input_grad[0]:
+            direct, through = (rows @ joined).split([width, rank], dim=1)
+            back = direct.addmm(through, down).unflatten(0, gradient.shape[:-1])
+        else:
+            back, through = None, rows @ joined[:, width:]
+        return back, None, None, rows.T @ thin, through.T @ x
+
+
+def _stamp(parameters: Sequence[Tensor]) -> object:
+    """Changes when one of them is written to or swapped."""
+    return [(one.data_ptr(), one._version) for one in parameters]
+
+
+class _Cast:
+    """Parameters joined, scaled and cast. Made again only when one of them has changed."""
+
+    def __init__(self, parameters: Sequence[Tensor], dtype: torch.dtype, factor: float = 1.0) -> None:
+        self._parameters, self._dtype, self._factor = list(parameters), dtype, factor
+        self._stamp: object = None
+
+    def __call__(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._make()
+        if (stamp := _stamp(self._parameters)) != self._stamp:
+            self._made = self._make()
+            # Holding the storages keeps their addresses from reuse.
+            self._stamp, self._sources = stamp, [one.detach() for one in self._parameters]
+        return self._made
+
+    def _make(self) -> Tensor:
+        return (self._factor * torch.cat(self._parameters)).to(self._dtype)
+
+
+class _Products:
+    """One kind of product in every block. A block's `layers` read the same input."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Sequence[Any]],
+        dtype: torch.dtype,
+        factor: float = 1.0,
+        bias_factor: float = 1.0,
+    ) -> None:
+        # Adapters sit in a tower's last blocks.
+        frozen = [layers for layers in blocks if not hasattr(layers[0], "lora_A")]
+        self.adapted = [layer for layers in blocks[len(frozen) :] for layer in layers]
+        self._adapted_blocks, self._dtype, self._factor = len(blocks) - len(frozen), dtype, factor
+        self._frozen = [_Cast([layer.weight for layer in layers], dtype, factor) for layers in frozen]
+        self._biases = _Cast([layer.bias for layers in blocks for layer in layers], dtype, bias_factor)
+        self._diagonal = (
+            factor * torch.eye(len(blocks[0]), device=blocks[0][0].weight.device)[:, None, :, None]
+        )
+
+    def __call__(self, up: Tensor | None, down: Tensor | None) -> list[Layer]:
+        """For each block. `up` and `down` are the `adapted` layers' stacked factors, if those are on."""
+        count, weights = self._adapted_blocks, [cast() for cast in self._frozen]
+        biases = self._biases().chunk(len(weights) + count)
+        adapted: list[Layer] = []
+        if count:
+            base = torch.cat([layer.weight for layer in self.adapted]).unflatten(0, (count, -1))
+            base = (base if self._factor == 1 else self._factor * base).to(self._dtype)
+            if up is None or down is None:
+                weights += base.unbind()
+            else:
+                # The factors of q, k and v make one adapter, whose `up` is block-diagonal.
+                up = (up.unflatten(0, (count, -1))[..., None, :] * self._diagonal).flatten(3).flatten(1, 2)
+                up, down = up.to(self._dtype), down.reshape(count, -1, down.shape[-1]).to(self._dtype)
+                joined = torch.cat([base, up.detach()], dim=-1)
+                each = zip(joined.unbind(), biases[-count:], up.unbind(), down.unbind(), strict=True)
+                adapted = [partial(_adapted, tensors) for tensors in each]
+        plain = zip(weights, biases, strict=False)
+        return [*(partial(functional.linear, weight=weight, bias=bias) for weight, bias in plain), *adapted]
+
+
+def _adapted(tensors: Sequence[Tensor], x: Tensor) -> Tensor:
+    return _AdaptedProduct.apply(x, *tensors)
+
+
+class FusedBlocks:
+    """It reads the modules' own parameters, so it follows every change to them."""
+
+    def __init__(self, blocks: Sequence[Any], adapters: Adapters, dtype: torch.dtype) -> None:
+        self._blocks, self._adapters, self._dtype = blocks, adapters, dtype
+        # x σ(ax) is SiLU(ax) / a, and the weights on either side can carry a.
+        quick = isinstance(blocks[0].mlp.gelu, LeanQuickGelu)
+        self._activation: Layer = functional.silu if quick else blocks[0].mlp.gelu
+        slope = SLOPE if quick else 1.0
+        self._products = {
+            "qkv": _Products([(one.attn.q_proj, one.attn.k_proj, one.attn.v_proj) for one in blocks], dtype),
+            "out": _Products([(one.attn.out_proj,) for one in blocks], dtype),
+            "widen": _Products([(one.mlp.c_fc,) for one in blocks], dtype, slope, slope),
+            "narrow": _Products([(one.mlp.c_proj,) for one in blocks], dtype, 1 / slope),
+        }
+        self.frozen = [one for block in blocks for one in block.parameters() if not one.requires_grad]
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        *,
+        mask: Tensor | None = None,
+        causal: bool = False,
+        first_only: bool = False,
+        recompute: bool = False,
+        recorder: Recorder | None = None,
+    ) -> Tensor:
+        """(n, L, width). With `first_only`, the last block computes the first token alone."""
+        block = partial(self._block, mask=None if mask is None else mask.to(self._dtype), causal=causal)
+        if recompute:
+            block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
+        compute = partial(self._compute, block=block, first_only=first_only)
+        with without_autocast(hidden.device):
+            inputs = {"hidden": hidden.float()}
+            for name, products in self._products.items():
+                if products.adapted and not products.adapted[0].disable_adapters:
+                    inputs[f"{name} up"], inputs[f"{name} down"] = self._adapters.stacked(products.adapted)
+            if recorder and len(inputs) > 1 and recorder.replays("blocks"):
+                return recorder.run("blocks", compute, inputs, _stamp(self.frozen))[0]
+            return compute(inputs)[0]
+
+    def _compute(
+        self, inputs: Tensors, block: Callable[..., Tensor], first_only: bool
+    ) -> tuple[Tensor, None]:
+        hidden = inputs["hidden"]
+        layers = [
+            one(inputs.get(f"{name} up"), inputs.get(f"{name} down")) for name, one in self._products.items()
+        ]
+        for modules, *own in zip(self._blocks, *layers, strict=True):
+            hidden = block(hidden, modules, own, first_only and modules is self._blocks[-1])
+        return hidden, None
+
+    def _block(
+        self,
+        hidden: Tensor,
+        modules: Any,
+        layers: Sequence[Layer],
+        first_only: bool,
+        mask: Tensor | None,
+        causal: bool,
+    ) -> Tensor:
+        """The residual stream stays in fp32, as its rounding would drown a small adapter too."""
+        qkv, out, widen, narrow = layers
+        joined = qkv(modules.ln_1(hidden).to(self._dtype)).unflatten(-1, (3, modules.attn.heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in joined.unbind(2))
+        if first_only:
+            q, hidden = q[:, :, :1], hidden[:, :1]
+        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+        hidden = hidden + out(attended.transpose(1, 2).flatten(2))
+        return hidden + narrow(self._activation(widen(modules.ln_2(hidden).to(self._dtype))))

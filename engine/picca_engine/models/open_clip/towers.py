@@ -1,0 +1,127 @@
+"""An open_clip transformer of which one token is read: an image's first, or a text's last."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from picca_engine.devices.placement import Placement, without_autocast
+from picca_engine.devices.recording import Recorder
+from picca_engine.models.adapters import Adapters
+from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
+
+
+class PooledTower:
+    """A text tower has a causal `mask`, and is given each text's length. An image tower has neither."""
+
+    def __init__(self, transformer: Any, mask: Callable[[int], Tensor] | None = None) -> None:
+        self._transformer, self._mask = transformer, mask
+        self._blocks = list(transformer.resblocks)
+        self._modules: list[nn.Module] = []
+        self._fused: dict[range, FusedBlocks] = {}
+        self._recorder: Recorder | None = None
+        self.cut = 0
+        """How many blocks belong to the frozen stage."""
+
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
+        """Once the adapters are in. All but the last `adapted` blocks join the frozen stage, unless 0."""
+        count, self._modules = len(self._blocks), list(self._transformer.modules())
+        self.cut = max(count - adapted, 0) if adapted else 0
+        spans = [range(count)] if placement.saves_launches else [range(self.cut), range(self.cut, count - 1)]
+        fuses = placement.saves_launches or placement.precision != "fp32"
+        self._recorder, self._fused = recorder, {}
+        for span in filter(None, spans) if fuses and all(map(is_standard, self._blocks)) else ():
+            blocks = [self._blocks[place] for place in span]
+            # Prompts share their first tokens, and with them bf16's rounding: no batch averages it out.
+            fine = self._mask and placement.precision == "bf16" and hasattr(blocks[-1].attn.q_proj, "lora_A")
+            self._fused[span] = FusedBlocks(blocks, adapters, torch.float32 if fine else placement.dtype)
+
+    @property
+    def whole(self) -> FusedBlocks | None:
+        """All blocks in their fused form, where they can run so."""
+        return self._usable(range(len(self._blocks)))
+
+    def lower(self, hidden: Tensor) -> Tensor:
+        return self._through(range(self.cut), hidden)
+
+    def upper(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """(n, L, width) -> (n, width)"""
+        count, last, recompute = len(self._blocks), self._blocks[-1], self._transformer.grad_checkpointing
+        if lengths is None and (whole := self.whole):
+            recorder = None if recompute else self._recorder
+            return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
+        if not self.cut and is_hooked([self._transformer]):
+            return _read(self._transformer(hidden, attn_mask=self._mask_for(hidden)), lengths)
+        if self.whole or is_hooked(last.modules()) or not is_standard(last):
+            return _read(self._through(range(self.cut, count), hidden), lengths)
+        return self._call(_one_token, last, self._through(range(self.cut, count - 1), hidden), lengths)
+
+    def packed(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """Rows of several texts each, which `mask` keeps apart. Only where the tower is `whole`."""
+        fused = self._fused[range(len(self._blocks))]
+        return fused(hidden, mask=mask, recompute=self._transformer.grad_checkpointing)
+
+    def _usable(self, span: range) -> FusedBlocks | None:
+        fused = self._fused.get(span)
+        if fused is None or is_hooked(self._modules) or any(one.requires_grad for one in fused.frozen):
+            return None
+        return fused
+
+    def _through(self, span: range, hidden: Tensor) -> Tensor:
+        if fused := self._usable(span):
+            return fused(
+                hidden, causal=self._mask is not None, recompute=self._transformer.grad_checkpointing
+            )
+        for place in span:
+            hidden = self._call(self._blocks[place], hidden, attn_mask=self._mask_for(hidden))
+        return hidden
+
+    def _mask_for(self, hidden: Tensor) -> Tensor | None:
+        return self._mask(hidden.shape[1]) if self._mask else None
+
+    def _call(self, block: Callable[..., Tensor], *inputs: Any, **keywords: Any) -> Tensor:
+        if self._transformer.grad_checkpointing:
+            return checkpoint(block, *inputs, use_reentrant=False, **keywords)
+        return block(*inputs, **keywords)
+
+
+def is_hooked(modules: Iterable[nn.Module]) -> bool:
+    """A hook, such as the guard's, expects to be called, and with every token."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+
+
+def _read(hidden: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return hidden[:, 0]
+    return hidden[torch.arange(len(hidden), device=hidden.device), lengths - 1]
+
+
+def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
+    """A block's output for the one token, with no key or value formed. So little is left that fp32 is cheap.
+
+    q·(Wx) is (Wᵀq)·x, and a mean of Wx is W of the mean. The keys' bias shifts all scores alike.
+    """
+    with without_autocast(hidden.device):
+        attention, hidden = block.attn, hidden.float()
+        normed = block.ln_1(hidden)
+        query = attention.q_proj(_read(normed, lengths)).unflatten(-1, (attention.heads, -1))
+        keys, values = (
+            _weight(layer).unflatten(0, (attention.heads, -1))
+            for layer in (attention.k_proj, attention.v_proj)
+        )
+        scores = torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys) @ normed.mT
+        if lengths is not None:
+            padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
+            scores = scores.masked_fill(padding, -torch.inf)
+        attended = torch.einsum("nhw,hdw->nhd", scores.softmax(dim=-1) @ normed, values)
+        token = _read(hidden, lengths) + attention.out_proj(attended.flatten(1) + attention.v_proj.bias)
+        return token + block.mlp(block.ln_2(token))
+
+
+def _weight(layer: Any) -> Tensor:
+    if getattr(layer, "disable_adapters", True):
+        return layer.weight
+    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    return layer.weight + layer.scaling["default"] * up @ down

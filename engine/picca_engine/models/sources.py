@@ -1,0 +1,91 @@
+"""Where a model's weights come from: a folder, a file or the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from tqdm import tqdm
+
+from picca_engine.errors import InputError, PiccaError, Progress, import_extra
+from picca_engine.settings.profile import ModelSettings
+
+ADAPTER_FILE = "adapter_config.json"
+# A peft adapter's folder names its base model, and transformers takes it for a model.
+MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE)}
+# The second is the key's default, which a profile may still hold from before it named a folder.
+OWN_WEIGHTS = ("own", "openai")
+
+
+def with_scheme(name: str) -> str:
+    """The prefixed name of a model's folder. Any other name stays as it is."""
+    folder = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (never raises)
+    return next((f"{scheme}:{folder}" for scheme in MARKS if name and _holds(folder, scheme)), name)
+
+
+def check_folder(scheme: str, folder: str) -> None:
+    if _holds(folder, scheme):
+        return
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise InputError(f"model.name: {folder} is no folder; its path starts at the profile's folder")
+    other = with_scheme(folder)
+    way_out = "name a model's folder" if other == folder else f'for the model there, write "{other}"'
+    raise InputError(f"model.name: {folder} holds no {MARKS[scheme][0]}; {way_out}")
+
+
+def weights_file(settings: ModelSettings) -> str | None:
+    """The checkpoint file that `pretrained` names, if it names one."""
+    pretrained = settings.pretrained
+    if Path(pretrained).is_absolute():
+        if not os.path.isfile(pretrained):  # noqa: PTH113
+            raise InputError(f"model.pretrained is {pretrained!r}, which is no file; correct the path")
+        return pretrained
+    if ":" in settings.name and pretrained not in (*OWN_WEIGHTS, "none"):
+        raise InputError(
+            f"model.pretrained is {pretrained!r}, but {settings.name} brings its own weights; "
+            'remove the key, or use a checkpoint file or "none"'
+        )
+    return None
+
+
+def _holds(folder: str, scheme: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{file}") for file in MARKS[scheme])  # noqa: PTH113
+
+
+MEGABYTE = 1_000_000
+
+
+def fetch(repository: str, filename: str, progress: Progress) -> str:
+    """The file's path in the hub's cache, which also answers when the hub is out of reach."""
+
+    class Reporting(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            progress(
+                f"downloading {repository} (MB)", int(self.n // MEGABYTE), int((self.total or 0) // MEGABYTE)
+            )
+
+    return hf_hub_download(repository, filename, tqdm_class=Reporting)
+
+
+@contextmanager
+def loading(model: str, way_out: str) -> Iterator[None]:
+    """Libraries report a missing or mismatched model with all kinds of exception."""
+    try:
+        yield
+    except (PiccaError, MemoryError):
+        raise
+    except Exception as error:
+        if re.search("sentencepiece|protobuf", str(error), re.IGNORECASE):
+            for module in ("sentencepiece", "google.protobuf"):
+                import_extra(module, "transformers", f"The tokenizer of {model}")
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{model}: cannot be loaded ({type(error).__name__}: {reason}). {way_out}"
+        ) from error

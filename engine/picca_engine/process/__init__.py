@@ -1,0 +1,1 @@
+"""An engine process: start-up, monitoring, ending and ranks."""

@@ -1,0 +1,175 @@
+"""The thread that goes on while training is busy or stuck: requests, heartbeat, alerts and system figures."""
+
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from picca_engine.contract import events
+from picca_engine.contract.liveness import HEARTBEAT_SECONDS
+from picca_engine.contract.metrics import difference
+from picca_engine.contract.summary import drift_figures
+from picca_engine.errors import ExitCode
+from picca_engine.host.resources import GB, visible_gpus
+from picca_engine.process.ending import leave
+from picca_engine.settings.profile import AlertSettings
+from picca_engine.training.controls import Controls
+
+Finding = tuple[str, str, str]
+"""(kind, subject, message)"""
+
+
+class Alerts:
+    def __init__(self, settings: AlertSettings, controls: Controls) -> None:
+        self.settings, self.controls, self.state = settings, controls, controls.journal.state
+        self._raised = {(alert.kind, alert.subject) for alert in self.state.alerts}
+
+    def on_event(self, event: events.Event) -> None:
+        match event:
+            case events.Evaluation() if self.state.start and event.row < self.state.start.inherited:
+                # What the parent run forgot is no reason to stop this one.
+                return
+            case events.Evaluation() | events.Estimate():
+                findings = [*self._forgetting(event), *self._holdout_loss(event)]
+            case events.Drift():
+                findings = list(self._drift(event))
+            case _:
+                return
+        for finding in findings:
+            self._raise(*finding)
+
+    def on_silence(self, seconds: float) -> None:
+        limit = self.settings.stalled_seconds
+        if limit is not None and seconds > limit and not self.state.paused:
+            self._raise("stalled", f"step {self.state.step}", f"nothing has moved for more than {limit:g} s")
+
+    def _raise(self, kind: str, subject: str, message: str) -> None:
+        if (kind, subject) not in self._raised:
+            self._raised.add((kind, subject))
+            self.controls.journal.write(
+                events.Alert(step=self.state.step, kind=kind, subject=subject, message=message)
+            )
+            if self.settings.stop:
+                self.controls.stop.set(f"an alert was raised: {message}")
+
+    def _forgetting(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
+        limit = self.settings.forgetting
+        if limit is None:
+            return
+        for task, (name, now) in enumerate(zip(self.state.tasks, event.scores, strict=True)):
+            if isinstance(event, events.Estimate):
+                best = self.state.best_estimates.get(task)
+            else:
+                earlier = (self.state.row(row)[task] for row in range(task, event.row))
+                best = max((score for score in earlier if score is not None), default=None)
+            if (lost := difference(best, now)) is not None and lost > limit:
+                yield "forgetting", name, f"{name} has lost {_points(lost, event)}; the limit is {limit:g}"
+
+    def _holdout_loss(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
+        limit, inherited = self.settings.holdout_loss, self.state.start.inherited if self.state.start else 0
+        first: events.Evaluation | events.Estimate | None
+        if isinstance(event, events.Estimate):
+            first = next(iter(self.state.estimates), None)
+        else:
+            first = self.state.evaluations.get(inherited - 1)
+        if limit is None or first is None:
+            return
+        for name, now in event.holdout.items():
+            if (lost := difference(first.holdout.get(name), now)) is not None and lost > limit:
+                yield (
+                    "holdout_loss",
+                    name,
+                    f"held-out {name} has lost {_points(lost, event)}; the limit is {limit:g}",
+                )
+
+    def _drift(self, event: events.Drift) -> Iterator[Finding]:
+        limit, figures = self.settings.drift, drift_figures(event)
+        for tower in ("image", "text"):
+            angle = figures[f"{tower}_angle"]
+            if limit is not None and angle is not None and angle > limit:
+                yield "drift", tower, f"the {tower} tower has turned {angle:.1f}°; the limit is {limit:g}°"
+
+
+def _points(lost: float, event: events.Evaluation | events.Estimate) -> str:
+    return f"{lost:.1f} points{' on its live sample' if isinstance(event, events.Estimate) else ''}"
+
+
+POLL_SECONDS = 0.2
+SYSTEM_EVERY_SECONDS = 2.0
+STOP_PATIENCE_SECONDS = 60.0
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """Without this thread a run would ignore `stop`, and other hosts would take it for dead."""
+    try:
+        yield
+    except OSError:
+        pass  # Training meets a full disk soon enough, and reports it.
+    except Exception as error:
+        warnings.warn(f"the monitor failed: {error!r}", stacklevel=1)
+
+
+class Monitor:
+    def __init__(self, controls: Controls, alerts: Alerts) -> None:
+        self.controls, self.alerts, self.journal = controls, alerts, controls.journal
+        self.gpu: int | None = None
+        """The N of the `cuda:N` in use, once that is known."""
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._loop, args=[done], name="monitor", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _loop(self, done: threading.Event) -> None:
+        next_beat = next_system = 0.0
+        unasked = time.monotonic()
+        while not done.wait(POLL_SECONDS):
+            now = time.monotonic()
+            with _surviving():
+                self.controls.poll()
+            among_ranks = not self.controls.pauses_anywhere
+            if not self.controls.stop.reason:
+                unasked = now
+            elif among_ranks and now - max(unasked, self.controls.last_moved) > STOP_PATIENCE_SECONDS:
+                self._stop_unsaved()
+            with _surviving():
+                if now >= next_beat:
+                    next_beat = now + HEARTBEAT_SECONDS
+                    self.journal.run.liveness.beat()
+                    self.journal.snapshot_if_due()
+                self.alerts.on_silence(now - self.controls.last_moved)
+                if now >= next_system and not self.journal.state.paused:
+                    next_system = now + SYSTEM_EVERY_SECONDS
+                    self.journal.write(self._system())
+
+    def _stop_unsaved(self) -> None:
+        """A rank that waits for another, which may wait for its images, cannot be interrupted."""
+        message = (
+            f"{self.controls.stop.reason}, and the ranks did not answer within {STOP_PATIENCE_SECONDS:.0f} "
+            "seconds; resume goes on from the last checkpoint"
+        )
+        try:
+            self.journal.close(events.End(status="stopped", exit_code=ExitCode.INTERRUPTED, message=message))
+            self.journal.run.liveness.stop_beating()
+        finally:
+            leave(ExitCode.INTERRUPTED)
+
+    def _system(self) -> events.System:
+        event = events.System(
+            step=self.journal.state.step, host_memory_gb=round(psutil.Process().memory_info().rss / GB, 3)
+        )
+        for gpu in visible_gpus() if self.gpu is not None else ():
+            if gpu.index == self.gpu:
+                event.gpu_percent, event.gpu_watts = gpu.percent, gpu.watts
+                event.gpu_memory_gb, event.gpu_memory_total_gb = gpu.memory_gb, gpu.memory_total_gb
+        return event

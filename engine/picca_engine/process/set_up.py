@@ -1,0 +1,132 @@
+"""Puts together the model, the method and the scorer of a run, and announces its plan."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from picca_engine.batches.images import ImageReader
+from picca_engine.contract import events
+from picca_engine.contract.checkpoints import Checkpoints
+from picca_engine.contract.method_code import MethodCode, code_of, method_file
+from picca_engine.data.task_records import TaskRecord, write_task_records
+from picca_engine.data.tasks import Split
+from picca_engine.devices.placement import place
+from picca_engine.errors import ExitCode, InputError
+from picca_engine.evaluation.scorer import Scorer
+from picca_engine.methods.base import Context
+from picca_engine.methods.registry import build_method, check_method, resolve_method
+from picca_engine.models.factory import build_model, check_model
+from picca_engine.process.ending import leave
+from picca_engine.process.provenance import require_same_weights
+from picca_engine.process.ranks.team import Team
+from picca_engine.settings.methods import is_custom
+from picca_engine.settings.profile import Profile
+from picca_engine.training.controls import Controls
+from picca_engine.training.evaluations import Evaluations
+from picca_engine.training.journal import Journal
+from picca_engine.training.learner import Learner
+from picca_engine.training.preparation import Prepared
+from picca_engine.training.trainer import Trainer
+
+
+def model_problems(profile: Profile, *, needs_start: bool) -> list[str]:
+    """What can be told without loading the model. What a method started from need not exist for ever."""
+    checks: list[Callable[[], object]] = [lambda: check_model(profile.model, False)]
+    # A custom method is checked in `set_up_trainer`, which knows whether its code may run.
+    if needs_start and not is_custom(profile.method.name):
+        checks.append(lambda: check_method(profile))
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            problems += error.problems
+    return problems
+
+
+def set_up_trainer(
+    profile: Profile,
+    prepared: Prepared,
+    checkpoints: Checkpoints,
+    controls: Controls,
+    team: Team | None = None,
+) -> Trainer:
+    journal, run = controls.journal, controls.journal.run
+    if (code := code_of(run)) is not None:
+        (check_method if prepared.checkpoint is None else resolve_method)(profile, code)
+        if (now := MethodCode.read(method_file(profile))) and now.sources != code.sources:
+            journal.notice(
+                f"{now.file} has changed, and the run keeps to its own copy; "
+                f"to take up the change, resume with --set method.name={profile.method.name}"
+            )
+    placement = place(profile.train, team.world if team else None)
+    leads = placement.world.leads
+    if team and team.size > 1 and leads:
+        controls.progress("waiting for the other ranks", 0, 0)
+        team.join()
+        team.watch_followers(partial(_give_up, journal))
+        controls.pauses_anywhere = False
+    model = build_model(profile, placement, controls.progress)
+    if profile.train.cuda_graphs:
+        model.record_graphs()
+    if profile.train.compile:
+        model.compile(journal.notice)
+    if prepared.checkpoint is not None:
+        require_same_weights(prepared.parent or run, model.weights_hash)
+    reader = ImageReader(model, profile, controls.progress)
+    learner = Learner(build_method(Context(profile, model, reader), code))
+    if not learner.method.trains:
+        prepared = replace(
+            prepared, task_records=[replace(entry, steps=0) for entry in prepared.task_records]
+        )
+    if leads and not prepared.resumes:
+        # A custom method's defaults are known only now, and a resumed run must keep them.
+        if learner.method.settings != profile.method:
+            run.write_profile(profile.model_copy(update={"method": learner.method.settings}))
+        write_task_records(run.path, prepared.task_records)
+    if leads:
+        run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
+    journal.write(_plan(profile, prepared, placement.describe()))
+    for task in prepared.stream.holdout:
+        if len(task.classes) == 1:
+            journal.notice(
+                f"held-out {task.name} has one class, which any model would pick, so it has no score"
+            )
+    scorer = Scorer(prepared.stream, reader, profile, learner.head)
+    return Trainer(
+        prepared,
+        learner,
+        Evaluations(scorer, journal, prepared.task_records, trains=learner.method.trains),
+        checkpoints,
+        controls,
+    )
+
+
+def _give_up(journal: Journal, cause: str) -> None:
+    """The main thread is stuck on a GPU, in a collective with a rank that is gone."""
+    try:
+        journal.close(events.End(status="failed", exit_code=ExitCode.FAILED, message=cause))
+    finally:
+        journal.run.liveness.stop_beating()
+        leave(ExitCode.FAILED)
+
+
+def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
+    benchmark = profile.benchmark
+    return events.Plan(
+        steps=[entry.steps for entry in prepared.task_records[: len(prepared.stream.tasks)]],
+        metric=benchmark.rules.metric,
+        device=device,
+        gallery=profile.gallery,
+        split=benchmark.split,
+        head="ridge" if profile.has_head else None,
+        unscored=[task.name for task in prepared.sets if not task.test],
+        caveats=prepared.caveats,
+        skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},
+        scored_images={task.name: len(task.test) for task in prepared.sets if task.test},
+        scored_sha256={
+            task.name: digest
+            for task in prepared.sets
+            if (digest := TaskRecord.of(replace(task, train=Split())).test_sha256)
+        },
+    )

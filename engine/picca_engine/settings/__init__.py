@@ -1,0 +1,1 @@
+"""Profiles: their tables, overrides and continuation. No torch."""

@@ -1,0 +1,206 @@
+"""The `[method]` table: one class of settings for each method."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+
+from picca_engine.settings.section import LocalPath, Section, absolute
+
+
+def is_custom(name: str) -> bool:
+    return ".py:" in name
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Marks a setting that `study ablation` turns off. Settings of one `part` go off together."""
+
+    part: str
+    off: float = 0
+    needs_joint_labels: bool = False
+
+
+class MethodSettings(Section):
+    """A method with nothing to set, and the base of the others."""
+
+    name: str = Field("picca", description="A built-in method, or `file.py:Class` for your own.")
+
+
+class CustomSettings(MethodSettings):
+    """The engine checks the keys against the class's own `Settings`, as loading it needs torch."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @field_validator("name")
+    @classmethod
+    def _locate_file(cls, name: str, info: ValidationInfo) -> str:
+        file, _, class_name = name.rpartition(":")
+        return f"{absolute(file, info)}:{class_name}"
+
+
+class AnchorSettings(MethodSettings):
+    anchors: LocalPath | None = Field(
+        None, description="A text file of anchor names, one a line. Default: ImageNet's class names."
+    )
+    anchors_per_step: int = Field(48, ge=2, description="Anchor prompts sampled at each step.")
+
+
+class CertificateSettings(MethodSettings):
+    """What `picca` and `picca-paper` share."""
+
+    reference: LocalPath | None = Field(
+        None, description="Image-text pairs, in any layout we read, to measure the certificate on."
+    )
+    certificate: LocalPath | None = Field(None, description="A saved certificate.safetensors to use.")
+    k: int = Field(64, ge=1, description="Canonical directions kept.")
+    h: int = Field(256, ge=2, description="Sketch width.")
+    sketch: Literal["gaussian", "hadamard"] = Field("gaussian", description="Kind of random sketch.")
+    lambda1: Annotated[float, Switch("spectral term")] = Field(
+        1.0, ge=0, description="Weight of the spectral term; 0 turns it off."
+    )
+    lambda2: Annotated[float, Switch("subspace term")] = Field(
+        0.1, ge=0, description="Weight of the subspace term; 0 turns it off."
+    )
+    lambda3: Annotated[float, Switch("prompt term")] = Field(
+        0.05, ge=0, description="Weight of the prompt term; 0 turns it off."
+    )
+    xi: float = Field(0.2, ge=0, description="Weight of the spectrum's sum in the spectral term.")
+    eta: float = Field(1.0, ge=0, description="Weight of the spread among perturbations.")
+    alpha: Annotated[float, Switch("certificate refresh")] = Field(
+        0.001, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
+    )
+    beta: Annotated[float, Switch("smoothing", off=1)] = Field(
+        0.05, gt=0, le=1, description="Smoothing rate of statistics; 1 is no smoothing."
+    )
+    ridge: float = Field(0.385, gt=0, description="CCA ridge, in units of the mean text variance.")
+    refresh_every: int = Field(20, ge=1, description="Steps between exact decompositions.")
+    perturbations: int = Field(4, ge=1, description="Prompt perturbations at each step (the paper's m).")
+    perturbation_strength: float = Field(
+        0.3, ge=0, le=1, description="Chance that a word outside the class name is changed."
+    )
+
+
+class PiccaSettings(CertificateSettings, AnchorSettings):
+    lambda1: Annotated[float, Switch("spectral term")] = Field(
+        30.0, ge=0, description="Weight of the spectral term; 0 turns it off."
+    )
+    lambda2: Annotated[float, Switch("subspace term")] = Field(
+        1.0, ge=0, description="Weight of the subspace term; 0 turns it off."
+    )
+    lambda3: Annotated[float, Switch("prompt term")] = Field(
+        0.3, ge=0, description="Weight of the prompt term; 0 turns it off."
+    )
+    alpha: Annotated[float, Switch("certificate refresh")] = Field(
+        0.0, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
+    )
+    transport_ridge: float = Field(
+        1.15, gt=0, description="Ridge of the transport's fit, in units of the mean text variance."
+    )
+    perturbed_anchors: int = Field(12, ge=2, description="Anchors in each perturbation.")
+    perturbed_names: int = Field(20, ge=0, description="Most current names in each perturbation.")
+    guard: Annotated[float, Switch("guard")] = Field(
+        400.0, ge=0, description="Weight of the guard's mean over layers; 0 turns it off."
+    )
+    guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
+    guard_images: int = Field(128, ge=1, description="Training images that a task adds to the guard.")
+    tether_image: Annotated[float, Switch("tether")] = Field(
+        3.0, ge=0, description="Weight of the images' tether; 0 turns it off."
+    )
+    tether_text: Annotated[float, Switch("tether")] = Field(
+        30.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
+    )
+    tether_names: Annotated[float, Switch("tether")] = Field(
+        30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
+    )
+    names_per_step: int = Field(16, ge=1, description="Earlier class prompts sampled at each step.")
+    boundary: Annotated[float, Switch("boundary", needs_joint_labels=True)] = Field(
+        1.0,
+        ge=0,
+        description="Under `xtail`, weight of keeping new prompts off earlier images; 0 turns it off.",
+    )
+    aim: Annotated[bool, Switch("aim")] = Field(
+        True, description="Start a fresh adapter on the inputs that its task uses and the guard does not."
+    )
+    averaging: Annotated[bool, Switch("averaging")] = Field(
+        False, description="End a task with the adapter's average over its last steps."
+    )
+    kept_adapters: Annotated[int, Switch("kept adapters")] = Field(
+        12,
+        ge=0,
+        le=1000,
+        description="Finished tasks' adapters kept exactly; more are compressed to that rank. With 0, one "
+        "adapter goes on through all tasks.",
+    )
+
+
+class LwfSettings(MethodSettings):
+    weight: float = Field(1.0, ge=0, description="Weight of the distillation terms.")
+    temperature: float = Field(2.0, gt=0, description="Softmax temperature of the distillation.")
+
+
+class LwfAnchorsSettings(LwfSettings, AnchorSettings):
+    pass
+
+
+class WiseFtSettings(MethodSettings):
+    weight: float = Field(0.8, ge=0, le=1, description="Share of the newly tuned weights in the mix.")
+
+
+class ZsclSettings(LwfSettings):
+    reference: LocalPath | None = Field(
+        None, description="Captioned images to distil on. Default: coco/val2017 under the data root."
+    )
+    reference_size: int = Field(4096, ge=2, description="Most reference images, and most captions.")
+    consolidation: float = Field(1.0, ge=0, description="Weight of the pull to the task's first weights.")
+    snapshots: int = Field(10, ge=0, description="Snapshots averaged over each task; 0 turns that off.")
+
+
+class ModXSettings(MethodSettings):
+    weight: float = Field(20.0, ge=0, description="Weight of the off-diagonal term (the paper's α).")
+
+
+class CClipSettings(MethodSettings):
+    weight: float = Field(1.0, ge=0, description="Weight of contrastive knowledge consolidation.")
+    temperature: float = Field(0.07, gt=0, description="Temperature of that term.")
+    merge: float = Field(0.5, gt=0, le=1, description="Share of a task's adapter that is kept.")
+
+
+class BuiltIn(NamedTuple):
+    implementation: str
+    """`module:Class` under `picca_engine.methods`. It is imported only in an engine, as it needs torch."""
+    settings: type[MethodSettings] = MethodSettings
+    brings_head: bool = False
+
+
+BUILT_IN_METHODS = {
+    "picca": BuiltIn("picca.method:Picca", PiccaSettings),
+    "picca-paper": BuiltIn("picca.paper:PiccaPaper", CertificateSettings),
+    "zero-shot": BuiltIn("base:Frozen"),
+    "lora": BuiltIn("base:Method"),
+    "lwf": BuiltIn("lwf:Lwf", LwfSettings),
+    "lwf-anchors": BuiltIn("lwf_anchors:LwfAnchors", LwfAnchorsSettings),
+    "wise-ft": BuiltIn("wise_ft:WiseFt", WiseFtSettings),
+    "zscl": BuiltIn("zscl:Zscl", ZsclSettings),
+    "mod-x": BuiltIn("mod_x:ModX", ModXSettings),
+    "c-clip": BuiltIn("c_clip:CClip", CClipSettings),
+    "rail": BuiltIn("base:Frozen", brings_head=True),
+}
+
+
+def brings_head(name: str) -> bool:
+    return name in BUILT_IN_METHODS and BUILT_IN_METHODS[name].brings_head
+
+
+def method_label(name: str, head: object) -> str:
+    """As lists of runs show a method: a custom one by its class, and with a head that was added to it."""
+    return name.rpartition(":")[2] + ("+head" if head and not brings_head(name) else "")
+
+
+def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:
+    """The keys of each part that can be turned off."""
+    found: dict[Switch, list[str]] = {}
+    for key, field in settings.model_fields.items():
+        for switch in (mark for mark in field.metadata if isinstance(mark, Switch)):
+            found.setdefault(switch, []).append(key)
+    return found
