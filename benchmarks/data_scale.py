@@ -5,6 +5,7 @@ python benchmarks/data_scale.py classes 250 1000
 """
 
 import argparse
+import json
 import os
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ import numpy as np
 import tomli_w
 from PIL import Image
 
-from picca_engine.contract.launching import PYTHON, job_command
+from picca_engine.contract.launching import ARGUMENTS_FILE, PYTHON
 from picca_engine.contract.new_run import create_run
 from picca_engine.settings.benchmark import BenchmarkSettings
 
@@ -48,10 +49,9 @@ def cost(command: list[str], cache: Path) -> tuple[float, float]:
 
 def measure_rows(folder: Path, rows: int) -> str:
     task = {"name": "large", "path": str(write_manifest(folder, rows, CLASSES))}
-    (folder / "asked.json").write_text(BenchmarkSettings.model_validate({"tasks": [task]}).model_dump_json())
-    command = job_command(
-        "check_benchmark", benchmark_file=folder / "asked.json", problems_file=folder / "bad"
-    )
+    benchmark = BenchmarkSettings.model_validate({"tasks": [task]}).model_dump_json()
+    (folder / ARGUMENTS_FILE).write_text(json.dumps({"benchmark": benchmark}))
+    command = [*PYTHON, "-m", "picca_engine.jobs", "check_benchmark", str(folder)]
     (first, memory), (again, _) = cost(command, folder / "cache"), cost(command, folder / "cache")
     return f"{rows:,} rows: {first:.1f} CPU s, {memory:,.0f} MB; checked again, {again:.1f} CPU s"
 

@@ -14,7 +14,7 @@ from picca_engine.contract.method_code import code_version
 from picca_engine.contract.new_run import plan_run
 from picca_engine.process.engine import run_engine
 from picca_engine.settings.loading import load_profile
-from picca_engine.training.learner import Learner
+from picca_engine.training.step import TaskTraining
 
 HERE = Path(__file__).parent
 # Neither changes a score.
@@ -75,13 +75,14 @@ def _train(trial: Trial) -> Figures:
 @contextmanager
 def _timing_steps() -> Iterator[list[float]]:
     """Processor time, which other work on the machine disturbs less than it does the events' wall time."""
-    seconds, step = [], Learner.step
+    seconds, steps = [], TaskTraining.steps
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any) -> Iterator[None]:
         began = time.process_time()
-        result = step(*arguments)
-        seconds.append(time.process_time() - began)
-        return result
+        for _ in steps(*arguments):
+            seconds.append(time.process_time() - began)
+            yield
+            began = time.process_time()
 
-    with patch.object(Learner, "step", timed):
+    with patch.object(TaskTraining, "steps", timed):
         yield seconds

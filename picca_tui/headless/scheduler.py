@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from picca_engine.contract.launching import start_engine
 from picca_engine.errors import ExitCode, InputError, PiccaError
 from picca_tui.headless.data_check import check_data_first
-from picca_tui.headless.engine_process import EngineProcess, Start
+from picca_tui.headless.engine_process import EngineProcess
 from picca_tui.headless.entry import Batch, Entry
 from picca_tui.headless.folders import ready_folder
 from picca_tui.headless.interrupts import Interrupts, noting_interrupts
@@ -25,7 +24,6 @@ def run_entries(
     devices: Sequence[int] = (),
     jobs: int = 1,
     on_end: OnEnd | None = None,
-    start: Start = start_engine,
 ) -> Batch:
     """Train every entry that has not ended, with progress on stderr. One's failure does not end the others.
 
@@ -38,16 +36,16 @@ def run_entries(
         for warning in slots.warnings:
             reporter.say(f"warning: {warning}", "yellow")
         check_data_first(waiting, reporter, interrupts)
-        _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None), start).run(interrupts)
+        _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None)).run(interrupts)
     return Batch(entries, interrupts.received)
 
 
 class _Scheduler:
     def __init__(
-        self, entries: list[Entry], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd, start: Start
+        self, entries: list[Entry], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd
     ) -> None:
         self.entries, self.logs, self.slots = entries, logs, slots
-        self.reporter, self.on_end, self.start_engine = reporter, on_end, start
+        self.reporter, self.on_end = reporter, on_end
         self.waiting = [entry for entry in entries if entry.exit_code is None]
         self.running: dict[Entry, EngineProcess] = {}
         self.stopping = False
@@ -81,7 +79,7 @@ class _Scheduler:
     def _start(self, entry: Entry, environment: Environment) -> None:
         try:
             entry.run = ready_folder(entry, self.logs)
-            self.running[entry] = EngineProcess(entry.run, environment, self.start_engine)
+            self.running[entry] = EngineProcess(entry.run, environment)
         except (PiccaError, OSError) as error:
             self.slots.release(environment)
             entry.exit_code = ExitCode.BAD_INPUT if isinstance(error, InputError) else ExitCode.FAILED

@@ -1,7 +1,6 @@
 import gzip
 import hashlib
 import io
-import json
 import re
 import shlex
 import shutil
@@ -20,7 +19,7 @@ import torch
 from picca_engine.data.remote import fetch_remote
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, ignore_progress
-from picca_engine.jobs.__main__ import main as run_job
+from picca_engine.jobs.__main__ import perform
 from picca_engine.jobs.check_machine import cached_bytes
 from picca_engine.models.factory import build_model
 from picca_engine.settings.catalogue import SOURCES
@@ -41,7 +40,7 @@ def check(tmp_path, capsys):
             "benchmark": {"root": "root", "tasks": entries, **benchmark},
         }
         file = write_text(tmp_path / "ours.toml", tomli_w.dumps(profile))
-        code = run_job("check", json.dumps({"profile": str(file), "overrides": [], "download": download}))
+        code = perform("check", {"profile": str(file), "overrides": [], "download": download})
         return code, *capsys.readouterr()
 
     return call
@@ -226,7 +225,7 @@ def test_a_web_address_is_fetched_once(check, server, tmp_path):
 
 def check_job(profile, *overrides, download=False, **options):
     arguments = {"profile": str(profile), "overrides": overrides, "download": download, **options}
-    return run_job("check", json.dumps(arguments))
+    return perform("check", arguments)
 
 
 def test_the_hinted_download_works_as_typed_and_ends_the_skipping(

@@ -4,13 +4,14 @@ import torch
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.devices.placement import place
+from picca_engine.devices.choosing import place
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method
 from picca_engine.models.factory import build_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.training.learner import Learner
+from picca_engine.training.step import TaskTraining
 from tests.support.tiny import DIGITS, write_tiny_profile
 
 
@@ -38,11 +39,8 @@ class Workbench:
 
     def take_steps(self):
         """The adapters after each step."""
-        snapshots = []
-        for batch in self.feed.batches():
-            self.learner.step(batch, self.profile.train.learning_rate)
-            snapshots.append(self.adapters.snapshot())
-        return snapshots
+        training = TaskTraining(self.method, lambda step: self.profile.train.learning_rate)
+        return [self.adapters.snapshot() for _ in training.steps(self.feed.batches(), lambda *_: None)]
 
     def learn(self, index):
         self.begin(index)

@@ -30,9 +30,9 @@ def test_aimed_adapters_answer_more_to_their_task_for_what_they_cost_the_guard(w
         ours = workbench("picca", anchors, "lora.rank=4", f"method.aim={aim}")
         ours.learner.start(ours.feed_of(0))
         batch = ours.begin(1)
-        with guard.recording(ours.adapters) as moments:
+        with guard.recording_inputs(ours.adapters) as moments:
             losses.append(batch.task_loss(batch.embed()))
-        used, guarded = guard.widened({}, moments, 32, 0), under("guard.", ours.method.carried)
+        used, guarded = guard.input_roots({}, moments, 32, 0), under("guard.", ours.method.carried)
         downs = {
             name: ours.adapters.factors(name, ours.adapters.snapshot())[1] for name in ours.adapters.layers
         }

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from picca_engine.geometry.cca import moment
 from picca_engine.methods.base import under
-from picca_engine.methods.picca.memory import Boundary
+from picca_engine.methods.picca.terms import Boundary
 from tests.support.steps import Stepper
 
 XTAIL = "benchmark.protocol=xtail"

@@ -110,7 +110,9 @@ def test_a_certificate_comes_from_anchors_from_pairs_or_from_a_file(bench, tiny,
         return ours
 
     measured = issued(f"method.reference={tiny.parent / 'data' / 'rest'}")
-    measured.learner.write_results(tmp_path)
+    (tmp_path / "certificate.safetensors").write_bytes(
+        measured.learner.task_files()["certificate.safetensors"]
+    )
     saved = issued(f"method.certificate={tmp_path / 'certificate.safetensors'}")
     of_pairs, of_file, of_anchors = (
         one.method.certificate().tensors() for one in (measured, saved, issued())

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from picca_engine.methods.registry import METHODS
+from picca_engine.methods.registry import built_in_method
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
 from picca_engine.training.step import Optimiser
@@ -33,7 +33,7 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
 
     model = learners[-1].model
     adapters = model.adapters
-    assert reached == (set(adapters.parameters()) if METHODS[method].trains else set())
+    assert reached == (set(adapters.parameters()) if built_in_method(method).trains else set())
     assert run.summary()["skipped_steps"] == 0
     net = model.backbone.net
     assert all(".lora_" in name for name, weight in net.named_parameters() if weight.requires_grad)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import picca_engine
 from picca_engine.contract.requirements import figures_of
 from picca_engine.errors import InputError
-from picca_engine.jobs.predict import predict
+from picca_engine.jobs.predict import main as predict
 from picca_engine.stored import read_json
 from tests.support.engine import new_run, resume, train
 from tests.support.libraries import KINDS, write_model

@@ -1,26 +1,33 @@
 """The scoring rules, on embeddings that the tests choose."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import normalize
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from picca_engine.data.tasks import Split, Task
-from picca_engine.evaluation import mtil, xtail
-from picca_engine.evaluation import scores as classification
-from picca_engine.evaluation import scores as retrieval
-from picca_engine.evaluation.scores import MAIN, EmbeddedSet, TestSet
+from picca_engine.evaluation import scores
+from picca_engine.evaluation.scores import (
+    MAIN,
+    EmbeddedSet,
+    TestSet,
+    score_classes,
+    score_concepts,
+    score_retrieval,
+)
 from tests.protocols.reference import recalls
 
-CLASSIFIER = classification.Classifier(logit_scale=100.0)
+mtil, xtail = (partial(score_classes, logit_scale=100.0, head=None, joint=joint) for joint in (False, True))
 X, Y, Z = torch.eye(3)
 
 
 @pytest.fixture(autouse=True)
 def _seeded_and_in_several_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(retrieval, "QUERIES_AT_ONCE", 16)
-    monkeypatch.setattr(classification, "ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(scores, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr(scores, "IMAGES_AT_ONCE", 16)
 
 
 def classified(names, texts, labels, images):
@@ -59,7 +66,7 @@ def accuracy(task, texts, offset=0):
 
 def test_mtil_and_xtail_agree_with_torchmetrics():
     first, second = tasks = random_classes("a", 7), random_classes("b", 12)
-    known, unknown = ([row[MAIN] for row in rule.score(tasks, CLASSIFIER)] for rule in (mtil, xtail))
+    known, unknown = ([row[MAIN] for row in rule(tasks)] for rule in (mtil, xtail))
     every = torch.cat([first.texts, second.texts])
     assert known == pytest.approx([accuracy(first, first.texts), accuracy(second, second.texts)])
     assert unknown == pytest.approx([accuracy(first, every), accuracy(second, every, offset=7)])
@@ -70,15 +77,15 @@ def test_mtil_and_xtail_agree_with_torchmetrics():
 def test_under_xtail_the_earlier_of_two_equal_names_wins(rounding):
     objects = classified(["pizza", "lamp"], torch.stack([X, Y]), [0, 1], torch.stack([X, Y]))
     food = classified(["soup", "pizza"], torch.stack([Z, X * (1 + rounding)]), [0, 1], torch.stack([Z, X]))
-    assert xtail.score([objects, food], CLASSIFIER) == [{MAIN: 100}, {MAIN: 50}]
-    assert xtail.score([food, objects], CLASSIFIER) == [{MAIN: 100}, {MAIN: 50}]
-    assert mtil.score([objects, food], CLASSIFIER) == [{MAIN: 100}, {MAIN: 100}]
+    assert xtail([objects, food]) == [{MAIN: 100}, {MAIN: 50}]
+    assert xtail([food, objects]) == [{MAIN: 100}, {MAIN: 50}]
+    assert mtil([objects, food]) == [{MAIN: 100}, {MAIN: 100}]
 
 
 def test_under_xtail_the_classes_of_an_unscored_task_still_compete():
     now = classified(["cat", "dog"], torch.stack([X, Y]), [0, 1], normalize(torch.stack([X + 2 * Z, Y])))
     later = classified(["lynx"], Z[None], [], None)
-    assert xtail.score([now, later], CLASSIFIER) == [{MAIN: 50}, {}]
+    assert xtail([now, later]) == [{MAIN: 50}, {}]
 
 
 @pytest.mark.parametrize("pooled", [False, True])

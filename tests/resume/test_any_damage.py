@@ -16,13 +16,14 @@ import open_clip
 import pytest
 
 import picca_engine
+from picca_engine.contract import launching
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import summarise
 from picca_engine.errors import PiccaError
 from picca_engine.jobs.__main__ import main as job_main
 from picca_engine.process.engine import run_engine
 from picca_engine.stored import sha256
-from picca_tui import cli, launch
+from picca_tui import cli
 from picca_tui.headless.engine_process import EngineProcess
 from picca_tui.watched_run import WatchedRun
 from tests.formats.samples import SMALL, write_inputs
@@ -51,11 +52,10 @@ def swapped(content, other, draws):
 DAMAGES = (zeroed, cut, swapped)
 
 
-def job_here(command, **options):
-    return SimpleNamespace(returncode=job_main(*command[-2:]))
-
-
-def engine_here(command, **options):
+def started_here(command, **options):
+    if "picca_engine.jobs" in command:
+        ended = job_main(*command[-2:])
+        return SimpleNamespace(poll=lambda: ended, wait=lambda: ended, kill=lambda: None)
     run = RunFolder(Path(command[command.index("picca_engine") + 1]))
     with run.log_file.open("a") as log, redirect_stdout(log), redirect_stderr(log):
         try:
@@ -76,10 +76,10 @@ class Output(io.StringIO):
 def picca(*arguments):
     """The command's output, with its jobs and engines in this process."""
     out, err = Output(), Output()
-    here = SimpleNamespace(**vars(subprocess) | {"run": job_here, "Popen": engine_here})
+    here = SimpleNamespace(**vars(subprocess) | {"Popen": started_here})
     with (
         mock.patch.object(sys, "argv", ["picca-tui", *map(str, arguments)]),
-        mock.patch.object(launch, "subprocess", here),
+        mock.patch.object(launching, "subprocess", here),
         mock.patch.object(EngineProcess, "kill"),
         mock.patch.dict(os.environ, COLUMNS="1000"),
         redirect_stdout(out),

@@ -10,7 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from picca_engine.batches.texts import TextBank
-from picca_engine.devices.placement import Placement, place
+from picca_engine.devices.choosing import place
+from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
 from picca_engine.host.resources import visible_gpus
 from picca_engine.jobs.bench.counts import Launches

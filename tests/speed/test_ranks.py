@@ -98,14 +98,15 @@ def test_ranks_match_one_process_with_the_same_global_batch(tiny, tmp_path, laun
 
 
 def _fail_at(step, fail):
-    from picca_engine.training.learner import Learner
+    from picca_engine.training.step_log import StepLog
 
-    original = Learner.step
+    original = StepLog.timed
 
-    def failing(self, batch, rate):
-        return fail() if (self._feed.index, batch.step) == (1, step) else original(self, batch, rate)
+    def failing(self, batches, task, steps_before):
+        for batch in original(self, batches, task, steps_before):
+            yield fail() if (task, batch.step) == (1, step) else batch
 
-    Learner.step = failing
+    StepLog.timed = failing
 
 
 def _die():

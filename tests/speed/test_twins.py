@@ -21,7 +21,7 @@ from picca_engine.devices.placement import Placement, seeded
 from picca_engine.evaluation.live import LiveSamples
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, iterated_whitener, mean_variance, moment, whitener
-from picca_engine.jobs.bench.clock import Meter
+from picca_engine.jobs.bench.clock import MemoryMeter, flop_counter
 from picca_engine.jobs.bench.geometry import Geometry, LiteralGeometry
 from picca_engine.jobs.bench.workload import Plain, Workload
 from picca_engine.methods.base import RunningState
@@ -105,11 +105,11 @@ def test_fused_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
 
 def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
     pixels, plain = pixels_of(ours, ours.stream.tasks[0].test), plain_twin(ours)
-    with Meter() as theirs:
+    with flop_counter() as theirs:
         wanted = functional.normalize(plain.encode_images(pixels))
-    with Meter() as short:
+    with flop_counter() as short:
         assert_close(ours.model.embed_images(pixels), wanted)
-    assert short.flops < 0.8 * theirs.flops
+    assert short.get_total_flops() < 0.8 * theirs.get_total_flops()
 
     seen = []
     last = ours.model.backbone.net.visual.transformer.resblocks[-1].attn.out_proj
@@ -125,11 +125,11 @@ def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(
     found = []
     for stepper in (kept.in_second_task(), whole.in_second_task()):
         losses = stepper.losses(2)
-        with Meter() as meter:
+        with flop_counter() as meter:
             found.append((losses, stepper.gradients(), meter))
     assert_close(found[0][0], found[1][0], rtol=1e-3, atol=1e-6)
     assert distance(found[0][1], found[1][1]) < 1e-3
-    assert found[0][2].flops < 0.5 * found[1][2].flops
+    assert found[0][2].get_total_flops() < 0.5 * found[1][2].get_total_flops()
 
 
 def test_runs_that_keep_different_blocks_do_not_read_each_other_s_cache(tiny, own_cache):
@@ -182,12 +182,12 @@ def test_held_images_and_their_teacher_s_embeddings_change_no_loss(tiny, method)
     held, decoded = (
         Stepper(tiny, f"cache.memory_gb={room}", method=method).in_second_task() for room in (2, 0)
     )
-    with Meter() as few:
+    with flop_counter() as few:
         found = held.losses(4)
-    with Meter() as many:
+    with flop_counter() as many:
         wanted = decoded.losses(4)
     assert_close(found, wanted, rtol=1e-3, atol=1e-6)
-    assert few.flops < many.flops
+    assert few.get_total_flops() < many.get_total_flops()
 
 
 def test_a_finished_task_s_images_are_freed_whoever_keeps_its_feed(tiny):
@@ -213,7 +213,7 @@ def test_saving_memory_changes_no_gradient(deeper, method, saving):
     found = []
     for overrides in ([], [saving]):
         stepper = Stepper(deeper, "cache.memory_gb=0", *overrides, method=method).in_second_task()
-        with Meter() as meter:
+        with MemoryMeter() as meter:
             found.append((stepper.gradients(), meter.peak))
     (wanted, whole), (gradients, less) = found
     assert distance(gradients, wanted) < 1e-4
@@ -224,7 +224,10 @@ def test_bf16_towers_keep_the_direction_of_the_gradient_and_leave_the_rest_in_fp
     exact, rounded = (Stepper(tiny, f"train.precision={kind}").in_second_task() for kind in ("fp32", "bf16"))
     assert 1e-4 < distance(rounded.gradients(), exact.gradients()) < 0.2
     losses, finite = rounded.step()
-    kinds = {tensor.dtype for tensor in (*losses.values(), *rounded.learner.state().values())}
+    kinds = {
+        tensor.dtype
+        for tensor in (*losses.values(), *(rounded.learner.state() | rounded.training.state()).values())
+    }
     assert finite and kinds == {torch.float32}
 
 

@@ -49,9 +49,10 @@ def exit_code(process):
 
 def picca_tui(*arguments):
     """A target: the command, whose engines are forked from it where they would be started afresh."""
-    from picca_tui import cli, launch
+    from picca_engine.contract import launching
+    from picca_tui import cli
 
-    launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _popen_without_exec})
+    launching.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _popen_without_exec})
     sys.argv = ["picca-tui", *map(str, arguments)]
     cli.main()
 
@@ -81,6 +82,8 @@ def _engine(path, mishap, options=()):
 
 
 def _popen_without_exec(command, **options):
+    if "picca_engine" not in command:
+        return subprocess.Popen(command, **options)
     return subprocess.Popen(command, preexec_fn=partial(_in_place_of_exec, command, options), **options)
 
 

@@ -1,6 +1,5 @@
 """A learner on a profile's stream, stepped by hand."""
 
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -8,17 +7,19 @@ import torch
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.devices.placement import Placement, place, seeded
+from picca_engine.devices.choosing import place
+from picca_engine.devices.placement import Placement, seeded
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.anchors import anchor_names
 from picca_engine.methods.base import Context
-from picca_engine.methods.registry import METHODS, build_method
+from picca_engine.methods.registry import build_method, built_in_method
 from picca_engine.models.factory import build_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
+from picca_engine.training.step import TaskTraining
 
-TRAINED_METHODS = [name for name, method in METHODS.items() if method.trains]
+TRAINED_METHODS = [name for name in BUILT_IN_METHODS if built_in_method(name).trains]
 STEPS = 1000
 
 
@@ -56,6 +57,7 @@ class Stepper:
     def begin(self, index):
         feed = self.feed(index)
         self.learner.begin_task(feed)
+        self.training = TaskTraining(self.learner.method, lambda step: 0.001)
         self.batches = feed.batches()
         return feed
 
@@ -76,17 +78,20 @@ class Stepper:
         return self
 
     def step(self):
-        return self.learner.step(next(self.batches), 0.001)
+        """The named losses, and whether the step counted."""
+        logged = []
+        next(self.training.steps(self.batches, lambda batch, rate, *found: logged.append(found)))
+        return logged[0]
 
     def losses(self, steps):
         """Each step's terms. A later step's depend on all that the earlier ones did."""
-        return [self.learner.step(batch, 0.001)[0] for batch in islice(self.batches, steps)]
+        return [self.step()[0] for _ in range(steps)]
 
     def gradients(self):
         """Of the next batch's whole loss, end to end."""
         with self.model.stepping():
             losses = self.learner.method.losses(next(self.batches))
-            gradients = self.learner.optimiser.gradients(torch.stack(list(losses.values())).sum())
+            gradients = self.training.optimiser.gradients(torch.stack(list(losses.values())).sum())
         return torch.cat([gradient.flatten() for gradient in gradients])
 
 

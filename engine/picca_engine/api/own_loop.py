@@ -5,28 +5,62 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 
-from picca_engine.api.own_data import OwnBatch, OwnFeed
 from picca_engine.api.runs import as_assignments
+from picca_engine.batches.feed import TaskInputs
 from picca_engine.batches.images import ImageReader
+from picca_engine.batches.texts import Phrases
 from picca_engine.data.prompts import PLAIN
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, ignore_progress
-from picca_engine.methods.base import Context, as_saved, prefixed, under
+from picca_engine.methods.base import Context
 from picca_engine.methods.picca.method import Picca
+from picca_engine.methods.picca.terms import Move
+from picca_engine.models.encoder import Texts
 from picca_engine.models.factory import adopt_model
 from picca_engine.settings.loading import build_profile
+from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.overrides import apply_overrides
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain, keys_of
 from picca_engine.stored import FORMAT, check_format
+from picca_engine.training.learner import Learner
 
 TABLES = ("lora.", "method.")
 OTHER_KEYS = ("train.seed", "train.precision", "train.micro_batch", "cache.enabled")
+
+
+class SeenInputs(TaskInputs):
+    """A task whose images the user's loop loads. It keeps an even sample of them, for the guard."""
+
+    def __init__(self, index: int, context: Context, names: Sequence[str], template: str | None) -> None:
+        super().__init__(index, context.reader, context.profile)
+        self.phrases = Phrases(context.model, names, template)
+        self._room: int = dict(context.profile.method)["guard_images"]
+        self._sample: list[Tensor] = []
+        self._seen = 0
+
+    def notice(self, images: Tensor, step: int) -> None:
+        """Reservoir sampling."""
+        places = self.rng("sample", step).integers(self._seen + 1 + np.arange(len(images)))
+        for image, place in zip(images, places, strict=True):
+            if len(self._sample) < self._room:
+                self._sample.append(image.clone())
+            elif place < self._room:
+                self._sample[place] = image.clone()
+        self._seen += len(images)
+
+    def some_images(self, most: int, what: str) -> Iterator[Tensor]:
+        sample, chunk = self._sample[:most], self.reader.chunk
+        return (torch.stack(sample[start : start + chunk]) for start in range(0, len(sample), chunk))
+
+    def release(self) -> None:
+        self._sample = []
 
 
 class PiccaLoss:
@@ -44,7 +78,8 @@ class PiccaLoss:
         self._encoder = adopt_model(model, tokenizer, profile, placement)
         self._context = Context(profile, self._encoder, ImageReader(self._encoder, profile, ignore_progress))
         self._method = Picca(profile.method, self._context)  # type: ignore[arg-type]
-        self._feed: OwnFeed | None = None
+        self._learner = Learner(self._method)
+        self._feed: SeenInputs | None = None
         self._tasks = self._step = 0
         self.terms: dict[str, Tensor] = {}
         """The weighted parts of the last loss, without gradients."""
@@ -65,15 +100,16 @@ class PiccaLoss:
         if isinstance(names, str) or not len(names) or (template is not None and "{}" not in template):
             raise InputError("task() takes a list of class names, and a template with {} for the name")
         try:
-            with self._own_precision(), torch.no_grad():
-                self._feed = feed = OwnFeed(self._context, self._tasks, list(dict.fromkeys(names)), template)
+            with self._own_precision():
+                self._feed = feed = SeenInputs(
+                    self._tasks, self._context, list(dict.fromkeys(names)), template
+                )
                 if not self._method.carried:
-                    self._method.start(feed)
-                self._method.carried = as_saved(self._method.carried)
-                self._method.begin_task(feed)
+                    self._learner.start(feed)
+                self._learner.begin_task(feed)
             yield
-            with self._own_precision(), torch.no_grad():
-                self._method.end_task(feed)
+            with self._own_precision():
+                self._learner.end_task(feed)
             self._tasks, self._step = self._tasks + 1, 0
         finally:
             self._feed = None
@@ -84,19 +120,20 @@ class PiccaLoss:
             raise InputError("the loss was called outside a task; put the loop in `with picca.task(names):`")
         self._check_step(pixels, image_embeddings)
         with self._own_precision():
-            backbone = self._encoder.backbone
+            encoder, method = self._encoder, self._method
             # Our towers take pixels as they were before the normalisation.
-            features = pixels.detach().float() * backbone.pixel_std + backbone.pixel_mean
-            embeddings = functional.normalize(image_embeddings.float())
-            batch = OwnBatch(
-                self._encoder, self._step, self._feed.rng("method", self._step), features, embeddings
-            )
-            losses = self._method.losses(batch)  # type: ignore[arg-type]
-            del losses["task"]
-            total = sum(losses.values(), embeddings.new_zeros(()))
+            features = pixels.detach().float() * encoder.backbone.pixel_std + encoder.backbone.pixel_mean
+            with encoder.adapters.off():
+                before = encoder.embed_images(features)
+            images = Move(before, functional.normalize(image_embeddings.float()))
+            groups = method.draw_texts(self._feed.rng("method", self._step))
+            parts = [group.texts for group in groups.values()]
+            embedded = encoder.embed_texts(Texts.join(parts)).split([len(part) for part in parts])
+            losses = method.protection(self._step, images, groups, embedded)
+            total = sum(losses.values(), before.new_zeros(()))
             with torch.no_grad():
-                self._method.running.commit(total.isfinite())
-                self._method.after_step(batch)  # type: ignore[arg-type]
+                method.running.commit(total.isfinite())
+                method.follow_average(self._step)
                 self._feed.notice(features, self._step)
         self._step += 1
         self.terms = {name: loss.detach() for name, loss in losses.items()}
@@ -108,13 +145,8 @@ class PiccaLoss:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the adapters and of all that the method carries."""
-        method, counts = self._method, {"format": FORMAT, "tasks": self._tasks, "step": self._step}
-        adapters = self._encoder.adapters
-        state = (
-            prefixed("adapter.", adapters.snapshot() | adapters.absorbed())
-            | prefixed("method.", method.carried)
-            | prefixed("running.", method.running.values)
-        )
+        counts = {"format": FORMAT, "tasks": self._tasks, "step": self._step}
+        state = self._learner.state() | self._learner.carried()
         copies = {name: tensor.detach().contiguous().clone() for name, tensor in state.items()}
         return copies | {name: torch.tensor(count) for name, count in counts.items()}
 
@@ -123,9 +155,7 @@ class PiccaLoss:
         if self._feed is not None or "format" not in state:
             raise InputError("load_state_dict() takes what state_dict() gave, and comes before task()")
         check_format(int(state["format"]), "the state of PiccaLoss")
-        own = {name: tensor.to(self._encoder.placement.device, copy=True) for name, tensor in state.items()}
-        self._encoder.adapters.load_state_dict(under("adapter.", own))
-        self._method.carried, self._method.running.values = under("method.", own), under("running.", own)
+        self._learner.restore(state)
         self._tasks, self._step = int(state["tasks"]), int(state["step"])
 
     def _own_precision(self) -> torch.autocast:
@@ -156,5 +186,5 @@ def _profile(overrides: Mapping[str, Any]) -> Profile:
     try:
         return build_profile(table, Path.cwd())
     except ValidationError as error:
-        keys = list(keys_of(Profile, {"method": Picca.Settings}))
+        keys = list(keys_of(Profile, {"method": PiccaSettings}))
         raise InputError(*(message for _, message in explain(error, keys))) from None

@@ -13,7 +13,8 @@ from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
 from picca_engine.data.prompts import PLAIN
 from picca_engine.data.task_records import TaskRecord
-from picca_engine.devices.placement import Placement, place
+from picca_engine.devices.choosing import place
+from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.evaluation.heads import Head
 from picca_engine.models.encoder import DualEncoder

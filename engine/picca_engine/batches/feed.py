@@ -1,5 +1,6 @@
 """A task's batches, and their task loss. Each is a function of the seed, the task's place and the step."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -13,7 +14,7 @@ from torch.nn import functional
 from picca_engine.batches.images import ImageReader, Order
 from picca_engine.batches.texts import Phrases, TextBank
 from picca_engine.data.tasks import Task, fill
-from picca_engine.devices.placement import draw_seed, generator, sample
+from picca_engine.devices.placement import draw_seed, generator, sample, seed_libraries
 from picca_engine.errors import InputError
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.protocols import Kind
@@ -46,6 +47,8 @@ class Batch:
     """For each image, the index of its class or caption in the task's phrases."""
     indices: np.ndarray
     """For each image, its place in the task's training split."""
+    library_seed: int
+    """For the global generators."""
     label_smoothing: float = 0.0
 
     def __len__(self) -> int:
@@ -67,7 +70,35 @@ class Batch:
         )
 
 
-class Feed:
+class TaskInputs(ABC):
+    """What a method sees of a task before and after its steps, whoever runs the loop."""
+
+    phrases: Phrases
+    """Its class prompts, or its captions."""
+
+    def __init__(self, index: int, reader: ImageReader, profile: Profile) -> None:
+        self.index, self.reader, self.model, self.profile = index, reader, reader.model, profile
+
+    def rng(self, purpose: str, *position: int) -> np.random.Generator:
+        return generator(self.profile.train.seed, purpose, self.index, *position)
+
+    @abstractmethod
+    def some_images(self, most: int, what: str) -> Iterator[Tensor]:
+        """Chunks of features of a sample of the training images, not augmented."""
+
+    def embed_held_images(self) -> Tensor | None:
+        """Of every training image, under the adapters as they stand. None unless steps reuse the images."""
+        return None
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the images now: a method may keep this object until the next task's has been filled."""
+
+    def seed_libraries(self, purpose: str) -> None:  # noqa: B027 (a user's own loop keeps its generators)
+        """So that a method which draws from a global generator still resumes exactly."""
+
+
+class Feed(TaskInputs):
     """Lives for one task, and with it goes every image and feature of that task."""
 
     def __init__(
@@ -79,8 +110,8 @@ class Feed:
         reader: ImageReader,
         profile: Profile,
     ) -> None:
-        self.task, self.index, self.steps = task, index, steps
-        self.reader, self.model, self.profile = reader, reader.model, profile
+        super().__init__(index, reader, profile)
+        self.task, self.steps = task, steps
         self.size = min(profile.train.batch_size, len(task.train))
         if self.size < self.model.placement.world.size:
             raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
@@ -96,8 +127,8 @@ class Feed:
             partial(_shuffle, profile.train.seed, index, len(task.train))
         )
 
-    def rng(self, purpose: str, *position: int) -> np.random.Generator:
-        return generator(self.profile.train.seed, purpose, self.index, *position)
+    def seed_libraries(self, purpose: str) -> None:
+        seed_libraries(draw_seed(self.rng(purpose)), self.model.placement.device)
 
     def batches(self, first_step: int = 0) -> Iterator[Batch]:
         """Caches are filled before this returns, so that no step pays for them."""
@@ -112,10 +143,7 @@ class Feed:
 
     @torch.no_grad()
     def embed_held_images(self) -> Tensor | None:
-        """Of every training image, under the adapters as they stand. None unless steps reuse the images.
-
-        Every rank must call it.
-        """
+        """Every rank must call it."""
         if self._held is None:
             return None
         placement, count = self.model.placement, len(self._held)
@@ -127,11 +155,9 @@ class Feed:
         return placement.world.sum(embeddings)
 
     def release(self) -> None:
-        """Free the images now: a method may keep its feed until the next one has been filled."""
         vars(self).pop("_held", None)
 
     def some_images(self, most: int, what: str) -> Iterator[Tensor]:
-        """Chunks of features of a seeded sample of the training images, not augmented."""
         chosen = np.sort(sample(self.rng("sample"), len(self.task.train), most))
         if self._held is not None:
             return (self._take_held(chosen[span]) for span in self.reader.spans(len(chosen)))
@@ -185,6 +211,7 @@ class Feed:
             matches=put(matches),
             phrases=phrases,
             indices=indices,
+            library_seed=draw_seed(self.rng("libraries", step)),
             label_smoothing=self.profile.train.label_smoothing,
         )
 

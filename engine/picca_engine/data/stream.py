@@ -180,7 +180,8 @@ def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
     suited = protocols_for(dataset.kind)[0]
     raise InputError(
         f"{dataset.location} has {CONTENTS[dataset.kind]}, but protocol {protocol!r} trains on "
-        f'{CONTENTS[PROTOCOLS[protocol].kind]}; set benchmark.protocol = "{suited}", or make it a held-out set'
+        f'{CONTENTS[PROTOCOLS[protocol].kind]}; set benchmark.protocol = "{suited}", '
+        "or make it a held-out set"
     )
 
 

@@ -11,7 +11,8 @@ import torch
 
 from picca_engine.batches.images import loader_count
 from picca_engine.data.tasks import Task
-from picca_engine.devices.placement import Placement, World, place
+from picca_engine.devices.choosing import place
+from picca_engine.devices.placement import Placement, World
 from picca_engine.host.cache_folder import cache_folder, entries, size_of
 from picca_engine.host.resources import GB, driver_version, usable_cores
 from picca_engine.models.open_clip.loading import architecture

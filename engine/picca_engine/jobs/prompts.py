@@ -16,7 +16,8 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.perturb import FAMILIAR_TEMPLATES, UNSEEN_TEMPLATES, perturb_words
 from picca_engine.data.stream import load_scored
 from picca_engine.data.tasks import Stream
-from picca_engine.devices.placement import generator, place
+from picca_engine.devices.choosing import place
+from picca_engine.devices.placement import generator
 from picca_engine.errors import ExitCode, PiccaError, Progress
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.evaluation.scores import EmbeddedSet, TestSet

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.images import ImageReader
 from picca_engine.geometry.certificate import Average, Certificate, Smooth
 from picca_engine.models.encoder import DualEncoder, Texts
@@ -131,10 +131,10 @@ class RemembersAdapters(Method):
     def previous(self) -> dict[str, Tensor]:
         return under("previous.", self.carried)
 
-    def start(self, feed: Feed) -> None:
+    def start(self, feed: TaskInputs) -> None:
         self._remember()
 
-    def end_task(self, feed: Feed) -> None:
+    def end_task(self, feed: TaskInputs) -> None:
         self._remember()
 
     def _remember(self) -> None:
@@ -152,13 +152,13 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 class Teacher:
     """Lives for one task. Where steps reuse their images, it embeds each of them once."""
 
-    def __init__(self, feed: Feed, in_place: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, feed: TaskInputs, in_place: Callable[[], AbstractContextManager[None]]) -> None:
         self.model, self.in_place = feed.model, in_place
         with in_place():
             self._images = feed.embed_held_images()
 
     @classmethod
-    def untouched(cls, feed: Feed) -> Self:
+    def untouched(cls, feed: TaskInputs) -> Self:
         return cls(feed, feed.model.adapters.off)
 
     @classmethod

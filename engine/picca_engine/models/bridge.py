@@ -4,7 +4,9 @@ A ResNet-18's classifier rows say what each ImageNet class looks like, and MiniL
 its name means. A ridge regression between the two maps image features into the text space.
 """
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import timm
 import torch
@@ -21,7 +23,6 @@ from picca_engine.geometry.cca import with_ridge
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import Backbone, Resizer
 from picca_engine.models.sources import fetch, loading
-from picca_engine.models.tile_convolution import TileConvolution
 
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -110,13 +111,13 @@ def load_bridge(adapted_blocks: int, cache: DiskCache, progress: Progress) -> Br
     with loading("bridge", way_out):
         image_weights = fetch(IMAGE_MODEL, "model.safetensors", progress)
         text_weights = fetch(TEXT_MODEL, "model.safetensors", progress)
-        config = BertConfig.from_json_file(fetch(TEXT_MODEL, "config.json", progress))
+        config = BertConfig(
+            **json.loads(Path(fetch(TEXT_MODEL, "config.json", progress)).read_bytes()),
+            attn_implementation="sdpa",
+        )
         tokenizer = Tokenizer.from_file(fetch(TEXT_MODEL, "tokenizer.json", progress))
         resnet = timm.create_model("resnet18")
         resnet.load_state_dict(load_file(image_weights))
-        last = resnet.layer4[-1]
-        last.conv1, last.conv2 = TileConvolution.like(last.conv1), TileConvolution.like(last.conv2)
-        config._attn_implementation = "sdpa"
         bert = BertModel(config)
         # The file holds a table of positions that BertModel no longer stores.
         bert.load_state_dict(

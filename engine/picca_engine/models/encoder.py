@@ -234,7 +234,8 @@ class DualEncoder:
 
     def halve_chunk(self, images: int) -> bool:
         """After a step on that many images has run out of memory. False if no smaller chunk is left."""
-        if (chunk := min(self.micro_batch or images, images) // 2) < 1:
+        # Other ranks would be left waiting in a collective.
+        if (chunk := min(self.micro_batch or images, images) // 2) < 1 or self.placement.world.size > 1:
             return False
         self.micro_batch = chunk
         self.recorder.drop()

@@ -1,7 +1,6 @@
 """Where a model's weights come from: a folder, a file or the Hugging Face hub."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
-from picca_engine.errors import InputError, PiccaError, Progress, import_extra
+from picca_engine.errors import InputError, PiccaError, Progress
 from picca_engine.settings.profile import ModelSettings
 
 ADAPTER_FILE = "adapter_config.json"
@@ -82,9 +81,6 @@ def loading(model: str, way_out: str) -> Iterator[None]:
     except (PiccaError, MemoryError):
         raise
     except Exception as error:
-        if re.search("sentencepiece|protobuf", str(error), re.IGNORECASE):
-            for module in ("sentencepiece", "google.protobuf"):
-                import_extra(module, "transformers", f"The tokenizer of {model}")
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"{model}: cannot be loaded ({type(error).__name__}: {reason}). {way_out}"

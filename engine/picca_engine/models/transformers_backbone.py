@@ -24,7 +24,8 @@ from picca_engine.settings.profile import ModelSettings
 KINDS = ("clip", "siglip")
 WAY_OUT = (
     "Run `picca-tui check PROFILE --download` where huggingface.co answers, or set model.name to "
-    '"transformers:FOLDER", a folder in which save_pretrained has put both the model and its processor'
+    '"transformers:FOLDER", a folder in which save_pretrained has put both the model and its processor. '
+    'Some tokenizers need: pip install ".[transformers]"'
 )
 
 

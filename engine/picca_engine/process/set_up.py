@@ -10,7 +10,7 @@ from picca_engine.contract.checkpoints import Checkpoints
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.data.task_records import TaskRecord, write_task_records
 from picca_engine.data.tasks import Split
-from picca_engine.devices.placement import place
+from picca_engine.devices.choosing import place
 from picca_engine.errors import ExitCode, InputError
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.base import Context
@@ -67,6 +67,7 @@ def set_up_trainer(
         team.watch_followers(partial(_give_up, journal))
         controls.pauses_anywhere = False
     model = build_model(profile, placement, controls.progress)
+    model.warn = journal.notice
     if profile.train.cuda_graphs:
         model.record_graphs()
     if profile.train.compile:

@@ -1,17 +1,86 @@
-"""AdamW for one task, in one fused kernel that skips a non-finite step without telling the host."""
+"""A training step, top to bottom, and its optimiser. Nothing here waits for the device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
-from picca_engine.devices.placement import Placement
+from picca_engine.batches.feed import Batch
+from picca_engine.devices.placement import Placement, seed_libraries
+from picca_engine.errors import PiccaError
+from picca_engine.methods.base import Method, prefixed
 from picca_engine.settings.profile import TrainSettings
+
+Losses = dict[str, Tensor]
+Log = Callable[[Batch, float, Losses, Tensor], None]
+"""Takes the batch, the learning rate, the named losses, and whether the step counted."""
 
 # In fp16 small gradients would vanish. A task starts at this scale, and halves it at each overflow.
 LOSS_SCALE = 1024.0
+
+
+class TaskTraining:
+    """The steps of one task, once the method has begun it. `rate` gives each step's learning rate."""
+
+    def __init__(self, method: Method, rate: Callable[[int], float], steps_done: int = 0) -> None:
+        self.method, self.rate, self.steps_done = method, rate, steps_done
+        parameters = {**method.model.adapters.parameters(), **method.parameters()}
+        self.optimiser = Optimiser(parameters, method.context.profile.train, method.model.placement)
+        self.is_between_steps = True
+        """False while a step has changed only a part of the state."""
+
+    def steps(self, batches: Iterable[Batch], log: Log) -> Iterator[None]:
+        """Takes a step for each batch, and yields after it."""
+        method, model, optimiser = self.method, self.method.model, self.optimiser
+        for batch in batches:
+            drawn = batch.rng.bit_generator.state
+            while True:
+                seed_libraries(batch.library_seed, model.placement.device)
+                try:
+                    with model.stepping():
+                        losses = method.losses(batch)
+                        total = _total(losses, method)
+                        gradients = optimiser.gradients(total)
+                    break
+                except torch.OutOfMemoryError:
+                    if not model.halve_chunk(len(batch)):
+                        raise
+                    # The same batch again, with nothing left of this attempt.
+                    losses, total = {}, torch.zeros(())
+                    batch.rng.bit_generator.state, method.running.proposed = drawn, {}
+
+            self.is_between_steps, rate = False, self.rate(batch.step)
+            with torch.no_grad():
+                finite = optimiser.update(total, gradients, rate)
+                method.running.commit(finite)
+                method.after_step(batch)
+            self.is_between_steps, self.steps_done = True, batch.step + 1
+
+            losses, total = {name: loss.detach() for name, loss in losses.items()}, total.detach()
+            log(batch, rate, losses, finite)
+            yield
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that last for this task alone."""
+        return prefixed("optimiser.", self.optimiser.state()) | prefixed("own.", self.method.parameters())
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            # A run that resumes on another card may newly need a loss scale.
+            if name != "optimiser.scale" or name in saved:
+                tensor.copy_(saved[name])
+
+
+def _total(losses: object, method: Method) -> Tensor:
+    terms = list(losses.values()) if isinstance(losses, dict) else []
+    if not (terms and all(isinstance(term, Tensor) and term.ndim == 0 for term in terms)):
+        raise PiccaError(
+            f"{method.settings.name}: losses() must return a dict of scalar tensors, "
+            'such as {"task": loss}; correct it and resume'
+        )
+    return torch.stack(terms).sum()
 
 
 def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -> float:
@@ -25,37 +94,39 @@ def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -
 
 
 class Optimiser:
+    """torch's fused AdamW, which clips the gradient and skips a non-finite step without telling the host."""
+
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], settings: TrainSettings, placement: Placement
     ) -> None:
-        self.parameters, self.settings, self.world = dict(parameters), settings, placement.world
+        self.parameters, self.settings, self.placement = dict(parameters), settings, placement
+        self._adamw = torch.optim.AdamW(
+            self.parameters.values(), weight_decay=settings.weight_decay, fused=True
+        )
+        # Made now and not at the first step, so that a checkpoint can be copied into it.
+        for parameter in self.parameters.values():
+            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[parameter] = moments | {"step": parameter.new_zeros(())}
         scaled = placement.precision == "fp16"
         self._scale = torch.full((), LOSS_SCALE, device=placement.device) if scaled else None
-        self._first = [torch.zeros_like(parameter) for parameter in self.parameters.values()]
-        self._second = [torch.zeros_like(parameter) for parameter in self.parameters.values()]
-        self._counts = [parameter.new_zeros(()) for parameter in self.parameters.values()]
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors: copying into them restores the optimiser."""
-        kinds = {"first": self._first, "second": self._second, "count": self._counts}
         return ({} if self._scale is None else {"scale": self._scale}) | {
-            f"{kind}.{name}": tensor
-            for kind, tensors in kinds.items()
-            for name, tensor in zip(self.parameters, tensors, strict=True)
+            f"{kind}.{name}": self._adamw.state[parameter][key]
+            for kind, key in (("first", "exp_avg"), ("second", "exp_avg_sq"), ("count", "step"))
+            for name, parameter in self.parameters.items()
         }
 
     def gradients(self, loss: Tensor) -> list[Tensor]:
         """Averaged over the ranks. In fp16 they carry the loss scale, which `update` takes out."""
-        scaled = loss if self._scale is None else loss * self._scale
-        parameters = list(self.parameters.values())
-        found = [
+        world, scaled = self.placement.world, loss if self._scale is None else loss * self._scale
+        with self.placement.tensor_cores():
+            found = torch.autograd.grad(scaled, list(self.parameters.values()), materialize_grads=True)
+        if world.size == 1:
             # The fused update needs the parameters' own layout.
-            gradient.contiguous()
-            for gradient in torch.autograd.grad(scaled, parameters, materialize_grads=True)
-        ]
-        if self.world.size == 1:
-            return found
-        flat = self.world.sum(torch.cat([gradient.flatten() for gradient in found])) / self.world.size
+            return [gradient.contiguous() for gradient in found]
+        flat = world.sum(torch.cat([gradient.flatten() for gradient in found])) / world.size
         return [
             part.view_as(one)
             for part, one in zip(flat.split([one.numel() for one in found]), found, strict=True)
@@ -70,29 +141,16 @@ class Optimiser:
         if self._scale is not None:
             self._scale.mul_(torch.where(loss.isfinite() & ~finite, 0.5, 1.0))
         if norm.device.type != "mps":
-            self._adamw(gradients, rate, excess, (~finite).float())
+            # As a GradScaler tells it: the kernel divides the gradients by the first, or skips the step.
+            vars(self._adamw).update(grad_scale=excess, found_inf=(~finite).float())
         elif finite:
-            # Apple's kernel has long ignored the scale and the flag, so there the host does wait.
-            self._adamw([gradient / excess for gradient in gradients], rate, None, None)
+            # Apple's kernel has long ignored both, so there the host does wait.
+            gradients = [gradient / excess for gradient in gradients]
+        else:
+            return finite
+        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
+        self._adamw.param_groups[0]["lr"] = rate
+        self._adamw.step()
+        self._adamw.zero_grad()
         return finite
-
-    def _adamw(self, gradients: list[Tensor], rate: float, scale: Tensor | None, skip: Tensor | None) -> None:
-        adamw(
-            list(self.parameters.values()),
-            gradients,
-            self._first,
-            self._second,
-            [],
-            self._counts,
-            fused=True,
-            # The kernel divides the gradients by this, which clips their norm.
-            grad_scale=scale,
-            found_inf=skip,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=self.settings.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )

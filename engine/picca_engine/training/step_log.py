@@ -2,11 +2,13 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from picca_engine.batches.feed import Batch
 from picca_engine.contract import events
 from picca_engine.devices.placement import Placement
 from picca_engine.training.journal import Journal
@@ -51,6 +53,26 @@ class StepLog:
         self.skipped_in_a_row = 0
         self.culprit = ""
         self._unread: deque[_Unread] = deque()
+
+    def timed(self, batches: Iterable[Batch], task: int, steps_before: int) -> Iterator[Batch]:
+        """The same batches, each of which starts the clock for `record`."""
+        self._task, self._steps_before, asked = task, steps_before, time.perf_counter()
+        for batch in batches:
+            self._waited, self._stopwatch = time.perf_counter() - asked, Stopwatch(self.placement)
+            yield batch
+            asked = time.perf_counter()
+
+    def record(self, batch: Batch, rate: float, losses: dict[str, Tensor], finite: Tensor) -> None:
+        event = events.Step(
+            step=self._steps_before + batch.step + 1,
+            task=self._task,
+            task_step=batch.step + 1,
+            losses={},
+            data_ms=round(1000 * self._waited, 3),
+            images=len(batch),
+            learning_rate=rate,
+        )
+        self.add(event, losses, finite, self._stopwatch)
 
     def add(
         self, event: events.Step, losses: dict[str, Tensor], finite: Tensor, stopwatch: Stopwatch

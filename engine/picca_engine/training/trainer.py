@@ -1,18 +1,22 @@
-"""The loop: task after task, step after step."""
+"""Task after task: when to score, save, pause and stop. A step itself is in `step.py`."""
 
 import time
 from contextlib import suppress
+from functools import partial
+
+import safetensors.torch
+from torch import Tensor
 
 from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
-from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder
+from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder, write_task_files
 from picca_engine.errors import PiccaError
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
 from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
 from picca_engine.training.preparation import Prepared
-from picca_engine.training.step import learning_rate
-from picca_engine.training.step_log import StepLog, Stopwatch
+from picca_engine.training.step import TaskTraining, learning_rate
+from picca_engine.training.step_log import StepLog
 
 
 class Trainer:
@@ -26,16 +30,17 @@ class Trainer:
     ) -> None:
         self.prepared, self.learner, self.evaluations = prepared, learner, evaluations
         self.checkpoints, self.controls, self.journal = checkpoints, controls, controls.journal
-        self.profile, self.placement, self.tasks = (
-            learner.profile,
-            learner.model.placement,
-            prepared.stream.tasks,
-        )
-        self.position = prepared.position
-        learner.model.warn = self.journal.notice
+        self.reader, self.profile = learner.method.context.reader, learner.method.context.profile
+        self.placement, self.tasks = learner.model.placement, prepared.stream.tasks
         self.log = StepLog(self.journal, self.placement)
+        self._task = prepared.position.task
+        self._training: TaskTraining | None = None
         self._saved_at = time.monotonic()
-        self._steps_before = sum(entry.steps for entry in prepared.task_records[: self.position.task])
+        self._steps_before = sum(entry.steps for entry in prepared.task_records[: self._task])
+
+    @property
+    def position(self) -> Position:
+        return Position(self._task, self._training.steps_done if self._training else 0)
 
     @property
     def step(self) -> int:
@@ -43,32 +48,48 @@ class Trainer:
         return self._steps_before + self.position.task_step
 
     def run(self) -> None:
-        prepared = self.prepared
-        if prepared.checkpoint is not None:
-            self.learner.restore(prepared.checkpoint)
+        prepared, within_task = self.prepared, self._restore()
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
         self.evaluations.prepare()
         if not prepared.resumes:
             self.evaluations.before_training(prepared.parent.reader().catch_up() if prepared.parent else None)
-        while self.position.task < len(self.tasks):
-            self._learn_task(self.position.task)
+        steps_done = prepared.position.task_step
+        while self._task < len(self.tasks):
+            self._learn_task(self._task, steps_done, within_task)
+            steps_done, within_task = 0, {}
 
-    def _learn_task(self, index: int) -> None:
-        steps, reader = self.prepared.task_records[index].steps, self.evaluations.scorer.reader
-        feed = Feed(self.tasks[index], index, steps, self.tasks[:index], reader, self.profile)
+    def _restore(self) -> dict[str, Tensor]:
+        """Returns the part of the checkpoint that belongs to an unfinished task's `TaskTraining`."""
+        if (checkpoint := self.prepared.checkpoint) is None:
+            return {}
+        saved = safetensors.torch.load_file(checkpoint.carried_file) | safetensors.torch.load_file(
+            checkpoint.state_file
+        )
+        self.learner.restore(saved)
+        return {name: one.clone() for name, one in saved.items() if name.startswith(("optimiser.", "own."))}
+
+    def _learn_task(self, index: int, steps_done: int, saved: dict[str, Tensor]) -> None:
+        steps = self.prepared.task_records[index].steps
+        feed = Feed(self.tasks[index], index, steps, self.tasks[:index], self.reader, self.profile)
         if index == 0 and self.prepared.checkpoint is None:
             self.learner.start(feed)
         self.learner.begin_task(feed)
+        entry = next(entry for entry in self.profile.benchmark.tasks if feed.task.name in entry.part_names())
+        peak = entry.learning_rate or self.profile.train.learning_rate
+        rate = partial(learning_rate, self.profile.train, peak, steps=steps)
+        self._training = training = TaskTraining(self.learner.method, rate, steps_done)
+        if saved:
+            training.restore(saved)
         self._save()
         try:
-            self._take_steps(feed)
+            self._take_steps(training, feed)
         except (Exception, Stopped) as error:
             # After a broken collective, the device may hang, or hold what only some ranks have sent.
             sound = self.placement.world.size == 1 or isinstance(error, Stopped | PiccaError)
             # The fault is what gets reported, also where it keeps this from working.
             with suppress(OSError, MemoryError, RuntimeError):
-                if sound and self.learner.settled:
+                if sound and training.is_between_steps:
                     self._save()
             raise
         # What follows is done again from here if it is cut short.
@@ -76,37 +97,18 @@ class Trainer:
         self.learner.end_task(feed)
         self.evaluations.after_task(self.step, index)
         if self.placement.world.leads:
-            self.learner.write_results(task_folder(self.checkpoints.folder, index + 1))
-        self._steps_before, self.position = self.step, Position(index + 1, 0)
+            write_task_files(task_folder(self.checkpoints.folder, index + 1), self.learner.task_files())
+        self._steps_before, self._task, self._training = self.step, index + 1, None
         self._save()
 
-    def _take_steps(self, feed: Feed) -> None:
-        if self.position.task_step == feed.steps:
+    def _take_steps(self, training: TaskTraining, feed: Feed) -> None:
+        if training.steps_done == feed.steps:
             return
-        entry = next(entry for entry in self.profile.benchmark.tasks if feed.task.name in entry.part_names())
-        peak = entry.learning_rate or self.profile.train.learning_rate
-        batches = feed.batches(self.position.task_step)
+        batches = self.log.timed(feed.batches(training.steps_done), feed.index, self._steps_before)
         if self.profile.train.compile and not self.log.has_steps:
             self.controls.progress("compiling the model", 0, 0)
-        for task_step in range(self.position.task_step, feed.steps):
-            asked = time.perf_counter()
-            batch = next(batches)
-            waited = time.perf_counter() - asked
-            stopwatch = Stopwatch(self.placement)
-            rate = learning_rate(self.profile.train, peak, task_step, feed.steps)
-            losses, finite = self.learner.step(batch, rate)
-            self.position, self.learner.settled = Position(feed.index, task_step + 1), True
-            event = events.Step(
-                step=self.step,
-                task=feed.index,
-                task_step=task_step + 1,
-                losses={},
-                data_ms=round(1000 * waited, 3),
-                images=len(batch),
-                learning_rate=rate,
-            )
-            self.log.add(event, losses, finite, stopwatch)
-            self._between_steps(last=task_step + 1 == feed.steps)
+        for _ in training.steps(batches, self.log.record):
+            self._between_steps(last=training.steps_done == feed.steps)
 
     def _between_steps(self, *, last: bool) -> None:
         if self.step < self.journal.state.step:
@@ -160,8 +162,7 @@ class Trainer:
         if self.placement.world.leads and (latest is None or latest.position != self.position):
             # The events reach at least as far as any checkpoint, so a resumed run's history has no gap.
             self.journal.sync()
-            self.checkpoints.write(
-                self.position, dump(self.learner.state()), lambda: dump(self.learner.carried())
-            )
+            state = self.learner.state() | (self._training.state() if self._training else {})
+            self.checkpoints.write(self.position, dump(state), lambda: dump(self.learner.carried()))
             self.journal.write(events.Saved(step=self.step, carried_bytes=self.learner.carried_bytes()))
         self._saved_at = time.monotonic()

@@ -1,10 +1,8 @@
 """`study ablation`: the method without each of its terms."""
 
 import json
-import re
-from typing import NamedTuple
 
-from picca_engine.settings.methods import CertificateSettings
+from picca_engine.settings.methods import CertificateSettings, Switch, switches
 from picca_tui.reporting.document import Cell, Column, Dots, Figure, Section, Table
 from picca_tui.reporting.estimates import mean_interval
 from picca_tui.reporting.of_runs import headline_metrics, metric_column
@@ -12,58 +10,35 @@ from picca_tui.studies.design import Request, Variant, certificate_of
 from picca_tui.studies.statistics import paired, verdict
 from picca_tui.studies.stored import Study
 
-
-class Term(NamedTuple):
-    name: str
-    keys: tuple[str, ...]
-    off: float = 0
-
-
-PAPERS_TERMS = (
-    Term("spectral term", ("lambda1",)),
-    Term("subspace term", ("lambda2",)),
-    Term("prompt term", ("lambda3",)),
-    Term("certificate refresh", ("alpha",)),
-    Term("smoothing", ("beta",), off=1),
-)
-CERTIFICATE = Term("certificate", ("lambda1", "lambda2", "lambda3"))
-# How a setting's description says that it is a switch.
-SWITCH = re.compile(r"0 turns|With 0")
-XTAIL_ONLY = ("boundary",)
 DRAWN = ("last", "forgetting", "holdout")
-
-
-def own_terms(settings: CertificateSettings) -> list[Term]:
-    """Each setting beyond the paper's that can be turned off. Keys that begin alike make one term."""
-    keys: dict[str, list[str]] = {}
-    for key, field in type(settings).model_fields.items():
-        is_switch = field.annotation is bool or SWITCH.search(field.description or "")
-        if is_switch and key not in CertificateSettings.model_fields:
-            keys.setdefault(key.partition("_")[0], []).append(key)
-    return [Term(name if own[1:] else own[0].replace("_", " "), tuple(own)) for name, own in keys.items()]
 
 
 def variants(request: Request) -> list[Variant]:
     settings = certificate_of(request.profile, "ablation")
+    parts, papers = switches(type(settings)), switches(CertificateSettings)
 
-    def is_on(term: Term) -> bool:
-        if term.name in XTAIL_ONLY and request.profile.benchmark.protocol != "xtail":
-            return False
-        return any(getattr(settings, key) != term.off for key in term.keys)
+    def is_on(part: Switch) -> bool:
+        acts = request.profile.benchmark.rules.joint_labels or not part.needs_joint_labels
+        return acts and any(getattr(settings, key) != part.off for key in parts[part])
 
-    def without(*terms: Term) -> list[str]:
-        values = {key: type(getattr(settings, key))(term.off) for term in terms for key in term.keys}
+    def without(*off: Switch) -> list[str]:
+        values = {key: type(getattr(settings, key))(part.off) for part in off for key in parts[part]}
         return [f"method.{key}={json.dumps(value)}" for key, value in values.items()]
 
     found = [Variant(settings.name)]
-    for term in PAPERS_TERMS:
+    for part, keys in papers.items():
         # A part that the profile has off is tried the other way round.
-        papers = [f"method.{key}={CertificateSettings.model_fields[key].default}" for key in term.keys]
+        published = [f"method.{key}={CertificateSettings.model_fields[key].default}" for key in keys]
         found.append(
-            Variant(f"no {term.name}", without(term)) if is_on(term) else Variant(f"with {term.name}", papers)
+            Variant(f"no {part.part}", without(part))
+            if is_on(part)
+            else Variant(f"with {part.part}", published)
         )
-    if own := list(filter(is_on, own_terms(settings))):
-        found += [Variant(f"no {term.name}", without(term)) for term in (*own, CERTIFICATE)]
+    if own := [part for part in parts if part not in papers and is_on(part)]:
+        found += [Variant(f"no {part.part}", without(part)) for part in own]
+        found.append(
+            Variant("no certificate", without(*(part for part in papers if part.part.endswith(" term"))))
+        )
         found.append(Variant("certificate alone", without(*own)))
     return [*found, Variant("plain LoRA", ["method.name=lora"])]
 

@@ -12,10 +12,9 @@ from picca_engine.data.splits import draw
 from picca_engine.data.stream import load_scored, rivals
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
-from picca_engine.errors import ExitCode, InputError, PiccaError, Progress
+from picca_engine.errors import InputError, PiccaError, Progress
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.settings.profile import Profile
-from picca_engine.stored import read_json, write_json
 
 FEWEST_PAIRS = 4
 

@@ -27,7 +27,7 @@ def main(
         _progress("loading torch", 0, 0)
         import torch
 
-        from picca_engine.devices.placement import place
+        from picca_engine.devices.choosing import place
         from picca_engine.jobs.bench.counts import count_step
         from picca_engine.jobs.bench.timings import time_all
         from picca_engine.jobs.bench.workload import make_workload

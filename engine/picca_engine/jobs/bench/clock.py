@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import Progress
@@ -95,33 +94,39 @@ def ratio(these: list[float], those: list[float]) -> float:
     return statistics.median(this / that for this, that in zip(these, those, strict=True))
 
 
-_OPS = torch.ops.aten
-FORMULAS = {
-    _OPS._scaled_dot_product_flash_attention_for_cpu: flop_registry[_OPS._scaled_dot_product_flash_attention],
-    _OPS._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
-        _OPS._scaled_dot_product_flash_attention_backward
-    ],
-    **flop_registry,
-}
 PEAK_TRIES = 5
 
 
-class Meter(TorchDispatchMode):
-    """`flops` counts products, convolutions and attention; `peak`, the bytes of tensors made under it."""
+def flop_counter() -> FlopCounterMode:
+    """torch's, which is told that the CPU's attention costs what the GPU's does."""
+    aten = torch.ops.aten
+
+    def like(operation: Any) -> Any:
+        return flop_registry[operation].__wrapped__
+
+    attention = {
+        aten._scaled_dot_product_flash_attention_for_cpu: like(aten._scaled_dot_product_flash_attention),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: like(
+            aten._scaled_dot_product_flash_attention_backward
+        ),
+    }
+    return FlopCounterMode(display=False, custom_mapping=attention)
+
+
+class MemoryMeter(TorchDispatchMode):
+    """`peak` is the most bytes that the tensors made under it held at once, alike on every device."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = self.peak = self._live = 0
+        self.peak = self._live = 0
 
     def restart(self) -> None:
-        self.flops, self.peak = 0, self._live
+        self.peak = self._live
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if formula := FORMULAS.get(func.overloadpacket):
-            self.flops += formula(*args, **kwargs, out_val=result)
-        given = _storages((args, kwargs))
+        given = _storages([*args, *kwargs.values()])
         for key, storage in _storages(result).items():
             if key not in given:
                 self._live += storage.nbytes()
@@ -133,10 +138,10 @@ class Meter(TorchDispatchMode):
         self._live -= size
 
 
-def _storages(tree: Any) -> dict[int, Any]:
-    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return {id(storage): storage for storage in storages}
+def _storages(values: Any) -> dict[int, Any]:
+    if isinstance(values, list | tuple):
+        return {key: storage for value in values for key, storage in _storages(value).items()}
+    return {id(storage := values.untyped_storage()): storage} if isinstance(values, Tensor) else {}
 
 
 def matmul_peak(clock: Clock) -> float:

@@ -28,6 +28,7 @@ from picca_engine.models.factory import build_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import Profile
 from picca_engine.training.learner import Learner
+from picca_engine.training.step import TaskTraining
 
 NARROW = {
     "embed_dim": 64,
@@ -132,13 +133,16 @@ def count_step(folder: Path, progress: Progress) -> dict[str, float]:
 
     def operations(*, cuda_graphs: bool) -> float:
         recorder.enabled, recorder.launches = cuda_graphs, Launches()
-        batches, interval = feed.batches(), dict(profile.method)["refresh_every"]
+        steps = TaskTraining(learner.method, lambda step: profile.train.learning_rate).steps(
+            feed.batches(), lambda *_: None
+        )
+        interval = dict(profile.method)["refresh_every"]
         for _ in range(2):
-            learner.step(next(batches), profile.train.learning_rate)
+            next(steps)
         recorder.launches.count = 0
         with recorder.launches:
             for _ in range(interval):
-                learner.step(next(batches), profile.train.learning_rate)
+                next(steps)
         return recorder.launches.count / interval
 
     return {

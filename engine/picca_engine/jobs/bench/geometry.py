@@ -17,7 +17,7 @@ from picca_engine.geometry.cca import Covariances, orthonormal, whitener
 from picca_engine.geometry.certificate import Certificate, anchor_covariances, certify
 from picca_engine.jobs.bench.clock import Clock, alternate, ratio
 from picca_engine.methods.base import RunningState
-from picca_engine.methods.picca.terms import Moves, TransportedLosses
+from picca_engine.methods.picca.terms import Move, Moves, TransportedLosses
 from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import Profile
 
@@ -74,7 +74,7 @@ class Geometry:
             "perturbed": (settings.perturbations, names),
         }.items():
             before = draw(shape[-1])
-            self.moves[group] = before, (before + MOVEMENT * draw(*shape)).requires_grad_()
+            self.moves[group] = Move(before, (before + MOVEMENT * draw(*shape)).requires_grad_())
 
     def take_step(self) -> dict[str, Tensor]:
         with self._recorder.step():

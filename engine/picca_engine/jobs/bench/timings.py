@@ -15,7 +15,15 @@ from picca_engine.batches.images import ImageReader
 from picca_engine.data.tasks import Stream
 from picca_engine.errors import Progress, ignore_progress
 from picca_engine.evaluation.scorer import Scorer
-from picca_engine.jobs.bench.clock import Clock, Meter, Spans, alternate, matmul_peak, ratio
+from picca_engine.jobs.bench.clock import (
+    Clock,
+    MemoryMeter,
+    Spans,
+    alternate,
+    flop_counter,
+    matmul_peak,
+    ratio,
+)
 from picca_engine.jobs.bench.geometry import time_geometry
 from picca_engine.jobs.bench.settings import changed
 from picca_engine.jobs.bench.workload import Plain, Workload
@@ -26,6 +34,7 @@ from picca_engine.settings.methods import MethodSettings, PiccaSettings
 from picca_engine.settings.profile import Profile
 from picca_engine.stored import FORMAT
 from picca_engine.training.learner import Learner
+from picca_engine.training.step import TaskTraining
 
 CPU_ROUNDS, GPU_ROUNDS = 3, 7
 
@@ -100,7 +109,7 @@ class Contender:
 
     def __init__(self, workload: Workload, reader: ImageReader, profile: Profile) -> None:
         self.profile = profile
-        self.learner = learner = Learner(build_method(Context(profile, reader.model, reader)))
+        learner = Learner(build_method(Context(profile, reader.model, reader)))
         # Under the same names the tether on earlier prompts would be idle.
         earlier = replace(workload.task, classes=[f"small {name}" for name in workload.task.classes])
         first, second = (
@@ -111,6 +120,7 @@ class Contender:
         learner.begin_task(first)
         learner.end_task(first)
         learner.begin_task(second)
+        self.training = TaskTraining(learner.method, lambda step: profile.train.learning_rate)
         self._batches = second.batches()
         self._ready: list[Batch] = []
 
@@ -121,7 +131,7 @@ class Contender:
 
     def step(self) -> None:
         batch = self._ready.pop(0) if self._ready else next(self._batches)
-        self.learner.step(batch, self.profile.train.learning_rate)
+        next(self.training.steps([batch], lambda *_: None))
 
 
 class StepTimer:
@@ -139,10 +149,10 @@ class StepTimer:
             "lora": self.profile.model_copy(update={"method": MethodSettings(name="lora")}),
         }.items():
             progress(f"setting up {name}", 0, 0)
-            with Meter() as meter:
+            with MemoryMeter() as meter:
                 self.ours[name] = Contender(workload, reader, profile)
                 self._first_step(name, self.ours[name].step, meter, self.model.backbone.net)
-        with Meter() as meter:
+        with MemoryMeter() as meter:
             self._first_step("plain", plain.step, meter, plain.net)
 
     def run(self, rounds: int, refresh_ms: float, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -188,10 +198,11 @@ class StepTimer:
             "compiled": self.model.compiler is not None and not self.model.compiler.failed,
         }
 
-    def _first_step(self, name: str, step: Callable[[], object], meter: Meter, net: nn.Module) -> None:
+    def _first_step(self, name: str, step: Callable[[], object], meter: MemoryMeter, net: nn.Module) -> None:
         meter.restart()
-        step()
-        self.flops[name] = meter.flops
+        with flop_counter() as arithmetic:
+            step()
+        self.flops[name] = arithmetic.get_total_flops()
         self.memory[name] = meter.peak + sum(
             tensor.nbytes for tensor in chain(net.parameters(), net.buffers())
         )
@@ -217,13 +228,13 @@ class StepTimer:
         return play
 
     def _timed_parts(self) -> dict[str, tuple[object, str]]:
-        learner = self.ours["picca"].learner
+        training = self.ours["picca"].training
         return {
             "image_forward": (self.model, "embed_images"),
             "text_forward": (self.model, "embed_texts"),
-            "losses": (learner.method, "losses"),
-            "backward": (learner.optimiser, "gradients"),
-            "optimiser": (learner.optimiser, "update"),
+            "losses": (training.method, "losses"),
+            "backward": (training.optimiser, "gradients"),
+            "optimiser": (training.optimiser, "update"),
         }
 
     def _parts(self, spans: Spans, steps: int, whole: float, refresh_share: float) -> dict[str, float]:

@@ -1,12 +1,11 @@
 """What `picca` takes from a task to the next, none of which grows with its images."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +15,10 @@ from torch.nn import functional
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.placement import World, sample, without_autocast
-from picca_engine.geometry.cca import mean_variance, moment, with_ridge
+from picca_engine.geometry.cca import moment, with_ridge
 from picca_engine.methods.base import RunningState, prefixed, under
-from picca_engine.models.adapters import Adapters, squared_change, with_rank
+from picca_engine.methods.picca.terms import input_name
+from picca_engine.models.adapters import Adapters, with_rank
 from picca_engine.models.encoder import DualEncoder
 
 OVERSAMPLING = 16
@@ -59,17 +59,11 @@ class SecondMoment:
         return (basis @ (vectors * values.clamp(min=0).sqrt()))[:, -rank:].flip(-1).contiguous()
 
 
-SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
 TEXTS_AT_ONCE = 256
 
 
-def input_name(layer: str) -> str:
-    """q, k and v read the same input, so they share a root."""
-    return SAME_INPUT.sub(".qkv", layer)
-
-
 @contextmanager
-def recording(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
+def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
     """Collects the inputs of every adapted layer, with each token or patch a row."""
     moments: dict[str, SecondMoment] = defaultdict(SecondMoment)
 
@@ -94,69 +88,15 @@ def show_texts(model: DualEncoder, bank: TextBank, indices: np.ndarray) -> None:
             model.embed_texts(texts.rows(np.flatnonzero(texts.lengths == length)))
 
 
-def widened(
+def input_roots(
     roots: Mapping[str, Tensor], moments: Mapping[str, SecondMoment], rank: int, seed: int
 ) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
     return {name: moment.root(rank, roots.get(name), generator) for name, moment in moments.items()}
 
 
-class _Group(NamedTuple):
-    """Layers of one shape, so that a step takes a few large products and not hundreds of small ones."""
-
-    layers: list[str]
-    roots: Tensor
-    """(inputs, in, rank); each serves as many consecutive layers."""
-    energy: Tensor
-    """‖W C^½‖² of each layer."""
-
-
-class Guard:
-    """The penalty for one task."""
-
-    def __init__(
-        self, adapters: Adapters, roots: Mapping[str, Tensor], previous: Mapping[str, Tensor]
-    ) -> None:
-        self.adapters = adapters
-        readers: dict[str, list[str]] = defaultdict(list)
-        for layer in adapters.layers:
-            if input_name(layer) in roots:
-                readers[input_name(layer)].append(layer)
-        alike: dict[object, list[str]] = defaultdict(list)
-        for name, layers in readers.items():
-            alike[roots[name].shape, *(self._weight(layer).shape for layer in layers)].append(name)
-        self._groups = [
-            self._group({name: readers[name] for name in names}, roots) for names in alike.values()
-        ]
-        self._previous = [
-            _through_roots(group, *adapters.stacked_factors(group.layers, previous)) for group in self._groups
-        ]
-
-    def penalty(self) -> Tensor | None:
-        """The mean over all adapted layers of ‖(ΔW − ΔW_prev) C^½‖² / ‖W C^½‖². None while C is empty."""
-        changes = []
-        for group, previous in zip(self._groups, self._previous, strict=True):
-            now = self.adapters.stacked([self.adapters.layers[name] for name in group.layers])
-            changes.append(squared_change(_through_roots(group, *now), previous) / group.energy)
-        return torch.cat(changes).sum() / len(self.adapters.layers) if changes else None
-
-    def _weight(self, layer: str) -> Tensor:
-        return self.adapters.layers[layer].base_layer.weight.detach().flatten(1)
-
-    def _group(self, readers: Mapping[str, list[str]], roots: Mapping[str, Tensor]) -> _Group:
-        layers = [layer for sharing in readers.values() for layer in sharing]
-        energy = [(self._weight(layer) @ roots[input_name(layer)]).square().sum() for layer in layers]
-        return _Group(layers, torch.stack([roots[name] for name in readers]), torch.stack(energy) + 1e-12)
-
-
-def _through_roots(group: _Group, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
-    """(up, down C^½) of each layer."""
-    through = down.reshape(len(group.roots), -1, down.shape[-1]) @ group.roots
-    return up, through.reshape(*down.shape[:2], -1)
-
-
-IMAGES = 64
-LEAST_RANK = 64
+AIMING_IMAGES = 64
+LEAST_AIMING_RANK = 64
 # The expected length of a row of peft's random start.
 ROW_LENGTH = 3**-0.5
 # Below this share of the strongest direction's gain, a direction is rounding noise.
@@ -169,7 +109,10 @@ def is_fresh(adapters: Adapters) -> bool:
 
 
 def aim(adapters: Adapters, used: Mapping[str, Tensor], guarded: Mapping[str, Tensor], world: World) -> None:
-    """Both hold roots of the inputs' second moments. A layer that `used` lacks keeps its random start."""
+    """Points a fresh adapter at the inputs that its task uses and the guard does not.
+
+    Both hold roots of the inputs' second moments. A layer that `used` lacks keeps its random start.
+    """
     found = {name: free_directions(root, guarded.get(name)) for name, root in used.items()}
     parameters = adapters.parameters()
     for layer in adapters.layers:
@@ -197,11 +140,9 @@ def free_directions(used: Tensor, guarded: Tensor | None) -> Tensor:
 
 
 MOST_BOUNDARY_IMAGES = 8192
-# In units of the prompts' mean second moment.
-BOUNDARY_RIDGE = 0.1
 
 
-def with_task(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
+def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     """A task counts by its classes, however many images it has. Every rank must call it."""
     train, images = feed.task.train, feed.embed_held_images()
     if images is None:
@@ -219,28 +160,8 @@ def with_task(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     return {name: len(feed.phrases) * value + sums.get(name, 0) for name, value in own.items()}
 
 
-class Boundary:
-    """The loss for one task. `earlier` holds the earlier classes' prompts, (n, d)."""
-
-    def __init__(self, sums: Mapping[str, Tensor], earlier: Tensor, logit_scale: float) -> None:
-        tt, tv, vv = (sums[name] / sums["count"] for name in ("tt", "tv", "vv"))
-        to_image = torch.linalg.solve(with_ridge(tt, BOUNDARY_RIDGE * mean_variance(tt)), tv)
-        scatter = vv - to_image.T @ tv - tv.T @ to_image + to_image.T @ tt @ to_image
-        means = logit_scale * earlier @ to_image
-        # For a Gaussian image x, log E exp(xᵀu) = meanᵀu + uᵀ scatter u / 2. Here u is a new prompt less
-        # an earlier one, and the terms are sorted by whether they hold the new one twice, once or not at all.
-        self._quadratic = logit_scale**2 / 2 * scatter
-        scattered = earlier @ self._quadratic
-        self._linear = means - 2 * scattered
-        self._constant = ((scattered - means) * earlier).sum(dim=1, keepdim=True)
-
-    def loss(self, prompts: Tensor) -> Tensor:
-        """A bound on the cross-entropy of earlier images between their own prompt and these, (c, d)."""
-        gaps = ((prompts @ self._quadratic) * prompts).sum(dim=1) + self._linear @ prompts.T + self._constant
-        return functional.softplus(gaps.logsumexp(dim=1)).mean()
-
-
 def read_prompts(stored: Tensor | None) -> list[str]:
+    """Finished tasks' class prompts. They are names, so they keep nothing of any image."""
     return [] if stored is None else json.loads(stored.cpu().numpy().tobytes())
 
 

@@ -1,10 +1,13 @@
-"""`picca`: the certificate's losses on transported covariances, with the guard and the tethers."""
+"""`picca`: the certificate's losses on transported covariances, with the tethers, guard and boundary."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import MOST_KEPT, TextBank
 from picca_engine.data.tasks import pair_texts
 from picca_engine.devices.placement import draw_seed, generator, sample
@@ -12,26 +15,9 @@ from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, Teacher, prefixed, under
+from picca_engine.methods.picca import memory
 from picca_engine.methods.picca.issuing import Certified
-from picca_engine.methods.picca.memory import (
-    IMAGES,
-    LEAST_RANK,
-    Boundary,
-    Guard,
-    SecondMoment,
-    add_prompts,
-    adopt_average,
-    aim,
-    average_in,
-    fold,
-    is_fresh,
-    read_prompts,
-    recording,
-    show_texts,
-    widened,
-    with_task,
-)
-from picca_engine.methods.picca.terms import TransportedLosses
+from picca_engine.methods.picca.terms import Boundary, Guard, Move, TransportedLosses, tether
 from picca_engine.models.encoder import Texts
 from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import Profile
@@ -42,14 +28,19 @@ GUARDED_PHRASES = 1024
 PERTURBED_ANCHORS = 128
 
 
+class TextGroup(NamedTuple):
+    """Texts that a step embeds beside its task's own, and the embeddings that they are compared with."""
+
+    texts: Texts
+    before: Tensor
+
+
 class Picca(Certified, RemembersAdapters):
-    Settings = PiccaSettings
     settings: PiccaSettings
 
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
         super().__init__(settings, context)
-        # Only there do one task's prompts compete for another's images.
-        self.bounded = bool(settings.boundary) and context.profile.benchmark.protocol == "xtail"
+        self.bounded = bool(settings.boundary) and context.profile.benchmark.rules.joint_labels
         self.keeps_names = self.bounded or bool(settings.tether_names)
         names = anchor_names(settings.anchors)
         self.anchors = as_prompts(names, context).plain
@@ -61,15 +52,78 @@ class Picca(Certified, RemembersAdapters):
         anchor_names(settings.anchors)
         super().check(settings, profile)
 
-    def start(self, feed: Feed) -> None:
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        groups = self.draw_texts(batch.rng)
+        embedded = batch.embed(*(group.texts for group in groups.values()))
+        images = Move(self.untouched.images(batch), embedded.images)
+        losses = {"task": batch.task_loss(embedded)} | self.protection(
+            batch.step, images, groups, embedded.extra
+        )
+        if self.boundary:
+            losses["boundary"] = self.settings.boundary * self.boundary.loss(
+                embedded.texts[: len(self.phrases)]
+            )
+        return losses
+
+    def draw_texts(self, rng: np.random.Generator) -> dict[str, TextGroup]:
+        settings = self.settings
+        chosen = sample(rng, len(self.anchors), settings.anchors_per_step)
+        groups = {"anchors": TextGroup(self.anchors.take(chosen), self.anchors.base(chosen))}
+        pools = {
+            "perturbed anchors": (self.perturbed_anchors, settings.perturbed_anchors),
+            "perturbed names": (self.phrases, settings.perturbed_names),
+        }
+        for name, (phrases, most) in pools.items():
+            if settings.lambda3 and most:
+                # Every perturbation has the same names, so only the wording differs.
+                chosen = sample(rng, len(phrases), most)
+                forms = phrases.perturbed(
+                    np.tile(chosen, settings.perturbations), settings.perturbation_strength, rng
+                )
+                groups[name] = TextGroup(forms, phrases.plain.base(chosen))
+        if settings.tether_names and len(self.names):
+            chosen = sample(rng, len(self.names), settings.names_per_step)
+            learned = self._learned_names[self.model.placement.put(chosen)]
+            groups["earlier names"] = TextGroup(self.names.take(chosen), learned)
+        return groups
+
+    def protection(
+        self, step: int, images: Move, groups: Mapping[str, TextGroup], embedded: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """The weighted terms that need no labels. `embedded` holds each group's texts as they are now."""
+        settings = self.settings
+        texts = {name: Move(groups[name].before, now) for name, now in zip(groups, embedded, strict=True)}
+        moves = {"image": images, "text": texts["anchors"]}
+        if pools := [texts[name] for name in ("perturbed anchors", "perturbed names") if name in texts]:
+            after = [pool.after.unflatten(0, (settings.perturbations, -1)) for pool in pools]
+            moves["perturbed"] = Move(torch.cat([pool.before for pool in pools]), torch.cat(after, dim=1))
+        losses = self.geometry(moves, step, self.model.recorder)
+        if settings.guard and (penalty := self.guard.penalty()) is not None:
+            losses["guard"] = settings.guard * penalty
+        if settings.tether_image or settings.tether_text:
+            losses["tether"] = settings.tether_image * tether(images) + settings.tether_text * tether(
+                texts["anchors"]
+            )
+        if "earlier names" in texts:
+            losses["names"] = settings.tether_names * tether(texts["earlier names"])
+        return losses
+
+    def after_step(self, batch: Batch) -> None:
+        self.follow_average(batch.step)
+
+    def follow_average(self, step: int) -> None:
+        if self.settings.averaging:
+            memory.average_in(self.model.adapters, self.running, step)
+
+    def start(self, feed: TaskInputs) -> None:
         super().start(feed)
         if self.settings.guard:
             chosen = sample(feed.rng("guarded anchors"), len(self.anchors), GUARDED_ANCHORS)
-            with recording(self.model.adapters) as moments:
-                show_texts(self.model, self.anchors, chosen)
+            with memory.recording_inputs(self.model.adapters) as moments:
+                memory.show_texts(self.model, self.anchors, chosen)
             self._widen_guard(moments, feed)
 
-    def measure(self, feed: Feed) -> Certificate:
+    def measure(self, feed: TaskInputs) -> Certificate:
         if pairs := self.reference_pairs():
             images = self.context.reader.embed(pairs.test.images, "making the certificate", cached=True)
             reference = Covariances.of(
@@ -79,88 +133,59 @@ class Picca(Certified, RemembersAdapters):
             reference = anchor_covariances(self.anchors.base(np.arange(len(self.anchors))))
         return self.certify(reference, shared_sketch=True)
 
-    def begin_task(self, feed: Feed) -> None:
+    def begin_task(self, feed: TaskInputs) -> None:
         super().begin_task(feed)
         settings, self.phrases = self.settings, feed.phrases
-        if settings.aim and is_fresh(self.model.adapters):
+        if settings.aim and memory.is_fresh(self.model.adapters):
             self._aim(feed)
         self.guard = Guard(self.model.adapters, under("guard.", self.carried), self.previous)
         self.untouched = Teacher.untouched(feed)
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running, self.terms.iterates)
-        self.anchors.warm_up(base=True)
         self._recall_names(feed)
         self.boundary, sums = None, under("boundary.", self.carried)
         if self.bounded and sums and len(self.names):
             self.boundary = Boundary(sums, self._learned_names, self.model.logit_scale)
-        if settings.lambda3:
-            self._perturbed(feed.rng("warm-up"))
+        # It prepares the texts, so that no step pays for that.
+        self.draw_texts(feed.rng("warm-up"))
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        settings = self.settings
-        chosen = sample(batch.rng, len(self.anchors), settings.anchors_per_step)
-        perturbed, plain = self._perturbed(batch.rng) if settings.lambda3 else ([], [])
-        recalled = sample(batch.rng, len(self.names), settings.names_per_step if settings.tether_names else 0)
-        names = [self.names.take(recalled)] if len(recalled) else []
-        embedded = batch.embed(self.anchors.take(chosen), *perturbed, *names)
-        images = self.untouched.images(batch), embedded.images
-        anchors = self.anchors.base(chosen), embedded.extra[0]
-
-        moves = {"image": images, "text": anchors}
-        if perturbed:
-            forms = embedded.extra[1 : 1 + len(perturbed)]
-            changed = torch.cat([pool.unflatten(0, (settings.perturbations, -1)) for pool in forms], dim=1)
-            moves["perturbed"] = torch.cat(plain), changed
-        losses = {"task": batch.task_loss(embedded)}
-        losses |= self.geometry(moves, batch.step, self.model.recorder)
-        if settings.guard and (penalty := self.guard.penalty()) is not None:
-            losses["guard"] = settings.guard * penalty
-        if settings.tether_image or settings.tether_text:
-            losses["tether"] = settings.tether_image * _moved(*images) + settings.tether_text * _moved(
-                *anchors
-            )
-        if names:
-            learned = self._learned_names[self.model.placement.put(recalled)]
-            losses["names"] = settings.tether_names * _moved(learned, embedded.extra[-1])
-        if self.boundary:
-            losses["boundary"] = settings.boundary * self.boundary.loss(embedded.texts[: len(self.phrases)])
-        return losses
-
-    def after_step(self, batch: Batch) -> None:
-        if self.settings.averaging:
-            average_in(self.model.adapters, self.running, batch.step)
-
-    def end_task(self, feed: Feed) -> None:
-        adopt_average(self.model.adapters, self.running)
+    def end_task(self, feed: TaskInputs) -> None:
+        memory.adopt_average(self.model.adapters, self.running)
         if self.settings.guard:
             self._widen_guard(self._inputs(feed, self.settings.guard_images, "widening the guard"), feed)
-        if self.bounded:
-            self.carried |= prefixed("boundary.", with_task(under("boundary.", self.carried), feed))
+        if self.bounded and isinstance(feed, Feed):
+            self.carried |= prefixed(
+                "boundary.", memory.boundary_sums(under("boundary.", self.carried), feed)
+            )
         # Captions describe single images, so they are not kept.
         if self.keeps_names and feed.phrases.template is not None:
-            self.carried["prompts"] = add_prompts(self.carried.get("prompts"), feed.phrases.plain.texts)
+            self.carried["prompts"] = memory.add_prompts(
+                self.carried.get("prompts"), feed.phrases.plain.texts
+            )
         if rank := self.settings.kept_adapters * self.context.profile.lora.rank:
-            fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
+            memory.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)
 
-    def _inputs(self, feed: Feed, images: int, what: str) -> dict[str, SecondMoment]:
+    def _inputs(self, feed: TaskInputs, images: int, what: str) -> dict[str, memory.SecondMoment]:
         """What each adapted layer reads of the task's images and prompts."""
         phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
-        with recording(self.model.adapters) as moments:
+        with memory.recording_inputs(self.model.adapters) as moments:
             for features in feed.some_images(images, what):
                 self.model.embed_images(features)
-            show_texts(self.model, feed.phrases.plain, phrases)
+            memory.show_texts(self.model, feed.phrases.plain, phrases)
         return moments
 
-    def _aim(self, feed: Feed) -> None:
-        inputs = self._inputs(feed, min(IMAGES, self.settings.guard_images), "aiming the adapters")
-        rank = max(LEAST_RANK, self.context.profile.lora.rank)
-        used = widened({}, inputs, rank, draw_seed(feed.rng("aim")))
-        aim(self.model.adapters, used, under("guard.", self.carried), self.model.placement.world)
+    def _aim(self, feed: TaskInputs) -> None:
+        inputs = self._inputs(
+            feed, min(memory.AIMING_IMAGES, self.settings.guard_images), "aiming the adapters"
+        )
+        rank = max(memory.LEAST_AIMING_RANK, self.context.profile.lora.rank)
+        used = memory.input_roots({}, inputs, rank, draw_seed(feed.rng("aim")))
+        memory.aim(self.model.adapters, used, under("guard.", self.carried), self.model.placement.world)
 
-    def _recall_names(self, feed: Feed) -> None:
+    def _recall_names(self, feed: TaskInputs) -> None:
         """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
         own = set(feed.phrases.plain.texts)
-        earlier = read_prompts(self.carried.get("prompts")) if self.keeps_names else []
+        earlier = memory.read_prompts(self.carried.get("prompts")) if self.keeps_names else []
         earlier = [prompt for prompt in earlier if prompt not in own]
         chosen = np.sort(sample(feed.rng("recalled names"), len(earlier), MOST_KEPT))
         self.names = TextBank(self.model, [earlier[index] for index in chosen])
@@ -168,27 +193,7 @@ class Picca(Certified, RemembersAdapters):
             with self.model.adapters.as_of(self.previous):
                 self._learned_names = self.names.embed_all()
 
-    def _widen_guard(self, moments: dict[str, SecondMoment], feed: Feed) -> None:
+    def _widen_guard(self, moments: dict[str, memory.SecondMoment], feed: TaskInputs) -> None:
         feed.reader.progress("widening the guard", 0, 0)
         roots, seed = under("guard.", self.carried), draw_seed(feed.rng("guard"))
-        self.carried |= prefixed("guard.", widened(roots, moments, self.settings.guard_rank, seed))
-
-    def _perturbed(self, rng: np.random.Generator) -> tuple[list[Texts], list[Tensor]]:
-        """For some anchors, then some current names: all their perturbed forms, and the untouched model's
-        embeddings of them plain. Every perturbation has the same names, so only the wording differs."""
-        settings, texts, plain = self.settings, [], []
-        pools = (
-            (self.perturbed_anchors, settings.perturbed_anchors),
-            (self.phrases, settings.perturbed_names),
-        )
-        for phrases, most in pools:
-            if most:
-                chosen = sample(rng, len(phrases), most)
-                repeated = np.tile(chosen, settings.perturbations)
-                texts.append(phrases.perturbed(repeated, settings.perturbation_strength, rng))
-                plain.append(phrases.plain.base(chosen))
-        return texts, plain
-
-
-def _moved(before: Tensor, after: Tensor) -> Tensor:
-    return (after - before).square().sum(dim=1).mean()
+        self.carried |= prefixed("guard.", memory.input_roots(roots, moments, self.settings.guard_rank, seed))

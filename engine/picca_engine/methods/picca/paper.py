@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import Phrases
 from picca_engine.data.tasks import pair_phrases, pair_template
 from picca_engine.devices.placement import sample
@@ -14,7 +14,8 @@ from picca_engine.methods.picca.issuing import MOST_REFERENCE_PAIRS, Certified
 
 
 class PiccaPaper(Certified):
-    def measure(self, feed: Feed) -> Certificate:
+    def measure(self, feed: TaskInputs) -> Certificate:
+        assert isinstance(feed, Feed)
         model, settings, rng = self.model, self.settings, feed.rng("certificate")
         if reference := self.reference_pairs():
             task, split, cached = reference, reference.test, True
@@ -37,7 +38,7 @@ class PiccaPaper(Certified):
         ]
         return prompt_invariant(certificate, Covariances.of(images, torch.stack(perturbed)[:, rows]))
 
-    def begin_task(self, feed: Feed) -> None:
+    def begin_task(self, feed: TaskInputs) -> None:
         super().begin_task(feed)
         self.phrases = feed.phrases
 

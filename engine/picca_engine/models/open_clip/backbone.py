@@ -107,7 +107,10 @@ class OpenClipBackbone(Backbone):
         return _projected(hidden.flatten(0, 1).index_select(0, ends), net.ln_final, net.text_projection)
 
     def _patches(self, pixels: Tensor) -> Tensor:
-        return self.net.visual._embeds(self.normalised(pixels)).float()
+        visual = self.net.visual
+        patches = visual.conv1(self.normalised(pixels)).flatten(2).mT.float()
+        first = visual.class_embedding.expand(len(patches), 1, -1)
+        return visual.ln_pre(torch.cat([first, patches], dim=1) + visual.positional_embedding)
 
     def _words(self, tokens: Tensor) -> Tensor:
         return self.net.token_embedding(tokens) + self.net.positional_embedding[: tokens.shape[1]]
