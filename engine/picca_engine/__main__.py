@@ -8,9 +8,9 @@ from pathlib import Path
 
 from picca_engine.contract.run_folder import find_run
 from picca_engine.errors import PiccaError
+from picca_engine.process import torchrun
 from picca_engine.process.ending import keep_from_children, leave, on_stop_signals
 from picca_engine.process.engine import run_engine
-from picca_engine.process.ranks import entry
 from picca_engine.training.controls import StopSignal
 
 
@@ -49,4 +49,4 @@ if __name__ == "__main__":
     # So that NVML and CUDA number the GPUs alike.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
-    leave(entry.main() if entry.is_rank() else main())
+    leave(torchrun.main() if torchrun.is_rank() else main())

@@ -89,7 +89,7 @@ def _entry(plan: PlannedRun, logs: Path, resume: bool) -> Entry:
     stored = entry.plan
     # By name, since a folder of runs may have been moved as a whole.
     parents = [one.parent.name if one.parent else "no run" for one in (stored, plan)]
-    asked = asked_changes(plan, stored.profile)
+    asked = asked_changes(plan.profile, plan.stated, stored.profile)
     if parents[0] != parents[1]:
         conflicts = [f"it continues {parents[0]}, but --from now gives {parents[1]}"]
     else:

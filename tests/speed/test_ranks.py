@@ -131,7 +131,7 @@ def test_a_lost_rank_is_named_and_the_same_command_goes_on(tiny, tmp_path, launc
 
 
 def _hang_as_a_gpu_would():
-    from picca_engine.process.ranks import team
+    from picca_engine.process import team
 
     team.GRACE_SECONDS = 0.1
     _fail_at(2, signal.pause)

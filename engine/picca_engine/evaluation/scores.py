@@ -91,7 +91,8 @@ def score_classes(
     sets: Sequence[EmbeddedSet], logit_scale: float, head: Head | None, *, joint: bool
 ) -> list[dict[str, float]]:
     """Top-1 accuracy among a set's own classes, or if `joint` among all sets', for the exact class."""
-    found, offset, tasks = [], 0, [one.set.task for one in sets]
+    found: list[dict[str, float]] = []
+    offset, tasks = 0, [one.set.task for one in sets]
     for scored, task in zip(sets, tasks, strict=True):
         columns: Columns = ()
         if scored.images is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from picca_engine.batches.feed import Batch, Feed, contrastive_loss, same_text
+from picca_engine.batches.feed import Batch, Feed, TaskInputs, contrastive_loss, same_text
 from picca_engine.devices.placement import draw_seed, seeded
 from picca_engine.methods.base import RemembersAdapters, Teacher
 from picca_engine.settings.methods import CClipSettings
@@ -39,6 +39,6 @@ class CClip(RemembersAdapters):
         )
         return {"task": batch.task_loss(embedded), "ckc": self.settings.weight * consolidation}
 
-    def end_task(self, feed: Feed) -> None:
+    def end_task(self, feed: TaskInputs) -> None:
         self.model.adapters.absorb(self.settings.merge, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import TextBank
 from picca_engine.data.stream import load_pairs
 from picca_engine.data.tasks import Task, pair_texts
@@ -72,7 +72,7 @@ class Zscl(RemembersAdapters):
                 "mean.", {key: mean[key].lerp(now[key], 1 / (taken + 1)) for key in now}
             )
 
-    def end_task(self, feed: Feed) -> None:
+    def end_task(self, feed: TaskInputs) -> None:
         if mean := under("mean.", self.running.values):
             self.model.adapters.load_state_dict(mean)
         self.running.values.clear()

@@ -11,8 +11,8 @@ from picca_engine.errors import ExitCode, InputError, PiccaError, printable
 from picca_engine.process.ending import final_event
 from picca_engine.process.monitor import Alerts, Monitor
 from picca_engine.process.provenance import record_code, record_process, record_threads
-from picca_engine.process.ranks.supervisor import supervise
-from picca_engine.process.ranks.team import Team
+from picca_engine.process.supervisor import supervise
+from picca_engine.process.team import Team
 from picca_engine.settings.profile import Profile
 from picca_engine.stored import DamageError
 from picca_engine.training.controls import Controls, StopSignal

@@ -18,7 +18,7 @@ from picca_engine.methods.registry import build_method, check_method, resolve_me
 from picca_engine.models.factory import build_model, check_model
 from picca_engine.process.ending import leave
 from picca_engine.process.provenance import require_same_weights
-from picca_engine.process.ranks.team import Team
+from picca_engine.process.team import Team
 from picca_engine.settings.methods import is_custom
 from picca_engine.settings.profile import Profile
 from picca_engine.training.controls import Controls

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -14,9 +14,6 @@ from picca_engine.settings.loading import differences
 from picca_engine.settings.overrides import is_moved
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain
-
-if TYPE_CHECKING:
-    from picca_engine.contract.new_run import PlannedRun
 
 ADJUSTABLE = re.compile(
     r"train\.(devices?|micro_batch|gradient_checkpointing|workers|compile|cuda_graphs|max_skipped_steps)"
@@ -41,13 +38,13 @@ def changes(now: Profile, before: Profile) -> Iterator[Change]:
         yield from _narrowed(Change(key, ours, theirs))
 
 
-def asked_changes(asked: "PlannedRun", stored: Profile) -> list[Change]:
+def asked_changes(asked: Profile, stated: frozenset[str], stored: Profile) -> list[Change]:
     """Where a repeated command differs in what it states. A default that has changed gives way."""
     # A requeued job may find its data in another place, and say so through the environment.
-    stated = asked.stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
+    stated = stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
     return [
         change
-        for change in changes(_skipping_alike(asked.profile, stored), stored)
+        for change in changes(_skipping_alike(asked, stored), stored)
         if any(f"{change.key}.".startswith(f"{key}.") for key in stated)
     ]
 

@@ -80,7 +80,6 @@ class Certified(Method):
             raise type(error)(*(f"method.{key}: {problem}" for problem in error.problems)) from None
 
     def start(self, feed: TaskInputs) -> None:
-        super().start(feed)
         self.context.reader.progress("making the certificate", 0, 0)
         certificate = (
             self._saved(self.settings.certificate) if self.settings.certificate else self.measure(feed)

@@ -116,7 +116,8 @@ class Picca(Certified, RemembersAdapters):
             memory.average_in(self.model.adapters, self.running, step)
 
     def start(self, feed: TaskInputs) -> None:
-        super().start(feed)
+        RemembersAdapters.start(self, feed)
+        Certified.start(self, feed)
         if self.settings.guard:
             chosen = sample(feed.rng("guarded anchors"), len(self.anchors), GUARDED_ANCHORS)
             with memory.recording_inputs(self.model.adapters) as moments:

@@ -8,16 +8,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from picca_engine.contract import events
+from picca_engine.contract.checkpoints import Checkpoints
 from picca_engine.contract.method_code import admit_code, code_of
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import RunFolder, find_run
+from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode, InputError, PiccaError
-from picca_engine.process.ending import keep_from_children, leave, on_stop_signals
+from picca_engine.process.ending import final_event, keep_from_children, leave, on_stop_signals
 from picca_engine.process.engine import run_engine
-from picca_engine.process.ranks.follower import follow
-from picca_engine.process.ranks.team import Team
+from picca_engine.process.team import LAST_WORDS_SECONDS, Team
 from picca_engine.settings.changes import adjusted, asked_changes
-from picca_engine.training.controls import StopSignal
+from picca_engine.training.controls import Controls, Stopped, StopSignal
+from picca_engine.training.journal import Journal
+from picca_engine.training.preparation import prepare
 
 POLL_SECONDS = 0.5
 
@@ -109,7 +113,7 @@ def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
         if not run.has_progress():
             run.clear()
             plan.initialise(run)
-        elif asked := asked_changes(plan, run.profile()):
+        elif asked := asked_changes(plan.profile, plan.stated, run.profile()):
             if refused := [change.key for change in asked if not change.keeps_the_experiment]:
                 raise InputError(
                     f"{run.path}: it was started with another {refused[0]}; name another folder, "
@@ -137,3 +141,57 @@ def _leave_with_torchrun(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(POLL_SECONDS)
     leave(ExitCode.FAILED)
+
+
+class SilentJournal(Journal):
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.state = run, RunState()
+
+    def write(self, event: events.Event) -> None:
+        pass
+
+    def notice(self, message: str, *, warning: bool = True) -> None:
+        pass
+
+    def write_summary(self) -> None:
+        pass
+
+
+def follow(path: Path, team: Team) -> ExitCode:
+    """Returns only after a fault of its own. Otherwise the process ends when the leader's does."""
+    from picca_engine.process.set_up import set_up_trainer
+
+    # The leader joins when it has made the folder and checked the input.
+    team.join()
+    watcher = threading.Thread(target=_leave_with_the_leader, args=[team], daemon=True)
+    watcher.start()
+    run = RunFolder(path)
+    try:
+        run = find_run(path, Path("logs"))
+        # The leader needs this rank until it has saved.
+        on_stop_signals(lambda _: _ask_for_a_stop(run))
+        profile, controls = run.profile(), Controls(SilentJournal(run), StopSignal())
+        checkpoints = Checkpoints(run.checkpoints)
+        prepared = prepare(run, profile, checkpoints.open_newest(print), controls.progress)
+        set_up_trainer(profile, prepared, checkpoints, controls, team).run()
+    except Stopped:
+        pass
+    except Exception as error:
+        if not isinstance(error, PiccaError):
+            # A collective that broke because the leader has ended is no fault.
+            time.sleep(LAST_WORDS_SECONDS)
+        end = final_event(error, run)
+        team.tell_the_leader(end.message)
+        return ExitCode(end.exit_code)
+    watcher.join()
+    return ExitCode.DONE
+
+
+def _leave_with_the_leader(team: Team) -> None:
+    team.wait_for_the_leaders_end()
+    leave(ExitCode.DONE)
+
+
+def _ask_for_a_stop(run: RunFolder) -> None:
+    with suppress(InputError):
+        run.request("stop")

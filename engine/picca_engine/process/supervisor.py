@@ -17,7 +17,7 @@ from picca_engine.contract.launching import PYTHON
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import ExitCode
 from picca_engine.host.resources import usable_cores
-from picca_engine.process.ranks.team import GRACE_SECONDS, death_of
+from picca_engine.process.team import GRACE_SECONDS, death_of
 from picca_engine.training.controls import StopSignal
 from picca_engine.training.journal import Journal
 
