@@ -93,7 +93,7 @@ def _methods() -> Iterator[str]:
         f"## `[method]`\n\n{_table(MethodSettings.model_fields, {})}\n"
         f"The built-in methods are {names}. Those not listed below have no further keys.\n"
     )
-    for name, section in BUILT_IN_METHODS.items():
+    for name, (_, section, _) in BUILT_IN_METHODS.items():
         fields = {key: field for key, field in section.model_fields.items() if key != "name"}
         if fields:
             yield f"### `{name}`\n\n{_table(fields, model_defaults('bridge', name).get('method', {}))}"
