@@ -65,7 +65,8 @@ class Milestone:
 
     def _compare_with_checkpoint(self, file: Path) -> None:
         """The first release hashed only its checkpoints, and those that it kept hold the same tensors."""
-        stored, vouching = _arrays(file, ""), {}
+        stored = _arrays(file, "")
+        vouching: dict[str, np.ndarray] = {}
         with suppress(DamageError):
             if checkpoint := self.checkpoint():
                 # Once the next task has begun, only what is carried from task to task is as it was.
