@@ -151,6 +151,8 @@ def resolved_profile(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
 
 
 def cause_of_end(watched: WatchedRun) -> str:
+    if watched.problem:
+        return watched.problem
     if watched.status == "crashed":
         return "The engine is gone and left no final event: it was killed, or its machine went down."
     return (watched.end.message if watched.end else "") or f"The run {watched.status}."
@@ -168,22 +170,22 @@ def post_mortem(watched: WatchedRun, room: Room) -> Drawing:
     command = watched.run.resume_command()
     head = [
         *wrap(cause_of_end(watched), room.width, "bold")[: max(room.height // 2, 1)],
-        *wrap(command, room.width, "accent"),
-        *_timed_lines(_last_sign_of_life(watched.now), room.width),
+        *([] if watched.problem else wrap(command, room.width, "accent")),
+        *_timed_lines([] if watched.problem else _last_sign_of_life(watched.now), room.width),
         [("The end of engine.log:", "muted")],
     ]
     lines = wrapped_log(watched.log()[-200:], room.width)
     saved = watched.now.saved
     return Drawing(
-        watched.status.capitalize(),
+        "Unreadable" if watched.problem else watched.status.capitalize(),
         lines,
         figures=[
             labelled("at step", str(watched.now.step)),
             labelled("saved at", str(saved.step)) if saved else [],
         ],
-        notes=[key_hint("y", "copy the command that resumes it")],
+        notes=[key_hint("y", "copy the message" if watched.problem else "copy the command that resumes it")],
         head=head,
         follow=max(len(lines) - 1, 0),
-        source=command,
+        source=watched.problem or command,
         border="bad",
     )

@@ -13,6 +13,7 @@ from picca_engine.training.ranks import entry
 from picca_tui.drawing.lines import Room, text_of
 from picca_tui.panels.home import run_table
 from picca_tui.panels.status import banners, progress_line
+from picca_tui.panels.texts import post_mortem
 from picca_tui.run_list import RunList
 from picca_tui.watched_run import WatchedRun
 from tests.support.engine import new_run, resume, train
@@ -142,3 +143,11 @@ def test_a_miss_cannot_be_edited_away(parent, tmp_path, picca):
     parent.record_file.write_text(parent.record_file.read_text().replace('"holds": false', '"holds": true'))
     with pytest.raises(InputError, match=r"run\.json"):
         picca_engine.export(parent.path, tmp_path / "out")
+
+
+def test_the_dashboard_calls_a_damaged_run_unreadable_and_not_crashed(parent):
+    for file in (parent.snapshot_file, parent.summary_file):
+        file.unlink(missing_ok=True)
+    parent.events_file.write_bytes(parent.events_file.read_bytes().replace(b"evaluation", bytes(10)))
+    why = post_mortem(WatchedRun(parent), Room(200, 24))
+    assert why.title == "Unreadable" and "events.jsonl" in why.source

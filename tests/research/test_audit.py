@@ -2,6 +2,7 @@ import open_clip
 import pytest
 import torch
 
+import picca_engine
 from tests.support.engine import train
 from tests.support.libraries import write_model
 from tests.support.steps import quickly
@@ -65,3 +66,8 @@ def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_ver
         [*summary["holdout"]["rest"].values()],
     ]
     assert "in the audit on low, rest" in picca("runs").out
+    picca_engine.export(run.path, profile.parent / "out", force=True)
+    assert (
+        audited(picca, profile.parent / "out", "--base", run.path, "--pairs", "low")["accuracy"]
+        == found[0][1]
+    )
