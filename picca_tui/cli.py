@@ -1,4 +1,4 @@
-"""The `picca-tui` command. Each entry of `COMMANDS` is the function NAME in `commands/NAME.py`."""
+"""The `picca-tui` command. `COMMANDS` gives the module of `commands/` that holds each, and its summary."""
 
 import io
 import sys
@@ -14,22 +14,22 @@ from picca_tui.commands.options import DEFAULT_LOGS, Logs
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 COMMANDS = {
-    "run": "Start a run and watch it in the dashboard.",
-    "batch": "Train without the dashboard, for scripts and CI.",
-    "resume": "Go on with a stopped, failed or crashed run.",
-    "attach": "Open the dashboard of a run, live or ended.",
-    "runs": "List the runs and their status.",
-    "stop": "Make a run save and stop.",
-    "compare": "Set runs' results and settings side by side.",
-    "check": "Show a profile's tasks and what is missing; --download fetches it.",
-    "init": "Write a profile for a folder of your own tasks.",
-    "predict": "Try a run's model on images, before and after training.",
-    "export": "Write a run's model for open_clip, transformers or peft.",
-    "study": "Run one of the paper's experiments, or a grid, over seeds.",
-    "audit": "Measure how far a fine-tuned model has drifted from its base.",
-    "report": "Write an HTML page, figures and tables for runs or a study.",
-    "bench": "Time training and evaluation against plain baselines.",
-    "cache": "Show, prune or empty the cache of decoded images.",
+    "run": ("training", "Start a run and watch it in the dashboard."),
+    "batch": ("training", "Train without the dashboard, for scripts and CI."),
+    "resume": ("training", "Go on with a stopped, failed or crashed run."),
+    "attach": ("runs", "Open the dashboard of a run, live or ended."),
+    "runs": ("runs", "List the runs and their status."),
+    "stop": ("runs", "Make a run save and stop."),
+    "compare": ("results", "Set runs' results and settings side by side."),
+    "check": ("check", "Show a profile's tasks and what is missing; --download fetches it."),
+    "init": ("init", "Write a profile for a folder of your own tasks."),
+    "predict": ("models", "Try a run's model on images, before and after training."),
+    "export": ("models", "Write a run's model for open_clip, transformers or peft."),
+    "study": ("study", "Run one of the paper's experiments, or a grid, over seeds."),
+    "audit": ("models", "Measure how far a fine-tuned model has drifted from its base."),
+    "report": ("results", "Write an HTML page, figures and tables for runs or a study."),
+    "bench": ("machine", "Time training and evaluation against plain baselines."),
+    "cache": ("machine", "Show, prune or empty the cache of decoded images."),
 }
 
 
@@ -38,7 +38,7 @@ class LazyCommands(TyperGroup):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for name, summary in COMMANDS.items():
+        for name, (_, summary) in COMMANDS.items():
             self.add_command(TyperCommand(name, help=summary))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
@@ -48,7 +48,7 @@ class LazyCommands(TyperGroup):
 
 
 def _load(name: str) -> Any:
-    command = getattr(import_module(f"picca_tui.commands.{name}"), name)
+    command = getattr(import_module(f"picca_tui.commands.{COMMANDS[name][0]}"), name)
     holder = typer.Typer(add_completion=False, rich_markup_mode=None)
     if isinstance(command, typer.Typer):
         holder.add_typer(command, name=name)
@@ -98,7 +98,7 @@ def _open_home(ctx: typer.Context, logs: Path, view: ViewOptions) -> int:
 
     if not has_terminal():
         ctx.fail("The home screen needs a terminal; give a command.")
-    from picca_tui.app import watch
+    from picca_tui.dashboard.app import watch
 
     return watch(None, logs=logs, view=view)
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from picca_engine.contract.run_folder import RunFolder
-from picca_tui.app import PiccaApp
+from picca_tui.dashboard.app import PiccaApp
 from picca_tui.view_options import ViewOptions
 
 SIZE, SHARE_SHOWN = (124, 36), 0.92

@@ -1,1 +1,1 @@
-"""One Typer command to a file. Heavy imports stay inside the functions, so that --help is instant."""
+"""Argument parsing only. The work is imported inside each function, so that a command loads only its own."""

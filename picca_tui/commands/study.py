@@ -14,17 +14,23 @@ from picca_engine.contract.requirements import figure_names
 from picca_engine.contract.run_folder import slug
 from picca_engine.errors import ExitCode, InputError, suggest
 from picca_tui.commands import options
-from picca_tui.headless.entry import Batch, Entry
-from picca_tui.headless.folders import line_up
+from picca_tui.headless.lineup import Outcome, QueuedRun, line_up
 from picca_tui.headless.scheduler import run_entries
 from picca_tui.output import open_console, print_json, print_table, say
-from picca_tui.reporting.document import counted
-from picca_tui.reporting.tables import print_document
-from picca_tui.studies.design import MOST_VARIANTS, Request, parse_varied
+from picca_tui.reports.document import counted
+from picca_tui.reports.tables import print_document
 from picca_tui.studies.kinds import KINDS
-from picca_tui.studies.outcome import study_document, study_json
 from picca_tui.studies.planning import Arm, fingerprint, plan_arms
-from picca_tui.studies.stored import STUDIES, Study, StudyRecord, VariantRecord
+from picca_tui.studies.running import study_document, study_json
+from picca_tui.studies.study import (
+    MOST_VARIANTS,
+    STUDIES,
+    Study,
+    StudyOptions,
+    StudyRecord,
+    VariantRecord,
+    parse_varied,
+)
 
 KindName = StrEnum("KindName", list(KINDS))  # type: ignore[misc]
 DEFAULT_ORDERS, DEFAULT_DRAWS = 5, 12
@@ -74,7 +80,7 @@ def study(
     _refuse_other_kinds_options(kind, {"--vary": vary, "--orders": orders, "--draws": draws})
     seed_list, gpus = options.parse_seeds(seeds) or [], options.parse_devices(devices)
     base = plan_run(profile, overrides or [], logs, name=name)
-    request = Request(base.profile, parse_varied(vary or []), orders or DEFAULT_ORDERS)
+    request = StudyOptions(base.profile, parse_varied(vary or []), orders or DEFAULT_ORDERS)
     arms = plan_arms(base, overrides or [], KINDS[kind].variants(request), seed_list, logs)
     record = StudyRecord(
         kind=kind,
@@ -131,7 +137,7 @@ def _default_name(kind: str, base: PlannedRun, arms: Sequence[Arm]) -> str:
     return f"{kind}-{slug(Path(base.source).stem)}-{key[:6]}"
 
 
-def _list_runs(arms: Sequence[Arm], entries: Sequence[Entry], *, json: bool) -> None:
+def _list_runs(arms: Sequence[Arm], entries: Sequence[QueuedRun], *, json: bool) -> None:
     labels = {plan.label: arm.variant.label for arm in arms for plan in arm.plans}
     rows = [
         {
@@ -150,7 +156,7 @@ def _list_runs(arms: Sequence[Arm], entries: Sequence[Entry], *, json: bool) -> 
     print_table(open_console(sys.stdout), [key.title() for key in rows[0]], cells, words=4)
 
 
-def _train(entries: list[Entry], variants: int, logs: Path, gpus: list[int], jobs: int) -> Batch:
+def _train(entries: list[QueuedRun], variants: int, logs: Path, gpus: list[int], jobs: int) -> Outcome:
     console = open_console(sys.stderr)
     waiting = [entry for entry in entries if entry.exit_code is None]
     done = len(entries) - len(waiting)
@@ -160,17 +166,17 @@ def _train(entries: list[Entry], variants: int, logs: Path, gpus: list[int], job
         "bold",
     )
 
-    def count(entry: Entry) -> None:
+    def count(entry: QueuedRun) -> None:
         # A terminal has a bar for this.
         if entry in waiting and not console.is_terminal:
             say(console, f"{sum(one.exit_code is not None for one in entries)}/{len(entries)} runs ended")
 
     if not waiting:
-        return Batch(entries)
+        return Outcome(entries)
     return run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=count)
 
 
-def _conclude(planned: Study, batch: Batch, gpus: list[int], *, json: bool) -> int:
+def _conclude(planned: Study, batch: Outcome, gpus: list[int], *, json: bool) -> int:
     code: int = batch.exit_code
     if (measure := KINDS[planned.record.kind].measure) and not batch.interrupted:
         measured = measure(planned, gpus[0] if gpus else None)

@@ -1,1 +1,1 @@
-"""Runs without the dashboard. `folders.line_up`, then `scheduler.run_entries`, is the way in."""
+"""Runs without the dashboard. `lineup.line_up`, then `scheduler.run_entries`, is the way in."""

@@ -13,8 +13,8 @@ from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode, printable
 from picca_tui.drawing.numbers import duration
-from picca_tui.headless.engine_process import EngineProcess
-from picca_tui.headless.entry import Entry
+from picca_tui.headless.engines import EngineProcess
+from picca_tui.headless.lineup import QueuedRun
 from picca_tui.output import open_console, say
 
 LINE_SECONDS = 15.0
@@ -26,22 +26,22 @@ class Reporter:
 
     def __init__(self) -> None:
         self.console = open_console(sys.stderr)
-        self._began: dict[Entry, float] = {}
-        self._last_line: dict[Entry, float] = {}
+        self._began: dict[QueuedRun, float] = {}
+        self._last_line: dict[QueuedRun, float] = {}
 
     def say(self, text: str, style: str = "") -> None:
         say(self.console, text, style)
 
-    def skipped(self, entry: Entry) -> None:
+    def skipped(self, entry: QueuedRun) -> None:
         self._say(entry, "finished already")
 
-    def started(self, entry: Entry, engine: EngineProcess) -> None:
+    def started(self, entry: QueuedRun, engine: EngineProcess) -> None:
         self._began[entry] = time.monotonic()
         gpus = engine.environment.get("CUDA_VISIBLE_DEVICES")
         verb = "resumed" if engine.resumed else "started over" if entry.start_over else "started"
         self._say(entry, f"{verb}{f' on GPU {gpus}' if gpus else ''} in {engine.run.path}")
 
-    def advanced(self, entry: Entry, engine: EngineProcess, news: list[events.Event]) -> None:
+    def advanced(self, entry: QueuedRun, engine: EngineProcess, news: list[events.Event]) -> None:
         for event in news:
             for text, style in _lines(event, engine.reader.state):
                 self._say(entry, text, style)
@@ -51,7 +51,7 @@ class Reporter:
         if not engine.exited:
             self._show_progress(entry, engine.reader.state)
 
-    def ended(self, entry: Entry, engine: EngineProcess) -> None:
+    def ended(self, entry: QueuedRun, engine: EngineProcess) -> None:
         elapsed = duration(time.monotonic() - self._began[entry])
         style = {"finished": "green", "stopped": "yellow"}.get(entry.status, "red")
         self._say(entry, f"{entry.status} after {elapsed}", style)
@@ -65,11 +65,11 @@ class Reporter:
         if entry.status != "finished" and not refused_at_once:
             self.say(f"  To go on: {engine.run.resume_command()}")
 
-    def _say(self, entry: Entry, text: str, style: str = "") -> None:
+    def _say(self, entry: QueuedRun, text: str, style: str = "") -> None:
         self._last_line[entry] = time.monotonic()
         self.say(f"{entry.plan.label}: {text}", style)
 
-    def _show_progress(self, entry: Entry, state: RunState) -> None:
+    def _show_progress(self, entry: QueuedRun, state: RunState) -> None:
         if time.monotonic() - self._last_line[entry] >= LINE_SECONDS:
             self._say(entry, activity(state))
 
@@ -93,21 +93,21 @@ class LiveReporter(Reporter):
         )
         self._runs, self._ended = runs, 0
         self._whole = self.bars.add_task("all runs", total=runs, doing=f"0/{runs} ended", visible=runs > 1)
-        self._bar_of: dict[Entry, TaskID] = {}
+        self._bar_of: dict[QueuedRun, TaskID] = {}
 
-    def started(self, entry: Entry, engine: EngineProcess) -> None:
+    def started(self, entry: QueuedRun, engine: EngineProcess) -> None:
         super().started(entry, engine)
         with suppress(OSError):
             self._bar_of[entry] = self.bars.add_task(printable(entry.plan.label), total=None, doing="")
 
-    def ended(self, entry: Entry, engine: EngineProcess) -> None:
+    def ended(self, entry: QueuedRun, engine: EngineProcess) -> None:
         if entry in self._bar_of:
             self.bars.remove_task(self._bar_of.pop(entry))
         self._ended += 1
         self.bars.update(self._whole, completed=self._ended, doing=f"{self._ended}/{self._runs} ended")
         super().ended(entry, engine)
 
-    def _show_progress(self, entry: Entry, state: RunState) -> None:
+    def _show_progress(self, entry: QueuedRun, state: RunState) -> None:
         total, doing = state.total_steps or None, printable(activity(state))
         with suppress(OSError, KeyError):  # The terminal has hung up.
             self.bars.update(
@@ -116,7 +116,7 @@ class LiveReporter(Reporter):
 
 
 @contextmanager
-def open_reporter(entries: list[Entry]) -> Iterator[Reporter]:
+def open_reporter(entries: list[QueuedRun]) -> Iterator[Reporter]:
     if not sys.stderr.isatty() or open_console(sys.stderr).is_dumb_terminal:
         yield Reporter()
         return

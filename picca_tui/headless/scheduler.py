@@ -1,30 +1,121 @@
-"""Planned runs in, ended runs out: starts engines as room allows and follows them to their end."""
+"""Planned runs in, ended runs out: checks their data, starts engines as room allows, and follows them."""
 
+import signal
+import subprocess
+import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from picca_engine.contract.launching import Job
+from picca_engine.contract.new_run import PlannedRun
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import ExitCode, InputError, PiccaError
-from picca_tui.headless.data_check import check_data_first
-from picca_tui.headless.engine_process import EngineProcess
-from picca_tui.headless.entry import Batch, Entry
-from picca_tui.headless.folders import ready_folder
-from picca_tui.headless.interrupts import Interrupts, noting_interrupts
+from picca_engine.settings.benchmark import BenchmarkSettings
+from picca_engine.settings.changes import added_sets
+from picca_engine.settings.presence import as_typed, is_missing
+from picca_tui.headless.engines import EngineProcess, Environment, Slots
+from picca_tui.headless.lineup import Outcome, QueuedRun, by_experiment, ready_folder
 from picca_tui.headless.progress import Reporter, open_reporter
-from picca_tui.headless.slots import Environment, Slots
+
+# `timeout` and some launchers deliver one Ctrl-C twice, to the process and to its group.
+ECHO_SECONDS = 1.0
+
+
+@dataclass
+class Interrupts:
+    first: float | None = None
+    insisted: bool = False
+    """Ctrl-C came again: the user will not wait for a checkpoint."""
+
+    @property
+    def received(self) -> bool:
+        return self.first is not None
+
+    def note(self, number: int, _frame: object) -> None:
+        if self.first is None:
+            self.first = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.first > ECHO_SECONDS:
+            self.insisted = True
+
+
+@contextmanager
+def noting_interrupts() -> Iterator[Interrupts]:
+    interrupts = Interrupts()
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, interrupts.note) for number in numbers if on_main_thread}
+    try:
+        yield interrupts
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def check_data_first(waiting: Sequence[QueuedRun], reporter: Reporter, interrupts: Interrupts) -> None:
+    """Raises one InputError with every profile's problems. A lone profile's images are left to its engine."""
+    experiments = by_experiment(waiting)
+    fresh = [entry.plan for group in experiments for entry in group if entry.run is None or entry.start_over]
+    _refuse_missing_data(fresh)
+    if len(experiments) < 2:
+        return
+    problems = []
+    for benchmark, plan in {_needed(plan).model_dump_json(): plan for plan in fresh}.items():
+        if not interrupts.received:
+            reporter.say(f"Checking the data of {plan.source}")
+            found = _problems(benchmark, interrupts)
+            problems += [f"{plan.source}: {as_typed(problem, plan.check_command)}" for problem in found]
+    if problems and not interrupts.received:
+        raise InputError(*problems)
+
+
+def _refuse_missing_data(plans: Sequence[PlannedRun]) -> None:
+    """Profiles that lack the same sets, as those of a study do, share the first one's table."""
+    tables: dict[tuple[str | None, ...], str] = {}
+    for plan in plans:
+        try:
+            plan.refuse_missing_data()
+        except InputError as error:
+            needed = _needed(plan)
+            gone = [entry for entry in (*needed.tasks, *needed.holdout) if is_missing(entry, needed)]
+            key = (needed.root, *sorted(entry.path or entry.name for entry in gone))
+            tables.setdefault(key, f"{plan.source}: {error}")
+    if tables:
+        raise InputError(*tables.values())
+
+
+def _needed(plan: PlannedRun) -> BenchmarkSettings:
+    benchmark = plan.profile.benchmark
+    return added_sets(benchmark, RunFolder(plan.parent).profile().benchmark) if plan.parent else benchmark
+
+
+def _problems(benchmark: str, interrupts: Interrupts) -> list[str]:
+    """A check that itself breaks finds nothing; the engine will meet the same fault and log it."""
+    with Job(
+        "check_benchmark", {"benchmark": benchmark}, stdin=subprocess.DEVNULL, stdout=sys.__stderr__
+    ) as job:
+        while job.process.poll() is None and not interrupts.received:
+            time.sleep(0.05)
+        return [] if interrupts.received else list(job.result().get("problems", []))
+
 
 POLL_SECONDS = 0.2
-OnEnd = Callable[[Entry], None]
+OnEnd = Callable[[QueuedRun], None]
 
 
 def run_entries(
-    entries: list[Entry],
+    entries: list[QueuedRun],
     logs: Path,
     *,
     devices: Sequence[int] = (),
     jobs: int = 1,
     on_end: OnEnd | None = None,
-) -> Batch:
+) -> Outcome:
     """Train every entry that has not ended, with progress on stderr. One's failure does not end the others.
 
     Raises InputError only before anything has started. `on_end` is told of each run that has a summary.
@@ -37,17 +128,17 @@ def run_entries(
             reporter.say(f"warning: {warning}", "yellow")
         check_data_first(waiting, reporter, interrupts)
         _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None)).run(interrupts)
-    return Batch(entries, interrupts.received)
+    return Outcome(entries, interrupts.received)
 
 
 class _Scheduler:
     def __init__(
-        self, entries: list[Entry], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd
+        self, entries: list[QueuedRun], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd
     ) -> None:
         self.entries, self.logs, self.slots = entries, logs, slots
         self.reporter, self.on_end = reporter, on_end
         self.waiting = [entry for entry in entries if entry.exit_code is None]
-        self.running: dict[Entry, EngineProcess] = {}
+        self.running: dict[QueuedRun, EngineProcess] = {}
         self.stopping = False
 
     def run(self, interrupts: Interrupts) -> None:
@@ -76,7 +167,7 @@ class _Scheduler:
             self.reporter.say("Saving and stopping. Ctrl-C again ends the engines without saving.", "yellow")
         self.stopping = True
 
-    def _start(self, entry: Entry, environment: Environment) -> None:
+    def _start(self, entry: QueuedRun, environment: Environment) -> None:
         try:
             entry.run = ready_folder(entry, self.logs)
             self.running[entry] = EngineProcess(entry.run, environment)
@@ -87,7 +178,7 @@ class _Scheduler:
         else:
             self.reporter.started(entry, self.running[entry])
 
-    def _follow(self, entry: Entry, engine: EngineProcess) -> None:
+    def _follow(self, entry: QueuedRun, engine: EngineProcess) -> None:
         self.reporter.advanced(entry, engine, engine.poll())
         if not engine.exited:
             return
@@ -101,7 +192,7 @@ class _Scheduler:
         if entry.exit_code == ExitCode.BAD_INPUT:
             self._drop_other_seeds(entry)
 
-    def _drop_other_seeds(self, refused: Entry) -> None:
+    def _drop_other_seeds(self, refused: QueuedRun) -> None:
         experiment = refused.experiment
         for entry in [entry for entry in self.waiting if entry.experiment == experiment]:
             self.waiting.remove(entry)

@@ -18,7 +18,7 @@ from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten, to_table
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.settings.profile import Profile
-from picca_tui.studies.design import Variant
+from picca_tui.studies.study import Variant
 
 # The probe and the samples decide the drift figures, and the device the step times, so those count.
 CHANGES_NO_RESULT = re.compile(

@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from picca_tui.reporting.document import Interval
-from picca_tui.reporting.estimates import mean_interval
+from picca_tui.reports.document import Interval, mean_interval
 
 RESAMPLES = 2_000
 FEWEST_CLUSTERS = 4

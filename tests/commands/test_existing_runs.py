@@ -11,9 +11,9 @@ import pytest
 from picca_engine.contract.new_run import create_run, plan_run
 from picca_engine.settings import profile as defaults
 from picca_engine.stored import write_json
-from picca_tui.commands import stop
-from picca_tui.headless.folders import line_up, ready_folder
-from picca_tui.headless.verdict import Judge
+from picca_tui.commands import runs as stop
+from picca_tui.headless.lineup import line_up, ready_folder
+from picca_tui.headless.results import Judge
 from tests.support.recorded import ROWS, TWO_TASKS, record_run, write_profile
 
 AGAIN = ("batch", "profile.toml", "--name", "exp", "--resume")

@@ -15,12 +15,12 @@ from picca_engine.contract.requirements import (
 )
 from picca_engine.errors import InputError
 from picca_engine.process import torchrun as entry
+from picca_tui.dashboard.listings import RunList
+from picca_tui.dashboard.panels.home import run_table
+from picca_tui.dashboard.panels.status import banners, progress_line
+from picca_tui.dashboard.panels.texts import post_mortem
+from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.lines import Room, text_of
-from picca_tui.panels.home import run_table
-from picca_tui.panels.status import banners, progress_line
-from picca_tui.panels.texts import post_mortem
-from picca_tui.run_list import RunList
-from picca_tui.watched_run import WatchedRun
 from tests.support.engine import new_run, resume, train
 from tests.support.recorded import write_profile
 from tests.support.tiny import write_digit_task, write_tiny_profile

@@ -2,8 +2,8 @@ import pytest
 
 from picca_engine.contract.new_run import plan_run
 from picca_engine.errors import InputError
-from picca_tui.headless import slots
-from picca_tui.headless.slots import VISIBLE, Slots
+from picca_tui.headless import engines as slots
+from picca_tui.headless.engines import VISIBLE, Slots
 from tests.support.recorded import write_profile
 
 

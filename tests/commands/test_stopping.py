@@ -7,7 +7,7 @@ import pytest
 
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import RunFolder
-from picca_tui.commands import stop
+from picca_tui.commands import runs as stop
 from tests.support.commands import engine_of, started, wait_for
 from tests.support.tiny import write_tiny_profile
 

@@ -16,8 +16,8 @@ from picca_engine.evaluation.scores import Classifier
 from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.changes import asked_changes
 from picca_engine.settings.loading import load_profile
-from picca_tui.studies.design import ReadOptions
 from picca_tui.studies.kinds import drift
+from picca_tui.studies.study import StudyOptions
 from tests.support.datasets import benchmark_of, load, write_class_folders, write_text
 from tests.support.engine import new_run, resume, train
 from tests.support.tiny import write_tiny_clip
@@ -186,6 +186,6 @@ def test_a_folder_without_its_data_is_refused_before_any_set_is_decoded(profile,
 def test_a_study_scales_the_rate_of_the_task_that_it_means(tmp_path):
     given = [f"benchmark.root={put(tmp_path, 'dtd')}", SKIP, "benchmark.tasks.dtd.learning_rate=0.5"]
     given += ["method.name=lora"]
-    last = drift.variants(ReadOptions(load_profile("xtail", given)))[-1]
+    last = drift.variants(StudyOptions(load_profile("xtail", given)))[-1]
     (task,) = load_profile("xtail", [*given, *last.overrides]).benchmark.tasks
     assert task.learning_rate == 0.5 * drift.RATE_FACTORS[-1]

@@ -7,9 +7,8 @@ from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.state import RunState
 from picca_engine.contract.zero_shot import PUBLISHED, beside_published, zero_shot_notices
 from picca_engine.settings.loading import load_profile
-from picca_tui.comparing.groups import Group, Member
-from picca_tui.comparing.settings import stored_settings
-from picca_tui.reporting.published import published_tables
+from picca_tui.reports.comparison import Group, Member, stored_settings
+from picca_tui.reports.published import published_tables
 from tests.support.datasets import write_class_folders
 from tests.support.engine import train
 from tests.support.tiny import write_tiny_clip

@@ -24,8 +24,8 @@ from picca_engine.jobs.__main__ import main as job_main
 from picca_engine.process.engine import run_engine
 from picca_engine.stored import sha256
 from picca_tui import cli
-from picca_tui.headless.engine_process import EngineProcess
-from picca_tui.watched_run import WatchedRun
+from picca_tui.dashboard.watched_run import WatchedRun
+from picca_tui.headless.engines import EngineProcess
 from tests.formats.samples import SMALL, write_inputs
 from tests.resume.streams import STEPS, choosing, stop_after, weights
 from tests.support.engine import new_run, resume

@@ -15,7 +15,7 @@ from picca_engine.api.task_ends import ADAPTER_FILE, find_task_end
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import InputError
 from picca_engine.methods.picca.issuing import load_certificate
-from picca_tui.watched_run import WatchedRun
+from picca_tui.dashboard.watched_run import WatchedRun
 from tests.formats.samples import unpack, write_inputs
 from tests.resume.streams import assert_same_run, events, summary, weights
 from tests.support.engine import resume, train

@@ -19,7 +19,7 @@ PRELOADED = [
     "picca_engine.process.set_up",
     "picca_engine.process.engine",
     "picca_tui.cli",
-    "picca_tui.commands.resume",
+    "picca_tui.headless.scheduler",
 ]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from textual import events
 from textual.geometry import Size
 
-from picca_tui.app import PiccaApp
+from picca_tui.dashboard.app import PiccaApp
 from picca_tui.view_options import ViewOptions
 from tests.support.commands import PATIENCE_SECONDS
 

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from picca_tui.cli import app
-from picca_tui.comparing.curves import over_seeds
+from picca_tui.standings import over_seeds
 from tests.support.simulated import Simulation
 
 

@@ -6,10 +6,12 @@ from picca_engine.contract import event_reader as replay
 from picca_engine.contract import events
 from picca_engine.contract.state import MOST_BUCKETS, MOST_FRAMES, RunState, Series
 from picca_tui import skim
+from picca_tui.dashboard.panels import accuracy, geometry, matrix
+from picca_tui.dashboard.panels import steps as losses
+from picca_tui.dashboard.panels import steps as speed
+from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.lines import Room
-from picca_tui.panels import accuracy, geometry, losses, matrix, speed
 from picca_tui.standings import task_standings
-from picca_tui.watched_run import WatchedRun
 from tests.support.simulated import Simulation, write_snapshot
 
 PAINTERS = (

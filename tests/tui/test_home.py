@@ -5,7 +5,7 @@ import pytest
 from picca_engine.contract import events
 from picca_engine.errors import InputError
 from picca_engine.host.resources import Gpu
-from picca_tui.typed_overrides import split_overrides
+from picca_tui.dashboard.screens.launch import split_overrides
 from tests.support.recorded import append_events, write_profile
 from tests.support.screens import opened
 from tests.support.simulated import Simulation
@@ -46,8 +46,10 @@ async def test_the_cursor_stays_on_its_run_when_a_newer_one_arrives(logs):
 async def test_the_form_refuses_a_bad_override_and_launches_on_the_chosen_gpu(logs, monkeypatch):
     started = []
     cards = [Gpu(index, "H100", 1.0, 80.0, 0.0, 70.0) for index in range(2)]
-    monkeypatch.setattr("picca_tui.screens.launch.visible_gpus", lambda: cards)
-    monkeypatch.setattr("picca_tui.screens.launch.start_engine", lambda run, detach: started.append(run))
+    monkeypatch.setattr("picca_tui.dashboard.screens.launch.visible_gpus", lambda: cards)
+    monkeypatch.setattr(
+        "picca_tui.dashboard.screens.launch.start_engine", lambda run, detach: started.append(run)
+    )
     write_profile(Path(), name="mine.toml")
     async with opened(size=(100, 30)) as user:
         await user.press("enter")

@@ -7,12 +7,12 @@ from textual.geometry import Region
 
 from picca_engine.contract import events
 from picca_engine.contract.state import RunState
+from picca_tui.dashboard.panels import status
+from picca_tui.dashboard.panels.matrix import CHANGE, MEANINGS, MatrixView
+from picca_tui.dashboard.screens.pages import Pages
+from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.lines import Room, fit, text_of, width_of
 from picca_tui.drawing.palette import Palette
-from picca_tui.panels import status
-from picca_tui.panels.matrix import CHANGE, MEANINGS, MatrixView
-from picca_tui.screens.pages import Pages
-from picca_tui.watched_run import WatchedRun
 from tests.support.simulated import Simulation
 
 numbers = st.sampled_from([float("nan"), float("inf"), None, 0.0, -3.0, 1e-30, 0.5, 55.5, 100.0, 1e300])

@@ -6,9 +6,9 @@ from rich.color import ColorType
 
 from picca_engine.contract import events
 from picca_engine.stored import seal
+from picca_tui.dashboard.app import say_how_it_stands
+from picca_tui.dashboard.keys import KEYS
 from picca_tui.drawing.palette import Palette
-from picca_tui.farewell import say_farewell
-from picca_tui.keys import KEYS
 from picca_tui.view_options import Theme
 from tests.support.recorded import append_events
 from tests.support.screens import opened
@@ -189,6 +189,6 @@ async def test_no_color_leaves_none_and_tells_curves_apart_by_marks(live, monkey
 async def test_leaving_a_live_run_says_how_to_come_back(live, capsys):
     async with opened(live) as user:
         await user.press("q")
-    say_farewell(user.app.first)
+    say_how_it_stands(user.app.first)
     assert f"picca-tui attach {live.path}" in capsys.readouterr().out
     assert requests_to(live) == set()

@@ -1,7 +1,7 @@
 """One file for each kind of study."""
 
-from picca_tui.studies.design import Kind
 from picca_tui.studies.kinds import ablation, capacity, drift, grid, orders, prompts
+from picca_tui.studies.study import Kind
 
 KINDS = {
     "ablation": Kind("Ablation", ablation.variants, ablation.analyse),

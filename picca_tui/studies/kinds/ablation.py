@@ -3,17 +3,15 @@
 import json
 
 from picca_engine.settings.methods import CertificateSettings, Switch, switches
-from picca_tui.reporting.document import Cell, Column, Dots, Figure, Section, Table
-from picca_tui.reporting.estimates import mean_interval
-from picca_tui.reporting.of_runs import headline_metrics, metric_column
-from picca_tui.studies.design import Request, Variant, certificate_of
+from picca_tui.reports.document import Cell, Column, Dots, Figure, Section, Table, mean_interval
+from picca_tui.reports.of_runs import headline_metrics, metric_column
 from picca_tui.studies.statistics import paired, verdict
-from picca_tui.studies.stored import Study
+from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 
 DRAWN = ("last", "forgetting", "holdout")
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     settings = certificate_of(request.profile, "ablation")
     parts, papers = switches(type(settings)), switches(CertificateSettings)
 

@@ -7,13 +7,11 @@ from safetensors import SafetensorError, safe_open
 
 from picca_engine.errors import InputError
 from picca_engine.stored import unreadable, verify_task_file
-from picca_tui.comparing.groups import Group, Member, Spread
-from picca_tui.reporting.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace
-from picca_tui.reporting.estimates import spread_of
-from picca_tui.reporting.of_runs import metric_column
-from picca_tui.studies.design import Request, Variant, certificate_of, combinations
+from picca_tui.reports.comparison import Group, Member, Spread
+from picca_tui.reports.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace, spread_of
+from picca_tui.reports.of_runs import metric_column
 from picca_tui.studies.statistics import pareto_front
-from picca_tui.studies.stored import Study
+from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of, combinations
 
 KEYS = ("method.k", "method.h")
 COSTS = {"Certificate (MB)": "size", "Step (ms)": "time"}
@@ -33,7 +31,7 @@ class Point(NamedTuple):
     step_ms: Spread
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     settings = certificate_of(request.profile, "capacity")
     if settings.certificate:
         raise InputError("study capacity: method.certificate is set, which fixes k and h; remove that key")

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.summary import Summary
 from picca_engine.settings.methods import CertificateSettings
-from picca_tui.reporting.document import Cell, Column, Figure, Plot, Section, Table, Trace
-from picca_tui.studies.design import Request, Variant, combinations
+from picca_tui.reports.document import Cell, Column, Figure, Plot, Section, Table, Trace
 from picca_tui.studies.kinds import ablation
 from picca_tui.studies.statistics import FEWEST_CLUSTERS, correlation
-from picca_tui.studies.stored import Study
+from picca_tui.studies.study import Study, StudyOptions, Variant, combinations
 
 RATE_FACTORS = (0.25, 0.5, 2)
 Measure = tuple[str, Callable[[Summary], Score]]
@@ -29,7 +28,7 @@ LOSSES: dict[str, Measure] = {
 }
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     """Models that drift little and much: the ablation's, and plain LoRA at other rates."""
     if request.varied:
         return combinations(request.varied)

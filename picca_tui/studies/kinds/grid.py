@@ -3,19 +3,27 @@
 import shlex
 
 from picca_engine.errors import InputError
-from picca_tui.reporting.document import Cell, Column, Dots, Figure, Interval, Section, Table
-from picca_tui.reporting.estimates import mean_interval, spread_of
-from picca_tui.reporting.of_runs import metric_column
-from picca_tui.studies.design import Request, Variant, combinations
+from picca_tui.reports.document import (
+    Cell,
+    Column,
+    Dots,
+    Figure,
+    Interval,
+    Section,
+    Table,
+    mean_interval,
+    spread_of,
+)
+from picca_tui.reports.of_runs import metric_column
 from picca_tui.studies.statistics import paired, verdict
-from picca_tui.studies.stored import Study
+from picca_tui.studies.study import Study, StudyOptions, Variant, combinations
 
 VALIDATION = "benchmark.split=val"
 SCORED_IMAGES = ("benchmark.split", "benchmark.folds", "benchmark.fold", "benchmark.seed")
 MOST_DRAWN = 30
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     if not request.varied:
         raise InputError("study grid: say what to try, as in --vary train.learning_rate=0.001,0.003")
     for key in request.varied.keys() & set(SCORED_IMAGES):

@@ -5,16 +5,14 @@ import random
 from statistics import fmean
 
 from picca_engine.errors import InputError
-from picca_tui.reporting.document import Cell, Column, Dots, Figure, Interval, Section, Table
-from picca_tui.reporting.estimates import spread_of
-from picca_tui.reporting.of_runs import headline_metrics, metric_column
-from picca_tui.studies.design import Request, Variant
-from picca_tui.studies.stored import Study
+from picca_tui.reports.document import Cell, Column, Dots, Figure, Interval, Section, Table, spread_of
+from picca_tui.reports.of_runs import headline_metrics, metric_column
+from picca_tui.studies.study import Study, StudyOptions, Variant
 
 DRAWN = ("last", "forgetting", "holdout")
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     """The profile's order, then random ones. Asking for more keeps those before."""
     benchmark = request.profile.benchmark
     count = len(benchmark.tasks)

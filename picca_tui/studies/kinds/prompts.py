@@ -11,12 +11,21 @@ from picca_engine.errors import ExitCode, InputError
 from picca_engine.protocols import PROTOCOLS
 from picca_engine.settings.methods import CertificateSettings
 from picca_engine.stored import read_json
-from picca_tui.comparing.groups import Group, Member
-from picca_tui.reporting.document import Cell, Column, Figure, Plot, Section, Table, Trace
-from picca_tui.reporting.estimates import mean_interval, mean_trace, spread_of
-from picca_tui.studies.design import Request, Variant, certificate_of
+from picca_tui.reports.comparison import Group, Member
+from picca_tui.reports.document import (
+    Cell,
+    Column,
+    Figure,
+    Plot,
+    Section,
+    Table,
+    Trace,
+    mean_interval,
+    mean_trace,
+    spread_of,
+)
 from picca_tui.studies.statistics import paired, verdict
-from picca_tui.studies.stored import Study
+from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 
 STRENGTHS = [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]
 TEMPLATES = ("familiar", "unseen")
@@ -30,7 +39,7 @@ MEASURES: Sequence[tuple[str, Callable[[list[float]], float], int]] = (
 )
 
 
-def variants(request: Request) -> list[Variant]:
+def variants(request: StudyOptions) -> list[Variant]:
     settings, protocol = certificate_of(request.profile, "prompts"), request.profile.benchmark.protocol
     if PROTOCOLS[protocol].kind != "classes":
         raise InputError(

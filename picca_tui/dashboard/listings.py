@@ -1,0 +1,185 @@
+"""The runs and the profiles that the home screen lists, kept fresh at little cost."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import tomli
+
+from picca_engine import limits
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.summary import summarise
+from picca_engine.errors import InputError
+from picca_engine.settings.loading import shipped_profiles
+from picca_tui.dashboard.panels.status import live_status, short_method
+from picca_tui.dashboard.panels.texts import stored_verdicts
+from picca_tui.dashboard.watched_run import READING_SECONDS, WatchedRun
+from picca_tui.standings import metrics_so_far
+
+
+@dataclass(frozen=True)
+class RunRow:
+    run: RunFolder
+    created: float
+    status: str = "reading"
+    method: str = ""
+    model: str = ""
+    protocol: str = ""
+    seed: str = ""
+    done: float = 0.0
+    seconds_left: float | None = None
+    metrics: Mapping[str, Score] = field(default_factory=dict)
+    """Until the run has finished, of the tasks trained so far."""
+    alerts: int = 0
+    gates: str = ""
+    """Once --require has been checked: held, or missed."""
+    problem: str = ""
+
+    @property
+    def words(self) -> str:
+        return " ".join(
+            [
+                self.run.name,
+                self.status,
+                self.gates,
+                self.method,
+                self.model,
+                self.protocol,
+                f"seed{self.seed}",
+            ]
+        )
+
+
+class RunList:
+    """Only live runs keep their state in memory. The others are read again when their files change."""
+
+    def __init__(self, logs: Path) -> None:
+        self.logs = logs
+        self.problem = ""
+        self._rows: dict[str, RunRow] = {}
+        self._followed: dict[str, WatchedRun] = {}
+        self._read_at: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def rows(self) -> list[RunRow]:
+        """Newest first."""
+        return sorted(self._rows.values(), key=lambda row: (row.created, row.run.name), reverse=True)
+
+    def poll(self) -> bool:
+        """Whether there is more to read. It takes a slice of time, so that keys are answered meanwhile."""
+        self._find_runs()
+        deadline = time.monotonic() + READING_SECONDS
+        unread_first = sorted(
+            self._rows.items(), key=lambda item: (item[1].status != "reading", -item[1].created)
+        )
+        for name, row in unread_first:
+            if time.monotonic() < deadline:
+                self._rows[name] = self._read(name, row)
+        return any(row.status == "reading" for row in self._rows.values())
+
+    def _find_runs(self) -> None:
+        try:
+            names, self.problem = {path.name for path in self.logs.iterdir()}, ""
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            names, self.problem = set(), "" if missing else f"{self.logs}: cannot be read: {error.strerror}"
+        for name in self._rows.keys() - names:
+            for known in (self._rows, self._followed, self._read_at):
+                known.pop(name, None)
+        for name in names - self._rows.keys():
+            if (run := RunFolder(self.logs / name)).is_run():
+                self._rows[name] = _unread_row(run)
+
+    def _read(self, name: str, row: RunRow) -> RunRow:
+        if row.status == "unreadable" and (row := _unread_row(row.run)).status == "unreadable":
+            return row
+        stamp = _stamp(row.run)
+        if watched := self._followed.pop(name, None):
+            watched.poll()
+        elif self._read_at.get(name) == stamp and row.status != "reading":
+            return row
+        else:
+            watched = WatchedRun(row.run)
+        self._read_at[name] = stamp
+        if watched.status == "running":
+            self._followed[name] = watched
+        return _described(row, watched)
+
+
+def _stamp(run: RunFolder) -> tuple[int, ...]:
+    """An engine that takes a run writes its heartbeat, and so changes the folder."""
+    with suppress(OSError):
+        return run.path.stat().st_mtime_ns, run.events_file.stat().st_size
+    return ()
+
+
+def _unread_row(run: RunFolder) -> RunRow:
+    try:
+        created = run.record().get("created")
+    except InputError as error:
+        return RunRow(run, 0.0, "unreadable", problem=str(error))
+    return RunRow(run, created if isinstance(created, int | float) and 0 <= created < 2**32 else 0.0)
+
+
+def _described(row: RunRow, watched: WatchedRun) -> RunRow:
+    if watched.problem:
+        return replace(row, status="unreadable", problem=watched.problem)
+    if not watched.is_known:
+        return replace(row, status="reading")
+    held = [verdict.holds for verdict in stored_verdicts(watched)]
+    state, finished = watched.now, watched.status == "finished"
+    if start := state.start:
+        head = "+head" if state.plan and state.plan.head and start.method != "rail" else ""
+        method = short_method(start.method) + head
+        row = replace(row, method=method, model=start.model, protocol=start.protocol, seed=str(start.seed))
+    return replace(
+        row,
+        status=live_status(watched),
+        done=1.0 if finished else state.step / max(state.total_steps, state.step, 1),
+        seconds_left=state.seconds_left if watched.status == "running" else None,
+        metrics=summarise(state, row.run.path)["metrics"] if finished else metrics_so_far(state),
+        alerts=len(state.alerts),
+        gates="" if not held else "held" if all(held) else "missed",
+    )
+
+
+OWN_PLACES = ("*.toml", "profiles/*.toml")
+
+
+@dataclass(frozen=True)
+class OfferedProfile:
+    name: str
+    """As it is typed after `picca-tui run`."""
+    text: str
+    shipped: bool
+
+
+def offered_profiles() -> list[OfferedProfile]:
+    shipped = shipped_profiles()
+    own = [path for place in OWN_PLACES for path in sorted(Path().glob(place))]
+    found = [
+        OfferedProfile(str(path), _profile_text(path), False)
+        for path in own
+        if path.resolve() not in shipped.values()
+    ]
+    found = [profile for profile in found if _is_profile(profile.text)]
+    demo_first = sorted(shipped, key=lambda name: (name != "demo", name))
+    return found + [OfferedProfile(name, _profile_text(shipped[name]), True) for name in demo_first]
+
+
+def _profile_text(path: Path) -> str:
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= limits.PROFILE_BYTES:
+            return path.read_text(encoding="utf-8-sig", errors="replace")
+    return ""
+
+
+def _is_profile(text: str) -> bool:
+    """One with a typing error is offered too, so that the launch screen can point at the error."""
+    try:
+        return "benchmark" in tomli.loads(text)
+    except (ValueError, RecursionError):
+        return "[benchmark" in text

@@ -1,0 +1,81 @@
+"""The compare screen's panels."""
+
+from picca_tui.drawing.chart import MARKS, Axes, Curve, chart, needs_marks
+from picca_tui.drawing.lines import Column, Drawing, Line, Room, key_hint, shorten, table, waiting, wrap
+from picca_tui.drawing.palette import curve_ink
+from picca_tui.headless.results import as_markdown
+from picca_tui.reports.compare import as_results, mean_and_spread
+from picca_tui.reports.comparison import Comparison, Group
+from picca_tui.standings import Quantity, over_seeds
+
+METRIC_RANKS = {"last": 0, "forgetting": 1, "average": 2, "transfer": 3, "holdout": 4}
+
+
+def _swatch(number: int, comparison: Comparison, room: Room) -> Line:
+    marks = needs_marks(room, len(comparison.groups))
+    mark = MARKS[number % len(MARKS)] if marks else "━"
+    return [(f"{mark} {comparison.groups[number].letter}", f"{curve_ink(number)} bold")]
+
+
+def _count(group: Group) -> Line:
+    done, count = len(group.finished), len(group.members)
+    return [(str(done), "")] if done == count else [(f"{done} of {count}", "warn")]
+
+
+def results(comparison: Comparison, room: Room) -> Drawing:
+    groups, sign = comparison.groups, "+-" if room.ascii else "±"
+
+    def scores(key: str, title: str, rank: int) -> Column:
+        return Column(title, [[(mean_and_spread(group, key, sign), "")] for group in groups], rank=rank)
+
+    columns = [
+        Column(
+            "",
+            [[*_swatch(at, comparison, room), (" ", ""), (one.label, "")] for at, one in enumerate(groups)],
+        ),
+        Column("n", [_count(group) for group in groups]),
+        *(scores(key, title, METRIC_RANKS.get(key, 5)) for key, title in comparison.headline_metrics.items()),
+        *(scores(key, shorten(key.partition(".")[2], 14), 6) for key in comparison.sets[:20]),
+    ]
+    head, *lines = table(columns, room.width, least=16)
+    spread = any(len(group.finished) > 1 for group in groups)
+    return Drawing(
+        "Results",
+        lines,
+        figures=[[(f"mean {sign} s.d. of n finished seeds", "muted")]] if spread else [],
+        notes=[key_hint("y", "copy as Markdown")],
+        head=[head],
+        source=as_markdown(as_results(comparison)),
+    )
+
+
+def settings(comparison: Comparison, room: Room) -> Drawing:
+    """A line for each value of each key, with the letters of those that have it."""
+    lines: list[Line] = []
+    for key in comparison.settings:
+        holders: dict[str, list[int]] = {}
+        for number, group in enumerate(comparison.groups):
+            holders.setdefault(group.setting(key), []).append(number)
+        lines += wrap(key, room.width, "bold")
+        for value, numbers in holders.items():
+            letters = [(f" {comparison.groups[at].letter}", f"{curve_ink(at)} bold") for at in numbers[:6]]
+            letters += [(f" +{len(numbers) - 6}", "muted")] if numbers[6:] else []
+            margin = sum(len(text) for text, _ in letters) + 2
+            for row, piece in enumerate(wrap(value, room.width - margin)):
+                lines.append([*([(" " * margin, "")] if row else [*letters, ("  ", "")]), *piece])
+    lines = lines or [[("None, seeds aside.", "muted")]]
+    notes = [line for note in comparison.notes() for line in ([], *wrap(note, room.width, "muted"))]
+    return Drawing("Settings that differ", [*lines, *notes])
+
+
+def overlay(comparison: Comparison, room: Room, quantity: Quantity) -> Drawing:
+    curves = []
+    for number, group in enumerate(comparison.groups):
+        mean, spread = over_seeds([quantity.points(member.state) for member in group.members])
+        curves.append(Curve(group.letter, curve_ink(number), mean, spread=spread))
+    lines = chart(curves, room, Axes(floor=quantity.floor, least_span=1, unit=quantity.unit))
+    if not lines:
+        return waiting(quantity.title, "Not measured in these runs.", room)
+    ranges = [[("band: the seeds' range", "muted")]] if any(curve.spread for curve in curves) else []
+    legend = [_swatch(number, comparison, room) for number, curve in enumerate(curves) if curve.points]
+    return Drawing(quantity.title, lines, figures=[[("by step", "muted")]], notes=[*legend, *ranges])

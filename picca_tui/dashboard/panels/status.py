@@ -1,0 +1,197 @@
+"""The lines above a run's panels: what it is, how far it is, and what needs attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from picca_engine.contract.event_reader import Moment, moments
+from picca_engine.contract.metrics import Score
+from picca_engine.contract.requirements import misses
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import only_scored, summarise
+from picca_tui.dashboard.panels.texts import clock, stored_verdicts
+from picca_tui.dashboard.watched_run import WatchedRun
+from picca_tui.drawing.bars import progress
+from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
+from picca_tui.drawing.numbers import duration, score
+from picca_tui.standings import current_task
+
+BADGES = {
+    "running": ("●", "good"),
+    "finished": ("■", "accent"),
+    "stopped": ("■", "warn"),
+    "failed": ("x", "bad"),
+    "crashed": ("x", "bad"),
+    "frozen": ("!", "bad"),
+}
+HEADLINE = {
+    "last": "Last",
+    "average": "Average",
+    "transfer": "Transfer",
+    "forgetting": "Forgetting",
+    "holdout": "Held out",
+}
+
+
+def badge(status: str) -> Line:
+    mark, ink = BADGES.get(status, ("●", "warn"))
+    return [(f"{mark} {status}", f"{ink} bold")]
+
+
+def short_method(method: str) -> str:
+    return method.rpartition(":")[2]
+
+
+def model_label(model: str) -> str:
+    return "bridge (not CLIP)" if model == "bridge" else shorten(model, 28)
+
+
+def headline(metrics: Mapping[str, Score]) -> list[Line]:
+    return [
+        labelled(label, score(metrics[key]), "bold")
+        for key, label in HEADLINE.items()
+        if metrics.get(key) is not None
+    ]
+
+
+def live_status(watched: WatchedRun) -> str:
+    """The run's status, or something more exact while it runs."""
+    if watched.status != "running":
+        return watched.status
+    if watched.frozen_seconds:
+        return "frozen"
+    if watched.is_asked_to("stop"):
+        return "stopping"
+    return "paused" if watched.now.paused else "pausing" if watched.is_asked_to("pause") else "running"
+
+
+def title_line(watched: WatchedRun, room: Room, readonly: bool) -> Line:
+    start = watched.now.start
+    status = badge(live_status(watched) if watched.is_known else "reading")
+    right = [(" read-only  " if readonly else " ", "muted"), *status, (" ", "")]
+    parts: list[Line] = []
+    if start:
+        words = (short_method(start.method), model_label(start.model), start.protocol, f"seed {start.seed}")
+        parts = [[(word, "bold" if number == 0 else "")] for number, word in enumerate(words)]
+        parts.append([(f"from {Path(start.parent).name}", "muted")] if start.parent else [])
+    facts = join(parts, room.width - width_of(right) - 1, (" · ", "faint"))
+    spare = room.width - width_of(right) - width_of(facts) - 4
+    name = (
+        [((" · " if facts else ""), "faint"), (shorten(watched.run.name, spare), "muted")]
+        if spare >= 10
+        else []
+    )
+    return apart([(" ", ""), *facts, *name], right, room.width)
+
+
+def progress_line(watched: WatchedRun, room: Room) -> Line:
+    state = watched.shown
+    if not watched.is_known:
+        return _with_bar([("reading the run's history", "")], watched.read_share, 1, [], room)
+    if watched.status == "finished" and not watched.moment:
+        summary = summarise(state, watched.run.path)
+        figures = headline(summary["metrics"])
+        if partial := headline(only_scored(summary)):
+            figures += [[("of what was scored: ", "warn"), *partial[0]], *partial[1:]]
+        return [(" ", ""), *join([*figures, labelled("took", duration(state.seconds))], room.width - 1)]
+    running = watched.status == "running" and not watched.moment
+    left = state.seconds_left if running and state.step < state.total_steps else None
+    times = join(
+        [
+            labelled("ETA", duration(left)) if left is not None else [],
+            labelled("elapsed", duration(state.seconds)) if room.width >= 110 and not watched.moment else [],
+        ]
+    )
+    if running and (state.phase or not state.recent_steps or state.end):
+        phase = state.phase
+        name, done, total = (phase.name, phase.done, phase.total) if phase else ("starting the engine", 0, 0)
+        doing: Line = [
+            (shorten(name, room.width // 2), "warn"),
+            (f" {done:,}/{total:,}" if total else "", ""),
+        ]
+        if not state.recent_steps or state.end:
+            return _with_bar(doing, done, total, times, room, "warn")
+        # Once training has begun the bar stays the run's, or it would jump at every evaluation.
+        return _with_bar([*_task_number(state), *doing], state.step, state.total_steps, times, room)
+    return _with_bar(_position(state, room), state.step, state.total_steps, times, room)
+
+
+def _task_number(state: RunState) -> Line:
+    task = current_task(state)
+    return [] if task is None else labelled("task", f"{task + 1}/{len(state.tasks)} ")
+
+
+def _position(state: RunState, room: Room) -> Line:
+    task = current_task(state)
+    if task is None:
+        return [("before the first step", "muted")]
+    steps = state.plan.steps[task] if state.plan and task < len(state.plan.steps) else 0
+    step = f"{state.recent_steps[-1].task_step:>{len(str(steps))}}/{steps}"
+    name = shorten(state.tasks[task], room.width // 5)
+    return [*_task_number(state), (f"{name}  ", "bold"), *labelled("step", step)]
+
+
+def _with_bar(left: Line, done: float, total: float, right: Line, room: Room, ink: str = "accent") -> Line:
+    # The ends keep their widths, so that the bar does not jump about as figures change.
+    left = fit(left, max(width_of(left), min(room.width // 2, 48)))
+    right = fit(right, max(width_of(right), 27 if room.width >= 110 else 10), ">")
+    width = room.width - width_of(left) - width_of(right) - 11
+    if not total or width < 4:
+        return apart([(" ", ""), *left], [*right, (" ", "")], room.width)
+    share = f" {int(100 * min(max(done / total, 0), 1)):3}%  "
+    return [
+        (" ", ""),
+        *left,
+        ("  ", ""),
+        *progress(done, total, replace(room, width=width), ink),
+        (share, ""),
+        *right,
+    ]
+
+
+def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bool) -> list[Line]:
+    """`alerts_seen` is the time of the last alert that the user dismissed."""
+    found: list[tuple[str, str, str]] = []
+    if watched.problem:
+        found.append((watched.problem, "", "bad"))
+    if watched.frozen_seconds:
+        silence = duration(watched.frozen_seconds)
+        found.append((f"FROZEN  The engine holds the run, but has been silent for {silence}.", "", "bad"))
+    if alerts := [alert for alert in watched.shown.alerts if alert.time > alerts_seen]:
+        count = f" 1 of {len(alerts)}" if len(alerts) > 1 else ""
+        found.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
+    verdicts = [] if watched.status == "running" else stored_verdicts(watched)
+    if missed := misses(verdicts):
+        count = f" 1 of {len(missed)}" if len(missed) > 1 else ""
+        found.append((f"MISSED{count}  {missed[-1].message}", "l log", "bad"))
+    if watched.is_known and watched.read_share < 1:
+        found.append(
+            (f"Reading the history, {watched.read_share:.0%}. Until then, curves are coarse.", "", "warn")
+        )
+    elif watched.moment:
+        found.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
+    elif watched.status == "finished":
+        held = " Every requirement holds." if verdicts and not missed else ""
+        found.append((f"Finished.{held or ' These are the final results.'}", "[ replay  q quit", "good"))
+    elif watched.status == "stopped":
+        why = f": {watched.end.message}" if watched.end and watched.end.message else ""
+        found.append((f"Stopped{why}.", "" if readonly else "r resume", "warn"))
+    return [
+        [(text, f"{ink} reverse") for text, _ in apart([(f" {words}", "")], [(f"  {keys} ", "")], room.width)]
+        for words, keys, ink in found
+    ]
+
+
+def _replay_words(watched: WatchedRun) -> str:
+    stops, moment, tasks = (
+        moments(watched.now),
+        watched.moment or Moment(0, -1),
+        watched.now.tasks,
+    )
+    if 0 <= moment.task < len(tasks):
+        relation = "after" if moment.task in watched.shown.evaluations else "in"
+        where = f"{relation} {shorten(tasks[moment.task], 16)}"
+    else:
+        where = "before training"
+    place = sum(stop <= moment for stop in stops)
+    return f"REPLAY {place}/{len(stops)}  {where}, step {moment.step}, {clock(watched.shown.last_time)}"

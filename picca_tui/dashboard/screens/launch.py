@@ -1,0 +1,286 @@
+"""A form that checks or launches a profile, with overrides and a choice of device."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.content import Content
+from textual.screen import Screen
+from textual.timer import Timer
+from textual.widget import Widget
+from textual.widgets import Button, Input, Label, OptionList
+
+from picca_engine.contract.launching import PYTHON, start_engine
+from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.errors import InputError, PiccaError, printable
+from picca_engine.host.resources import Gpu, visible_gpus
+from picca_engine.settings.loading import dump_profile
+from picca_tui.dashboard.panels.texts import toml_text, wrapped_log
+from picca_tui.dashboard.widgets import Panel, Sheet
+from picca_tui.drawing.lines import Drawing, Room, join, key_hint, wrap
+from picca_tui.drawing.numbers import quantity
+
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
+_KEY = r"[\w.-]+\s*="
+_PIECE = re.compile(rf"{_QUOTED}|\S")
+_NEXT = re.compile(rf"[\s,;]+(?:--set[\s=]+)?(?=['\"]?{_KEY})")
+
+
+def split_overrides(line: str) -> list[str]:
+    """A new item begins at each `key=` outside quotes and brackets, so values may hold spaces.
+
+    A line pasted from a shell, with `--set` and quotes around whole items, means the same.
+    """
+    line = re.sub(r"^--set[\s=]+", "", line.strip())
+    items, begin, depth = [], 0, 0
+    for piece in _PIECE.finditer(line):
+        depth += (piece[0] in ("[", "{")) - (piece[0] in ("]", "}"))
+        if piece.start() >= begin and depth <= 0 and (gap := _NEXT.match(line, piece.end())):
+            items.append(line[begin : piece.end()])
+            begin = gap.end()
+    items = [item[1:-1] if re.fullmatch(_QUOTED, item) else item for item in (*items, line[begin:]) if item]
+    for item in items:
+        if not re.match(_KEY, item):
+            raise InputError(f"{item}: write key=value, as in train.steps=100")
+    return items
+
+
+MOST_BYTES = 1024 * 1024
+
+
+class BackgroundCheck:
+    def __init__(self, plan: PlannedRun) -> None:
+        # A file, since a full pipe would hold the check up.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        self._process = subprocess.Popen(
+            [
+                *PYTHON,
+                "-u",
+                "-m",
+                "picca_tui",
+                "check",
+                *(f"--set={one}" for one in plan.overrides),
+                *([f"--from={plan.parent}"] if plan.parent else []),
+                "--",
+                plan.source,
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+        )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def lines(self) -> list[str]:
+        return os.pread(self._output.fileno(), MOST_BYTES, 0).decode(errors="replace").splitlines()
+
+    def close(self) -> None:
+        if self.exit_code is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._output.close()
+
+
+if TYPE_CHECKING:
+    from picca_tui.dashboard.app import PiccaApp
+
+TYPING_PAUSE_SECONDS = 0.3
+HINTS = [
+    key_hint("tab", "next field"),
+    key_hint("enter", "next, or press"),
+    key_hint("pgdn", "scroll"),
+    key_hint("esc", "back"),
+]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the form holds, as the options of `picca-tui run`."""
+
+    profile: str
+    overrides: list[str]
+    name: str | None
+    parent: str | None
+
+
+def _describe(gpu: Gpu) -> str:
+    memory = f"{quantity(gpu.free_gb, '')} of {quantity(gpu.memory_total_gb, ' GB')} free"
+    return f"cuda:{gpu.index}  {gpu.name}, {memory}, {quantity(gpu.percent, '%')} busy"
+
+
+def _field(label: str, widget: Widget) -> Horizontal:
+    return Horizontal(Label(label), widget, classes="field")
+
+
+def _input(name: str, value: str, placeholder: str) -> Input:
+    field = Input(printable(value), placeholder, id=name, compact=True, select_on_focus=False)
+    field.cursor_blink = False
+    return field
+
+
+class LaunchScreen(Screen[None]):
+    AUTO_FOCUS = "#overrides"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("escape", "dismiss"),
+        ("up,left", "app.focus_previous"),
+        ("down,right", "app.focus_next"),
+        Binding("pageup", "scroll(-1)", priority=True),
+        Binding("pagedown", "scroll(1)", priority=True),
+    ]
+    app: "PiccaApp"
+
+    def __init__(self, profile: str) -> None:
+        super().__init__()
+        self._profile = profile
+        gpus = {f"cuda:{gpu.index}": _describe(gpu) for gpu in visible_gpus()}
+        as_it_is = "as the profile says" + ("" if gpus else " (no NVIDIA GPU is visible)")
+        self._devices = {"": as_it_is, **gpus, "cpu": "cpu"}
+        self.verdict, self._footer = Panel("verdict"), Sheet("footer")
+        self.check: BackgroundCheck | None = None
+        self._typing: Timer | None = None
+
+    def compose(self) -> ComposeResult:
+        with Vertical(id="form") as form:
+            form.border_title = "New run"
+            yield _field(
+                "Profile", _input("profile", self._profile, "a .toml file, or a shipped profile's name")
+            )
+            yield _field("Overrides", _input("overrides", "", "as in: method.name=lora train.steps=100"))
+            yield _field("Name", _input("name", "", "of the run's folder; optional"))
+            yield _field("From", _input("parent", "", "a finished run to continue; optional"))
+            yield _field("Device", OptionList(*self._device_lines(0), id="device", compact=True))
+            yield Horizontal(
+                Button("Launch", id="launch", compact=True),
+                Button("Check", id="check", compact=True),
+                id="buttons",
+            )
+        yield from (self.verdict, self._footer)
+
+    def _device_lines(self, chosen: int) -> list[Content]:
+        words = enumerate(self._devices.values())
+        return [Content(f"({'*' if at == chosen else ' '}) {printable(text)}") for at, text in words]
+
+    def on_mount(self) -> None:
+        self._footer.show(lambda room: Drawing(lines=[[(" ", ""), *join(HINTS, room.width - 1)]]))
+        self._validate()
+        self.set_interval(0.5, self._show_check)
+
+    def on_unmount(self) -> None:
+        self._drop_check()
+
+    def _order(self) -> Order:
+        typed = {field.id: field.value.strip() for field in self.query(Input)}
+        device = list(self._devices)[self.query_one(OptionList).highlighted or 0]
+        overrides = split_overrides(typed["overrides"]) + [f"train.device={device}"] * bool(device)
+        return Order(typed["profile"], overrides, typed["name"] or None, typed["parent"] or None)
+
+    def _plan(self) -> PlannedRun:
+        order = self._order()
+        if not order.profile:
+            raise InputError("Name a profile: a .toml file, or a shipped one such as demo.")
+        plan = plan_run(order.profile, order.overrides, self.app.logs, name=order.name, parent=order.parent)
+        if order.name and (self.app.logs / order.name).exists():
+            raise InputError(f"{self.app.logs / order.name} exists; choose another name")
+        return plan
+
+    def _command(self) -> str:
+        order = self._order()
+        given = [("--set", one) for one in order.overrides] + [
+            ("--name", order.name),
+            ("--from", order.parent),
+        ]
+        given += [("--logs", str(self.app.logs))] if str(self.app.logs) != "logs" else []
+        words = [word for option, value in given if value for word in (option, value)]
+        return shlex.join(["picca-tui", "run", order.profile, *words])
+
+    def _validate(self) -> PlannedRun | None:
+        """Show the resolved profile, or what is wrong."""
+        if self._typing:
+            self._typing.stop()
+        self._drop_check()
+        try:
+            plan, command = self._plan(), self._command()
+        except (PiccaError, OSError) as error:
+            self._refuse(str(error))
+            return None
+
+        def draw(room: Room) -> Drawing:
+            head = wrap(command, room.width, "accent")
+            drawing = toml_text(
+                "Valid", dump_profile(plan.profile), Room(room.width, room.height - len(head))
+            )
+            drawing.head, drawing.figures = head, [[("Check also reads the data", "muted")]]
+            return drawing
+
+        self.verdict.show(draw)
+        return plan
+
+    def _refuse(self, why: str) -> None:
+        self.verdict.show(lambda room: Drawing("Cannot run", wrap(why, room.width), border="bad"))
+
+    def _drop_check(self) -> None:
+        if self.check:
+            self.check.close()
+        self.check = None
+
+    def _show_check(self) -> None:
+        if self.check is None:
+            return
+        code, lines = self.check.exit_code, self.check.lines()
+        title, ink = {None: ("Checking", "warn"), 0: ("Check passed", "good")}.get(
+            code, ("Check failed", "bad")
+        )
+
+        def draw(room: Room) -> Drawing:
+            wrapped = wrapped_log([line.rstrip() for line in lines], room.width)
+            return Drawing(title, wrapped, follow=max(len(wrapped) - 1, 0), border=ink)
+
+        self.verdict.show(draw, (id(self.check), code, *lines))
+
+    def on_input_changed(self) -> None:
+        if self._typing:
+            self._typing.stop()
+        self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._validate)
+
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        for at, line in enumerate(self._device_lines(event.option_index)):
+            event.option_list.replace_option_prompt_at_index(at, line)
+        self._validate()
+
+    def on_input_submitted(self) -> None:
+        self.focus_next()
+
+    def on_option_list_option_selected(self) -> None:
+        self.focus_next()
+
+    def action_scroll(self, direction: int) -> None:
+        self.verdict.move(direction * self.verdict.page)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        if (plan := self._validate()) is None:
+            return self.app.bell()
+        try:
+            if event.button.id == "check":
+                self.check = BackgroundCheck(plan)
+                return self._show_check()
+            plan.refuse_missing_data()
+            run = plan.create(self.app.logs)
+            start_engine(run, detach=True)
+        except (PiccaError, OSError) as error:
+            return self._refuse(str(error))
+        self.app.pop_screen()
+        return self.app.open_run(run)

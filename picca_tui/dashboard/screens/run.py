@@ -1,0 +1,202 @@
+"""The dashboard of one run."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from textual.geometry import Region
+
+from picca_engine.contract.events import Estimate, Saved
+from picca_engine.contract.run_folder import Request
+from picca_tui.dashboard.keys import bindings
+from picca_tui.dashboard.panels import status
+from picca_tui.dashboard.panels.matrix import MEANINGS, MatrixView, choices_of_values
+from picca_tui.dashboard.screens.board import Board
+from picca_tui.dashboard.screens.pages import Pages
+from picca_tui.dashboard.watched_run import WatchedRun
+from picca_tui.dashboard.widgets import Tile
+from picca_tui.drawing.lines import Line, Room, join, key_hint, width_of
+
+Choice = TypeVar("Choice")
+ASKED = {
+    "evaluate": "Asked for a fresh estimate; it is taken between two steps.",
+    "save": "Asked for a checkpoint; it is saved between two steps.",
+}
+DONE = {"evaluate": "Estimated", "save": "Saved"}
+Answer = Estimate | Saved
+
+
+def _next(choices: Sequence[Choice], current: Choice) -> Choice:
+    return choices[(choices.index(current) + 1) % len(choices) if current in choices else 0]
+
+
+class RunScreen(Board):
+    PLACE = "run"
+    BINDINGS = bindings("run")
+
+    def __init__(self, watched: WatchedRun) -> None:
+        super().__init__()
+        self.watched = watched
+        self.page = "overview"
+        self.view = MatrixView()
+        self._alerts_seen = 0.0
+        self._alarms = self._present_alarms()
+        self._awaited: dict[Request, Answer | None] = {}
+        """For each request under way, the answer that was the newest when it was made."""
+
+    def header(self, room: Room) -> list[Line]:
+        watched, readonly = self.watched, self.app.readonly
+        return [
+            status.title_line(watched, room, readonly),
+            status.progress_line(watched, room),
+            *status.banners(watched, room, alerts_seen=self._alerts_seen, readonly=readonly),
+        ]
+
+    def tiles(self, area: Region) -> list[Tile]:
+        return list(getattr(Pages(self.watched, self.view, self.wanted), self.page)(area))
+
+    def footer(self, room: Room) -> tuple[list[Line], list[Line]]:
+        pages = self.hints(*"omgtlc")
+        if room.width < 100:
+            # Most pages are named after their key, and saying it once saves the room.
+            pages = [
+                [key, (label[0][2:], "muted")] if label[0][1] == key[0] else [key, label]
+                for key, label in pages
+            ]
+        tabs = [
+            [(text, f"{'key' if ink == 'key' else ''} bold underline") for text, ink in hint]
+            if name == self.page
+            else hint
+            for name, hint in zip(
+                ("overview", "matrix", "geometry", "speed", "log", "config"), pages, strict=True
+            )
+        ]
+        leave = key_hint("q", "detach" if self.watched.status == "running" else "quit")
+        right = [*self.hints("s", "r"), leave, *self.hints("?")]
+        pause = (
+            [key_hint("p", "go on")]
+            if self.watched.is_asked_to("pause") and self.hints("p")
+            else self.hints("p")
+        )
+        for extra in (*pause, *self.hints("z"), key_hint("[", "replay"), *self.hints("h", "e", "w", ":")):
+            if width_of(join([*tabs, extra, *right])) + 5 <= room.width:
+                right.insert(-2, extra)
+        return tabs, right
+
+    def _present_alarms(self) -> set[Hashable]:
+        watched = self.watched
+        alarms: set[Hashable] = {alert.time for alert in watched.now.alerts}
+        return alarms | ({status.live_status(watched)} & {"frozen", "failed", "crashed"})
+
+    def poll(self) -> bool:
+        watched = self.watched
+        before, was_reading = (watched.status, watched.now.paused), watched.read_share < 1
+        was_known = watched.is_known
+        watched.poll()
+        alarms, self._alarms = self._alarms, self._present_alarms()
+        ringing = bool(self._alarms - alarms) and was_known
+        if ringing:
+            self.app.bell()
+        if watched.status != before[0] and watched.status in ("failed", "crashed"):
+            watched.go_to(None)
+            self.page, self.zoomed = "overview", False
+            self.choose("why")
+        self._confirm_requests()
+        if watched.read_share < 1:
+            self.app.poll_soon()
+        return (
+            ringing
+            or before != (watched.status, watched.now.paused)
+            or was_reading > (watched.read_share < 1)
+        )
+
+    def _newest_answer(self, request: Request) -> Answer | None:
+        state = self.watched.now
+        return state.saved if request == "save" else state.estimates[-1] if state.estimates else None
+
+    def _confirm_requests(self) -> None:
+        for request, before in list(self._awaited.items()):
+            answer = self._newest_answer(request)
+            # A paused engine does not save the same step twice.
+            if answer and (answer != before or (request == "save" and answer.step == self.watched.now.step)):
+                del self._awaited[request]
+                self.flash(f"{DONE[request]} at step {answer.step}.", "good")
+
+    def can(self, action: str) -> bool:
+        if action in ("pause", "request", "stop"):
+            return self.watched.status == "running"
+        return self.watched.can_resume if action == "resume" else True
+
+    def action_page(self, page: str) -> None:
+        self.page, self.zoomed, self.wanted = page, False, ""
+        self.choose("")
+
+    async def action_filter(self) -> None:
+        if self.page not in ("log", "config"):
+            self.action_page("log")
+        await super().action_filter()
+
+    def action_travel(self, direction: int, by_task: bool) -> None:
+        self.watched.travel(direction, by_task=by_task)
+        self.paint()
+
+    def action_now(self) -> None:
+        self.watched.go_to(None)
+        self.paint()
+
+    def leave(self) -> None:
+        if self.watched.moment:
+            self.action_now()
+        elif self.page != "overview":
+            self.action_page("overview")
+        elif self.app.began_at_home:
+            self.action_home()
+
+    def action_behind(self) -> None:
+        self._show_matrix(replace(self.view, metric=_next([None, *MEANINGS], self.view.metric)))
+
+    def action_values(self) -> None:
+        choices = choices_of_values(self.watched.shown)
+        self._show_matrix(replace(self.view, values=_next(choices, self.view.values)))
+
+    def _show_matrix(self, view: MatrixView) -> None:
+        last = max(len(self.watched.shown.tasks) - 1, 0)
+        self.view = replace(view, row=min(max(view.row, -1), last), column=min(max(view.column, 0), last))
+        if self.page == "matrix":
+            self.paint()
+        else:
+            self.action_page("matrix")
+
+    def action_move(self, lines: int, pages: bool = False) -> None:
+        if self.page == "matrix":
+            self._show_matrix(replace(self.view, row=self.view.row + lines * (10 if pages else 1)))
+        else:
+            super().action_move(lines, pages)
+
+    def action_sideways(self, direction: int) -> None:
+        if self.page == "matrix":
+            self._show_matrix(replace(self.view, column=self.view.column + direction))
+        else:
+            self.action_travel(direction, False)
+
+    def action_dismiss_alerts(self) -> None:
+        self._alerts_seen = max((alert.time for alert in self.watched.now.alerts), default=0.0)
+        self.paint()
+
+    def action_pause(self) -> None:
+        run, paused = self.watched.run, self.watched.is_asked_to("pause")
+        if self.attempt(lambda: run.withdraw("pause") if paused else run.request("pause")):
+            self.flash("Going on." if paused else "Pausing; p goes on. The engine keeps its memory.")
+
+    def action_request(self, request: Request) -> None:
+        if self.attempt(lambda: self.watched.run.request(request)):
+            self._awaited[request] = self._newest_answer(request)
+            self.flash(ASKED[request])
+
+    def action_stop(self) -> None:
+        self.ask_to_stop(self.watched.run)
+
+    def action_resume(self) -> None:
+        if self.resume(self.watched.run):
+            self.poll()
+            self.flash("Resuming from the last checkpoint.")

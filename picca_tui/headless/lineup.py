@@ -1,0 +1,176 @@
+"""The runs of a batch, and what becomes of folders that exist already: refuse, skip, resume or start over."""
+
+import os
+import reprlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
+from picca_engine.contract.method_code import admit_code
+from picca_engine.contract.new_run import PlannedRun
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.summary import Summary
+from picca_engine.errors import ExitCode, InputError
+from picca_engine.settings.changes import Change, adjusted, asked_changes
+from picca_engine.settings.loading import MOST_PROBLEMS, dump_profile
+from picca_tui.output import open_console, say
+
+
+@dataclass(eq=False)
+class QueuedRun:
+    plan: PlannedRun
+    run: RunFolder | None = None
+    """None until its turn comes, so that a run that never starts leaves no folder."""
+    start_over: bool = False
+    adjusted: bool = False
+    """The plan's settings are to replace the stored ones."""
+    summary: Summary | None = None
+    exit_code: ExitCode | None = None
+    """None if it was never started."""
+
+    @property
+    def status(self) -> str:
+        return str(self.summary["status"]) if self.summary else "not started"
+
+    @property
+    def experiment(self) -> str:
+        """The same for runs that differ in their seed alone."""
+        return f"{self.plan.source}\n{self.plan.parent}\n{dump_profile(self.plan.with_seed(0).profile)}"
+
+
+def by_experiment(entries: Iterable[QueuedRun]) -> list[list[QueuedRun]]:
+    groups: dict[str, list[QueuedRun]] = {}
+    for entry in entries:
+        groups.setdefault(entry.experiment, []).append(entry)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entries: list[QueuedRun]
+    """In the order of the plans."""
+    interrupted: bool = False
+
+    @property
+    def finished(self) -> list[RunFolder]:
+        return [entry.run for entry in self.entries if entry.run and entry.status == "finished"]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        codes = {entry.exit_code for entry in self.entries}
+        if codes <= {ExitCode.DONE}:
+            return ExitCode.DONE
+        if self.interrupted:
+            return ExitCode.INTERRUPTED
+        # Exit code 2 promises that nothing was trained.
+        if codes <= {ExitCode.BAD_INPUT, None}:
+            return ExitCode.BAD_INPUT
+        return ExitCode.FAILED if codes & {ExitCode.FAILED, ExitCode.BAD_INPUT} else ExitCode.INTERRUPTED
+
+
+def line_up(
+    plans: Sequence[PlannedRun], logs: Path, *, resume: bool, trust_code: bool = False
+) -> list[QueuedRun]:
+    """Decide about every run, and raise all objections, before anything is written."""
+    names = Counter(plan.name for plan in plans if plan.name)
+    problems = [
+        f"{logs / name}: {count} runs would share this folder; give their profiles different file names"
+        for name, count in names.items()
+        if count > 1
+    ]
+    entries = []
+    for plan in plans:
+        try:
+            entries.append(entry := _entry(plan, logs, resume))
+            if entry.run and entry.exit_code is None and not entry.start_over:
+                admit_code(entry.run, trust=trust_code)
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return entries
+
+
+def existing_entry(run: RunFolder) -> QueuedRun:
+    """A run that goes on with its stored settings, or is done already."""
+    _await_silence(run)
+    record, summary = run.record(), run.summary()
+    parent = Path(record["parent"]) if record.get("parent") else None
+    entry = QueuedRun(PlannedRun(run.profile(), record.get("source") or run.name, run.name, parent), run)
+    if summary["status"] == "finished":
+        run.mend_summary(summary)
+        entry.summary, entry.exit_code = summary, ExitCode.DONE
+    return entry
+
+
+def ready_folder(entry: QueuedRun, logs: Path) -> RunFolder:
+    """The folder that the entry's engine is to take."""
+    if entry.run is None:
+        return entry.plan.create(logs)
+    if entry.start_over:
+        with entry.run.liveness.held():
+            # A twin of this batch may have trained here while the entry was waiting.
+            if not entry.run.has_progress():
+                entry.run.clear()
+                entry.plan.initialise(entry.run)
+    elif entry.adjusted:
+        with entry.run.liveness.held():
+            entry.run.write_profile(entry.plan.profile)
+            if entry.plan.code is not None:
+                entry.plan.code.keep_in(entry.run, named=True)
+    return entry.run
+
+
+def _entry(plan: PlannedRun, logs: Path, resume: bool) -> QueuedRun:
+    if plan.name is None or not os.path.lexists(logs / plan.name):
+        return QueuedRun(plan)
+    run = RunFolder(logs / plan.name)
+    if not run.is_run() and not run.is_half_made():
+        raise InputError(f"{run.path} exists and is not a run; choose another --name")
+    if not resume:
+        raise InputError(f"{run.path} exists; add --resume, or choose another --name")
+    if run.is_run():
+        run.record()  # Refuses a newer format.
+    _await_silence(run)
+    if not run.has_progress():
+        return QueuedRun(plan, run, start_over=True)
+    entry = existing_entry(run)
+    stored = entry.plan
+    # By name, since a folder of runs may have been moved as a whole.
+    parents = [one.parent.name if one.parent else "no run" for one in (stored, plan)]
+    asked = asked_changes(plan.profile, plan.stated, stored.profile)
+    if parents[0] != parents[1]:
+        conflicts = [f"it continues {parents[0]}, but --from now gives {parents[1]}"]
+    else:
+        conflicts = [_conflict(change) for change in asked if not change.keeps_the_experiment]
+    if conflicts:
+        way_out = "choose another --name, or repeat the first command"
+        raise InputError(*(f"{run.path}: {conflict}; {way_out}" for conflict in conflicts[:MOST_PROBLEMS]))
+    entry.plan = PlannedRun(adjusted(stored.profile, asked), plan.source, plan.name, plan.parent)
+    entry.adjusted = bool(asked)
+    return entry
+
+
+def _conflict(change: Change) -> str:
+    key, now, before = change
+    return f"it was started with {key} = {_shown(before)}, but the command now gives {_shown(now)}"
+
+
+def _await_silence(run: RunFolder) -> None:
+    """A job that is requeued at once must not be refused for the last heartbeat of its own dead engine."""
+    told = False
+    while run.liveness.is_fading():
+        if not told:
+            told = True
+            waiting = f"{run.name}: its engine on another host is silent; waiting to see if it is gone"
+            say(open_console(sys.stderr), f"{waiting} (up to {SILENCE_SECONDS:.0f} s)")
+        time.sleep(HEARTBEAT_SECONDS)
+    run.liveness.refuse_if_alive()
+
+
+def _shown(value: object) -> str:
+    return "nothing" if value is None else repr(value) if isinstance(value, str) else reprlib.repr(value)

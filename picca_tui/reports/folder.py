@@ -1,0 +1,104 @@
+"""Writes a report's folder: the page, its figures and its tables."""
+
+import base64
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import jinja2
+
+from picca_engine.errors import InputError, printable
+from picca_engine.stored import FORMAT, read_json, write_atomically, write_json
+from picca_tui.output import open_console, say
+from picca_tui.reports.document import NOT_CLIP, Document
+from picca_tui.reports.tables import shown_rows, to_csv, to_latex, to_markdown
+
+PAGE, MANIFEST = "report.html", "report.json"
+LACKS_GLYPHS = (
+    "warning: the font of the PDF and PNG figures lacks some characters of your names, and shows boxes "
+    "for them; the page and the tables have them all"
+)
+
+
+def check_room(folder: Path) -> None:
+    """Raises now what would be raised after the work."""
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (never raises)
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):  # noqa: PTH112
+        raise InputError(f"--to {folder}: {nearest} is no folder that can be written; name another")
+    _refuse_to_overwrite(folder, [PAGE])
+
+
+def write_report(document: Document, folder: Path) -> Path:
+    """Returns the page. An earlier report there is replaced, and no other file is touched."""
+    check_room(folder)
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111
+    files = _render(document)
+    _refuse_to_overwrite(folder, list(files))
+    earlier = _earlier_files(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Listed before they are written, so that an interrupted report can be written again.
+        write_json(folder / MANIFEST, {"files": sorted({*earlier, *files})}, durable=False)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            write_atomically(folder / name, content, durable=False)
+        for file in [*folder.glob("figures/*"), *folder.glob("tables/*")]:
+            if f"{file.parent.name}/{file.name}" in earlier - files.keys():
+                file.unlink()
+        write_json(folder / MANIFEST, {"files": sorted(files)}, durable=False)
+    except OSError as error:
+        raise InputError(f"--to {folder}: cannot be written: {error.strerror}; name another folder") from None
+    return folder / PAGE
+
+
+def _render(document: Document) -> dict[str, bytes]:
+    # matplotlib takes a second to import, which an audit without a report need not pay.
+    from picca_tui.reports.figures import draw
+
+    drawn = {figure.name: draw(figure) for figure in document.figures}
+    if any(one.lacks_glyphs for one in drawn.values()):
+        say(open_console(sys.stderr), LACKS_GLYPHS, "yellow")
+    files = {
+        f"figures/{name}.{kind}": one.files[kind] for name, one in drawn.items() for kind in ("pdf", "png")
+    }
+    # A table is pasted into a paper without the page around it.
+    notes = [note for note in document.notes if note == NOT_CLIP]
+    for table in document.tables:
+        files[f"tables/{table.name}.md"] = to_markdown(table, notes).encode()
+        files[f"tables/{table.name}.tex"] = to_latex(table, notes).encode()
+        files[f"tables/{table.name}.csv"] = to_csv(table).encode()
+    images = {name: base64.b64encode(one.files["svg"]).decode() for name, one in drawn.items()}
+    return files | {PAGE: _page(document, images).encode()}
+
+
+def _page(document: Document, images: dict[str, str]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("page.html").render(
+        document=document, images=images, shown_rows=shown_rows, version=version("picca-tui"), format=FORMAT
+    )
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    if not os.path.lexists(folder / MANIFEST):
+        return set()
+    try:
+        return set(map(str, read_json(folder / MANIFEST)["files"]))
+    except (InputError, KeyError, TypeError):
+        raise InputError(
+            f"--to {folder}: its {MANIFEST} is not that of a report which this picca-tui can replace; "
+            "name another folder"
+        ) from None
+
+
+def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
+    earlier = _earlier_files(folder)
+    for name in names:
+        if name not in earlier and os.path.lexists(folder / name):
+            raise InputError(f"--to {folder}: it holds a {name} that no report wrote; name another folder")

@@ -1,1 +1,0 @@
-"""Widgets that put drawings on the screen."""
