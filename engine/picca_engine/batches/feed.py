@@ -122,6 +122,7 @@ class Feed(TaskInputs):
             self._caption_index = {caption: place for place, caption in enumerate(captions)}
             self.phrases = Phrases(self.model, captions, None)
         self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
+        self._steps_per_epoch = len(task.train) // self.size
         # Two epochs, as the loader runs ahead of the steps.
         self._epoch_order = lru_cache(maxsize=2)(
             partial(_shuffle, profile.train.seed, index, len(task.train))
@@ -189,7 +190,7 @@ class Feed(TaskInputs):
 
     def _indices(self, step: int) -> np.ndarray:
         """An epoch's last short batch is dropped, so that no batch holds an image twice."""
-        epoch, place = divmod(step, len(self.task.train) // self.size)
+        epoch, place = divmod(step, self._steps_per_epoch)
         return self._epoch_order(epoch)[place * self.size : (place + 1) * self.size]
 
     def _order(self, step: int) -> Order:

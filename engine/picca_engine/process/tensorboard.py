@@ -1,7 +1,6 @@
 """A run's events again, as TensorBoard's scalars, in `tensorboard/` of the run folder."""
 
 import threading
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -22,24 +21,20 @@ class TensorBoardMirror:
 
     def __init__(self, run: RunFolder) -> None:
         import_extra("tensorboard", "tensorboard", "logging.tensorboard")
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard import SummaryWriter
 
-        self._run, self._record = run, Event
+        self._run, self._is_closed = run, False
         self._state, self._lock = RunState(), threading.Lock()
         folder = run.path / "tensorboard"
         try:
             folder.mkdir(exist_ok=True)
             for earlier in folder.glob(f"events.out.tfevents.*{SUFFIX}"):
                 earlier.unlink()
-            self._writer = RecordWriter(
-                (folder / f"events.out.tfevents.{time.time():.3f}{SUFFIX}").open("wb")
-            )
+            self._writer = SummaryWriter(str(folder), flush_secs=2, filename_suffix=SUFFIX)
         except OSError as error:
             raise InputError(
                 f"{folder}: cannot be written: {error.strerror}; set logging.tensorboard to false"
             ) from None
-        self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         # The run goes on from its snapshot where the events are damaged, and the mirror has what is sound.
         with suppress(InputError):
             for event in EventReader(run.events_file).new_events():
@@ -48,21 +43,17 @@ class TensorBoardMirror:
     def on_event(self, event: events.Event) -> None:
         # A mirror that cannot be written must not cost the run; the next engine makes it whole.
         with self._lock, suppress(OSError):
-            if self._writer.closed:
-                return
-            self._mirror(event)
-            self._writer.flush()
-            if isinstance(event, events.End):
-                self._writer.close()
+            if not self._is_closed:
+                self._is_closed = isinstance(event, events.End)
+                self._mirror(event)
+                if self._is_closed:
+                    self._writer.close()
 
     def _mirror(self, event: events.Event) -> None:
         self._state.apply(event)
-        record = self._record(wall_time=event.time, step=getattr(event, "step", self._state.step))
         for tag, value in self._scalars(event).items():
             if value is not None:
-                record.summary.value.add(tag=tag, simple_value=value)
-        if record.summary.value:
-            self._writer.write(record.SerializeToString())
+                self._writer.add_scalar(tag, value, getattr(event, "step", self._state.step), event.time)
 
     def _scalars(self, event: events.Event) -> dict[str, Score]:
         match event:
