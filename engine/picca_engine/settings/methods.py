@@ -19,6 +19,8 @@ class Switch:
     part: str
     off: float = 0
     needs_joint_labels: bool = False
+    is_term: bool = False
+    """Whether it is one of the certificate's three losses."""
 
 
 class MethodSettings(Section):
@@ -56,13 +58,13 @@ class CertificateSettings(MethodSettings):
     k: int = Field(64, ge=1, description="Canonical directions kept.")
     h: int = Field(256, ge=2, description="Sketch width.")
     sketch: Literal["gaussian", "hadamard"] = Field("gaussian", description="Kind of random sketch.")
-    lambda1: Annotated[float, Switch("spectral term")] = Field(
+    lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
         1.0, ge=0, description="Weight of the spectral term; 0 turns it off."
     )
-    lambda2: Annotated[float, Switch("subspace term")] = Field(
+    lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
         0.1, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
-    lambda3: Annotated[float, Switch("prompt term")] = Field(
+    lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
         0.05, ge=0, description="Weight of the prompt term; 0 turns it off."
     )
     xi: float = Field(0.2, ge=0, description="Weight of the spectrum's sum in the spectral term.")
@@ -82,13 +84,13 @@ class CertificateSettings(MethodSettings):
 
 
 class PiccaSettings(CertificateSettings, AnchorSettings):
-    lambda1: Annotated[float, Switch("spectral term")] = Field(
+    lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
         30.0, ge=0, description="Weight of the spectral term; 0 turns it off."
     )
-    lambda2: Annotated[float, Switch("subspace term")] = Field(
+    lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
         1.0, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
-    lambda3: Annotated[float, Switch("prompt term")] = Field(
+    lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
         0.3, ge=0, description="Weight of the prompt term; 0 turns it off."
     )
     alpha: Annotated[float, Switch("certificate refresh")] = Field(
