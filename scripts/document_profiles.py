@@ -13,6 +13,8 @@ from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings
 from picca_engine.settings.profile import Profile, model_defaults
 
 PAGE = Path(__file__).parent.parent / "docs" / "profiles.md"
+# Their entries have the keys of a task.
+WITHOUT_A_TABLE = ("benchmark.holdout", "benchmark.skipped")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 KINDS = {
     int: "whole number",
@@ -28,7 +30,7 @@ OPENING = """\
 # Profiles
 
 A profile is a TOML file that describes one run. Only the tasks are required; every other key has a default
-that suits the chosen model. An unknown key is an error, which names the nearest valid one.
+that suits the chosen model.
 
 ```toml
 [model]
@@ -52,8 +54,7 @@ name = "caltech101"
 steps = 500
 ```
 
-Relative paths start at the profile's folder. A command takes a profile's path, or the bare name of one in
-`profiles/`, such as `demo`. Each run stores its resolved profile as `profile.toml`.
+Relative paths start at the profile's folder.
 
 ## Overrides
 
@@ -63,7 +64,7 @@ Relative paths start at the profile's folder. A command takes a profile's path, 
 |---|---|
 | `--set train.steps=100` | Replaces the file's `train.epochs` too. |
 | `--set method.name=lora` | Drops the file's keys for its own method; so does `model.name`. |
-| `--set benchmark.tasks.0.steps=50` | A number picks an entry of a list, from 0. |
+| `--set benchmark.tasks.0.steps=50` | A number from 0, or a name, picks an entry of a list. |
 | `--set benchmark.root=data` | A path that exists from the working folder is taken from there. |
 | `--set 'benchmark.holdout=[{name="dtd"}]'` | A list is replaced whole. |
 """
@@ -80,7 +81,7 @@ def _sections(parent: type[BaseModel], at: str, bridge: Mapping[str, Any]) -> It
         section, key = _section_of(field), f"{at}{name}"
         if section is MethodSettings:
             yield from _methods()
-        elif section is not None and key != "benchmark.holdout":
+        elif section is not None and key not in WITHOUT_A_TABLE:
             listed = get_origin(field.annotation) is list
             title = f"`[[{key}]]` and `[[{at}holdout]]`" if listed else f"`[{key}]`"
             yield f"{'###' if at else '##'} {title}\n\n{_table(section.model_fields, bridge.get(name, {}))}"
@@ -88,10 +89,9 @@ def _sections(parent: type[BaseModel], at: str, bridge: Mapping[str, Any]) -> It
 
 
 def _methods() -> Iterator[str]:
-    names = ", ".join(f"`{name}`" for name in BUILT_IN_METHODS)
     yield (
         f"## `[method]`\n\n{_table(MethodSettings.model_fields, {})}\n"
-        f"The built-in methods are {names}. Those not listed below have no further keys.\n"
+        "[Methods](methods.md) that are not listed below have no further keys.\n"
     )
     for name, (_, section, _) in BUILT_IN_METHODS.items():
         fields = {key: field for key, field in section.model_fields.items() if key != "name"}

@@ -1,11 +1,10 @@
-"""Trains what figures.jsonl lacks, and rewrites the tables of docs/results.md.
+"""Trains what figures.jsonl lacks, and rewrites the stand-in's tables in docs/results.md.
 
 PICCA_DATA=DIR python benchmarks/methods/compare.py
 """
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from statistics import fmean, stdev
 
 from plan import (
@@ -25,7 +24,7 @@ from plan import (
 )
 from trials import HERE, Figures, Trials
 
-DOCS = HERE.parent.parent / "docs"
+PAGE = HERE.parent.parent / "docs" / "results.md"
 SCORES = {
     "transfer": "Transfer",
     "average": "Average",
@@ -115,13 +114,14 @@ def markdown(rows: Rows) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], rule, *rows[1:]))
 
 
-def rewrite(page: Path, tables: Mapping[str, Callable[[Trials], Rows]]) -> None:
+def rewrite(tables: Mapping[str, Callable[[Trials], Rows]]) -> None:
     trials = Trials(HERE / "figures.jsonl")
     for name, table in tables.items():
         text = markdown(table(trials))
         place = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        page.write_text(re.sub(place, text, page.read_text(), count=1, flags=re.DOTALL))
+        page = re.sub(place, text, PAGE.read_text(encoding="utf-8"), count=1, flags=re.DOTALL)
+        PAGE.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":
-    rewrite(DOCS / "results.md", {table.__name__: table for table in (searches, methods, heads, parts)})
+    rewrite({table.__name__: table for table in (searches, methods, heads, parts)})

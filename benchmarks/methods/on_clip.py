@@ -1,9 +1,11 @@
-"""Trains the runs on OpenAI's CLIP that figures.jsonl lacks, and rewrites the tables of docs/clip.md.
+"""Trains the runs on OpenAI's CLIP that figures.jsonl lacks, and rewrites their tables in docs/results.md.
 
 PICCA_DATA=DIR python benchmarks/methods/on_clip.py
 """
 
-from compare import DOCS, SCORES, Rows, heads, rewrite, scores, step_time
+from functools import partial
+
+from compare import SCORES, Rows, heads, rewrite, scores, step_time
 from plan import CLIP_LAST_BLOCK, CLIP_METHODS, STREAMS, WITH_HEAD, tested, tuned
 from trials import Figures, Trial, Trials
 
@@ -36,5 +38,5 @@ def all_blocks(trials: Trials) -> Rows:
 
 
 if __name__ == "__main__":
-    tables = {"methods": methods, "heads": lambda trials: heads(trials, CLIP_LAST_BLOCK), "all": all_blocks}
-    rewrite(DOCS / "clip.md", tables)
+    with_head = partial(heads, model=CLIP_LAST_BLOCK)
+    rewrite({"clip-methods": methods, "clip-heads": with_head, "clip-all": all_blocks})

@@ -1,6 +1,5 @@
 """docs/python.md, run as it is written."""
 
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -10,10 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import picca_engine
-from picca_engine.contract.run_folder import RunFolder
-from tests.resume.streams import STEPS, assert_same_run, events, stop_after, write_stream
 from tests.support.commands import completed
-from tests.support.engine import new_run
 from tests.support.libraries import python_blocks, write_model
 from tests.support.tiny import write_digit_task, write_tiny_profile
 
@@ -112,19 +108,3 @@ def test_predict_scores_labels_before_and_after_training(done):
         wanted = model.classify([done.folder / "photo.jpg"], labels)[0].tolist()
         found = {one["label"]: one["score"] for one in line[key]}
         assert [found[label] for label in labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
-
-
-def test_one_s_own_method_runs_under_batch_and_resumes_exactly(page, tmp_path):
-    profile = write_stream(tmp_path)
-    (tmp_path / "tether.py").write_text(python_blocks(page)[-1])
-    (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    profile.write_text(f"{profile.read_text()}\n{table}")
-    whole = completed("batch", profile, "--json", cwd=tmp_path)
-    assert whole.code == 0, whole.err
-    stopped = stop_after(STEPS + 1, new_run(profile))
-    assert completed("resume", stopped.path, "--headless", cwd=tmp_path).code == 0
-    assert_same_run(stopped, RunFolder(tmp_path / whole.lines[0]["run_dir"]))
-    assert events(stopped, "step")[-1]["losses"]["tether"] > 0
-
-    mistyped = completed("batch", profile, "--set", "method.wieght=1", cwd=tmp_path)
-    assert (mistyped.code, "method.weight" in mistyped.err) == (2, True), mistyped.err

@@ -13,7 +13,9 @@ def test_the_page_is_up_to_date():
 
 
 def test_the_page_has_every_key():
-    keys = {key for method in BUILT_IN_METHODS.values() for key in keys_of(Profile, {"method": method})}
+    sections = [method.settings for method in BUILT_IN_METHODS.values()]
+    keys = {key for section in sections for key in keys_of(Profile, {"method": section})}
+    assert "method.guard" in keys
     text = page()
     assert [key for key in keys if "." in key and f"| `{key.rpartition('.')[2]}` |" not in text] == []
 
