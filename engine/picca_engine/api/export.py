@@ -25,6 +25,7 @@ from picca_engine.settings.loading import to_table
 from picca_engine.stored import write_json
 
 SETTINGS = ("lora", "method", "head", "train")
+ABOUT_A_SET = ("name", "kind", "classes", "templates", "pixel_rule")
 # From the first slash of an absolute path to its last.
 _FOLDERS = re.compile(r"(?<![^\s:])/(?!/).*/")
 
@@ -72,7 +73,7 @@ def _describe(task_end: TaskEnd) -> dict[str, Any]:
         "method": profile.method.name.rpartition(":")[2],
         "tasks": task_end.tasks,
         "sets": [
-            {key: getattr(entry, key) for key in ("name", "kind", "classes", "templates")}
+            {key: value for key, value in entry.to_json().items() if key in ABOUT_A_SET}
             for entry in read_task_records(task_end.run.path).values()
         ],
         "results": measured_results(task_end),

@@ -53,6 +53,7 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
             "forced_quick_gelu": needs_quick_gelu(model),
             "local_folder": place.startswith("/"),
             "local_weights": model.pretrained.startswith("/"),
+            "notes": list(backbone.notes),
         },
         "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
         "reindex_images": "image" in changed,

@@ -1,9 +1,10 @@
-"""From the labels that a user gives to their prompts."""
+"""From the labels that a user gives to their prompts, and to the set whose kind of image is meant."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent
 from picca_engine.data.prompts import PLAIN
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.data.tasks import class_key, fill
@@ -28,6 +29,39 @@ def resolve_labels(names: Sequence[str], template: str | None, sets: Sequence[Ta
     if template is None and all(key in prompts for key in wanted):
         return [Label(name, prompts[key]) for name, key in zip(names, wanted, strict=True)]
     return [Label(name, [fill(template or PLAIN[0], name)]) for name in names]
+
+
+def sets_meant(
+    names: Sequence[str], tasks: Sequence[TaskRecord], others: Sequence[TaskRecord]
+) -> list[Sequence[TaskRecord]]:
+    """Likeliest first: those that hold all the labels, those that hold some, and then any."""
+    wanted, sets = set(map(class_key, names)), [*tasks, *others]
+    shared = [(one, wanted & set(map(class_key, one.classes))) for one in sets]
+    whole = [one for one, found in shared if found and found == wanted]
+    return [whole] if whole else [[one for one, found in shared if found], tasks, others]
+
+
+def rule_for(image: Decoded, meant: Sequence[Sequence[TaskRecord]]) -> PixelRule:
+    """That of the likeliest sets that have one for such an image. Raises ValueError if they differ."""
+    span = _agreed(meant, "range", None) if isinstance(image, Deep) else None
+    return PixelRule(span, _agreed(meant, "ground", WHITE) if is_transparent(image) else WHITE)
+
+
+def _agreed(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -> Any:
+    for sets in meant:
+        found = {getattr(one.pixel_rule, key): one.name for one in sets}
+        found.pop(default, None)
+        if len(found) > 1:
+            # The first release gave it to every set, whatever its images.
+            found.pop("type", None)
+        if len(found) > 1:
+            raise ValueError(
+                f"{' and '.join(found.values())} differ in the {key} that they give such an image; "
+                "give the labels of one of them, or in Python its name as task="
+            )
+        if found:
+            return next(iter(found))
+    return default
 
 
 def class_names(tasks: Sequence[TaskRecord]) -> list[str]:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.api.labels import class_names, resolve_labels
+from picca_engine.api.labels import class_names, resolve_labels, rule_for, sets_meant
 from picca_engine.api.restore import (
     exported_head,
     exported_sets,
@@ -28,17 +28,21 @@ from picca_engine.api.restore import (
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import HEAD_FILE, RECORD_FILE, WAY_OUT, read_export, verify_export
-from picca_engine.data.images import FileImage, shape_fault, to_rgb
-from picca_engine.data.task_records import TaskRecord, read_task_records
+from picca_engine.data.decoding import size_fault, upright
+from picca_engine.data.images import FileImage
+from picca_engine.data.pixels import Deep, as_stored, to_rgb
+from picca_engine.data.task_records import TaskRecord, began_in_first_release, read_task_records
 from picca_engine.devices.placement import Placement
-from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress
+from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
 from picca_engine.evaluation.heads import Head
 from picca_engine.evaluation.scores import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.settings.profile import FirstReleaseModel, ModelSettings
 
 AT_ONCE = 64
 Picture = Image.Image | PathName
+Meant = Sequence[Sequence[TaskRecord]]
 Item = TypeVar("Item")
 
 
@@ -65,9 +69,9 @@ class Model:
         """The distinct class names of the tasks that it was trained on."""
         return class_names(self.tasks)
 
-    def embed_images(self, images: Iterable[Picture]) -> Tensor:
-        """Unit-length rows, for files or Pillow images."""
-        return self._embed_images(images, [self.trained])[0]
+    def embed_images(self, images: Iterable[Picture], *, task: str | None = None) -> Tensor:
+        """Unit-length rows, for files or Pillow images. `task` says whose range deep ones get."""
+        return self._embed_images(images, [self.trained], self._meant(task))[0]
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Unit-length rows."""
@@ -79,13 +83,19 @@ class Model:
         return _finite(torch.cat(rows))
 
     def classify(
-        self, images: Iterable[Picture], labels: Sequence[str], template: str | None = None
+        self,
+        images: Iterable[Picture],
+        labels: Sequence[str],
+        template: str | None = None,
+        *,
+        task: str | None = None,
     ) -> Tensor:
         """(images, labels): a softmax over the labels, blended with the head's scores if there is one."""
         chosen = resolve_labels(labels, template, [*self.other_sets, *self.tasks])
         prompts = self.embed_texts(prompt for label in chosen for prompt in label.prompts)
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
-        embedded = self._embed_images(images, [self.trained, False] if self.head else [self.trained])
+        versions = [self.trained, False] if self.head else [self.trained]
+        embedded = self._embed_images(images, versions, self._meant(task, labels))
         cosines = embedded[0] @ functional.normalize(torch.stack(means)).T
         probabilities = (self.encoder.logit_scale * cosines).softmax(dim=1)
         if self.head is None:
@@ -95,11 +105,19 @@ class Model:
     def encoder_of(self, trained: bool) -> DualEncoder:
         return self.encoder if trained or self.base is None else self.base()
 
-    def _embed_images(self, images: Iterable[Picture], versions: list[bool]) -> list[Tensor]:
+    def _meant(self, task: str | None, labels: Sequence[str] = ()) -> Meant:
+        if task is None:
+            return sets_meant(labels, self.tasks, self.other_sets)
+        sets = {one.name: one for one in (*self.tasks, *self.other_sets)}
+        if task not in sets:
+            raise InputError(f"task is {task!r}; {suggest(task, sets) if sets else 'this model has none'}")
+        return [[sets[task]]]
+
+    def _embed_images(self, images: Iterable[Picture], versions: list[bool], meant: Meant) -> list[Tensor]:
         """For each of `versions`, with adapters or without. Each image is decoded once."""
         rows = [[torch.zeros(0, self.encoder.dim)] for _ in versions]
         for part in _parts(images):
-            pixels = torch.stack([self.encoder.backbone.resizer(_decoded(image)) for image in part])
+            pixels = torch.stack([self.encoder.backbone.resizer(_decoded(image, meant)) for image in part])
             # An update lies above the frozen stage, so all versions share it.
             features = self.encoder.prepare_images(pixels)
             for own, trained in zip(rows, versions, strict=True):
@@ -152,12 +170,14 @@ def open_model(
         return Model(open_encoder(name, pretrained, placement, progress))
     is_merged = record["library"] is not None
     verify_export(folder)
+    sets = exported_sets(record)
+    kind = FirstReleaseModel if began_in_first_release(sets) else ModelSettings
 
     def opened(sign: int) -> DualEncoder:
-        encoder = open_encoder(str(folder) if is_merged else "bridge", None, placement, progress)
+        name, fit = str(folder) if is_merged else "bridge", record["base"].get("fit")
+        encoder = open_encoder(name, None, placement, progress, fit=fit, kind=kind)
         return with_update(encoder, folder, sign) if sign else encoder
 
-    sets = exported_sets(record)
     return Model(
         opened(0 if is_merged else 1),
         [one for one in sets if one.name in record["tasks"]],
@@ -179,17 +199,26 @@ def _checked(texts: list[str]) -> list[str]:
     return texts
 
 
-def _decoded(image: Picture) -> Image.Image:
-    if isinstance(image, Image.Image):
-        if fault := shape_fault(image):
-            raise InputError(f"an image: {fault}")
-        return to_rgb(ImageOps.exif_transpose(image))
-    if not isinstance(image, str | os.PathLike):
+def _decoded(image: Picture, meant: Meant) -> Image.Image:
+    if not isinstance(image, Image.Image | str | os.PathLike):
         raise InputError(f"an image is of type {type(image).__name__}; give a file's path or a Pillow image")
     try:
-        return FileImage(Path(image)).open()
-    except OSError as error:
-        raise InputError(f"{image}: {error.strerror or error}") from None
+        if isinstance(image, Image.Image):
+            if fault := size_fault(*image.size):
+                raise OSError(fault)
+            stored = as_stored(upright(image))
+            return to_rgb(stored, rule_for(stored, meant))
+        file = FileImage(Path(image))
+        file.rule = rule_for(stored := file.stored(), meant)
+        # The first release's rule has its own way of decoding.
+        return (
+            file.open()
+            if isinstance(stored, Deep) and file.rule.range == "type"
+            else to_rgb(stored, file.rule)
+        )
+    except (OSError, ValueError) as error:
+        name = "an image" if isinstance(image, Image.Image) else image
+        raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
 from picca_engine.data.prompts import PLAIN
-from picca_engine.data.task_records import TaskRecord
+from picca_engine.data.task_records import TaskRecord, as_recorded, read_task_records
 from picca_engine.devices.choosing import place
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
@@ -22,7 +22,7 @@ from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.open_clip.blocks import PARTS
 from picca_engine.models.sources import with_scheme
 from picca_engine.process.provenance import require_same_weights
-from picca_engine.settings.profile import ModelSettings, TrainSettings, model_defaults
+from picca_engine.settings.profile import Fit, ModelSettings, TrainSettings, model_defaults
 from picca_engine.stored import DamageError, check_format, unreadable
 
 
@@ -39,7 +39,8 @@ def restore_encoder(
     """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
     file = task_end.file(ADAPTER_FILE) if task_end.tasks else None
     adapter = read_tensors(file) if file else None
-    profile = task_end.run.profile()
+    records = read_task_records(task_end.run.path).values() if task_end.tasks else ()
+    profile = as_recorded(task_end.run.profile(), records)
     plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
     encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)
     if adapter is not None:
@@ -49,15 +50,21 @@ def restore_encoder(
 
 
 def open_encoder(
-    name: str, pretrained: str | None, placement: Placement, progress: Progress = ignore_progress
+    name: str,
+    pretrained: str | None,
+    placement: Placement,
+    progress: Progress = ignore_progress,
+    *,
+    fit: Fit | None = None,
+    kind: type[ModelSettings] = ModelSettings,
 ) -> DualEncoder:
     """A model as `[model]` names it, with no adapters. A model's folder needs no prefix here."""
     name = with_scheme(name)
-    table = model_defaults(name, None).get("model", {}) | {"name": name}
+    table = model_defaults(name, None).get("model", {}) | {"name": name, "fit": fit}
     if pretrained is not None:
         table["pretrained"] = pretrained
     try:
-        settings = ModelSettings.model_validate(table)
+        settings = kind.model_validate(table)
     except ValidationError as error:
         raise InputError(f"{name!r} ({pretrained}): {error.errors()[0]['msg']}") from None
     return build_frozen_model(settings, placement, progress)
@@ -80,12 +87,14 @@ def read_tensors(file: Path, names: tuple[str, ...] = ()) -> dict[str, Tensor]:
 
 def exported_sets(record: dict[str, Any]) -> list[TaskRecord]:
     """The first release listed only a head's classes, and no templates."""
-    if "sets" in record:
-        return [TaskRecord(**one, train_sha256=None, test_sha256=None) for one in record["sets"]]
-    classes: dict[str, list[str]] = {}
+    classes: dict[str, list[str]] = {task: [] for task in record["tasks"]}
     for task, name in record["head"]["classes"] if record["head"] else ():
         classes.setdefault(task, []).append(name)
-    return [TaskRecord(task, "classes", names, list(PLAIN), None, None) for task, names in classes.items()]
+    sets = record.get("sets") or [
+        {"name": task, "kind": "classes", "classes": names, "templates": list(PLAIN)}
+        for task, names in classes.items()
+    ]
+    return [TaskRecord.from_json(one | {"train_sha256": None, "test_sha256": None}) for one in sets]
 
 
 def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:

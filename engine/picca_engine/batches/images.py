@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.loaders import Decoder, Order, load
+from picca_engine.data.images import EncodedImage
 from picca_engine.data.tasks import ImageSource
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import Progress
@@ -26,6 +27,10 @@ def loader_count(profile: Profile, placement: Placement) -> int:
     # One core stays with the process that feeds the GPU.
     spare = max(0, usable_cores() // placement.world.local_size - 1) if placement.on_cuda else 0
     return min(MOST_WORKERS, spare)
+
+
+def _pixels_key(source: ImageSource) -> str:
+    return source.cache_key + (source.rule_key if isinstance(source, EncodedImage) else "")
 
 
 class ImageReader:
@@ -95,7 +100,7 @@ class ImageReader:
 
     def _cache_key(self, sources: Sequence[ImageSource], span: range) -> list[str] | None:
         try:
-            return [*self.model.features_key, *(sources[index].cache_key for index in span)]
+            return [*self.model.features_key, *(_pixels_key(sources[index]) for index in span)]
         except OSError:
             # Decoding will name the image that is gone.
             return None

@@ -1,81 +1,37 @@
-"""The places an image can be stored, and decoding to upright RGB."""
+"""The places an image can be stored."""
 
 import hashlib
-import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from picca_engine import limits
+from picca_engine.data.decoding import PAST_A_LIMIT, TOO_NARROW, decode  # noqa: F401
+from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent, to_rgb
 from picca_engine.host.cache_folder import file_version
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".hif", ".pnm", ".pfm", ".tga"),
 )
-# Left to itself Pillow would also hand a file that holds PostScript to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-TOO_NARROW = f"and the limit for the ratio of its sides is {limits.ASPECT_RATIO:,}; crop or remove it"
-Image.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
+DEEP, TRANSPARENT = "d", "t"
+_NO_RULE = PixelRule()
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def shape_fault(image: Image.Image) -> str:
-    """A resize brings the short side up to the model's, and the long one with it. Empty if that is safe."""
-    if max(image.size) > limits.ASPECT_RATIO * min(image.size):
-        return f"it is {image.width:,} x {image.height:,} pixels, {TOO_NARROW}"
-    return ""
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Eight bits a channel, on white where it is transparent."""
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-        white = next((top for top in ranges if values.max() <= top), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-@contextmanager
-def _decoding(content: bytes) -> Iterator[Image.Image]:
-    Image.init()
-    try:
-        with Image.open(
-            io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN]
-        ) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            if fault := shape_fault(image):
-                raise OSError(fault)
-            yield image
-    except Image.DecompressionBombError:
-        raise OSError(f"it has more than {limits.IMAGE_PIXELS:,} pixels; scale it down") from None
-    except UnidentifiedImageError:
-        raise OSError("not an image in a format that can be read" if content else "it is empty") from None
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
-        raise OSError(f"it is damaged ({error})") from error
-
-
 class EncodedImage(ABC):
     """An image file's bytes, wherever they are kept."""
 
-    __slots__ = ("_identity",)
+    __slots__ = ("_identity", "rule", "traits")
 
     def __init__(self) -> None:
-        self._identity = ""
+        self._identity, self.rule = "", _NO_RULE
+        self.traits = ""
+        """DEEP and TRANSPARENT, where `verify` has found it to be so. Only then does its rule matter."""
 
     @property
     @abstractmethod
@@ -101,16 +57,32 @@ class EncodedImage(ABC):
     def identity(self, known: str) -> None:
         self._identity = known
 
-    def open(self) -> Image.Image:
-        with _decoding(self.read()) as image:
-            return to_rgb(ImageOps.exif_transpose(image))
+    @property
+    def findings(self) -> str:
+        """All that `verify` learns, for a record that spares it the next time."""
+        return f"{self.identity} {self.traits}".rstrip()
+
+    @findings.setter
+    def findings(self, known: str) -> None:
+        self._identity, _, self.traits = known.partition(" ")
+
+    @property
+    def rule_key(self) -> str:
+        """What its pixels depend on, besides the bytes that `cache_key` stands for."""
+        return f"|{self.rule}" if DEEP in self.traits or self.rule.ground != WHITE else ""
+
+    def stored(self, side: int | None = None) -> Decoded:
+        return decode(self.read(), side=side, by_pillow=self.rule.range == "type")
+
+    def open(self, side: int | None = None) -> Image.Image:
+        """With `side`, a JPEG may come reduced, to no less than that."""
+        return to_rgb(self.stored(side), self.rule)
 
     def verify(self) -> None:
         """Raises OSError where `open` would. JPEGs are decoded to the end, but at an eighth of the size."""
         content = self.read()
-        with _decoding(content) as image:
-            image.draft(None, (1, 1))
-            to_rgb(ImageOps.exif_transpose(image))
+        image = decode(content, side=1)
+        self.traits = DEEP * isinstance(image, Deep) + TRANSPARENT * is_transparent(image)
         self._identity = digest(content)
 
     def __repr__(self) -> str:

@@ -2,11 +2,16 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
+from picca_engine.data.pixels import WHITE, PixelRule
+from picca_engine.data.task_pixels import rule_of
 from picca_engine.data.tasks import Split, Task
 from picca_engine.protocols import Kind
+from picca_engine.settings.profile import FirstReleaseModel, Profile
 from picca_engine.stored import DamageError, read_json, run_id_of, write_json
 
 TASKS_FILE = "tasks.json"
@@ -24,15 +29,29 @@ class TaskRecord:
     inherited: bool = False
     root: str | None = None
     """The data root that it was read under, where a later run with another root may still find it."""
+    pixel_rule: PixelRule = field(default_factory=PixelRule)
+    reading: dict[str, Any] | None = None
+    """What reading its data found and decided, as a `Reading`. Runs of the first release have none."""
 
     @classmethod
     def of(
         cls, task: Task, steps: int = 0, *, inherited: bool = False, root: str | None = None
     ) -> "TaskRecord":
+        about = (task.name, task.kind, list(task.classes), list(task.templates))
         hashes = (_hash_split(task.train), _hash_split(task.test))
-        return cls(
-            task.name, task.kind, list(task.classes), list(task.templates), *hashes, steps, inherited, root
-        )
+        return cls(*about, *hashes, steps, inherited, root, rule_of(task))
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
+        """The first release recorded no rule."""
+        known = {key: entry[key] for key in {one.name for one in fields(cls)} & set(entry)}
+        stored = entry.get("pixel_rule", {"range": "type", "ground": WHITE})
+        span = tuple(stored["range"]) if isinstance(stored["range"], list) else stored["range"]
+        known["pixel_rule"] = PixelRule(span, stored["ground"])
+        return cls(**known)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"pixel_rule": self.pixel_rule._asdict()}
 
     def without_images(self) -> Task:
         """Its class names still compete under `xtail`, and keep their columns in the head."""
@@ -54,18 +73,26 @@ class TaskRecord:
 def read_task_records(run_dir: Path) -> dict[str, TaskRecord]:
     try:
         entries = read_json(run_dir / TASKS_FILE, run_id=run_id_of(run_dir))["tasks"]
-        known = {field.name for field in fields(TaskRecord)}
-        return {
-            entry["name"]: TaskRecord(**{key: entry[key] for key in known & set(entry)}) for entry in entries
-        }
+        return {entry["name"]: TaskRecord.from_json(entry) for entry in entries}
     except (KeyError, TypeError):
         raise DamageError.of(run_dir / TASKS_FILE, "it is damaged") from None
 
 
 def write_task_records(run_dir: Path, entries: list[TaskRecord]) -> None:
     write_json(
-        run_dir / TASKS_FILE, {"tasks": [asdict(entry) for entry in entries]}, run_id=run_id_of(run_dir)
+        run_dir / TASKS_FILE, {"tasks": [entry.to_json() for entry in entries]}, run_id=run_id_of(run_dir)
     )
+
+
+def began_in_first_release(records: Iterable[TaskRecord]) -> bool:
+    return any(record.pixel_rule.range == "type" for record in records)
+
+
+def as_recorded(profile: Profile, records: Iterable[TaskRecord]) -> Profile:
+    """A run's adapters fit its model only as it was loaded when the run, or its first ancestor, began."""
+    if not began_in_first_release(records):
+        return profile
+    return profile.model_copy(update={"model": FirstReleaseModel(**dict(profile.model))})
 
 
 def _hash_split(split: Split) -> str | None:

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -23,7 +23,7 @@ from picca_engine.devices.placement import Placement, seeded
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.compiled import Compiler, Tower
-from picca_engine.settings.profile import ModelSettings
+from picca_engine.settings.profile import Fit, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,39 @@ class Resizer:
     size: tuple[int, int]
     key: str
     """Equal only for resizers that give equal pixels; part of cache keys."""
+    keeps_whole: bool = False
+    """Asked for by `model.fit`. Augmentation would crop a wide image to its centre, so it then comes last."""
+
+    @property
+    def crops(self) -> bool:
+        """Whether the ends of a wide image are lost."""
+        ends = Image.new("RGB", (160, 20), "white")
+        ends.paste("black", (20, 0, 140, 20))
+        return not np.asarray(self.resize(ends))[self.size[0] // 2].any()
 
     def __call__(self, image: Image.Image, augment_seed: int | None = None) -> Tensor:
         if augment_seed is None:
             return pil_to_tensor(self.resize(image))
         with seeded(augment_seed):
             crop = RandomResizedCrop(self.size, scale=(0.9, 1.0), interpolation=InterpolationMode.BICUBIC)
-            return pil_to_tensor(crop(image))
+            return pil_to_tensor(crop(self.resize(image) if self.keeps_whole else image))
+
+
+def plain_resizer(size: tuple[int, int], fit: Fit) -> Resizer:
+    """For a model whose library brings none."""
+    return Resizer(partial(_fitted, size[::-1], fit), size, f"{fit} {size} by Pillow")
+
+
+def _fitted(size: tuple[int, int], fit: Fit, image: Image.Image) -> Image.Image:
+    if fit == "squash":
+        return image.resize(size)
+    return ImageOps.fit(image, size) if fit == "crop" else ImageOps.pad(thick_enough(image, size), size)
+
+
+def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """So that a sliver which is scaled to fit within `size` keeps a row of pixels."""
+    least = max(image.size) // min(size) + 1
+    return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
 
 class Backbone(nn.Module, ABC):
@@ -61,6 +87,8 @@ class Backbone(nn.Module, ABC):
     text_tower: str
     frozen_stage = ""
     """Names the layers in the `*_features` stage, if it has any."""
+    notes: Sequence[str] = ()
+    """Where it is not the model that its name alone would give."""
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -73,6 +101,14 @@ class Backbone(nn.Module, ABC):
     def normalised(self, pixels: Tensor) -> Tensor:
         # In one buffer: temporaries of this size fragment the heap, and the peak then creeps up over a run.
         return pixels.to(self.pixel_mean.dtype, copy=True).sub_(self.pixel_mean).div_(self.pixel_std)
+
+    def fit_images(self, fit: Fit | None) -> None:
+        if fit is not None:
+            self.resizer = replace(self._resizer_for(fit), keeps_whole=fit != "crop")
+
+    def _resizer_for(self, fit: Fit) -> Resizer:
+        """Where a library can say it, in its own terms, so that what `save` writes fits images alike."""
+        return plain_resizer(self.resizer.size, fit)
 
     @abstractmethod
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:

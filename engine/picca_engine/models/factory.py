@@ -24,16 +24,24 @@ from picca_engine.models.transformers_backbone import (
 )
 from picca_engine.settings.profile import CacheSettings, LoraSettings, ModelSettings, Profile
 
+NOT_DOWNLOADED = "not downloaded yet"
+
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
     progress("loading the model", 0, 0)
     verify_named_export(model)
+    backbone: Backbone
+    notes: list[str] = []
     if model.name == "bridge":
         _check_bridge(model)
-        return bridge.load_bridge(lora.blocks, cache, progress)
-    if model.name.startswith("transformers:"):
-        return load_transformers(model, progress)
-    return OpenClipBackbone(*create_open_clip(model, progress))
+        backbone = bridge.load_bridge(lora.blocks, cache, progress)
+    elif model.name.startswith("transformers:"):
+        backbone = load_transformers(model, progress)
+    else:
+        backbone = OpenClipBackbone(*create_open_clip(model, progress))
+    backbone.notes = notes
+    backbone.fit_images(model.fit)
+    return backbone
 
 
 def build_model(profile: Profile, placement: Placement, progress: Progress = ignore_progress) -> DualEncoder:
@@ -98,7 +106,7 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
         return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
     missing = [place for place, name in files if not _is_downloaded(place, name)]
     if missing:
-        return f"{settings.name}: not downloaded yet; a run or --download fetches {', '.join(missing)}"
+        return f"{settings.name}: {NOT_DOWNLOADED}; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
 
 

@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.functional import to_pil_image
 
 from picca_engine.errors import InputError, Progress
-from picca_engine.models.encoder import Backbone, Resizer
+from picca_engine.models.encoder import Backbone, Resizer, thick_enough
 from picca_engine.models.sources import ADAPTER_FILE, check_folder, fetch, loading, weights_file
-from picca_engine.settings.profile import ModelSettings
+from picca_engine.settings.profile import Fit, ModelSettings
 
 KINDS = ("clip", "siglip")
 WAY_OUT = (
@@ -42,8 +42,7 @@ class TransformersBackbone(Backbone):
         mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
         super().__init__(net, *((torch.tensor(values) / unit).expand(3).tolist() for values in (mean, std)))
         side = net.config.vision_config.image_size
-        key = f"transformers {transformers.__version__} {images.to_json_string()}"
-        self.resizer = Resizer(partial(_resize, images), (side, side), key)
+        self.resizer = _resizer(images, side)
         if (size := self.resizer.resize(Image.new("RGB", (60, 40))).size) != (side, side):
             raise InputError(
                 f"model.name: its processor makes an image {size[0]} × {size[1]} pixels, and the model takes "
@@ -55,6 +54,11 @@ class TransformersBackbone(Backbone):
         self._processor = processor
         # Google's SigLIP processors give no mask, as its models were trained with none.
         self._masks = self._is_siglip and "attention_mask" in processor.tokenizer.model_input_names
+
+    def _resizer_for(self, fit: Fit) -> Resizer:
+        side, images = self.resizer.size[0], self._processor.image_processor
+        self._processor.image_processor = _refitted(images, side, fit)
+        return _resizer(self._processor.image_processor, side)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         encoded = self._processor.tokenizer(
@@ -93,7 +97,26 @@ class TransformersBackbone(Backbone):
         self._processor.save_pretrained(folder)
 
 
-def _resize(processor: Any, image: Image.Image) -> Image.Image:
+def _resizer(images: Any, side: int) -> Resizer:
+    key = f"transformers {transformers.__version__} {images.to_json_string()}"
+    return Resizer(partial(_resize, images, side), (side, side), key)
+
+
+def _refitted(images: Any, side: int, fit: Fit) -> Any:
+    square = {"height": side, "width": side}
+    # A centre crop pads what is too small for it.
+    sizes = {
+        "crop": {"shortest_edge": side},
+        "pad": {"max_height": side, "max_width": side},
+        "squash": square,
+    }
+    changes = {"do_resize": True, "size": sizes[fit], "do_center_crop": fit != "squash", "crop_size": square}
+    return type(images).from_dict(images.to_dict() | changes)
+
+
+def _resize(processor: Any, side: int, image: Image.Image) -> Image.Image:
+    if processor.size.get("max_height"):
+        image = thick_enough(image, (side, side))
     resized = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")
     return to_pil_image(resized["pixel_values"][0].to(torch.uint8))
 

@@ -1,7 +1,7 @@
 """Every key of a profile, declared once. Defaults suit CLIP; `model_defaults` has `bridge`'s."""
 
 import os
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -20,6 +20,7 @@ from picca_engine.settings.section import Section, absolute
 from picca_engine.stored import FORMAT
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".npz")
+Fit = Literal["crop", "pad", "squash"]
 
 
 class ModelSettings(Section):
@@ -32,6 +33,11 @@ class ModelSettings(Section):
     pretrained: str = Field(
         "openai", description="A tag, a checkpoint file, or `none` for random weights from the run's seed."
     )
+    fit: Fit | None = Field(None, description="How an image is made square. Default: the model's own way.")
+    ignore: list[str] | None = Field(
+        None, description="Tensors of the checkpoint to leave unused, as patterns such as `head.*`."
+    )
+    as_first_released: ClassVar[bool] = False
 
     @field_validator("name")
     @classmethod
@@ -47,6 +53,12 @@ class ModelSettings(Section):
     def _locate_file(cls, pretrained: str, info: ValidationInfo) -> str:
         is_file = "/" in pretrained or pretrained.endswith(WEIGHT_SUFFIXES)
         return absolute(pretrained, info) if is_file else pretrained
+
+
+class FirstReleaseModel(ModelSettings):
+    """Loaded as the libraries load it by themselves, for the runs and exports that were made so."""
+
+    as_first_released: ClassVar[bool] = True
 
 
 class LoraSettings(Section):

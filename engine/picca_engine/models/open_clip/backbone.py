@@ -21,7 +21,9 @@ from picca_engine.models.encoder import Backbone, Resizer
 from picca_engine.models.open_clip.blocks import packed_state, split_attention, use_lean_gelu
 from picca_engine.models.open_clip.loading import architecture, needs_quick_gelu
 from picca_engine.models.open_clip.towers import PooledTower, is_hooked
-from picca_engine.settings.profile import ModelSettings
+from picca_engine.settings.profile import Fit, ModelSettings
+
+RESIZE_MODES = {"crop": "shortest", "pad": "longest", "squash": "squash"}
 
 
 class OpenClipBackbone(Backbone):
@@ -32,9 +34,7 @@ class OpenClipBackbone(Backbone):
     def __init__(self, net: Any, tokenizer: Callable[[list[str]], Tensor]) -> None:
         preprocess = PreprocessCfg(**open_clip.get_model_preprocess_cfg(net))
         super().__init__(net, preprocess.mean, preprocess.std)
-        # The last two steps convert and normalise, which we do on the device.
-        resize = Compose(image_transform_v2(preprocess, is_train=False).transforms[:-2])
-        self.resizer = Resizer(resize, preprocess.input_size[1:], repr(preprocess))
+        self.resizer = _resizer(preprocess)
         self.logit_scale = net.logit_scale.exp().item()
         self.logit_bias = None if net.logit_bias is None else net.logit_bias.item()
         self.text_tower = "text" if hasattr(net, "text") else "transformer"
@@ -57,6 +57,11 @@ class OpenClipBackbone(Backbone):
         )
         self._images = _pooled(visual.transformer, None) if pools_class_token else None
         self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
+
+    def _resizer_for(self, fit: Fit) -> Resizer:
+        preprocess = open_clip.get_model_preprocess_cfg(self.net) | {"resize_mode": RESIZE_MODES[fit]}
+        open_clip.set_model_preprocess_cfg(self.net, preprocess)
+        return _resizer(PreprocessCfg(**preprocess))
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         tokens = self._tokenizer(list(texts))
@@ -133,6 +138,12 @@ class OpenClipBackbone(Backbone):
         file, preprocess = folder / "open_clip_config.json", open_clip.get_model_preprocess_cfg(self.net)
         file.write_text(json.dumps(json.loads(file.read_text()) | {"preprocess_cfg": preprocess}, indent=2))
         safetensors.torch.save_file(dict(state), folder / "open_clip_model.safetensors")
+
+
+def _resizer(preprocess: PreprocessCfg) -> Resizer:
+    # The last two steps convert and normalise, which we do on the device.
+    resize = Compose(image_transform_v2(preprocess, is_train=False).transforms[:-2])
+    return Resizer(resize, preprocess.input_size[1:], repr(preprocess))
 
 
 def _pooled(transformer: nn.Module, mask: Callable[[int], Tensor] | None) -> PooledTower | None:

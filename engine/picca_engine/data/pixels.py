@@ -1,0 +1,121 @@
+"""From the values that a file stores to the eight-bit RGB that a model sees."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+WHITE, GREY, BLACK = 255, 128, 0
+USUAL_TOPS = (1, 255, 65535)
+# Hot pixels and glints would leave the rest dark.
+CLIPPED_SHARE = 0.001
+# What rasters hold where nothing was measured.
+NO_DATA, HUGE = (-9999, -32768), 1e30
+VALUES_PER_IMAGE = 16_384
+FAINT = 32
+
+Range = tuple[float, float]
+"""The values that become black and white."""
+
+
+class PixelRule(NamedTuple):
+    """It leaves opaque eight-bit images as they are."""
+
+    range: Range | Literal["type"] | None = None
+    """Of deep images. With None each has its own; "type" is the first release's, which went by their type."""
+    ground: int = WHITE
+    """The grey that shows where an image is transparent."""
+
+
+class Deep(NamedTuple):
+    """An image with more than eight bits, or signed or floating-point values."""
+
+    values: np.ndarray
+    """float32, (height, width, 1 or 3)."""
+    alpha: Image.Image | None = None
+    top: int | None = None
+    """The greatest value of its type, where that is unsigned."""
+
+    @classmethod
+    def of(cls, samples: np.ndarray, *, has_alpha: bool = False) -> "Deep":
+        """(height, width) or (height, width, channels). Alpha, if there is any, comes last."""
+        samples, alpha = np.atleast_3d(samples), None
+        top = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
+        if has_alpha:
+            alpha = Image.fromarray(_eight_bits(samples[..., -1], (0, top)))
+        with np.errstate(over="ignore"):
+            values = samples[..., : 3 if samples.shape[2] >= 3 else 1].astype(np.float32)
+        return cls(values, alpha, top if top == USUAL_TOPS[-1] else None)
+
+    def measured(self) -> np.ndarray:
+        """A seeded sample of its values, without those that stand for none."""
+        values = self.values.ravel()
+        if len(values) > VALUES_PER_IMAGE:
+            values = values[np.random.default_rng(0).integers(len(values), size=VALUES_PER_IMAGE)]
+        return values[(np.abs(values) < HUGE) & ~np.isin(values, NO_DATA)]
+
+
+Decoded = Image.Image | Deep
+
+
+def as_stored(image: Image.Image) -> Decoded:
+    return Deep.of(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
+
+
+def is_transparent(image: Decoded) -> bool:
+    return image.alpha is not None if isinstance(image, Deep) else image.has_transparency_data
+
+
+def to_rgb(image: Decoded, rule: PixelRule) -> Image.Image:
+    if isinstance(image, Deep):
+        span = (None if rule.range == "type" else rule.range or range_of([image])) or _range_by_type(image)
+        pixels, alpha = _eight_bits(image.values, span), image.alpha
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        if alpha is not None:
+            image.putalpha(alpha)
+    if image.has_transparency_data:
+        ground = Image.new("RGBA", image.size, (rule.ground,) * 3)
+        image = Image.alpha_composite(ground, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def range_of(images: Iterable[Deep]) -> Range | None:
+    """One for all of them, so that a darker image stays darker. None if they hold a single value."""
+    values = np.concatenate([np.zeros(0), *(image.measured() for image in images)])
+    if not len(values) or values.min() == values.max():
+        return None
+    low, high = np.quantile(values, [CLIPPED_SHARE, 1 - CLIPPED_SHARE], method="nearest")
+    if low == high:
+        low, high = values.min(), values.max()
+    for top in USUAL_TOPS:
+        # Data that fills most of a usual range was meant to be seen in it.
+        if low >= 0 and high <= top and high - low >= top / 2:
+            return 0.0, float(top)
+    return float(low), float(high)
+
+
+def ground_for(images: Iterable[Decoded], rule: PixelRule) -> int:
+    """White, unless another ground hides fewer of the images."""
+    hidden = dict.fromkeys((WHITE, BLACK, GREY), 0)
+    for image in images:
+        shown = {ground: contrast(to_rgb(image, rule._replace(ground=ground))) for ground in hidden}
+        for ground in hidden:
+            hidden[ground] += shown[ground] < FAINT <= max(shown.values()) / 2
+    return min(hidden, key=hidden.__getitem__)
+
+
+def contrast(image: Image.Image) -> int:
+    """Between the darkest and the brightest pixel, in the channel where that is greatest."""
+    return int(np.ptp(np.reshape(image.getextrema(), (-1, 2)), axis=1).max())
+
+
+def _range_by_type(image: Deep) -> Range:
+    greatest = float(np.nan_to_num(image.values).max())
+    return 0, image.top or next((top for top in USUAL_TOPS if greatest <= top), greatest)
+
+
+def _eight_bits(values: np.ndarray, span: Range) -> np.ndarray:
+    low, high = span
+    scaled = (values.astype(np.float32).clip(low, high) - low) * (255 / (high - low))
+    return np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)

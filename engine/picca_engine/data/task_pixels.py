@@ -1,0 +1,92 @@
+"""What is decided once for all of a task's images: their range, their ground and how they are fitted."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import TypeVar
+
+from PIL import Image
+
+from picca_engine.data.dataset import Dataset
+from picca_engine.data.images import DEEP, TRANSPARENT, EncodedImage
+from picca_engine.data.pixels import Decoded, Deep, PixelRule, ground_for, range_of
+from picca_engine.data.tasks import ImageSource, Task
+
+RANGE_SAMPLE, SAMPLE = 128, 32
+PREVIEW_SIDE = 224
+# The ratios of an image's sides from which a crop loses half of it, and padding leaves little of it.
+WIDE, VERY_WIDE = 2.0, 5.0
+Item = TypeVar("Item")
+
+
+def settle_pixels(tasks: Sequence[Task]) -> None:
+    """Gives the verified images of one dataset's tasks their rule, from the training images if it can."""
+    splits = [
+        _ruled(chain.from_iterable(task.train.images for task in tasks)),
+        _ruled(chain.from_iterable(task.test.images for task in tasks)),
+    ]
+
+    def sample(trait: str, count: int) -> list[EncodedImage]:
+        train, test = ([image for image in images if trait in image.traits] for images in splits)
+        return spread(sorted(train or test, key=lambda image: image.identity), count)
+
+    deep = (image for image in _decoded(sample(DEEP, RANGE_SAMPLE)) if isinstance(image, Deep))
+    rule = PixelRule(range_of(deep))
+    rule = rule._replace(ground=ground_for(_decoded(sample(TRANSPARENT, SAMPLE)), rule))
+    for image in chain.from_iterable(splits):
+        image.rule = rule
+
+
+def keep_pixels(task: Task, rule: PixelRule) -> None:
+    """The rule that a run recorded holds, whichever of the task's images are still there."""
+    for image in _ruled(chain(task.train.images, task.test.images)):
+        image.rule = rule
+
+
+def rule_of(task: Task) -> PixelRule:
+    return next((image.rule for image in _ruled(chain(task.train.images, task.test.images))), PixelRule())
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most so many, evenly spaced."""
+    count = min(count, len(items))
+    return [items[place * len(items) // count] for place in range(count)]
+
+
+def glance(images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Image.Image]]:
+    """Those that can be read, with large JPEGs reduced."""
+    for image in images:
+        with suppress(OSError):
+            yield image, image.open(PREVIEW_SIDE) if isinstance(image, EncodedImage) else image.open()
+
+
+def elongation(sizes: Iterable[tuple[int, int]]) -> float:
+    """The median ratio of the long side to the short one."""
+    return statistics.median([max(size) / min(size) for size in sizes] or [1])
+
+
+def fit_for(ratio: float) -> str:
+    return "crop" if ratio < WIDE else "pad" if ratio < VERY_WIDE else "squash"
+
+
+def fit_line(datasets: Iterable[Dataset]) -> str:
+    """The line of a new profile's `[model]`. One fit serves all tasks, so the widest decides."""
+    ratio = 1.0
+    for dataset in datasets:
+        examples = spread(list(chain.from_iterable(dataset.splits.values())), SAMPLE // 2)
+        ratio = max(ratio, elongation(seen.size for _, seen in glance(one.image for one in examples)))
+    if (fit := fit_for(ratio)) == "crop":
+        return '# fit = "pad"  # Or "squash". Both keep the whole of a wide image, and "crop" its centre.\n'
+    return f'fit = "{fit}"  # "crop" would discard {1 - 1 / ratio:.0%} of these {ratio:.3g}:1 images.\n'
+
+
+def _ruled(images: Iterable[ImageSource]) -> list[EncodedImage]:
+    return [image for image in images if isinstance(image, EncodedImage) and image.traits]
+
+
+def _decoded(images: Iterable[EncodedImage]) -> Iterator[Decoded]:
+    for image in images:
+        # One that has gone since it was verified is named when it is needed.
+        with suppress(OSError):
+            yield image.stored()
