@@ -64,9 +64,16 @@ def test_a_file_saved_on_windows_means_the_same(saved, tmp_path):
     assert load_profile(tmp_path / "saved.toml") == clean
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_file_in_another_encoding_means_the_same(encoding, tmp_path):
+    text = TWO_TASKS + '[[benchmark.holdout]]\nname = "L\u00f6we"\n'
+    (tmp_path / "saved.toml").write_bytes(text.encode(encoding))
+    assert load_profile(tmp_path / "saved.toml") == load_profile(write_profile(tmp_path, text))
+
+
 def test_what_is_no_profile_is_refused_by_cause(tmp_path):
-    (tmp_path / "wide.toml").write_text(TWO_TASKS, encoding="utf-16")
-    assert "save the file as UTF-8" in refusal(tmp_path / "wide.toml")
+    (tmp_path / "cut.toml").write_bytes(TWO_TASKS.encode("utf-16")[:-1])
+    assert "save the file as UTF-8" in refusal(tmp_path / "cut.toml")
     assert "it is a folder" in refusal(tmp_path)
     assert "no such profile" in refusal("x" * 5000)
     assert "format 2 is newer" in refusal(write_profile(tmp_path, "format = 2\nfuture = 1"))

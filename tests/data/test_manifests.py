@@ -81,9 +81,9 @@ def test_a_fault_is_named_with_its_row(folder, text, message):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_other_encodings_are_refused_with_the_way_out(folder, encoding):
-    (folder / "old.csv").write_bytes(CLEAN.encode(encoding))
-    assert "save the file as UTF-8" in refusal(folder / "old.csv")
+def test_excels_encodings_are_read(folder, encoding):
+    (folder / "old.csv").write_bytes(CLEAN.replace("dog", "b\u0153uf \u00e0 5 \u20ac").encode(encoding))
+    assert load(folder / "old.csv").classes == ["b\u0153uf \u00e0 5 \u20ac", "tabby, striped"]
 
 
 def test_columns_and_the_image_folder_can_be_named(folder):

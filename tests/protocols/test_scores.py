@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import normalize
 from torchmetrics.functional.classification import multiclass_accuracy
 
+from picca_engine.contract.summary import PER_CLASS
 from picca_engine.data.tasks import Split, Task
 from picca_engine.evaluation import scores
 from picca_engine.evaluation.scores import (
@@ -77,15 +78,20 @@ def test_mtil_and_xtail_agree_with_torchmetrics():
 def test_under_xtail_the_earlier_of_two_equal_names_wins(rounding):
     objects = classified(["pizza", "lamp"], torch.stack([X, Y]), [0, 1], torch.stack([X, Y]))
     food = classified(["soup", "pizza"], torch.stack([Z, X * (1 + rounding)]), [0, 1], torch.stack([Z, X]))
-    assert xtail([objects, food]) == [{MAIN: 100}, {MAIN: 50}]
-    assert xtail([food, objects]) == [{MAIN: 100}, {MAIN: 50}]
-    assert mtil([objects, food]) == [{MAIN: 100}, {MAIN: 100}]
+    assert [row[MAIN] for row in xtail([objects, food])] == [100, 50]
+    assert [row[MAIN] for row in xtail([food, objects])] == [100, 50]
+    assert [row[MAIN] for row in mtil([objects, food])] == [100, 100]
+
+
+def test_the_mean_per_class_weighs_scored_classes_alike():
+    task = classified(["good", "dent", "scratch"], torch.stack([X, Y, Z]), [0] * 9 + [2], X.expand(10, 3))
+    assert mtil([task]) == [{MAIN: 90, PER_CLASS: 50}]
 
 
 def test_under_xtail_the_classes_of_an_unscored_task_still_compete():
     now = classified(["cat", "dog"], torch.stack([X, Y]), [0, 1], normalize(torch.stack([X + 2 * Z, Y])))
     later = classified(["lynx"], Z[None], [], None)
-    assert xtail([now, later]) == [{MAIN: 50}, {}]
+    assert xtail([now, later]) == [{MAIN: 50, PER_CLASS: 50}, {}]
 
 
 @pytest.mark.parametrize("pooled", [False, True])

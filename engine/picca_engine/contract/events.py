@@ -63,6 +63,8 @@ class Plan(BaseEvent):
     unscored: list[str] = []
     caveats: list[str] = []
     """Why the scores cannot be compared with published ones."""
+    notes: list[str] = []
+    """What reading the data left out, decided or found doubtful."""
     skipped_images: dict[str, int] = {}
     scored_images: dict[str, int] = {}
     scored_sha256: dict[str, str] = {}

@@ -13,10 +13,12 @@ from picca_engine.stored import FORMAT
 
 Summary = dict[str, Any]
 WITHOUT_HEAD = "without_head"
+PER_CLASS = "per_class"
 
 
 def further_matrices(protocol: str, has_head: bool) -> tuple[str, ...]:
-    own = PROTOCOLS[protocol].further_matrices if protocol in PROTOCOLS else ()
+    rules = PROTOCOLS.get(protocol)
+    own = (*rules.further_matrices, *[PER_CLASS] * (rules.kind == "classes")) if rules else ()
     return (*own, *[WITHOUT_HEAD] * has_head)
 
 
@@ -36,6 +38,9 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
     )
     caveats = [*plan.caveats, *(f"{name} is not scored" for name in plan.unscored)]
     further = further_matrices(start.protocol, plan.head is not None)
+    if -1 in state.evaluations and PER_CLASS not in state.evaluations[-1].further:
+        # The run was begun by a release that did not measure it.
+        further = tuple(name for name in further if name != PER_CLASS)
     return {
         "format": FORMAT,
         "status": state.status,
@@ -55,7 +60,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "further": {
             name: {"zero_shot": state.row(-1, name), "matrix": state.matrix(name)} for name in further
         },
-        "metrics": _metrics(state, start.protocol, plan.head is not None, holdout),
+        "metrics": _metrics(state, start.protocol, further, holdout),
         "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
         "holdout": holdout,
         "holdout_without_head": alone if plan.head else None,
@@ -64,6 +69,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "unscored": plan.unscored,
         "comparable": state.plan is not None and not caveats,
         "caveats": caveats,
+        "notes": plan.notes,
         "skipped_images": plan.skipped_images,
         "skipped_steps": state.skipped_steps,
         "message": state.end.message if state.end else "",
@@ -104,11 +110,11 @@ def holdout_metrics(
 
 
 def _metrics(
-    state: RunState, protocol: str, has_head: bool, holdout: dict[str, dict[str, Score]]
+    state: RunState, protocol: str, further: Iterable[str], holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
     found = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
     if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
         found["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
-    for name in further_matrices(protocol, has_head):
+    for name in further:
         found |= {f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()}
     return found

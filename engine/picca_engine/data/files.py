@@ -10,6 +10,7 @@ from typing import Any
 
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.errors import InputError
+from picca_engine.host.text import read_text
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 # Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.
@@ -60,14 +61,6 @@ def holding(folder: Path, file: str, *inner: str) -> Path | None:
     return next(
         (place for place in (folder, *(folder / name for name in inner)) if (place / file).exists()), None
     )
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
 
 
 def read_lines(path: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from PIL import Image
 
@@ -70,6 +70,12 @@ class Task:
     """Each unreadable image, with the reason."""
     caveats: Sequence[str] = ()
     """Why scores on it cannot be compared with published ones."""
+    notes: Sequence[str] = ()
+    """What reading it left out, decided or found doubtful."""
+    published: bool = False
+    """Whether it is a benchmark's, and so is taken as it is."""
+    reading: dict[str, Any] | None = None
+    """A `Reading`, for the run's record."""
 
 
 @dataclass(frozen=True)

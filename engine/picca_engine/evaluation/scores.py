@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.contract.summary import WITHOUT_HEAD
+from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
 from picca_engine.data.tasks import Split, Task, fill
 from picca_engine.evaluation.heads import Columns, Head
 
@@ -136,8 +136,16 @@ def _top1(
         if head is not None and scored.untouched_images is not None:
             probabilities = (logit_scale * cosines).softmax(dim=1)
             blended.append(head.blend(probabilities, scored.untouched_images[rows], columns).argmax(dim=1))
-    alone = percent(torch.cat(plain) == labels)
-    return {MAIN: percent(torch.cat(blended) == labels), WITHOUT_HEAD: alone} if blended else {MAIN: alone}
+    hits = torch.cat(blended or plain) == labels
+    found = {MAIN: percent(hits), PER_CLASS: _mean_per_class(hits, labels)}
+    return found | {WITHOUT_HEAD: percent(torch.cat(plain) == labels)} if blended else found
+
+
+def _mean_per_class(hits: Tensor, labels: Tensor) -> float:
+    """Over the classes that have scored images, so that a large class hides no small one."""
+    own = labels.cpu().numpy()
+    counts, right = np.bincount(own), np.bincount(own, hits.cpu().numpy())
+    return 100 * float(np.mean(right[counts > 0] / counts[counts > 0]))
 
 
 def percent(hits: Tensor) -> float:

@@ -1,5 +1,6 @@
 """`python -m picca_engine.jobs NAME FOLDER`: the engine's side of `contract.launching.Job`."""
 
+import io
 import json
 import sys
 from importlib import import_module
@@ -22,6 +23,9 @@ def perform(name: str, arguments: dict[str, Any]) -> int | dict[str, Any]:
 
 
 def main(name: str, folder: str) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal's encoding may lack the letters of a class name or a path.
+        sys.stdout.reconfigure(errors="backslashreplace")
     outcome = perform(name, json.loads(Path(folder, ARGUMENTS_FILE).read_bytes()))
     if isinstance(outcome, int):
         return outcome

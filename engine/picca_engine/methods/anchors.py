@@ -8,6 +8,7 @@ from picca_engine import limits
 from picca_engine.batches.texts import Phrases
 from picca_engine.data.perturb import PLAIN_TEMPLATE
 from picca_engine.errors import InputError
+from picca_engine.host.text import read_text
 from picca_engine.methods.base import Context
 
 FEWEST = 2
@@ -17,17 +18,13 @@ def anchor_names(path: str | None) -> list[str]:
     if path is None:
         return list(IMAGENET_CLASSNAMES)
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        lines = read_text(Path(path)).splitlines()
     except OSError as error:
         raise InputError(
             f"method.anchors: {path} cannot be read: {error.strerror}; correct the path"
         ) from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"method.anchors: {path}: byte {error.start} is not UTF-8; save it as UTF-8"
-        ) from None
     if any("\0" in line for line in lines):
-        raise InputError(f"method.anchors: {path} holds zero bytes, as UTF-16 does; save it as UTF-8")
+        raise InputError(f"method.anchors: {path} holds zero bytes, so it is not text; save it as UTF-8")
     for number, line in enumerate(lines, 1):
         if fault := limits.text_fault(line):
             raise InputError(f"method.anchors: {path}: line {number:,} {fault}")

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from picca_engine import limits
 from picca_engine.errors import InputError, suggest
+from picca_engine.host.text import read_text
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
@@ -113,9 +114,7 @@ def _read_table(path: Path) -> Table:
         size = path.stat().st_size
         if size > limits.PROFILE_BYTES:
             raise InputError(f"{path}: it has {size:,} bytes; a profile's limit is {limits.PROFILE_BYTES:,}")
-        table = tomli.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+        table = tomli.loads(read_text(path))
     except tomli.TOMLDecodeError as error:
         # repr shows what the eye cannot, such as a no-break space.
         line = error.doc.split("\n")[error.lineno - 1][:100]

@@ -11,12 +11,13 @@ from typing import Any
 
 from picca_engine import limits
 from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
-from picca_engine.data.files import files_in, read_text
+from picca_engine.data.files import files_in
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.listed_images import ImagesNotFoundError, finder_in, image_finder
 from picca_engine.data.readers.class_folders import split_folders
 from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
 from picca_engine.errors import InputError
+from picca_engine.host.text import read_text
 from picca_engine.protocols import Kind
 
 JSON_LINES = (".jsonl", ".ndjson")
