@@ -79,7 +79,7 @@ def test_siglip_trains_with_its_own_sigmoid_loss_and_bias(kind, profile_of):
     )
     rows = torch.arange(3)
     texts = model.prepare_texts(plain_user.TEXTS)
-    batch = picca_engine.Batch(model, "captions", 0, None, images, texts, rows, rows.numpy(), rows.numpy())
+    batch = picca_engine.Batch(model, "captions", 0, None, images, texts, rows, rows.numpy(), rows.numpy(), 0)
     embedded = batch.embed()
     expected = open_clip.loss.SigLipLoss()(
         embedded.images, embedded.texts, net.logit_scale.exp(), net.logit_bias
@@ -202,7 +202,7 @@ def with_one_tower(folder):
         (with_one_tower, "is a clip_vision_model model"),
         (
             lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
-            "cannot be loaded",
+            "a Git LFS pointer",
         ),
         (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
     ],
@@ -216,7 +216,7 @@ def test_an_incomplete_transformers_folder_is_refused(damage, message, profile_o
 
 def test_an_open_clip_folder_without_weights_is_refused(tmp_path):
     write_tiny_clip(tmp_path)
-    with pytest.raises(InputError, match="cannot be loaded"):
+    with pytest.raises(InputError, match="holds no open_clip_model"):
         picca_engine.load_checkpoint(tmp_path)
 
 

@@ -38,7 +38,7 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
     served.embed_texts("a photo.")
     served.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:
-        backbone.save(folder, backbone.library_state(adapters.merged_state()), model)
+        backbone.save(folder, backbone.library_state(adapters.merged_state()))
     place = model.name.partition(":")[2]
     is_on_the_hub = backbone.library == "transformers" and not place.startswith("/")
     write_adapter(folder / ADAPTER_FOLDER, encoder, place if is_on_the_hub else None)

@@ -23,7 +23,7 @@ from picca_engine.devices.placement import Placement, seeded
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.compiled import Compiler, Tower
-from picca_engine.settings.profile import Fit, ModelSettings
+from picca_engine.settings.profile import Fit
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Backbone(nn.Module, ABC):
         """From a state of `net` without adapters to one that the library's own model loads."""
         return dict(state)
 
-    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+    def save(self, folder: Path, state: Mapping[str, Tensor]) -> None:
         """Write a `library_state`, with all else that the library needs to load it."""
         raise NotImplementedError
 

@@ -36,9 +36,9 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
         _check_bridge(model)
         backbone = bridge.load_bridge(lora.blocks, cache, progress)
     elif model.name.startswith("transformers:"):
-        backbone = load_transformers(model, progress)
+        backbone = load_transformers(model, progress, notes.append)
     else:
-        backbone = OpenClipBackbone(*create_open_clip(model, progress))
+        backbone = OpenClipBackbone(*create_open_clip(model, progress, notes.append))
     backbone.notes = notes
     backbone.fit_images(model.fit)
     return backbone

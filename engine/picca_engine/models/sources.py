@@ -1,7 +1,7 @@
 """Where a model's weights come from: a folder, a file or the Hugging Face hub."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,20 @@ from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
 from picca_engine.errors import InputError, PiccaError, Progress
-from picca_engine.settings.profile import ModelSettings
+from picca_engine.models.checkpoint_files import refuse_stand_in
+from picca_engine.settings.profile import WEIGHT_SUFFIXES, ModelSettings
 
 ADAPTER_FILE = "adapter_config.json"
 # A peft adapter's folder names its base model, and transformers takes it for a model.
 MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE)}
 # The second is the key's default, which a profile may still hold from before it named a folder.
 OWN_WEIGHTS = ("own", "openai")
+Note = Callable[[str], None]
+"""Is told where a model is not the one that its name alone would give."""
+
+
+def ignore_note(text: str) -> None:
+    """The `Note` of a caller that shows none."""
 
 
 def with_scheme(name: str) -> str:
@@ -50,6 +57,16 @@ def weights_file(settings: ModelSettings) -> str | None:
     return None
 
 
+def weights_in_folder(folder: str, usual: Sequence[str]) -> Path:
+    """The first of the usual names that is there, or else the only checkpoint."""
+    files = {file.name: file for file in sorted(Path(folder).iterdir()) if file.suffix in WEIGHT_SUFFIXES}
+    if found := [files[name] for name in usual if name in files] or (len(files) == 1 and [*files.values()]):
+        return found[0]
+    if not files:
+        raise InputError(f"{folder}: it holds no {usual[0]}; put it there, or set model.pretrained to a file")
+    raise InputError(f"{folder}: it holds {', '.join([*files][:5])}; set model.pretrained to one of them")
+
+
 def _holds(folder: str, scheme: str) -> bool:
     return any(os.path.isfile(f"{folder}/{file}") for file in MARKS[scheme])  # noqa: PTH113
 
@@ -74,13 +91,20 @@ def fetch(repository: str, filename: str, progress: Progress) -> str:
 
 
 @contextmanager
-def loading(model: str, way_out: str) -> Iterator[None]:
-    """Libraries report a missing or mismatched model with all kinds of exception."""
+def loading(model: str, way_out: str, folder: str | None = None) -> Iterator[None]:
+    """Libraries report a missing or mismatched model with all kinds of exception.
+
+    The cause is then looked for among the files of the model's `folder`.
+    """
     try:
         yield
     except (PiccaError, MemoryError):
         raise
     except Exception as error:
+        if folder and Path(folder).is_absolute():
+            for file in sorted(Path(folder).glob("*.*"), key=lambda file: file.suffix != ".safetensors"):
+                if file.is_file() and file.suffix in (*WEIGHT_SUFFIXES, ".json", ".model"):
+                    refuse_stand_in(file)
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"{model}: cannot be loaded ({type(error).__name__}: {reason}). {way_out}"

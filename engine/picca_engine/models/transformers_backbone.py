@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import open_clip
 import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-from peft import PeftConfig, PeftModel
+from peft import PeftModel
 from PIL import Image
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -18,10 +19,33 @@ from torchvision.transforms.functional import to_pil_image
 
 from picca_engine.errors import InputError, Progress
 from picca_engine.models.encoder import Backbone, Resizer, thick_enough
-from picca_engine.models.sources import ADAPTER_FILE, check_folder, fetch, loading, weights_file
+from picca_engine.models.peft_folders import base_of, merge_adapter
+from picca_engine.models.sources import (
+    ADAPTER_FILE,
+    Note,
+    check_folder,
+    fetch,
+    ignore_note,
+    loading,
+    weights_file,
+)
+from picca_engine.models.weights import (
+    is_derived,
+    load_whole,
+    not_ignored,
+    refuse_missing,
+    refuse_unused,
+    side_for,
+    weights_in,
+)
 from picca_engine.settings.profile import Fit, ModelSettings
 
 KINDS = ("clip", "siglip")
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+POSITIONS = "vision_model.embeddings.position_embedding.weight"
+# Early configurations give this as the end-of-text id, and the library then pools at the highest id.
+POOLS_AT_HIGHEST = 2
 WAY_OUT = (
     "Run `picca-tui check PROFILE --download` where huggingface.co answers, or set model.name to "
     '"transformers:FOLDER", a folder in which save_pretrained has put both the model and its processor. '
@@ -91,7 +115,7 @@ class TransformersBackbone(Backbone):
         for layer in (*self.net.vision_model.encoder.layers, *self.net.text_model.encoder.layers):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
-    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
+    def save(self, folder: Path, state: Mapping[str, Tensor]) -> None:
         with _no_progress_bars():
             self.net.save_pretrained(folder, state_dict=dict(state))
         self._processor.save_pretrained(folder)
@@ -150,23 +174,72 @@ def check_transformers(settings: ModelSettings) -> str | None:
     return None if file or settings.pretrained == "none" else place
 
 
-def load_transformers(settings: ModelSettings, progress: Progress) -> TransformersBackbone:
+def load_transformers(
+    settings: ModelSettings, progress: Progress, note: Note = ignore_note
+) -> TransformersBackbone:
     repository, place = check_transformers(settings), settings.name.partition(":")[2]
-    with loading(settings.name, WAY_OUT), _no_progress_bars():
-        is_adapter = Path(place, ADAPTER_FILE).is_file() and not Path(place, "config.json").is_file()
-        base = PeftConfig.from_pretrained(place).base_model_name_or_path if is_adapter else place
-        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-        _check_kind(config)
-        processor = transformers.AutoProcessor.from_pretrained(base, trust_remote_code=False)
-        _check_processor(processor, base)
+    with loading(settings.name, WAY_OUT, place), _no_progress_bars():
+        is_adapter, strict = _is_adapter(place, settings), not settings.as_first_released
+        base = base_of(place) if is_adapter else place
+        config, processor = _config_and_processor(base, settings, note)
         if repository:
             # Only for the progress: transformers knows the other names that weights may have.
             with suppress(EntryNotFoundError, HfHubHTTPError):
                 fetch(repository, "model.safetensors", progress)
-        net = _with_weights(base, config, settings)
-        if is_adapter:
+        if strict:
+            _suit_the_tokenizer(config, processor.tokenizer, base, note)
+        with loading(settings.name, WAY_OUT, base):
+            net = _with_weights(base, config, processor, settings, note)
+        if is_adapter and strict:
+            net = merge_adapter(net, place)
+        elif is_adapter:
             net = PeftModel.from_pretrained(net, place).merge_and_unload(safe_merge=True)
         return TransformersBackbone(net.eval(), processor)
+
+
+def _is_adapter(place: str, settings: ModelSettings) -> bool:
+    if not Path(place, ADAPTER_FILE).is_file():
+        return False
+    if settings.as_first_released:
+        return not Path(place, "config.json").is_file()
+    if whole := _files_in(place, WEIGHTS):
+        raise InputError(f"{place}: it holds both {whole[0].name} and a peft adapter; move one of them away")
+    return True
+
+
+def _files_in(folder: str | Path, names: Sequence[str]) -> list[Path]:
+    return [file for name in names if (file := Path(folder, name)).is_file()]
+
+
+def _config_and_processor(place: str, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
+    """Those that lie beside a checkpoint file are the ones that it was trained with."""
+    file, places = weights_file(settings), {"configuration": place, "processor": place}
+    if file and not settings.as_first_released and (beside := Path(file).parent) != Path(place):
+        # Training scripts give that name to their own settings too.
+        if any(b'"vision_config"' in one.read_bytes() for one in _files_in(beside, ["config.json"])):
+            places["configuration"] = str(beside)
+        if _files_in(beside, PROCESSORS) and _files_in(beside, ["tokenizer_config.json"]):
+            places["processor"] = str(beside)
+        if taken := [what for what, own in places.items() if own != place]:
+            note(f"the model has the {' and '.join(taken)} from beside {Path(file).name}, not model.name's")
+    config = transformers.AutoConfig.from_pretrained(places["configuration"], trust_remote_code=False)
+    _check_kind(config)
+    processor = transformers.AutoProcessor.from_pretrained(places["processor"], trust_remote_code=False)
+    _check_processor(processor, places["processor"])
+    return config, processor
+
+
+def _suit_the_tokenizer(config: Any, tokenizer: Any, place: str, note: Note) -> None:
+    text, end, highest = config.text_config, tokenizer.eos_token_id, max(tokenizer.get_vocab().values())
+    if highest >= text.vocab_size:
+        raise InputError(
+            f"{place}: its tokenizer has {highest + 1:,} tokens, and the model embeds {text.vocab_size:,}; "
+            "save the model after resize_token_embeddings, or use the tokenizer that it was trained with"
+        )
+    pooled_at = highest if text.eos_token_id == POOLS_AT_HIGHEST else text.eos_token_id
+    if config.model_type == "clip" and end is not None and pooled_at != end:
+        note(f"texts are pooled at their end (token {end}), not as eos_token_id = {text.eos_token_id} says")
+        text.eos_token_id = end
 
 
 def _check_processor(processor: Any, place: str) -> None:
@@ -179,21 +252,45 @@ def _check_processor(processor: Any, place: str) -> None:
         )
 
 
-def _with_weights(place: str, config: Any, settings: ModelSettings) -> Any:
-    file = weights_file(settings)
+def _with_weights(place: str, config: Any, processor: Any, settings: ModelSettings, note: Note) -> Any:
+    file, strict = weights_file(settings), not settings.as_first_released
+    if file and strict:
+        return _from_file(Path(file), config, processor, settings, note)
     if file or settings.pretrained == "none":
         net = transformers.AutoModel.from_config(config, dtype=torch.float32)
         weights = open_clip.factory.load_state_dict(file) if file else net.state_dict()
-        missing = net.load_state_dict(weights, strict=False).missing_keys
-    else:
+        refuse_missing(file or place, net.load_state_dict(weights, strict=False).missing_keys)
+        return net
+    # The library knows shards and its own earlier names, and we know prefixes and other sizes.
+    own = _files_in(place, WEIGHTS) if strict else []
+    try:
         net, report = transformers.AutoModel.from_pretrained(
             place, config=config, dtype=torch.float32, output_loading_info=True
         )
-        missing = report["missing_keys"]
-    if missing:
-        # The library would fill them with random values.
-        raise InputError(
-            f"{file or place}: it lacks {len(missing)} of the model's tensors, such as {min(missing)}; "
-            "use the weights of a whole CLIPModel or SiglipModel"
-        )
+    except (RuntimeError, UnpicklingError, ValueError):
+        if not own:
+            raise
+        return _from_file(own[0], config, processor, settings, note)
+    if own and report["missing_keys"]:
+        return _from_file(own[0], config, processor, settings, note)
+    unused = [
+        name for name in not_ignored(report["unexpected_keys"], settings.ignore) if not is_derived(name)
+    ]
+    refuse_missing(place, report["missing_keys"], unused)
+    refuse_unused(place, unused if strict else ())
+    return net
+
+
+def _from_file(file: Path, config: Any, processor: Any, settings: ModelSettings, note: Note) -> Any:
+    net, size = (
+        transformers.AutoModel.from_config(config, dtype=torch.float32),
+        config.vision_config.image_size,
+    )
+    weights, own = weights_in(file, net, settings.ignore), net.get_parameter(POSITIONS)
+    if (side := side_for(weights.get(POSITIONS, own), own, size)) != size:
+        note(f"{file.name} was made for images of {side} px, and is run at that size, not at {size}")
+        config.vision_config.image_size, images = side, processor.image_processor
+        processor.image_processor = _refitted(images, side, "crop" if images.do_center_crop else "squash")
+        net = transformers.AutoModel.from_config(config, dtype=torch.float32)
+    load_whole(net, weights, file)
     return net

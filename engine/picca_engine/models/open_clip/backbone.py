@@ -19,9 +19,8 @@ from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import Backbone, Resizer
 from picca_engine.models.open_clip.blocks import packed_state, split_attention, use_lean_gelu
-from picca_engine.models.open_clip.loading import architecture, needs_quick_gelu
 from picca_engine.models.open_clip.towers import PooledTower, is_hooked
-from picca_engine.settings.profile import Fit, ModelSettings
+from picca_engine.settings.profile import Fit
 
 RESIZE_MODES = {"crop": "shortest", "pad": "longest", "squash": "squash"}
 
@@ -129,11 +128,8 @@ class OpenClipBackbone(Backbone):
     def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return packed_state(self.net, state)
 
-    def save(self, folder: Path, state: Mapping[str, Tensor], settings: ModelSettings) -> None:
-        config = open_clip.get_model_config(architecture(settings))
-        if needs_quick_gelu(settings):
-            config["quick_gelu"] = True
-        save_for_hf(self.net, self._tokenizer, config, folder, skip_weights=True)
+    def save(self, folder: Path, state: Mapping[str, Tensor]) -> None:
+        save_for_hf(self.net, self._tokenizer, self.net.model_cfg, folder, skip_weights=True)
         # It leaves out some of the preprocessing, such as the colour of the padding.
         file, preprocess = folder / "open_clip_config.json", open_clip.get_model_preprocess_cfg(self.net)
         file.write_text(json.dumps(json.loads(file.read_text()) | {"preprocess_cfg": preprocess}, indent=2))

@@ -9,9 +9,23 @@ from typing import Any
 
 import open_clip
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from open_clip.convert import convert_state_dict
+from open_clip.model import convert_to_custom_text_state_dict
+from open_clip.naflex_convert import convert_naflex_state_dict
 
 from picca_engine.errors import InputError, Progress, suggest
-from picca_engine.models.sources import check_folder, fetch, loading, weights_file, with_scheme
+from picca_engine.models.checkpoint_files import refuse_stand_in
+from picca_engine.models.sources import (
+    Note,
+    check_folder,
+    fetch,
+    ignore_note,
+    loading,
+    weights_file,
+    weights_in_folder,
+    with_scheme,
+)
+from picca_engine.models.weights import Tensors, load_whole, side_for, weights_in
 from picca_engine.settings.profile import ModelSettings
 
 WAY_OUT = (
@@ -19,6 +33,24 @@ WAY_OUT = (
     'checkpoint file, or model.name to "local-dir:FOLDER". A model of transformers is named '
     '"transformers:REPO"'
 )
+CONFIG_FILE = "open_clip_config.json"
+# In the library's own order.
+USUAL_WEIGHTS = (
+    *("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin"),
+    *(
+        "open_clip_pytorch_model.pth",
+        "model.safetensors",
+        "pytorch_model.bin",
+        "pytorch_model.pth",
+        "model.pth",
+    ),
+)
+IMAGE_POSITIONS = (
+    "visual.positional_embedding",
+    "visual.attnpool.positional_embedding",
+    "visual.trunk.pos_embed",
+)
+TEXT_POSITIONS = ("positional_embedding", "text.positional_embedding")
 
 
 def architecture(settings: ModelSettings) -> str:
@@ -84,27 +116,98 @@ def _tag_config(settings: ModelSettings) -> dict[str, Any]:
     return open_clip.get_pretrained_cfg(architecture(settings), settings.pretrained)
 
 
-def create_open_clip(settings: ModelSettings, progress: Progress) -> tuple[Any, Any]:
-    """The library's own model and tokenizer, untouched."""
-    repository, pretrained = check_open_clip(settings), settings.pretrained
-    from_file = Path(pretrained).is_absolute()
-    by_name = pretrained != "none" and not from_file
+def create_open_clip(
+    settings: ModelSettings, progress: Progress, note: Note = ignore_note
+) -> tuple[Any, Any]:
+    """The library's own model and tokenizer. The model's `model_cfg` is the configuration that builds it."""
+    repository, name, pretrained = check_open_clip(settings), architecture(settings), settings.pretrained
+    scheme, _, place = name.partition(":")
+    given = weights_file(settings)
+    file = Path(given) if given else None
+    if scheme == "local-dir" and not file and pretrained != "none" and not settings.as_first_released:
+        file = weights_in_folder(place, USUAL_WEIGHTS)
+    by_name = pretrained != "none" and not file
     with (
-        loading(f"{settings.name} ({pretrained})", WAY_OUT),
+        loading(f"{settings.name} ({pretrained})", WAY_OUT, place),
         nullcontext() if by_name else _weights_not_wanted(),
     ):
+        if file and not settings.as_first_released:
+            refuse_stand_in(file)
+            return _from_file(name, file, settings, note)
         if repository:
             # Only for the progress: open_clip knows the other names that weights may have.
             with suppress(EntryNotFoundError, HfHubHTTPError):
                 fetch(repository, "open_clip_model.safetensors", progress)
-        net = open_clip.create_model(
-            settings.name,
-            pretrained=pretrained if by_name and ":" not in settings.name else None,
-            load_weights=by_name,
-            require_pretrained=by_name,
-            pretrained_text=False,
-            force_quick_gelu=needs_quick_gelu(settings),
-        )
-        if from_file:
-            open_clip.load_checkpoint(net, pretrained)
-        return net.eval(), open_clip.get_tokenizer(architecture(settings))
+        tag = pretrained if by_name and ":" not in name else None
+        changes = {"force_quick_gelu": needs_quick_gelu(settings)}
+        net = _create(name, changes, pretrained=tag, load_weights=by_name, require_pretrained=by_name)
+        if file:
+            open_clip.load_checkpoint(net, str(file))
+        return net, open_clip.get_tokenizer(name)
+
+
+def load_weights(net: Any, file: Path, settings: ModelSettings) -> None:
+    """Into a model that stays as it was built."""
+    if file.suffix == ".npz":
+        open_clip.load_checkpoint(net, str(file))
+    else:
+        load_whole(net, _converted(net, weights_in(file, net, settings.ignore)), file)
+
+
+def _create(name: str, changes: dict[str, Any], **options: Any) -> Any:
+    net = open_clip.create_model(name, pretrained_text=False, **changes, **options).eval()
+    net.model_cfg = config = open_clip.get_model_config(name)
+    if changes.get("force_quick_gelu"):
+        config["quick_gelu"] = True
+    for table, key in (("vision_cfg", "image_size"), ("text_cfg", "context_length")):
+        if f"force_{key}" in changes:
+            config[table][key] = changes[f"force_{key}"]
+    return net
+
+
+def _from_file(named: str, file: Path, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
+    name, beside = named, file.with_name(CONFIG_FILE)
+    if beside.is_file() and named != f"local-dir:{file.parent}":
+        name = f"local-dir:{file.parent}"
+        note(f"the model is built as the {CONFIG_FILE} beside {file.name} says, and not by model.name")
+    net = _create(name, {}, load_weights=False)
+    changes: dict[str, Any] = {}
+    if file.suffix == ".npz":
+        load_weights(net, file, settings)
+    else:
+        weights = _converted(net, weights_in(file, net, settings.ignore))
+        if changes := _changes_for(net, weights, file.name, note):
+            net = _create(name, changes, load_weights=False)
+        load_whole(net, weights, file)
+    # The tokenizer's files need not lie beside the weights, where the name's will do.
+    same_text = name == named or open_clip.get_model_config(named).get("text_cfg") == net.model_cfg.get(
+        "text_cfg"
+    )
+    return net, open_clip.get_tokenizer(named if same_text else name, changes.get("force_context_length"))
+
+
+def _converted(net: Any, weights: Tensors) -> Tensors:
+    """From the names of open_clip's earlier versions and of its forks."""
+    weights = convert_naflex_state_dict(net, convert_state_dict(net, weights))
+    return weights if hasattr(net, "positional_embedding") else convert_to_custom_text_state_dict(weights)
+
+
+def _changes_for(net: Any, weights: Tensors, file: str, note: Note) -> dict[str, Any]:
+    """What the tensors say of the model that they are from. The library would interpolate them unasked."""
+    own, changes = net.state_dict(), dict[str, Any]()
+    size = net.model_cfg.get("vision_cfg", {}).get("image_size", 224)
+    for name in own.keys() & weights.keys() & {*IMAGE_POSITIONS}:
+        if isinstance(size, int) and (side := side_for(weights[name], own[name], size)) != size:
+            changes["force_image_size"] = side
+            note(f"{file} was made for images of {side} px, and is run at that size, not at {size}")
+    for name in own.keys() & weights.keys() & {*TEXT_POSITIONS}:
+        if more := len(weights[name]) - len(own[name]):
+            changes["force_context_length"] = length = net.context_length + more
+            note(
+                f"{file} was made for texts of {length} tokens, and is run so, not with {net.context_length}"
+            )
+    # Only OpenAI's own files have this entry.
+    if "input_resolution" in weights and not net.model_cfg.get("quick_gelu"):
+        changes["force_quick_gelu"] = True
+        note(f"{file} is in OpenAI's format, so it is run with QuickGELU")
+    return changes
