@@ -1,5 +1,6 @@
 """The GPU box that a user really has: old drivers and cards, MIG slices, quotas and too little memory."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -183,3 +184,11 @@ def test_out_of_memory_at_one_image_is_reported(tiny):
     with_room_for(0, stepper.model)
     with pytest.raises(torch.OutOfMemoryError):
         stepper.step()
+
+
+def test_gpu_check_says_at_once_that_there_is_no_gpu(pytestconfig, tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    script = pytestconfig.rootpath / "scripts" / "gpu-check"
+    ended = subprocess.run([script, tmp_path], env=environment, capture_output=True, text=True)
+    assert ended.returncode == 2 and "torch sees 0 CUDA devices" in ended.stderr
+    assert (tmp_path / "stages.txt").read_text().startswith("machine.txt: FAILED")

@@ -38,7 +38,7 @@ Key = Sequence[str]
 Bytes = bytes | memoryview
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     about: Any
     payload: memoryview
 
@@ -87,7 +87,7 @@ def write_entry(path: Path, origins: Iterable[str], payload: Sequence[Bytes], ab
     return size
 
 
-def read_entry(path: Path) -> Entry | None:
+def read_entry(path: Path) -> CacheEntry | None:
     """None unless it is what was written under that name. The payload is mapped, to spare a copy."""
     with suppress(OSError, ValueError), path.open("rb") as file:
         status = os.fstat(file.fileno())
@@ -98,7 +98,7 @@ def read_entry(path: Path) -> Entry | None:
         if header["name"] == path.name and _checksum([payload]) == checksum:
             with suppress(OSError):
                 os.utime(path)
-            return Entry(header["about"], payload)
+            return CacheEntry(header["about"], payload)
     return None
 
 

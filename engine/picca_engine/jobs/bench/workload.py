@@ -1,7 +1,7 @@
 """The task that is timed, and the baseline on it: what one writes with open_clip and peft in an afternoon."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,16 +12,16 @@ from peft import inject_adapter_in_model
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
 
+from picca_engine.batches.loaders import Decoder, load
 from picca_engine.data.images import FileImage
 from picca_engine.data.perturb import PLAIN_TEMPLATE
-from picca_engine.data.tasks import ImageSource, Split, Task, fill
+from picca_engine.data.tasks import Split, Task, fill
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.errors import ignore_progress
 from picca_engine.jobs.bench.settings import changed
 from picca_engine.models.adapters import lora_config
-from picca_engine.models.encoder import DualEncoder, Resizer
+from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_model
 from picca_engine.models.open_clip.blocks import split_attention
 from picca_engine.models.open_clip.loading import create_open_clip
@@ -81,17 +81,6 @@ def write_photo(folder: Path, number: int) -> FileImage:
         folder / f"{number}.jpg", quality=90
     )
     return FileImage(folder / f"{number}.jpg")
-
-
-class _Pixels(Dataset[Tensor]):
-    def __init__(self, sources: Sequence[ImageSource], resizer: Resizer) -> None:
-        self.sources, self.resizer = sources, resizer
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.resizer(self.sources[index].open())
 
 
 class Plain:
@@ -157,8 +146,12 @@ class Plain:
     @torch.no_grad()
     def evaluate(self, batch_size: int, workers: int) -> float:
         """Accuracy in per cent."""
-        pixels = _Pixels(self.task.test.images, self.resizer)
-        loader = DataLoader(pixels, batch_size, num_workers=workers, pin_memory=self.placement.on_cuda)
+        # Our loaders, as torch's would hang on a container's small /dev/shm.
+        every = [(index, None) for index in range(len(self.task.test))]
+        orders = [every[start : start + batch_size] for start in range(0, len(every), batch_size)]
+        loader = load(
+            Decoder(self.task.test.images, self.resizer), orders, workers, len(orders), lambda: None
+        )
         texts = self.embed_classes()
         with self.placement.autocast():
             images = torch.cat([self.encode_images(self.placement.put(batch)) for batch in loader])
