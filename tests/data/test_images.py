@@ -120,7 +120,9 @@ def test_deep_images_share_their_task_s_range(tmp_path, dtype, low, high, option
         if "png" in options:
             file.write_bytes(imagecodecs.png_encode(values))
         else:
-            tifffile.imwrite(file, np.moveaxis(values, -1, 0) if "planarconfig" in options else values, **options)
+            tifffile.imwrite(
+                file, np.moveaxis(values, -1, 0) if "planarconfig" in options else values, **options
+            )
         wanted[str(file)] = np.atleast_3d(shown).astype(int)
     task = load(tmp_path)
     for image in (*task.train.images, *task.test.images):
@@ -138,7 +140,9 @@ def test_missing_values_and_a_hot_pixel_leave_the_range_alone(tmp_path, gap):
 
 def test_a_deep_tiff_is_turned_and_one_of_many_bands_is_named(tmp_path):
     upright = noise("scan")[:, :8, 0]
-    tifffile.imwrite(tmp_path / "a.tif", np.rot90(upright) * np.uint16(257), extratags=[(274, "H", 1, 6, True)])
+    tifffile.imwrite(
+        tmp_path / "a.tif", np.rot90(upright) * np.uint16(257), extratags=[(274, "H", 1, 6, True)]
+    )
     assert np.array_equal(FileImage(tmp_path / "a.tif").open().getchannel(0), upright)
     tifffile.imwrite(tmp_path / "b.tif", np.ones((8, 8, 13), "uint16"), photometric=1, planarconfig="contig")
     with pytest.raises(OSError, match="13 bands"):
