@@ -12,7 +12,7 @@ from torch import Tensor
 from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
 from picca_engine.data.prompts import PLAIN
-from picca_engine.data.task_records import TaskRecord, as_recorded, read_task_records
+from picca_engine.data.task_records import TASKS_FILE, TaskRecord, as_recorded, read_task_records
 from picca_engine.devices.choosing import place
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
@@ -39,7 +39,8 @@ def restore_encoder(
     """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
     file = task_end.file(ADAPTER_FILE) if task_end.tasks else None
     adapter = read_tensors(file) if file else None
-    records = read_task_records(task_end.run.path).values() if task_end.tasks else ()
+    has_begun = task_end.tasks or (task_end.run.path / TASKS_FILE).exists()
+    records = read_task_records(task_end.run.path).values() if has_begun else ()
     profile = as_recorded(task_end.run.profile(), records)
     plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
     encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)

@@ -60,7 +60,11 @@ Decoded = Image.Image | Deep
 
 
 def as_stored(image: Image.Image) -> Decoded:
-    return Deep.of(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
+    if image.mode.startswith(("I", "F")):
+        return Deep.of(np.asarray(image))
+    # Here, so that an image whose mode cannot be converted counts as unreadable.
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)
 
 
 def is_transparent(image: Decoded) -> bool:
