@@ -185,7 +185,7 @@ def test_litter_links_and_odd_names_are_taken_in_stride(tmp_path):
         write_text(folder / litter, "litter")
     write_class_folders(tmp_path / "elsewhere", ["linked"], each=2)
     (folder / "linked").symlink_to(tmp_path / "elsewhere/linked")
-    (folder / "sea_lion/link.png").symlink_to(tmp_path / "elsewhere/linked/0.png")
+    (folder / "sea_lion/link.png").symlink_to(write_images(tmp_path, ["alone.png"]) / "alone.png")
     (folder / "sea_lion/more/loop").symlink_to(folder / "sea_lion")
     task = load(folder)
     assert task.classes == ["caf\u00e9", "linked", "sea lion"]
