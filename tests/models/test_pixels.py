@@ -211,6 +211,9 @@ def test_check_previews_the_model_s_own_pixels_and_fails_on_weights_that_do_not_
     resizer = build_model(load_profile(profile, ["model.fit=pad"]), Placement()).backbone.resizer
     assert any(np.array_equal(tile, resizer.resize(Image.open(one))) for one in task.glob("cat/*"))
     assert "Ready to run" in capsys.readouterr().out
+    assert check.main(profile, ["model.fit=squash"], False, preview=str(file)) == 0
+    with pytest.raises(InputError, match="no earlier preview"):
+        check.main(profile, ["model.fit=pad"], False, preview=str(task / "cat/0.png"))
     torch.save({"weight": torch.ones(2)}, tmp_path / "other.pt")
     with pytest.raises(InputError, match="none of its tensors"):
         check.main(profile, [f"model.pretrained={tmp_path / 'other.pt'}"], False)

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from picca_engine.batches.inspection import inspect_images
 from picca_engine.data.task_pixels import spread
@@ -23,6 +23,7 @@ COLUMNS, MOST_ROWS = 6, 60
 TILE, GAP, LINE, PROMPT_LINES, LETTERS = 224, 12, 18, 3, 28
 # No grey, so that white, black and padded images all show their edges.
 PAPER, INK = (226, 232, 242), (20, 24, 32)
+MARK = "picca-tui check --preview"
 
 
 @dataclass
@@ -102,7 +103,11 @@ def write_preview(file: Path, tasks: Sequence[Task], resizer: Resizer) -> str:
             lines = textwrap.wrap(printable(text[:500]), LETTERS, max_lines=PROMPT_LINES, placeholder=" ...")
             pen.multiline_text((left, top + TILE + 3), "\n".join(lines), INK, font)
     try:
-        sheet.save(file, "PNG")
+        if file.exists() and MARK.encode() not in file.read_bytes():
+            raise InputError(f"--preview {file}: it exists, and is no earlier preview; name another")
+        about = PngImagePlugin.PngInfo()
+        about.add_text("Software", MARK)
+        sheet.save(file, "PNG", pnginfo=about)
     except OSError as error:
         raise InputError(f"--preview {file}: cannot be written: {error.strerror}; name another") from None
     some = f"the first {len(rows)} of {len(splits):,} splits" if splits[MOST_ROWS:] else "each split"
