@@ -1,6 +1,5 @@
 """What a report says, apart from how any format shows it. Every string is plain text."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
@@ -137,16 +136,6 @@ def counted(count: int, noun: str) -> str:
 def spread_of(scores: Sequence[Score]) -> Spread | None:
     known = [score for score in scores if score is not None]
     return Spread(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
-
-
-def mean_interval(values: Sequence[float]) -> Interval | None:
-    """Student's 95% interval of the mean."""
-    from scipy.special import stdtrit
-
-    if len(values) < 2:
-        return Interval(values[0]) if values else None
-    margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
-    return Interval(fmean(values), fmean(values) - margin, fmean(values) + margin)
 
 
 def ranked(values: Sequence[Score]) -> list[tuple[float, float]]:

@@ -1,18 +1,32 @@
 """Whether a difference is more than noise, what correlates, and what is on a Pareto front."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import fmean, stdev
 from typing import TypeVar
 
-from picca_tui.reports.document import Interval, mean_interval
+from picca_tui.reports.document import Interval
 
 RESAMPLES = 2_000
 FEWEST_CLUSTERS = 4
+# Equal scores that were summed in another order differ past this digit, and must still tie.
+DIGITS = 9
 Key = TypeVar("Key", bound=Hashable)
+
+
+def mean_interval(values: Sequence[float]) -> Interval | None:
+    """Student's 95% interval of the mean."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return Interval(values[0]) if values else None
+    margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    return Interval(fmean(values), fmean(values) - margin, fmean(values) + margin)
 
 
 def paired(scores: Mapping[Key, float], reference: Mapping[Key, float]) -> list[float]:
     """Runs of one seed share their start and their batches, so they are subtracted from each other."""
-    return [score - reference[seed] for seed, score in scores.items() if seed in reference]
+    return [round(score - reference[seed], DIGITS) for seed, score in scores.items() if seed in reference]
 
 
 def verdict(differences: Sequence[float], sign: int = 1) -> str | None:
@@ -28,6 +42,7 @@ def verdict(differences: Sequence[float], sign: int = 1) -> str | None:
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
     """For (cost, gain) pairs: whether no other is as good in both and better in one."""
+    points = [(round(cost, DIGITS), round(gain, DIGITS)) for cost, gain in points]
     return [
         not any(other != point and other[0] <= point[0] and other[1] >= point[1] for other in points)
         for point in points
@@ -43,7 +58,7 @@ def correlation(clusters: Sequence[Sequence[tuple[float, float]]], *, ranks: boo
     import numpy as np
     from scipy.stats import rankdata
 
-    arrays = [np.array(cluster, dtype=float) for cluster in clusters if cluster]
+    arrays = [np.array(cluster, dtype=float).round(DIGITS) for cluster in clusters if cluster]
 
     def coefficient(chosen: Sequence[int]) -> float | None:
         points = np.concatenate([arrays[place] for place in chosen])

@@ -3,9 +3,9 @@
 import json
 
 from picca_engine.settings.methods import CertificateSettings, Switch, switches
-from picca_tui.reports.document import Cell, Column, Dots, Figure, Section, Table, mean_interval
+from picca_tui.reports.document import Cell, Column, Dots, Figure, Section, Table
 from picca_tui.reports.of_runs import headline_metrics, metric_column
-from picca_tui.studies.statistics import paired, verdict
+from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 
 DRAWN = ("last", "forgetting", "holdout")

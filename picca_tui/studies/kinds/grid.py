@@ -11,11 +11,10 @@ from picca_tui.reports.document import (
     Interval,
     Section,
     Table,
-    mean_interval,
     spread_of,
 )
 from picca_tui.reports.of_runs import metric_column
-from picca_tui.studies.statistics import paired, verdict
+from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, combinations
 
 VALIDATION = "benchmark.split=val"

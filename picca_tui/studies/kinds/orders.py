@@ -2,7 +2,7 @@
 
 import math
 import random
-from statistics import fmean
+from statistics import fmean, variance
 
 from picca_engine.errors import InputError
 from picca_tui.reports.document import Cell, Column, Dots, Figure, Interval, Section, Table, spread_of
@@ -35,12 +35,12 @@ def analyse(study: Study) -> Section:
     panels = []
     for key in keys:
         seeds = {group.label: list(study.by_seed(group, key).values()) for group in groups}
-        spreads = [spread for own in seeds.values() if (spread := spread_of(own))]
-        means = [spread.mean for spread in spreads]
+        means = [fmean(own) for own in seeds.values() if own]
         if not (whole := spread_of(means)):
             continue
-        variances = [spread.sd**2 for spread in spreads if spread.sd is not None]
-        among_seeds = math.sqrt(fmean(variances)) if variances else None
+        several = [own for own in seeds.values() if len(own) > 1]
+        degrees = [len(own) - 1 for own in several]
+        among_seeds = math.sqrt(fmean(map(variance, several), degrees)) if several else None
         title = metric_column(key).title
         rows.append([title, whole.mean, min(means), max(means), whole.sd, among_seeds])
         if key in (study.record.metric, *DRAWN):

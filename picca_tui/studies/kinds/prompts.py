@@ -20,11 +20,10 @@ from picca_tui.reports.document import (
     Section,
     Table,
     Trace,
-    mean_interval,
     mean_trace,
     spread_of,
 )
-from picca_tui.studies.statistics import paired, verdict
+from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 
 STRENGTHS = [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]
