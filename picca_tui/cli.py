@@ -1,6 +1,5 @@
 """The `picca-tui` command. `COMMANDS` gives the module of `commands/` that holds each, and its summary."""
 
-import io
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from picca_engine.errors import PiccaError
 from picca_tui.commands.options import DEFAULT_LOGS, Logs
+from picca_tui.output import has_terminal, never_fail_to_spell
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 COMMANDS = {
@@ -94,8 +94,6 @@ def home(
 
 
 def _open_home(ctx: typer.Context, logs: Path, view: ViewOptions) -> int:
-    from picca_tui.output import has_terminal
-
     if not has_terminal():
         ctx.fail("The home screen needs a terminal; give a command.")
     from picca_tui.dashboard.app import watch
@@ -104,9 +102,7 @@ def _open_home(ctx: typer.Context, logs: Path, view: ViewOptions) -> int:
 
 
 def main() -> None:
-    # As stderr does already: a name that the locale cannot spell must not cost a result.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    never_fail_to_spell()
     try:
         app(prog_name="picca-tui")
     except PiccaError as error:

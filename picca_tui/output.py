@@ -1,21 +1,42 @@
 """Printing for commands. Text from outside is never read as markup, nor as escape codes."""
 
+import codecs
+import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from picca_engine.errors import printable
 
 # A log has no width, and a table cut to 80 columns there loses what scripts search for.
 LOG_WIDTH = 1_000
+STAND_INS = str.maketrans({"±": "+-", "°": "deg", "…": "~"})
+
+
+def _stand_in(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end].translate(STAND_INS)
+    return lacking.encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error("stand-in", _stand_in)
+
+
+def never_fail_to_spell() -> None:
+    """A name that the terminal's encoding lacks must not cost a result."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="stand-in")
+
+
+def as_written(text: str, console: Console) -> str:
+    """One line as that console will write it, for a layout that needs its true width."""
+    return printable(text).encode(console.encoding, "stand-in").decode(console.encoding)
 
 
 class _Console(Console):
@@ -35,26 +56,13 @@ def say(console: Console, text: str, style: str = "") -> None:
         console.print(Text(printable(text, keep_lines=True), style), soft_wrap=True)
 
 
-def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> None:
-    """The first `words` columns hold words, and the others figures."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for number, title in enumerate(header):
-        table.add_column(
-            Text(printable(title)), justify="left" if number < words else "right", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    with suppress(OSError):
-        console.print(table)
+def warn(text: str) -> None:
+    say(open_console(sys.stderr), f"warning: {text}", "yellow")
 
 
 def print_json(content: dict[str, Any]) -> None:
     with suppress(OSError):
         print(json.dumps(content, allow_nan=False), flush=True)
-
-
-def figure(score: float | None, *, signed: bool = False) -> str:
-    return "-" if score is None else f"{score:{'+' if signed else ''}z.1f}"
 
 
 def has_terminal() -> bool:

@@ -11,6 +11,7 @@ from picca_engine.contract.launching import run_job
 from picca_engine.errors import PiccaError
 from picca_engine.host import cache_folder as stored
 from picca_tui.commands.options import Overrides
+from picca_tui.drawing.numbers import counted
 from picca_tui.output import open_console, say
 
 
@@ -86,4 +87,4 @@ def _report(dropped: stored.Dropped) -> None:
 
 
 def _amount(sizes: list[int]) -> str:
-    return f"{len(sizes):,} cache file{'' if len(sizes) == 1 else 's'} ({decimal(sum(sizes))})"
+    return f"{counted(len(sizes), 'cache file')} ({decimal(sum(sizes))})"

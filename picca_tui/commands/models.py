@@ -1,33 +1,16 @@
 """The commands that take a trained model: `export`, `predict` and `audit`."""
 
 import csv
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from picca_engine.contract.audit_request import AuditRequest
 from picca_engine.contract.launching import Job, run_job
-from picca_engine.contract.requirements import Verdict, misses, parse_requirements
+from picca_engine.contract.requirements import Verdict, misses
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import ExitCode, InputError
 from picca_tui.commands import options
-from picca_tui.commands.options import DEFAULT_LOGS, Force, Json, Logs, RunName
-from picca_tui.headless.results import keep_verdicts
-from picca_tui.output import open_console, print_json, say
-from picca_tui.reports.audit import (
-    Audit,
-    audit_document,
-    figure_names,
-    figures_of,
-    means,
-    model_name,
-    pairs_named,
-    subjects,
-)
-from picca_tui.reports.folder import check_room, write_report
-from picca_tui.reports.tables import print_document
 
 After = Annotated[
     str | None,
@@ -40,11 +23,11 @@ After = Annotated[
 
 
 def export(
-    run: RunName,
+    run: options.RunName,
     to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
     after: After = None,
-    force: Force = False,
-    logs: Logs = DEFAULT_LOGS,
+    force: options.Force = False,
+    logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Write a merged model that open_clip or transformers loads as it is.
 
@@ -54,7 +37,7 @@ def export(
 
 
 def predict(
-    run: RunName,
+    run: options.RunName,
     images: Annotated[list[str], typer.Argument(metavar="IMAGE", help="Image files, or folders of them.")],
     labels: Annotated[
         list[str] | None,
@@ -77,8 +60,8 @@ def predict(
     device: Annotated[
         str, typer.Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")
     ] = "auto",
-    as_json: Json = False,
-    logs: Logs = DEFAULT_LOGS,
+    as_json: options.Json = False,
+    logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Show each image's likeliest labels under the base model and under the trained one."""
     arguments = {
@@ -167,50 +150,21 @@ def audit(
 
     Exit codes: 0 done, 1 it could not be measured, 2 bad input, 3 a --require was missed, 130 interrupted.
     """
-    theirs, ours = subjects(tuned, base, after, logs)
-    sets = pairs_named(pairs or [], theirs, ours, root)
-    requirements = parse_requirements(require or [], figure_names(sets))
+    from picca_tui.headless.results import keep_verdicts
+    from picca_tui.reports.audit import show_audit
+    from picca_tui.reports.folder import check_room
+
     if to is not None:
         check_room(to)
-    request = AuditRequest(
-        base=theirs, tuned=ours, pairs=sets, limit=limit, directions=directions, device=device
-    )
-    found = _measured(request)
-    verdicts = [requirement.judge(figures_of(found)) for requirement in requirements]
-    found["requirements"] = [one.model_dump(include={"requirement", "value", "holds"}) for one in verdicts]
-    if ours.run:
-        keep_verdicts(RunFolder(Path(ours.run)), [_of_the_audit(one, request) for one in verdicts])
-    print_document(open_console(sys.stderr if json else sys.stdout), audit_document(found, in_full=False))
-    if json:
-        print_json(found)
-    errors = open_console(sys.stderr)
-    for verdict in verdicts:
-        say(errors, verdict.message, "green" if verdict.holds else "bold red")
-    if to is not None:
-        say(errors, str(write_report(audit_document(found, in_full=True), to)))
-    if misses(verdicts):
-        raise typer.Exit(ExitCode.REQUIREMENT_MISSED)
-
-
-def _measured(request: AuditRequest) -> Audit:
-    with Job("audit", request.model_dump()) as job:
+    models = {"tuned": tuned, "base": base, "after": after, "logs": logs, "device": device}
+    measured = {"pairs": pairs or [], "root": root, "limit": limit, "directions": directions}
+    with Job("audit", {**models, **measured, "require": require or []}) as job:
         if code := job.wait():
             raise typer.Exit(code)
         found = job.result()
-    named = {
-        "model": model_name(request.base or request.tuned),
-        "base": request.base.label if request.base else "its untrained model",
-        "tuned": request.tuned.label,
-        "figures": means(found["sets"]),
-    }
-    return {"format": found["format"], **named, **found}
-
-
-def _of_the_audit(verdict: Verdict, request: AuditRequest) -> Verdict:
-    """Its key says what was measured, so that an audit of other sets or models lifts no miss."""
-    what = f"the audit on {', '.join(sorted(pairs.entry.name for pairs in request.pairs))}"
-    what += f" after {request.tuned.after}" if request.tuned.after else ""
-    what += f" against {request.base.label}" if request.base else ""
-    return verdict.model_copy(
-        update={"key": f"{verdict.key} in {what}", "message": f"{verdict.message} in {what}"}
-    )
+    verdicts = [Verdict(**one) for one in found["verdicts"]]
+    if found["run"]:
+        keep_verdicts(RunFolder(Path(found["run"])), verdicts, f" in {found['scope']}")
+    show_audit(found["audit"], verdicts, json=json, to=to)
+    if misses(verdicts):
+        raise typer.Exit(ExitCode.REQUIREMENT_MISSED)

@@ -1,24 +1,15 @@
 """The commands that train: `run`, `batch` and `resume`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from picca_engine.contract.launching import start_engine
-from picca_engine.contract.method_code import MethodCode, admit_code, method_file
-from picca_engine.contract.new_run import PlannedRun, plan_run
-from picca_engine.contract.run_folder import RunFolder, find_run, slug
+from picca_engine.contract.method_code import admit_code
+from picca_engine.contract.new_run import plan_run
+from picca_engine.contract.run_folder import find_run
 from picca_engine.errors import InputError
-from picca_engine.settings.changes import adjusted, changes
-from picca_engine.settings.loading import load_profile
-from picca_engine.settings.profile import Profile
 from picca_tui.commands import options
-from picca_tui.headless.lineup import existing_entry, line_up, ready_folder
-from picca_tui.headless.results import Judge, requirements_for
-from picca_tui.headless.scheduler import run_entries
 from picca_tui.output import has_terminal
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
@@ -82,39 +73,20 @@ def batch(
 
     Exit codes: 0 done, 1 a run failed, 2 bad input, 3 a --require was missed, 130 interrupted.
     """
+    from picca_tui.headless.lineup import line_up, plan_batch
+    from picca_tui.headless.results import Judge, requirements_for
+    from picca_tui.headless.scheduler import run_entries
+
     if resume and name is None:
         raise InputError("--resume finds its runs by name; add --name NAME, or use `picca-tui resume RUN`")
     seed_list, gpus = options.parse_seeds(seeds), options.parse_devices(devices)
-    plans = _plan_profiles(
-        profiles, overrides or [], logs, name, parent=parent, force=force, trust_code=trust_code
-    )
-    if seed_list is not None:
-        plans = [_seeded(plan, seed) for plan in plans for seed in seed_list]
+    about_parent = {"parent": parent, "force": force, "trust_code": trust_code}
+    plans = plan_batch(profiles, overrides or [], seed_list, logs, name, **about_parent)
     judge = Judge(requirements_for(plans, require or []), json, summary)
     entries = line_up(plans, logs, resume=resume, trust_code=trust_code)
     judge.check_evidence(entries)
     ended = run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=judge.on_end)
     raise typer.Exit(judge.conclude(ended))
-
-
-def _plan_profiles(
-    profiles: Sequence[str], overrides: Sequence[str], logs: Path, name: str | None, **about_parent: Any
-) -> list[PlannedRun]:
-    """Raises the problems of all profiles together."""
-    plans, problems = [], []
-    for profile in profiles:
-        own_name = f"{name}-{slug(Path(profile).stem)}" if name and len(profiles) > 1 else name
-        try:
-            plans.append(plan_run(profile, overrides, logs, name=own_name, **about_parent))
-        except InputError as error:
-            problems += error.problems
-    if problems:
-        raise InputError(*dict.fromkeys(problems))
-    return plans
-
-
-def _seeded(plan: PlannedRun, seed: int) -> PlannedRun:
-    return replace(plan.with_seed(seed), name=plan.name and f"{plan.name}-seed{seed}")
 
 
 def resume(
@@ -139,16 +111,16 @@ def resume(
 
     No terminal, --json, --require and --summary each imply --headless. A finished run is only shown.
     """
+    from picca_tui.headless.lineup import adjust, existing_entry, ready_folder
+    from picca_tui.headless.results import Judge, requirements_for
+    from picca_tui.headless.scheduler import run_entries
+
     folder = find_run(run, logs)
     entry = existing_entry(folder)
     judge = Judge(requirements_for([entry.plan], require or []), json, summary)
     unfinished = entry.status != "finished"
     if overrides and (unfinished or require):
-        profile = _adjusted(folder, overrides)
-        is_named = any(override.partition("=")[0].strip() == "method.name" for override in overrides)
-        named = method_file(profile) if is_named else None
-        entry.plan = replace(entry.plan, profile=profile, code=MethodCode.read(named))
-        entry.adjusted = True
+        adjust(entry, folder, overrides)
     if entry.plan.code is not None:
         entry.plan.code.trust()
     elif unfinished:
@@ -161,16 +133,3 @@ def resume(
     from picca_tui.dashboard.app import watch
 
     raise typer.Exit(watch(folder, logs=logs, view=ViewOptions(ascii, theme, refresh)))
-
-
-def _adjusted(folder: RunFolder, overrides: list[str]) -> Profile:
-    stored = folder.profile()
-    made = list(changes(load_profile(folder.profile_file, overrides), stored))
-    for change in made:
-        if not change.keeps_the_experiment:
-            raise InputError(
-                f"--set {change.key}: that would change the experiment halfway; start a new run. "
-                "A resumed run takes paths, devices, memory settings, [checkpoint], [cache], [alerts] "
-                "and [logging]"
-            )
-    return adjusted(stored, made)

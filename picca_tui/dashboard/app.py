@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual.app import App
 from textual.filter import LineFilter
 from textual.screen import Screen
 from textual.timer import Timer
@@ -22,7 +21,7 @@ from picca_engine.contract.zero_shot import name_gaps, zero_shot_of
 from picca_engine.errors import ExitCode, InputError
 from picca_tui.dashboard.panels.status import headline
 from picca_tui.dashboard.panels.texts import cause_of_end
-from picca_tui.dashboard.screens.board import Board
+from picca_tui.dashboard.screens.board import Board, Host
 from picca_tui.dashboard.screens.dialogs import KeyCommands
 from picca_tui.dashboard.screens.run import RunScreen
 from picca_tui.dashboard.theme import AsciiFilter, textual_theme
@@ -36,7 +35,7 @@ from picca_tui.view_options import Theme, ViewOptions
 REFRESH_RATES = (0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0)
 
 
-class PiccaApp(App[None]):
+class PiccaApp(Host):
     CSS_PATH = "app.tcss"
     TITLE = "picca-tui"
     COMMANDS: ClassVar[Any] = {KeyCommands}
@@ -44,11 +43,15 @@ class PiccaApp(App[None]):
     def __init__(
         self, run: RunFolder | None, *, logs: Path, view: ViewOptions, readonly: bool = False
     ) -> None:
-        self._ascii_filter = AsciiFilter(enabled=view.ascii)
+        self.can_draw_unicode = "utf" in sys.stdout.encoding.lower()
+        self._ascii_filter = AsciiFilter(enabled=view.ascii or not self.can_draw_unicode)
+        if not os.environ.get("NO_COLOR"):
+            # The convention is that an empty value counts for nothing; Textual counts it.
+            os.environ.pop("NO_COLOR", None)
         # The palette picks its own colours for each depth, so Textual must not turn them into RGB.
         super().__init__(ansi_color=True)
         self.logs, self.readonly, self.refresh_rate = logs, readonly, view.refresh
-        self.first = WatchedRun(run) if run else None
+        self.first, self.began_at_home = WatchedRun(run) if run else None, run is None
         self.opened = {run.path: self.first} if run and self.first else {}
         self.first_screen: Board | None = RunScreen(self.first) if self.first else None
         self.animation_level = "none"
@@ -62,10 +65,6 @@ class PiccaApp(App[None]):
     @property
     def ascii(self) -> bool:
         return self._ascii_filter.enabled
-
-    @property
-    def began_at_home(self) -> bool:
-        return self.first is None
 
     @property
     def board(self) -> Board | None:
@@ -162,8 +161,10 @@ class PiccaApp(App[None]):
         return self._redraw(f"Theme: {self.palette.theme}. PICCA_THEME={self.palette.theme} keeps it.")
 
     def action_toggle_ascii(self) -> None:
+        if not self.can_draw_unicode:
+            return self._redraw("This terminal's encoding is not UTF-8, so it stays ASCII only.")
         self._ascii_filter.enabled = not self.ascii
-        self._redraw("ASCII only. PICCA_ASCII=1 keeps it." if self.ascii else "Unicode.")
+        return self._redraw("ASCII only. PICCA_ASCII=1 keeps it." if self.ascii else "Unicode.")
 
     def action_refresh_rate(self, direction: int) -> None:
         beyond = [rate for rate in REFRESH_RATES[::direction] if (rate - self.refresh_rate) * direction > 0]
@@ -175,22 +176,15 @@ class PiccaApp(App[None]):
 
 def watch(run: RunFolder | None, *, logs: Path, view: ViewOptions, readonly: bool = False) -> int:
     """Open a run's dashboard, or with None the home screen. Returns the command's exit code."""
-    return _run_to_the_end(PiccaApp(run, logs=logs, view=_for_this_terminal(view), readonly=readonly))
+    return _run_to_the_end(PiccaApp(run, logs=logs, view=view, readonly=readonly))
 
 
 def watch_compared(runs: Sequence[RunFolder], *, logs: Path, view: ViewOptions, group_seeds: bool) -> int:
     from picca_tui.dashboard.screens.compare import CompareScreen
 
-    app = PiccaApp(None, logs=logs, view=_for_this_terminal(view))
+    app = PiccaApp(None, logs=logs, view=view)
     app.first_screen = CompareScreen(runs, group_seeds=group_seeds)
     return _run_to_the_end(app)
-
-
-def _for_this_terminal(view: ViewOptions) -> ViewOptions:
-    if not os.environ.get("NO_COLOR"):
-        # The convention is that an empty value counts for nothing; Textual counts it.
-        os.environ.pop("NO_COLOR", None)
-    return view if "utf" in sys.stdout.encoding.lower() else replace(view, ascii=True)
 
 
 def _run_to_the_end(app: PiccaApp) -> int:

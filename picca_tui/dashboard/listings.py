@@ -13,9 +13,9 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import summarise
 from picca_engine.errors import InputError
+from picca_engine.host.text import read_text
 from picca_engine.settings.loading import shipped_profiles
-from picca_tui.dashboard.panels.status import live_status, short_method
-from picca_tui.dashboard.panels.texts import stored_verdicts
+from picca_engine.settings.methods import method_label
 from picca_tui.dashboard.watched_run import READING_SECONDS, WatchedRun
 from picca_tui.standings import metrics_so_far
 
@@ -129,15 +129,14 @@ def _described(row: RunRow, watched: WatchedRun) -> RunRow:
         return replace(row, status="unreadable", problem=watched.problem)
     if not watched.is_known:
         return replace(row, status="reading")
-    held = [verdict.holds for verdict in stored_verdicts(watched)]
+    held = [verdict.holds for verdict in watched.verdicts]
     state, finished = watched.now, watched.status == "finished"
     if start := state.start:
-        head = "+head" if state.plan and state.plan.head and start.method != "rail" else ""
-        method = short_method(start.method) + head
+        method = method_label(start.method, state.plan and state.plan.head)
         row = replace(row, method=method, model=start.model, protocol=start.protocol, seed=str(start.seed))
     return replace(
         row,
-        status=live_status(watched),
+        status=watched.live_status,
         done=1.0 if finished else state.step / max(state.total_steps, state.step, 1),
         seconds_left=state.seconds_left if watched.status == "running" else None,
         metrics=summarise(state, row.run.path)["metrics"] if finished else metrics_so_far(state),
@@ -171,9 +170,9 @@ def offered_profiles() -> list[OfferedProfile]:
 
 
 def _profile_text(path: Path) -> str:
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         if path.is_file() and path.stat().st_size <= limits.PROFILE_BYTES:
-            return path.read_text(encoding="utf-8-sig", errors="replace")
+            return read_text(path)
     return ""
 
 

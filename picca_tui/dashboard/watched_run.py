@@ -10,10 +10,10 @@ from functools import cached_property
 from picca_engine.contract.event_reader import Moment, as_of, moments, task_ends
 from picca_engine.contract.events import End, Status
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS
+from picca_engine.contract.requirements import Verdict, read_verdicts
 from picca_engine.contract.run_folder import Request, RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode, InputError
-from picca_tui.skim import skim
 from picca_tui.standings import current_task
 
 FROZEN_SECONDS = 30.0
@@ -34,7 +34,7 @@ class WatchedRun:
         self.problem: str | None = None
         self.moment: Moment | None = None
         self._then: RunState | None = None
-        self._skimmed: RunState | None = None
+        self._refused: RunState | None = None
         self._was_alive = False
         self._earlier_end: End | None = None
         self._log: tuple[int, list[str]] = (-1, [])
@@ -42,12 +42,12 @@ class WatchedRun:
 
     @property
     def now(self) -> RunState:
-        return self._skimmed or self.reader.state
+        return self._refused or self.reader.state
 
     @property
     def is_known(self) -> bool:
         """Whether `now` is the present, and not some point of a history that is still being read."""
-        return self.read_share == 1 or self._skimmed is not None
+        return self.read_share == 1
 
     @property
     def shown(self) -> RunState:
@@ -64,6 +64,24 @@ class WatchedRun:
         )
 
     @property
+    def live_status(self) -> str:
+        """The run's status, or something more exact while it runs."""
+        if self.status != "running":
+            return self.status
+        if self.frozen_seconds:
+            return "frozen"
+        if self.is_asked_to("stop"):
+            return "stopping"
+        return "paused" if self.now.paused else "pausing" if self.is_asked_to("pause") else "running"
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """None of a run whose record cannot be read, which is reported as such."""
+        with suppress(InputError):
+            return read_verdicts(self.run)
+        return []
+
+    @property
     def can_resume(self) -> bool:
         return self.status in ("stopped", "failed", "crashed")
 
@@ -78,7 +96,7 @@ class WatchedRun:
         return (
             self.moment,
             self.status,
-            self.read_share < 1,
+            self.is_known,
             task,
             state.start is None,
             state.plan is None,
@@ -87,11 +105,11 @@ class WatchedRun:
 
     @property
     def steps_stamp(self) -> Hashable:
-        return (self.moment, self.status, self.read_share < 1, self.shown.last_time, self.shown.step)
+        return (self.moment, self.status, self.is_known, self.shown.last_time, self.shown.step)
 
     def paced(self, stamp: Hashable, seconds: float) -> Hashable:
         """While the run trains, a stamp that changes only once in that many seconds."""
-        live = self.status == "running" and self.moment is None and self.read_share >= 1 and self.now.step
+        live = self.status == "running" and self.moment is None and self.is_known and self.now.step
         return time.monotonic() // seconds if live else stamp
 
     def poll(self) -> None:
@@ -111,7 +129,7 @@ class WatchedRun:
             self._read()
         except InputError:
             # Scores that the run's files cannot vouch for are not shown.
-            self._skimmed, self.read_share = RunState(start=self.reader.state.start), 1.0
+            self._refused, self.read_share = RunState(start=self.reader.state.start), 1.0
             self.status = "running" if alive else "crashed"
             raise
         if not self.is_known:
@@ -132,15 +150,12 @@ class WatchedRun:
 
     def _read(self) -> None:
         """In slices, so that the screen answers keys throughout."""
-        if self.read_share == 1 and (skimmed := skim(self.reader)):
-            self._skimmed, self.read_share = skimmed, 0.0
-            return
         deadline = time.monotonic() + READING_SECONDS
         for _ in self.reader.new_events():
             if time.monotonic() > deadline:
                 self.read_share = self.reader.offset / (self.run.events_file.stat().st_size + 1)
                 return
-        self.read_share, self._skimmed = 1.0, None
+        self.read_share, self._refused = 1.0, None
 
     @cached_property
     def _frozen_after(self) -> float:
@@ -170,7 +185,7 @@ class WatchedRun:
     def travel(self, direction: int, *, by_task: bool) -> None:
         """One stop back or on. Past the last stop lies the present."""
         stops = task_ends(self.now) if by_task else moments(self.now)
-        if not stops or self.read_share < 1:
+        if not stops or not self.is_known:
             return
         if self.moment is None:
             # The last stop is skipped where the screen shows it already, or where its task has not ended.

@@ -142,13 +142,10 @@ class Slots:
 
 
 def installed_gpus() -> int:
-    import pynvml
+    # It takes long to import.
+    from picca_engine.host.resources import visible_gpus
 
-    try:
-        pynvml.nvmlInit()
-        return int(pynvml.nvmlDeviceGetCount())
-    except pynvml.NVMLError:
-        return 0
+    return len(visible_gpus())
 
 
 def _threads() -> int:

@@ -6,17 +6,18 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS, SILENCE_SECONDS
-from picca_engine.contract.method_code import admit_code
-from picca_engine.contract.new_run import PlannedRun
-from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.method_code import MethodCode, admit_code, method_file
+from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.contract.run_folder import RunFolder, slug
 from picca_engine.contract.summary import Summary
 from picca_engine.errors import ExitCode, InputError
-from picca_engine.settings.changes import Change, adjusted, asked_changes
-from picca_engine.settings.loading import MOST_PROBLEMS, dump_profile
+from picca_engine.settings.changes import Change, adjusted, asked_changes, changes
+from picca_engine.settings.loading import MOST_PROBLEMS, dump_profile, load_profile
 from picca_tui.output import open_console, say
 
 
@@ -72,6 +73,33 @@ class Outcome:
         return ExitCode.FAILED if codes & {ExitCode.FAILED, ExitCode.BAD_INPUT} else ExitCode.INTERRUPTED
 
 
+def plan_batch(
+    profiles: Sequence[str],
+    overrides: Sequence[str],
+    seeds: Sequence[int] | None,
+    logs: Path,
+    name: str | None,
+    **about_parent: Any,
+) -> list[PlannedRun]:
+    """Raises the problems of all profiles together."""
+    plans, problems = [], []
+    for profile in profiles:
+        own_name = f"{name}-{slug(Path(profile).stem)}" if name and len(profiles) > 1 else name
+        try:
+            plans.append(plan_run(profile, overrides, logs, name=own_name, **about_parent))
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+    if seeds is None:
+        return plans
+    return [
+        replace(one.with_seed(seed), name=one.name and f"{one.name}-seed{seed}")
+        for one in plans
+        for seed in seeds
+    ]
+
+
 def line_up(
     plans: Sequence[PlannedRun], logs: Path, *, resume: bool, trust_code: bool = False
 ) -> list[QueuedRun]:
@@ -105,6 +133,23 @@ def existing_entry(run: RunFolder) -> QueuedRun:
         run.mend_summary(summary)
         entry.summary, entry.exit_code = summary, ExitCode.DONE
     return entry
+
+
+def adjust(entry: QueuedRun, folder: RunFolder, overrides: list[str]) -> None:
+    """Takes in the --set of `resume`."""
+    stored = folder.profile()
+    made = list(changes(load_profile(folder.profile_file, overrides), stored))
+    for change in made:
+        if not change.keeps_the_experiment:
+            raise InputError(
+                f"--set {change.key}: that would change the experiment halfway; start a new run. "
+                "A resumed run takes paths, devices, memory settings, [checkpoint], [cache], [alerts] "
+                "and [logging]"
+            )
+    profile = adjusted(stored, made)
+    is_named = any(override.partition("=")[0].strip() == "method.name" for override in overrides)
+    code = MethodCode.read(method_file(profile) if is_named else None)
+    entry.plan, entry.adjusted = replace(entry.plan, profile=profile, code=code), True
 
 
 def ready_folder(entry: QueuedRun, logs: Path) -> RunFolder:

@@ -11,11 +11,11 @@ from rich.table import Column
 from picca_engine.contract import events
 from picca_engine.contract.metrics import mean_of_known
 from picca_engine.contract.state import RunState
-from picca_engine.errors import ExitCode, printable
+from picca_engine.errors import ExitCode
 from picca_tui.drawing.numbers import duration
 from picca_tui.headless.engines import EngineProcess
 from picca_tui.headless.lineup import QueuedRun
-from picca_tui.output import open_console, say
+from picca_tui.output import as_written, open_console, say
 
 LINE_SECONDS = 15.0
 LOG_LINES = 15
@@ -98,7 +98,8 @@ class LiveReporter(Reporter):
     def started(self, entry: QueuedRun, engine: EngineProcess) -> None:
         super().started(entry, engine)
         with suppress(OSError):
-            self._bar_of[entry] = self.bars.add_task(printable(entry.plan.label), total=None, doing="")
+            label = as_written(entry.plan.label, self.console)
+            self._bar_of[entry] = self.bars.add_task(label, total=None, doing="")
 
     def ended(self, entry: QueuedRun, engine: EngineProcess) -> None:
         if entry in self._bar_of:
@@ -108,7 +109,7 @@ class LiveReporter(Reporter):
         super().ended(entry, engine)
 
     def _show_progress(self, entry: QueuedRun, state: RunState) -> None:
-        total, doing = state.total_steps or None, printable(activity(state))
+        total, doing = state.total_steps or None, as_written(activity(state), self.console)
         with suppress(OSError, KeyError):  # The terminal has hung up.
             self.bars.update(
                 self._bar_of[entry], total=total, completed=state.step, doing=doing, refresh=True

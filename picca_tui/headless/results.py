@@ -1,6 +1,5 @@
 """What a batch makes of its runs: tables, JSON, the verdicts of --require and an exit code."""
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from pathlib import Path
 from statistics import stdev
 
 import typer
-from rich.console import Console
 
 from picca_engine.contract.launching import run_job
 from picca_engine.contract.metrics import Score, difference, mean_of_all
@@ -26,128 +24,82 @@ from picca_engine.contract.requirements import (
     store_verdicts,
 )
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.summary import WITHOUT_HEAD, Summary, only_scored
-from picca_engine.errors import ExitCode, InputError, PiccaError, printable
+from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD, Summary, only_scored
+from picca_engine.errors import ExitCode, InputError, PiccaError
 from picca_tui.headless.lineup import Outcome, QueuedRun, by_experiment
-from picca_tui.output import figure, open_console, print_json, print_table, say
+from picca_tui.output import open_console, print_json, say, warn
+from picca_tui.reports.comparison import metric_column
+from picca_tui.reports.document import NOT_CLIP, Document, Section, as_markdown, print_document
+from picca_tui.reports.tables import Cell, Column, Table, as_bullets, word_columns
 
-MATRIX_METRICS = {"transfer": "Transfer", "average": "Average", "last": "Last", "forgetting": "Forgetting"}
-OTHER_METRICS = {"stepwise_forgetting": "Stepwise", "holdout": "Held out", "holdout_change": "Change"}
-NOT_CLIP = "`bridge` is a small stand-in, not CLIP; its scores say nothing of CLIP's."
-
-
-@dataclass(frozen=True)
-class Block:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    words: int
-    """How many columns, from the left, hold words and not figures."""
+MATRIX_METRICS = ("transfer", "average", "last", "forgetting")
+OTHER_METRICS = ("stepwise_forgetting", "holdout", "holdout_change")
+FURTHER_TITLES = {"t2i_r1": "Text-to-image R@1", PER_CLASS: "Mean accuracy per class"}
 
 
-@dataclass(frozen=True)
-class Results:
+def results_of(entries: Sequence[QueuedRun]) -> Document:
     """Of runs that differ in their seed alone."""
-
-    title: str
-    blocks: list[Block]
-    notes: list[str]
-
-
-def results_of(entries: Sequence[QueuedRun]) -> Results:
     plan = entries[0].plan
-    profile = plan.profile
+    about = f"{plan.profile.method.name} on {plan.profile.model.name}, {plan.profile.benchmark.protocol}"
     finished = [entry.summary for entry in entries if entry.summary and entry.status == "finished"]
-    title = f"{plan.source}: {profile.method.name} on {profile.model.name}, {profile.benchmark.protocol}"
     if not finished:
-        return Results(title, [_metrics_block("", entries, {})], [])
+        return Document(plan.source, about, [Section("Results", [_by_seed("", entries, [])])])
     first = finished[0]
     scores = f"{first['metric']} on the {first['split']} split, in percent"
-    others = {key: name for key, name in OTHER_METRICS.items() if first["metrics"].get(key) is not None}
-    with_head = f"{scores}, with the {first['head']} head" if first["head"] else scores
-    blocks = [_metrics_block(with_head, entries, MATRIX_METRICS | others)]
-    titles = MATRIX_METRICS | OTHER_METRICS
-    if partial := only_scored(first):
-        columns = {f"{SCORED}{key}": titles[key] for key in partial}
-        blocks.append(_metrics_block(f"Over only what was scored ({', '.join(columns)})", entries, columns))
+    metrics = [*MATRIX_METRICS, *(key for key in OTHER_METRICS if first["metrics"].get(key) is not None)]
+    tables = [_by_seed(scores + f", with the {first['head']} head" * bool(first["head"]), entries, metrics)]
+    if partial := list(only_scored(first)):
+        title = f"Over only what was scored ({', '.join(SCORED + key for key in partial)})"
+        tables.append(_by_seed(title, entries, partial, SCORED + "{}"))
     for further in first["further"]:
-        columns = {f"{key}_{further}": name for key, name in MATRIX_METRICS.items()}
         if further == WITHOUT_HEAD:
-            columns |= {f"{key}_{further}": name for key, name in others.items()}
-            blocks.append(_metrics_block(f"{scores}, without the head", entries, columns))
-        elif further == "t2i_r1":
-            blocks.append(_metrics_block("Text-to-image R@1", entries, columns))
-    return Results(title, [*blocks, _sets_block(finished)], list(dict.fromkeys(_notes(entries))))
+            tables.append(_by_seed(f"{scores}, without the head", entries, metrics, "{}_" + further))
+        elif further in FURTHER_TITLES:
+            tables.append(_by_seed(FURTHER_TITLES[further], entries, MATRIX_METRICS, "{}_" + further))
+    sections = [Section("Results", [*tables, _by_set(finished)])]
+    return Document(plan.source, about, sections, list(_notes(entries)))
 
 
-def print_results(console: Console, results: Results) -> None:
-    say(console, "")
-    say(console, results.title, "bold")
-    for block in results.blocks:
-        say(console, f"\n{block.title}".rstrip(" "))
-        print_table(console, block.header, block.rows, block.words)
-    if results.notes:
-        say(console, "\n" + "\n".join(results.notes))
+def _by_seed(title: str, entries: Sequence[QueuedRun], metrics: Sequence[str], key: str = "{}") -> Table:
+    """`key` makes a figure's name from a metric's."""
 
-
-def as_markdown(results: Results) -> str:
-    parts = [f"### {markdown_text(results.title)}"]
-    for block in results.blocks:
-        rule = ["---" if column < block.words else "--:" for column in range(len(block.header))]
-        rows = [[markdown_text(cell) for cell in row] for row in (block.header, *block.rows)]
-        lines = [f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:])]
-        parts += [markdown_text(block.title), "\n".join(lines)]
-    return "\n\n".join(part for part in [*parts, as_bullets(results.notes)] if part) + "\n"
-
-
-def as_bullets(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {markdown_text(line)}" for line in lines)
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|~&$#@!])", r"\\\1", printable(text))
-
-
-def _metrics_block(title: str, entries: Sequence[QueuedRun], columns: dict[str, str]) -> Block:
     def scores(entry: QueuedRun) -> list[Score]:
         # A mean over an unfinished run's matrix would look like a result.
-        metrics = figures_of(entry.summary) if entry.summary and entry.status == "finished" else {}
-        return [metrics.get(key) for key in columns]
+        figures = figures_of(entry.summary) if entry.summary and entry.status == "finished" else {}
+        return [figures.get(key.format(metric)) for metric in metrics]
 
-    signed = ["holdout_change" in key for key in columns]
-    rows = [
-        [str(entry.plan.profile.train.seed), entry.status]
-        + [figure(score, signed=sign) for score, sign in zip(scores(entry), signed, strict=True)]
-        for entry in entries
-    ]
+    rows: list[list[Cell]] = [[str(one.plan.profile.train.seed), one.status, *scores(one)] for one in entries]
     finished = [scores(entry) for entry in entries if entry.status == "finished"]
     if len(finished) > 1:
         by_column = list(zip(*finished, strict=True))
-        means = [
-            figure(mean_of_all(column), signed=sign) for column, sign in zip(by_column, signed, strict=True)
-        ]
-        spreads = [figure(None if None in column else stdev(column)) for column in by_column]
-        rows += [["mean", f"of {len(finished)}", *means], ["s.d.", "", *spreads]]
-    return Block(title, ["Seed", "Status", *columns.values()], rows, words=2)
+        rows.append(["mean", f"of {len(finished)}", *map(mean_of_all, by_column)])
+        # As text, since a spread has no sign even in a column of changes.
+        rows.append(["s.d.", "", *(None if None in one else f"{stdev(one):.1f}" for one in by_column)])
+    return Table("seeds", title, [*word_columns("Seed", "Status"), *map(metric_column, metrics)], rows)
 
 
-def _sets_block(finished: list[Summary]) -> Block:
-    rows = []
+def _by_set(finished: list[Summary]) -> Table:
+    rows: list[list[Cell]] = []
     for seeds in zip(*map(single_scores, finished), strict=True):
         kind, name = seeds[0][:2]
         before, after = mean_of_all([seed[2] for seed in seeds]), mean_of_all([seed[3] for seed in seeds])
-        change = figure(difference(after, before), signed=True)
-        rows.append([name, "held out" if kind == "holdout" else kind, figure(before), figure(after), change])
-    title = "Each set" + (f", mean of {len(finished)} seeds" if len(finished) > 1 else "")
-    start = "Parent" if finished[0]["parent"] else "Zero-shot"
-    end = "With head" if finished[0]["head"] else "Final"
-    return Block(title, ["Set", "Kind", start, end, "Change"], rows, words=2)
+        rows.append(
+            [name, "held out" if kind == "holdout" else kind, before, after, difference(after, before)]
+        )
+    columns = [
+        *word_columns("Set", "Kind"),
+        Column("before", "Parent" if finished[0]["parent"] else "Zero-shot", 1),
+        Column("after", "With head" if finished[0]["head"] else "Final", 1),
+        Column("change", "Change", 1, signed=True),
+    ]
+    return Table("sets", "Each set" + f", mean of {len(finished)} seeds" * (len(finished) > 1), columns, rows)
 
 
 def _notes(entries: Sequence[QueuedRun]) -> Iterator[str]:
     if entries[0].plan.profile.model.name == "bridge":
         yield NOT_CLIP
     for summary in (entry.summary for entry in entries if entry.summary):
+        yield from summary["notes"]
         if summary["parent"]:
             yield f"Continues {summary['parent']}."
         if summary["unscored"]:
@@ -169,14 +121,16 @@ def requirements_for(plans: Sequence[PlannedRun], texts: Sequence[str]) -> list[
     return requirements
 
 
-def keep_verdicts(run: RunFolder, verdicts: Sequence[Verdict]) -> None:
-    """A run that the user may only read can still be checked."""
+def keep_verdicts(run: RunFolder, verdicts: Sequence[Verdict], scope: str = "") -> None:
+    """`scope` ends each key and message. A run that the user may only read can still be checked."""
+    scoped = [
+        one.model_copy(update={"key": one.key + scope, "message": one.message + scope}) for one in verdicts
+    ]
     try:
         if verdicts:
-            store_verdicts(run, verdicts)
+            store_verdicts(run, scoped)
     except OSError as error:
-        told = f"warning: {run.path}: the verdicts cannot be stored with the run: {error.strerror}"
-        say(open_console(sys.stderr), told, "yellow")
+        warn(f"{run.path}: the verdicts cannot be stored with the run: {error.strerror}")
 
 
 @dataclass(frozen=True)
@@ -219,7 +173,7 @@ class Judge:
         console = open_console(sys.stderr if self.json else sys.stdout)
         results = [results_of(group) for group in by_experiment(batch.entries)]
         for result in results if batch.finished or len(batch.entries) > 1 else ():
-            print_results(console, result)
+            print_document(console, result)
         checks = [
             (verdict.holds, f"{entry.plan.label}: {verdict.message}")
             for entry in batch.entries

@@ -1,124 +1,25 @@
-"""`picca-tui audit`: hands the engine its job, and shows what that found."""
+"""What the engine's audit found, on a terminal and as a report."""
 
-import os
-from collections import Counter
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from picca_engine import limits
-from picca_engine.contract.audit_request import FIGURES, Pairs, Subject
-from picca_engine.contract.metrics import Score, mean_of_all
-from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
-from picca_engine.errors import InputError, suggest
-from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
-from picca_engine.settings.loading import build_profile, load_profile
-from picca_engine.settings.profile import WEIGHT_SUFFIXES
+from picca_engine.contract.requirements import Verdict
+from picca_tui.output import open_console, print_json, say
 from picca_tui.reports.document import (
     NOT_CLIP,
-    Cell,
-    Column,
     Document,
     Figure,
     Plot,
     Section,
-    Table,
     Trace,
+    print_document,
     ranked,
 )
-
-BASE_EXAMPLE = "--base ViT-B-16-quickgelu@openai"
-
-
-def subjects(tuned: str, base: str | None, after: str | None, logs: Path) -> tuple[Subject | None, Subject]:
-    """(base, tuned)"""
-    ours, theirs = _subject(tuned, logs), None if base is None else _subject(base, logs)
-    if not ours.run and theirs is None:
-        runs = [run.name for run in list_runs(logs)[-20:]]
-        hint = f" ({suggest(tuned, runs)})" if runs and not ours.file else ""
-        raise InputError(
-            f"{tuned}: it is no run in {logs}{hint}; "
-            f"for a model from elsewhere, say what it was fine-tuned from, as in {BASE_EXAMPLE}"
-        )
-    if theirs is not None and theirs.file:
-        raise InputError(f"--base {base}: a file does not say its architecture; write NAME@{base}")
-    if after is not None and not ours.run:
-        raise InputError(f"--after {after}: it picks a task of a run, and {tuned} is none; leave it out")
-    label = ours.label if after is None else f"{ours.label} after {after}"
-    return theirs, ours.model_copy(update={"after": after, "label": label})
-
-
-def _subject(text: str, logs: Path) -> Subject:
-    path = _located(text)
-    if not text.strip():
-        raise InputError("a model's name is empty; name a run, a folder, a file or a model")
-    for place in (path, logs / text):
-        if RunFolder(place).is_run():
-            return Subject(label=text, run=str(find_run(place, logs).path))
-    if os.path.isfile(path):  # noqa: PTH113 (never raises)
-        return Subject(label=text, file=str(path))
-    name, _, weights = (text, "", "") if os.path.isdir(path) else text.partition("@")  # noqa: PTH112
-    if name.endswith(WEIGHT_SUFFIXES) and not os.path.isdir(path):  # noqa: PTH112
-        raise InputError(f"{text}: no such file; correct the path")
-    is_file = weights and os.path.isfile(_located(weights))  # noqa: PTH113
-    return Subject(label=text, name=name, pretrained=str(_located(weights)) if is_file else weights or None)
-
-
-def model_name(subject: Subject) -> str:
-    return RunFolder(Path(subject.run)).profile().model.name if subject.run else subject.name
-
-
-def pairs_named(texts: Sequence[str], base: Subject | None, tuned: Subject, root: Path | None) -> list[Pairs]:
-    """A run's own sets are read as the run read them. With none named, its held-out sets are taken."""
-    run = tuned.run or (base and base.run)
-    own = RunFolder(Path(run)).profile().benchmark if run else None
-    if not texts and not (own and own.holdout):
-        raise InputError(
-            f"{tuned.label}: it brings no held-out set; name image-text pairs or labelled images with "
-            "--pairs, as a path or a catalogue name"
-        )
-    table = {"model": {"name": model_name(base or tuned)}, "benchmark": {"tasks": [{"name": " "}]}}
-    usual = build_profile(table, Path.cwd()).benchmark
-    found = [] if texts or own is None else [Pairs(entry=entry, benchmark=own) for entry in own.holdout]
-    stems = Counter(_located(text).name for text in set(texts))
-    for text in dict.fromkeys(texts):
-        found += _pairs(text, own, usual, by_stem=stems[_located(text).name] == 1)
-    names = Counter(name for pairs in found for name in pairs.entry.part_names())
-    for name in (name for name, count in names.items() if count > 1):
-        raise InputError(f"--pairs: two sets are named {name}; leave one out")
-    moved = {"root": str(_located(str(root)))} if root else {}
-    return [Pairs(entry=one.entry, benchmark=one.benchmark.model_copy(update=moved)) for one in found]
-
-
-def _pairs(
-    text: str, own: BenchmarkSettings | None, usual: BenchmarkSettings, *, by_stem: bool
-) -> list[Pairs]:
-    if not text.strip():
-        raise InputError("--pairs is empty; give a path or a catalogue name")
-    if text.endswith(".toml"):
-        benchmark = load_profile(text).benchmark
-        return [Pairs(entry=entry, benchmark=benchmark) for entry in (*benchmark.tasks, *benchmark.holdout)]
-    path = _located(text)
-    for entry in (*own.tasks, *own.holdout) if own else ():
-        # By its path too, or a folder that the run split would be scored with its training images.
-        if own and (entry.name == text or (entry.path and Path(entry.path).resolve() == path.resolve())):
-            return [Pairs(entry=entry, benchmark=own)]
-    if "://" in text or text.startswith("hf:"):
-        entry = TaskSettings(name=text[-limits.NAME_LENGTH :], path=text)
-    elif os.path.exists(path) or "/" in text or "." in text:  # noqa: PTH110
-        entry = TaskSettings(name=((by_stem and path.name) or text)[-limits.NAME_LENGTH :], path=str(path))
-    else:
-        entry = TaskSettings(name=text[: limits.NAME_LENGTH])
-    kept = own.model_dump(include={"root", "prompts", "split_source"}, exclude_none=True) if own else {}
-    placeholder = TaskSettings(name=f"not {entry.name}"[: limits.NAME_LENGTH])
-    benchmark = usual.model_copy(update=kept | {"tasks": [placeholder], "holdout": [entry]})
-    return [Pairs(entry=entry, benchmark=benchmark)]
-
-
-def _located(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (never raises)
-
+from picca_tui.reports.folder import write_report
+from picca_tui.reports.tables import Cell, Column, Table, word_columns
 
 Audit = dict[str, Any]
 MOST_DRAWN = 8
@@ -137,20 +38,15 @@ ACCURACY = (
 )
 
 
-def figure_names(pairs: Sequence[Pairs]) -> list[str]:
-    names = [name for one in pairs for name in one.entry.part_names()]
-    return [*FIGURES, *(f"set.{name}.{key}" for name in names for key in FIGURES)]
-
-
-def means(sets: Sequence[dict[str, Any]]) -> dict[str, Score]:
-    return {key: mean_of_all(one["figures"][key] for one in sets) for key in FIGURES}
-
-
-def figures_of(audit: Audit) -> dict[str, Score]:
-    own = {
-        f"set.{one['name']}.{key}": value for one in audit["sets"] for key, value in one["figures"].items()
-    }
-    return audit["figures"] | own
+def show_audit(audit: Audit, verdicts: Sequence[Verdict], *, json: bool, to: Path | None) -> None:
+    errors = open_console(sys.stderr)
+    print_document(errors if json else open_console(sys.stdout), audit_document(audit, in_full=False))
+    if json:
+        print_json(audit)
+    for verdict in verdicts:
+        say(errors, verdict.message, "green" if verdict.holds else "bold red")
+    if to is not None:
+        say(errors, str(write_report(audit_document(audit, in_full=True), to)))
 
 
 def audit_document(audit: Audit, *, in_full: bool) -> Document:
@@ -224,11 +120,7 @@ def _spectra(sets: Sequence[dict[str, Any]]) -> Section:
 
 
 def _checks(audit: Audit) -> Section:
-    columns = [
-        Column("requirement", "Requirement"),
-        Column("verdict", "Verdict"),
-        Column("value", "Value", 3),
-    ]
+    columns = [*word_columns("Requirement", "Verdict"), Column("value", "Value", 3)]
     rows = [
         [one["requirement"], "holds" if one["holds"] else "missed", one["value"]]
         for one in audit["requirements"]
@@ -240,7 +132,4 @@ def _checks(audit: Audit) -> Section:
 
 def _versions(audit: Audit) -> Section:
     rows = [["device", audit["device"]], *([name, version(name)] for name in LIBRARIES)]
-    return Section(
-        "Versions",
-        [Table("versions", "Measured with", [Column("name", "Name"), Column("version", "Version")], rows)],
-    )
+    return Section("Versions", [Table("versions", "Measured with", word_columns("Name", "Version"), rows)])

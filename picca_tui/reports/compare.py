@@ -1,31 +1,40 @@
-"""A comparison as tables for people, and as CSV or JSON for programs."""
+"""What `compare` and `runs` print: tables for people, and CSV or JSON for programs."""
 
-import csv
-import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from picca_engine.errors import printable
+from picca_engine.contract.requirements import read_verdicts
+from picca_engine.contract.run_folder import RunFolder, list_runs
+from picca_engine.contract.summary import summarise
+from picca_engine.errors import InputError
+from picca_engine.settings.methods import method_label
 from picca_engine.stored import FORMAT
-from picca_tui.headless.results import Block, Results
-from picca_tui.output import figure
-from picca_tui.reports.comparison import Comparison, Group, distinct_values, spelt
+from picca_tui.drawing.numbers import counted
+from picca_tui.output import open_console, print_json, say, warn
+from picca_tui.reports.comparison import Comparison, Group, distinct_values, metric_column, spelt
+from picca_tui.reports.document import Document, Section
+from picca_tui.reports.tables import Cell, Column, Table, csv_text, print_table, shown, word_columns
 
+FROM_SUMMARY = ("status", "protocol", "method", "model", "seed", "head", "parent", "metrics", "message")
 MOST_GROUPS_ACROSS = 4
-FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def mean_and_spread(group: Group, key: str, sign: str = "±") -> str:
-    spread = group.spread(key)
-    mean = figure(spread and spread.mean, signed=key == "holdout_change")
-    return mean if spread is None or spread.sd is None else f"{mean}{sign}{figure(spread.sd)}"
+    """Without spaces, so that seven metrics fit 80 columns."""
+    return shown(group.spread(key), Column(key, "", 1, signed=key == "holdout_change")).replace(" ± ", sign)
 
 
-def as_results(comparison: Comparison, sign: str = "±") -> Results:
+def as_document(comparison: Comparison, sign: str = "±") -> Document:
     groups, metrics = comparison.groups, comparison.headline_metrics
-    scores = [
-        [f"{group.letter} {group.label}", str(len(group.finished))]
-        + [mean_and_spread(group, key, sign) for key in metrics]
-        for group in groups
+    scores: list[list[Cell]] = [
+        [
+            f"{one.letter} {one.label}",
+            len(one.finished),
+            *(mean_and_spread(one, key, sign) for key in metrics),
+        ]
+        for one in groups
     ]
     several = any(len(group.finished) > 1 for group in groups)
     title = "Percent" + f", as mean {sign} sample standard deviation over n seeds" * several
@@ -36,23 +45,28 @@ def as_results(comparison: Comparison, sign: str = "±") -> Results:
         for group in groups
         for member in group.members
     ]
-    blocks = [
-        Block(title, ["", "n", *metrics.values()], scores, words=1),
-        *([_by_group("Final score of each set", finals, comparison, figures=True)] if finals else []),
-        *([_by_group("Settings that differ", settings, comparison, figures=False)] if settings else []),
-        Block("Runs", ["", "Name", "Status", "Seed"], runs, words=3),
+    tables = [
+        Table(
+            "results", title, [*word_columns(""), Column("n", "n", 0), *map(metric_column, metrics)], scores
+        ),
+        *([_by_group("sets", "Final score of each set", finals, groups, digits=1)] if finals else []),
+        *([_by_group("differences", "Settings that differ", settings, groups)] if settings else []),
+        Table("runs", "Runs", [*word_columns("", "Name", "Status"), Column("seed", "Seed", 0)], runs),
     ]
-    count = len(comparison.members)
-    return Results(f"{count} run{'s' * (count > 1)} compared", blocks, comparison.notes())
+    heading = f"{counted(len(comparison.members), 'run')} compared"
+    return Document(heading, "", [Section("Results", tables)], comparison.notes())
 
 
-def _by_group(title: str, cells: dict[str, list[str]], comparison: Comparison, *, figures: bool) -> Block:
+def _by_group(
+    name: str, title: str, cells: dict[str, list[str]], groups: Sequence[Group], digits: int | None = None
+) -> Table:
     """Groups go across, unless that would make the table wider than it is long."""
-    letters = [group.letter for group in comparison.groups]
-    grid = [["", *letters], *([key, *values] for key, values in cells.items())]
-    if len(letters) > max(MOST_GROUPS_ACROSS, len(cells)):
+    grid = [["", *(group.letter for group in groups)], *([key, *values] for key, values in cells.items())]
+    if len(groups) > max(MOST_GROUPS_ACROSS, len(cells)):
         grid = [list(row) for row in zip(*grid, strict=True)]
-    return Block(title, grid[0], grid[1:], words=1 if figures else len(grid[0]))
+    return Table(
+        name, title, [*word_columns(""), *(Column(key, key, digits) for key in grid[0][1:])], grid[1:]
+    )
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
@@ -89,32 +103,20 @@ def as_csv(comparison: Comparison) -> str:
     """One row for each group, with figures at full precision."""
     keys = [*comparison.metrics, *comparison.sets]
     settings = list(dict.fromkeys(["model.name", *comparison.settings]))
-    rows: list[list[Any]] = [
+    figures = [f"{key}{end}" for key in keys for end in ("", ".sd")]
+    rows = [
         [
-            "group",
-            "label",
-            "runs",
-            "seeds",
-            "n",
-            *(f"{key}{end}" for key in keys for end in ("", ".sd")),
-            *settings,
+            group.letter,
+            group.label,
+            " ".join(member.run.name for member in group.members),
+            " ".join(spelt(member.seed) for member in group.members),
+            len(group.finished),
+            *(part for key in keys for part in group.spread(key) or (None, None)),
+            *(_setting_cell(group, key) for key in settings),
         ]
+        for group in comparison.groups
     ]
-    for group in comparison.groups:
-        rows.append(
-            [
-                group.letter,
-                group.label,
-                " ".join(member.run.name for member in group.members),
-                " ".join(spelt(member.seed) for member in group.members),
-                len(group.finished),
-                *(part for key in keys for part in group.spread(key) or (None, None)),
-                *(_setting_cell(group, key) for key in settings),
-            ]
-        )
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([inert(cell) for cell in row] for row in rows)
-    return text.getvalue()
+    return csv_text([["group", "label", "runs", "seeds", "n", *figures, *settings], *rows])
 
 
 def _setting_cell(group: Group, key: str) -> Any:
@@ -122,9 +124,57 @@ def _setting_cell(group: Group, key: str) -> Any:
     return first if not others and (first is None or type(first) in (int, float)) else group.setting(key)
 
 
-def inert(cell: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
+def print_runs(logs: Path, *, json: bool) -> None:
+    lines = [_describe(run) for run in list_runs(logs)]
+    if not lines:
+        told = f"{logs} holds no runs; use --logs DIR, or start one with `picca-tui run demo`"
+        say(open_console(sys.stderr), told)
+    elif json:
+        for line in lines:
+            print_json(line)
+    else:
+        _print_listed(lines)
+    for line in lines:
+        if line["status"] == "unreadable":
+            warn(line["message"])
+
+
+def _describe(run: RunFolder) -> dict[str, Any]:
+    """One damaged run must not hide the others."""
+    line = {"format": FORMAT, "name": run.name, "run_dir": str(run.path)}
+    try:
+        created, state = run.record().get("created"), run.state()
+        verdicts = [verdict.model_dump() for verdict in read_verdicts(run)]
+    except (InputError, OSError) as error:
+        return line | {"status": "unreadable", "message": str(error)}
+    summary = summarise(state, run.path)
+    progress = {"created": created, "step": state.step, "total_steps": state.total_steps}
+    return line | {key: summary[key] for key in FROM_SUMMARY} | progress | {"verdicts": verdicts}
+
+
+def _print_listed(lines: list[dict[str, Any]]) -> None:
+    console = open_console(sys.stdout)
+    gates = ["Gates"] * any(line.get("verdicts") for line in lines)
+    columns = [*word_columns("Run", "Status", *gates, "Method"), Column("done", "Done", 0)]
+    columns += map(metric_column, ("last", "forgetting"))
+    rows = [[row.get(column.key, "") for column in columns] for row in map(_row, lines)]
+    print_table(console, Table("runs", "", columns, rows))
+    for line in lines:
+        for verdict in line.get("verdicts", ()):
+            if not verdict["holds"]:
+                say(console, f"{line['name']}: {verdict['message']}", "red")
+    if any(line.get("model") == "bridge" for line in lines):
+        say(console, "* on `bridge`, a small stand-in that is not CLIP")
+
+
+def _row(line: dict[str, Any]) -> dict[str, Cell]:
+    row = {"run": line["name"], "status": line["status"]}
+    if line["status"] == "unreadable":
+        return row
+    finished, held = line["status"] == "finished", [verdict["holds"] for verdict in line["verdicts"]]
+    return row | {
+        "gates": "" if not held else "held" if all(held) else "MISSED",
+        "method": method_label(line["method"], line["head"]) + "*" * (line["model"] == "bridge"),
+        "done": f"{100 if finished else 100 * line['step'] // max(line['total_steps'], 1)}%",
+        **{key: line["metrics"].get(key) if finished else None for key in ("last", "forgetting")},
+    }

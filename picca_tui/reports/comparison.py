@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, stdev
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import tomli
 
@@ -20,6 +19,9 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten
+from picca_engine.settings.methods import method_label
+from picca_tui.reports.document import NOT_CLIP
+from picca_tui.reports.tables import Column, Spread, spread_of
 
 Settings = dict[str, Any]
 SETS = ("benchmark.tasks", "benchmark.holdout")
@@ -108,17 +110,15 @@ METRIC_TITLES = {
 LONGEST_LABEL = 40
 
 
-class Spread(NamedTuple):
-    mean: float
-    sd: float | None
-    """The sample standard deviation; None for one run."""
-
-
 @dataclass(frozen=True)
 class Member:
     run: RunFolder
     settings: Settings
     state: RunState
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Self:
+        return cls(run, stored_settings(run), run.state())
 
     @cached_property
     def summary(self) -> Summary:
@@ -150,10 +150,8 @@ class Group:
 
     def spread(self, key: str) -> Spread | None:
         """None unless every finished run has the figure."""
-        scores = [score for member in self.finished if (score := member.scores.get(key)) is not None]
-        if not scores or len(scores) < len(self.finished):
-            return None
-        return Spread(fmean(scores), stdev(scores) if len(scores) > 1 else None)
+        scores = [member.scores.get(key) for member in self.finished]
+        return None if None in scores else spread_of(scores)
 
     def setting(self, key: str) -> str:
         return " / ".join(map(spelt, distinct_values([member.settings for member in self.members], key)))
@@ -188,7 +186,7 @@ class Comparison:
     def _label(self, runs: Sequence[Member]) -> str:
         """The method, and the settings that tell the experiment apart if they are few."""
         settings = runs[0].settings
-        method = str(settings.get("method.name", "")).rpartition(":")[2]
+        method = method_label(str(settings.get("method.name", "")), None)
         apart = [
             f"{key.rpartition('.')[2]}={spelt(settings[key])}"
             for key in self.settings
@@ -202,10 +200,8 @@ class Comparison:
 
     def _notes(self) -> Iterator[str]:
         if any(member.settings.get("model.name") == "bridge" for member in self.members):
-            yield "bridge is a small stand-in, not CLIP; its scores say nothing of CLIP's."
-        scoring = ("benchmark.protocol", "benchmark.split", "benchmark.tasks", "evaluation.gallery")
-        if unlike := [key for key in scoring if key in self.settings]:
-            yield f"The runs differ in {' and '.join(unlike)}, so their scores measure different things."
+            yield NOT_CLIP
+        yield from unlike_scoring(self.settings)
         for group in self.groups:
             for member in group.members:
                 if member.state.status != "finished":
@@ -216,6 +212,16 @@ class Comparison:
         for member in self.members:
             for caveat in member.summary["caveats"]:
                 yield f"Not comparable with published results: {caveat}"
+
+
+def unlike_scoring(differing: Sequence[str]) -> Iterator[str]:
+    scoring = ("benchmark.protocol", "benchmark.split", "benchmark.tasks", "evaluation.gallery")
+    if unlike := [key for key in scoring if key in differing]:
+        yield f"The runs differ in {' and '.join(unlike)}, so their scores measure different things."
+
+
+def metric_column(key: str) -> Column:
+    return Column(key, METRIC_TITLES.get(key, key), 1, signed=key.endswith("change"))
 
 
 def _letter(number: int) -> str:

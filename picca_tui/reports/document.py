@@ -1,48 +1,16 @@
-"""What a report says, apart from how any format shows it. Every string is plain text."""
+"""What a report says: sections of tables and figures. Every string is plain text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean, stdev
-from typing import NamedTuple
+from dataclasses import dataclass
+from statistics import fmean
+
+from rich.console import Console
 
 from picca_engine.contract.metrics import Score
-from picca_tui.headless import results
-from picca_tui.reports.comparison import Spread
+from picca_tui.output import say
+from picca_tui.reports.tables import Interval, Table, markdown_grid, markdown_page, markdown_text, print_table
 
-NOT_CLIP = results.NOT_CLIP.replace("`", "")
-
-
-class Interval(NamedTuple):
-    """An estimate, with its 95% confidence interval where there are data enough for one."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-
-Cell = str | float | Spread | Interval | None
-
-
-@dataclass(frozen=True)
-class Column:
-    key: str
-    """Its name in CSV and JSON."""
-    title: str
-    digits: int | None = None
-    """None for a column of words."""
-    signed: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    """The stem of its files. Never made from a user's text."""
-    title: str
-    columns: Sequence[Column]
-    rows: Sequence[Sequence[Cell]]
-    note: str = ""
-    folded: bool = False
-    """The page shows it only when asked."""
+NOT_CLIP = "bridge is a small stand-in, not CLIP; its scores say nothing of CLIP's."
 
 
 @dataclass(frozen=True)
@@ -118,7 +86,7 @@ class Document:
     title: str
     subtitle: str
     sections: Sequence[Section]
-    notes: Sequence[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     @property
     def tables(self) -> list[Table]:
@@ -129,13 +97,31 @@ class Document:
         return [item for section in self.sections for item in section.items if isinstance(item, Figure)]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def print_document(console: Console, document: Document) -> None:
+    title, tables, notes = _in_brief(document)
+    say(console, f"\n{title}", "bold")
+    for table in tables:
+        say(console, f"\n{table.title}")
+        print_table(console, table)
+    if notes:
+        say(console, "\n" + "\n".join(notes))
 
 
-def spread_of(scores: Sequence[Score]) -> Spread | None:
-    known = [score for score in scores if score is not None]
-    return Spread(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
+def as_markdown(document: Document) -> str:
+    title, tables, notes = _in_brief(document)
+    parts = [part for table in tables for part in (markdown_text(table.title), markdown_grid(table))]
+    return markdown_page(title, parts, notes)
+
+
+def _in_brief(document: Document) -> tuple[str, list[Table], list[str]]:
+    """Its title, the tables that are not folded away, and each note once."""
+    tables = [table for table in document.tables if not table.folded]
+    notes = [
+        *(line for section in document.sections for line in section.text),
+        *(table.note for table in tables if table.note),
+        *document.notes,
+    ]
+    return ": ".join(filter(None, [document.title, document.subtitle])), tables, list(dict.fromkeys(notes))
 
 
 def ranked(values: Sequence[Score]) -> list[tuple[float, float]]:

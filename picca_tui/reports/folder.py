@@ -2,7 +2,6 @@
 
 import base64
 import os
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,13 +9,13 @@ import jinja2
 
 from picca_engine.errors import InputError, printable
 from picca_engine.stored import FORMAT, read_json, write_atomically, write_json
-from picca_tui.output import open_console, say
+from picca_tui.output import warn
 from picca_tui.reports.document import NOT_CLIP, Document
 from picca_tui.reports.tables import shown_rows, to_csv, to_latex, to_markdown
 
 PAGE, MANIFEST = "report.html", "report.json"
 LACKS_GLYPHS = (
-    "warning: the font of the PDF and PNG figures lacks some characters of your names, and shows boxes "
+    "the font of the PDF and PNG figures lacks some characters of your names, and shows boxes "
     "for them; the page and the tables have them all"
 )
 
@@ -59,7 +58,7 @@ def _render(document: Document) -> dict[str, bytes]:
 
     drawn = {figure.name: draw(figure) for figure in document.figures}
     if any(one.lacks_glyphs for one in drawn.values()):
-        say(open_console(sys.stderr), LACKS_GLYPHS, "yellow")
+        warn(LACKS_GLYPHS)
     files = {
         f"figures/{name}.{kind}": one.files[kind] for name, one in drawn.items() for kind in ("pdf", "png")
     }

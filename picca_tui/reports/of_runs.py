@@ -6,28 +6,51 @@ from itertools import accumulate, pairwise
 from picca_engine.contract.metrics import Score, mean_of_all
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
-from picca_tui.reports.comparison import METRIC_TITLES, Group, differing_keys, spelt
+from picca_tui.drawing.numbers import counted
+from picca_tui.reports.comparison import (
+    METRIC_TITLES,
+    Group,
+    differing_keys,
+    metric_column,
+    spelt,
+    unlike_scoring,
+)
 from picca_tui.reports.document import (
     NOT_CLIP,
-    Cell,
-    Column,
+    Document,
     Figure,
     Heatmap,
     Plot,
     Section,
-    Table,
     Trace,
     mean_trace,
     ranked,
-    spread_of,
 )
 from picca_tui.reports.published import published_tables
+from picca_tui.reports.tables import Cell, Column, Table, spread_of, word_columns
 from picca_tui.standings import QUANTITIES, over_seeds
 
 MOST_DRAWN = 14
 SPREAD = "Percent, as mean ± sample standard deviation over n seeds."
 BANDS = "Lines are means over seeds, and bands span the lowest and the highest seed."
 Points = list[tuple[float, float]]
+
+
+def runs_document(groups: list[Group]) -> Document:
+    if len({group.label for group in groups}) < len(groups):
+        groups = [Group(group.letter, f"{group.letter}: {group.label}", group.members) for group in groups]
+    labels = [group.label for group in groups]
+    title = ", ".join(labels) if len(labels) <= 3 else counted(len(labels), "experiment")
+    subtitle = f"{describe(groups)}; {counted(sum(len(group.members) for group in groups), 'run')}"
+    return Document(title, subtitle, run_sections(groups), [*run_notes(groups), *_doubts(groups)])
+
+
+def _doubts(groups: list[Group]) -> Iterator[str]:
+    """What a study rules out by its design."""
+    yield from unlike_scoring(differing_keys([one.settings for group in groups for one in group.finished]))
+    for group in groups:
+        if len({member.seed for member in group.finished}) < len(group.finished):
+            yield f"{group.label} holds a seed more than once, so its spread is too small."
 
 
 def run_sections(groups: Sequence[Group]) -> list[Section]:
@@ -40,7 +63,7 @@ def run_sections(groups: Sequence[Group]) -> list[Section]:
         Section("Matrix", list(_matrices(drawn)), cut),
         Section("Curves", list(_curves(drawn)), cut),
         Section("Spectra and drift", list(_geometry(drawn)), cut),
-        *provenance(groups),
+        *_provenance(groups),
     ]
     return [section for section in sections if section.items]
 
@@ -67,10 +90,6 @@ def describe(groups: Sequence[Group]) -> str:
         for key in ("model.name", "benchmark.protocol", "benchmark.split")
     ]
     return f"{words[0]}, {words[1]}, {words[2]} split" if members else "no runs yet"
-
-
-def metric_column(key: str) -> Column:
-    return Column(key, METRIC_TITLES.get(key, key), 1, signed=key.endswith("change"))
 
 
 def headline_metrics(groups: Sequence[Group]) -> list[str]:
@@ -213,7 +232,7 @@ def _stages(groups: Sequence[Group]) -> list[tuple[str, float, float]]:
     return [(task, first, last) for task, (first, last) in zip(tasks, spans, strict=False) if last > first]
 
 
-def provenance(groups: Sequence[Group]) -> list[Section]:
+def _provenance(groups: Sequence[Group]) -> list[Section]:
     groups = [group for group in groups if group.members]
     if not groups:
         return []
@@ -232,7 +251,7 @@ def _settings(groups: Sequence[Group]) -> Iterator[Table]:
         yield Table("differences", "Settings that differ", columns, rows)
     shared = {key: value for settings in everyone for key, value in settings.items()}
     rows = [[key, spelt(value)] for key, value in shared.items() if key not in (*differing, "train.seed")]
-    columns = [Column("key", "Key"), Column("value", "Value")]
+    columns = word_columns("Key", "Value")
     note = "A method's own keys apply to the runs of that method."
     yield Table("settings", "All other settings" if differing else "All settings", columns, rows, note, True)
 
@@ -248,7 +267,7 @@ def _records(groups: Sequence[Group]) -> Iterator[Table]:
             known = {"engine code": record.get("code"), "base weights, SHA-256": record.get("weights_sha256")}
             for name, version in (record.get("versions", {}) | known).items():
                 versions.setdefault(name, {}).update({version: None} if version else {})
-    columns = [Column(title.lower(), title) for title in ("Experiment", "Run", "Status", "Device", "Seed")]
+    columns = word_columns("Experiment", "Run", "Status", "Device", "Seed")
     yield Table("runs", "Runs", [*columns, Column("seconds", "Seconds", 0)], runs, folded=len(runs) > 12)
     rows = [[name, ", ".join(found)] for name, found in versions.items() if found]
-    yield Table("versions", "Versions", [Column("name", "Name"), Column("version", "Version")], rows)
+    yield Table("versions", "Versions", word_columns("Name", "Version"), rows)

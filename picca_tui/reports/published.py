@@ -8,8 +8,9 @@ import tomli
 from picca_engine.contract.zero_shot import MODELS, ROUNDING, SOURCES, STANDARD_ERRORS, Beside, zero_shot_of
 from picca_engine.settings.benchmark import BenchmarkSettings
 from picca_engine.settings.loading import load_profile, shipped_profiles
+from picca_tui.drawing.numbers import counted
 from picca_tui.reports.comparison import METRIC_TITLES, Group, Member
-from picca_tui.reports.document import Cell, Column, Table, counted
+from picca_tui.reports.tables import Cell, Column, Table
 
 METRICS = ("transfer", "average", "last")
 PROTOCOL_KEYS = ("protocol", "shots", "split", "prompts")

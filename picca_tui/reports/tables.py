@@ -1,19 +1,24 @@
-"""One table as text for a terminal or Markdown, as LaTeX, and as records for CSV and JSON."""
+"""The one table, and its formats: for a terminal, Markdown, LaTeX, CSV and JSON. Text stays text in each."""
 
 import csv
 import io
 import re
-from itertools import takewhile
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
+import rich.box
+import rich.table
 from rich.console import Console
+from rich.text import Text
 
+from picca_engine.contract.metrics import Score
 from picca_engine.errors import printable
-from picca_tui.headless.results import Block, Results, as_markdown, print_results
-from picca_tui.reports.compare import inert
-from picca_tui.reports.comparison import Spread
-from picca_tui.reports.document import Cell, Column, Document, Interval, Table
+from picca_tui.output import as_written
 
+FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 # The last rows hold what pdfLaTeX would print as another sign, or refuse.
 LATEX = str.maketrans(
     {
@@ -34,7 +39,54 @@ LATEX = str.maketrans(
         "ρ": r"$\rho$",
     }
 )
-AS_ASCII = str.maketrans({"±": "+-", "°": "deg", "×": "x", "ρ": "rho"})
+
+
+class Spread(NamedTuple):
+    mean: float
+    sd: float | None
+    """The sample standard deviation; None for one run."""
+
+
+class Interval(NamedTuple):
+    """An estimate, with its 95% confidence interval where there are data enough for one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+Cell = str | float | Spread | Interval | None
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    """Its name in CSV and JSON."""
+    title: str
+    digits: int | None = None
+    """None for a column of words."""
+    signed: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """The stem of its files. Never made from a user's text."""
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+    folded: bool = False
+    """The page shows it only when asked."""
+
+
+def spread_of(scores: Sequence[Score]) -> Spread | None:
+    known = [score for score in scores if score is not None]
+    return Spread(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
+
+
+def word_columns(*titles: str) -> list[Column]:
+    return [Column(title.lower(), title) for title in titles]
 
 
 def shown(cell: Cell, column: Column) -> str:
@@ -59,41 +111,38 @@ def shown_rows(table: Table) -> list[list[str]]:
     return [[shown(*pair) for pair in zip(row, table.columns, strict=True)] for row in table.rows]
 
 
-def as_block(table: Table) -> Block:
-    words = len(list(takewhile(lambda column: column.digits is None, table.columns)))
-    return Block(table.title, [column.title for column in table.columns], shown_rows(table), words)
+def print_table(console: Console, table: Table) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in table.columns:
+        title = Text(as_written(column.title, console))
+        grid.add_column(title, justify="left" if column.digits is None else "right", overflow="fold")
+    for row in shown_rows(table):
+        grid.add_row(*(Text(as_written(cell, console)) for cell in row))
+    with suppress(OSError):  # The terminal has hung up.
+        console.print(grid)
 
 
-def as_results(document: Document) -> Results:
-    tables = [table for table in document.tables if not table.folded]
-    notes = [
-        *(line for section in document.sections for line in section.text),
-        *(table.note for table in tables if table.note),
-        *document.notes,
-    ]
-    title = f"{document.title}: {document.subtitle}"
-    return Results(title, [as_block(table) for table in tables], list(dict.fromkeys(notes)))
+def markdown_grid(table: Table) -> str:
+    header = [markdown_text(column.title) for column in table.columns]
+    rule = ["---" if column.digits is None else "--:" for column in table.columns]
+    rows = [map(markdown_text, row) for row in shown_rows(table)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def print_document(console: Console, document: Document) -> None:
-    results = as_results(document)
-    if not console.encoding.startswith("utf"):
-
-        def plain(texts: list[str]) -> list[str]:
-            return [text.translate(AS_ASCII) for text in texts]
-
-        blocks = [
-            Block(plain([block.title])[0], plain(block.header), list(map(plain, block.rows)), block.words)
-            for block in results.blocks
-        ]
-        results = Results(results.title, blocks, plain(results.notes))
-    print_results(console, results)
+def markdown_page(title: str, parts: Iterable[str], notes: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, [f"### {markdown_text(title)}", *parts, as_bullets(notes)])) + "\n"
 
 
 def to_markdown(table: Table, notes: list[str]) -> str:
-    block = as_block(table)
-    untitled = Block("", block.header, block.rows, block.words)
-    return as_markdown(Results(table.title, [untitled], [*filter(None, [table.note]), *notes]))
+    return markdown_page(table.title, [markdown_grid(table)], [*filter(None, [table.note]), *notes])
+
+
+def as_bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|~&$#@!])", r"\\\1", printable(text))
 
 
 def to_latex(table: Table, notes: list[str]) -> str:
@@ -147,7 +196,18 @@ def to_records(table: Table) -> list[dict[str, Any]]:
 def to_csv(table: Table) -> str:
     records = to_records(table)
     header = list(records[0]) if records else [column.key for column in table.columns]
+    return csv_text([header, *(record.values() for record in records)])
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    rows = [header, *(record.values() for record in records)]
-    csv.writer(text, lineterminator="\n").writerows([inert(cell) for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
     return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from picca_engine.contract.method_code import code_version
 from picca_engine.contract.new_run import PlannedRun, plan_run
+from picca_engine.contract.requirements import figure_names
 from picca_engine.contract.run_folder import RunFolder, list_runs, slug
-from picca_engine.errors import InputError
+from picca_engine.errors import InputError, suggest
 from picca_engine.settings.loading import flatten, to_table
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.settings.profile import Profile
-from picca_tui.studies.study import Variant
+from picca_tui.studies.study import STUDIES, Study, StudyRecord, Variant, VariantRecord
 
 # The probe and the samples decide the drift figures, and the device the step times, so those count.
 CHANGES_NO_RESULT = re.compile(
@@ -66,6 +67,52 @@ def plan_arms(
         Arm(variant, [earlier.named(plan.with_seed(seed), variant) for seed in seeds])
         for variant, plan in distinct.values()
     ]
+
+
+def plan_study(
+    kind: str,
+    profile: str,
+    arms: Sequence[Arm],
+    logs: Path,
+    *,
+    name: str | None,
+    metric: str | None,
+    draws: int,
+) -> Study:
+    """Its default name is the same with more seeds or newer code."""
+    record = StudyRecord(
+        kind=kind,
+        profile=profile,
+        seeds=[plan.profile.train.seed for plan in arms[0].plans],
+        metric=_metric(metric, arms),
+        draws=draws,
+        variants=[
+            VariantRecord(label=one.label, overrides=list(one.overrides), runs=[plan.label for plan in plans])
+            for one, plans in arms
+        ],
+    )
+    key = fingerprint(arm.plans[0].with_seed(0).profile for arm in arms)
+    stem = slug(Path(arms[0].plans[0].source).stem)
+    return Study(logs / STUDIES / (name or f"{kind}-{stem}-{key[:6]}"), record)
+
+
+def _metric(asked: str | None, arms: Sequence[Arm]) -> str:
+    profiles = [arm.plans[0].profile for arm in arms]
+    whole_matrix = all(one.evaluation.tasks == "all" and one.evaluation.every == 1 for one in profiles)
+    metric = asked or ("average" if whole_matrix else "last")
+    for profile in profiles:
+        if metric not in (names := figure_names(profile)):
+            raise InputError(f"--metric {metric}: there is no such figure; {suggest(metric, names)}")
+        needs = {
+            "a held-out set": metric.startswith("holdout") and not profile.benchmark.holdout,
+            "two tasks": metric.startswith(("transfer", "forgetting"))
+            and len(profile.benchmark.task_names()) < 2,
+            "every task scored after every task": metric.startswith(("average", "transfer"))
+            and not whole_matrix,
+        }
+        for need in filter(needs.get, needs):
+            raise InputError(f"--metric {metric}: it needs {need}; change the profile, or use --metric last")
+    return metric
 
 
 def _method_of(variant: Variant, base: PlannedRun) -> str:

@@ -1,14 +1,92 @@
-"""What a study has found so far, as a document and as JSON."""
+"""Trains what a study lacks, and says what it has found so far, as a document and as JSON."""
 
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from picca_engine.errors import InputError
+from picca_engine.errors import ExitCode, InputError
 from picca_engine.stored import FORMAT
-from picca_tui.reports.document import Document, Section, counted
+from picca_tui.drawing.numbers import counted
+from picca_tui.headless.lineup import Outcome, QueuedRun, line_up
+from picca_tui.headless.scheduler import run_entries
+from picca_tui.output import open_console, print_json, say
+from picca_tui.reports.document import Document, Section, print_document
 from picca_tui.reports.of_runs import describe, results_table, run_notes, run_sections
-from picca_tui.reports.tables import to_records
+from picca_tui.reports.tables import Table, print_table, to_records, word_columns
 from picca_tui.studies.kinds import KINDS
+from picca_tui.studies.planning import Arm
 from picca_tui.studies.study import Study
+
+
+def run_study(
+    planned: Study, arms: Sequence[Arm], logs: Path, gpus: list[int], jobs: int, *, json: bool
+) -> int:
+    """Returns the command's exit code."""
+    entries = _lined_up(arms, logs)
+    planned.write()
+    batch = _train(entries, len(arms), logs, gpus, jobs)
+    code: int = batch.exit_code
+    if (measure := KINDS[planned.record.kind].measure) and not batch.interrupted:
+        measured = measure(planned, gpus[0] if gpus else None)
+        code = code or (measured if measured in (ExitCode.DONE, ExitCode.INTERRUPTED) else ExitCode.FAILED)
+    document = study_document(planned, in_full=False)
+    if batch.finished:
+        print_document(open_console(sys.stderr if json else sys.stdout), document)
+    if json:
+        print_json(study_json(planned, document))
+    errors = open_console(sys.stderr)
+    if code:
+        say(errors, "\nThe study is not complete. The same command goes on with it.", "yellow")
+    if batch.finished:
+        say(errors, f"\nFor its figures: picca-tui report {shlex.quote(str(planned.folder))} --to DIR")
+    return code
+
+
+def list_planned(arms: Sequence[Arm], logs: Path, *, json: bool) -> None:
+    labels = {plan.label: arm.variant.label for arm in arms for plan in arm.plans}
+    rows = [
+        {
+            "variant": labels[entry.plan.label],
+            "seed": entry.plan.profile.train.seed,
+            "plan": "done" if entry.summary else "resume" if entry.run and not entry.start_over else "start",
+            "run": entry.plan.label,
+        }
+        for entry in _lined_up(arms, logs)
+    ]
+    if json:
+        for row in rows:
+            print_json(row)
+        return
+    cells = [list(map(str, row.values())) for row in rows]
+    print_table(open_console(sys.stdout), Table("runs", "", word_columns(*map(str.title, rows[0])), cells))
+
+
+def _lined_up(arms: Sequence[Arm], logs: Path) -> list[QueuedRun]:
+    """Seed by seed, so that a study that is cut short has every variant."""
+    plans = [plan for seed in zip(*(arm.plans for arm in arms), strict=True) for plan in seed]
+    return line_up(plans, logs, resume=True)
+
+
+def _train(entries: list[QueuedRun], variants: int, logs: Path, gpus: list[int], jobs: int) -> Outcome:
+    console = open_console(sys.stderr)
+    waiting = [entry for entry in entries if entry.exit_code is None]
+    done = len(entries) - len(waiting)
+    say(
+        console,
+        f"{counted(len(entries), 'run')} of {counted(variants, 'variant')}; {done} done already",
+        "bold",
+    )
+
+    def count(entry: QueuedRun) -> None:
+        # A terminal has a bar for this.
+        if entry in waiting and not console.is_terminal:
+            say(console, f"{sum(one.exit_code is not None for one in entries)}/{len(entries)} runs ended")
+
+    if not waiting:
+        return Outcome(entries)
+    return run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=count)
 
 
 def study_document(study: Study, *, in_full: bool) -> Document:

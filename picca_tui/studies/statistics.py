@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import TypeVar
 
-from picca_tui.reports.document import Interval
+from picca_tui.reports.tables import Interval
 
 RESAMPLES = 2_000
 FEWEST_CLUSTERS = 4

@@ -18,7 +18,7 @@ from picca_engine.errors import InputError
 from picca_engine.settings.methods import CertificateSettings
 from picca_engine.settings.profile import Profile
 from picca_engine.stored import read_json, write_json
-from picca_tui.reports.comparison import Group, Member, stored_settings
+from picca_tui.reports.comparison import Group, Member
 from picca_tui.reports.document import Section
 
 STUDIES, RECORD = "studies", "study.json"
@@ -59,7 +59,7 @@ class Study:
 
     def _members(self, names: Sequence[str]) -> list[Member]:
         runs = [RunFolder(self.folder.resolve().parent.parent / name) for name in names]
-        return [Member(run, stored_settings(run), run.state()) for run in runs if run.is_run()]
+        return [Member.of(run) for run in runs if run.is_run()]
 
     def by_seed(self, group: Group, key: str | None = None) -> dict[int | None, float]:
         """Each finished run's figure; by default, the study's metric."""

@@ -11,7 +11,7 @@ import pytest
 from picca_engine.contract.new_run import create_run, plan_run
 from picca_engine.settings import profile as defaults
 from picca_engine.stored import write_json
-from picca_tui.commands import runs as stop
+from picca_tui.headless import stopping
 from picca_tui.headless.lineup import line_up, ready_folder
 from picca_tui.headless.results import Judge
 from tests.support.recorded import ROWS, TWO_TASKS, record_run, write_profile
@@ -165,7 +165,7 @@ def bystander():
 
 @pytest.mark.parametrize("holder", ["nobody", "another process", "another host"])
 def test_stop_never_signals_a_process_that_reuses_the_pid(holder, picca, record, bystander, monkeypatch):
-    monkeypatch.setattr(stop, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0)
     run = record(name="exp", status=None)
     started = psutil.Process(bystander.pid).create_time() - (holder == "another process")
     run.update_record(pid=bystander.pid, pid_started=started, host=socket.gethostname())

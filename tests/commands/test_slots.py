@@ -2,7 +2,7 @@ import pytest
 
 from picca_engine.contract.new_run import plan_run
 from picca_engine.errors import InputError
-from picca_tui.headless import engines as slots
+from picca_tui.headless import engines
 from picca_tui.headless.engines import VISIBLE, Slots
 from tests.support.recorded import write_profile
 
@@ -11,7 +11,7 @@ from tests.support.recorded import write_profile
 def plans(tmp_path, monkeypatch):
     monkeypatch.delenv(VISIBLE, raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "12")
-    monkeypatch.setattr(slots, "installed_gpus", lambda: 4)
+    monkeypatch.setattr(engines, "installed_gpus", lambda: 4)
     return lambda count, *overrides: [plan_run(write_profile(tmp_path), overrides)] * count
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import RunFolder
-from picca_tui.commands import runs as stop
+from picca_tui.headless import stopping
 from tests.support.commands import engine_of, started, wait_for
 from tests.support.tiny import write_tiny_profile
 
@@ -74,7 +74,7 @@ def test_of_two_resumes_at_once_one_starts(endless, picca, tmp_path):
 
 
 def test_force_kills_a_hung_engine(endless, picca, tmp_path, monkeypatch):
-    monkeypatch.setattr(stop, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0.2)
     run = create_run(endless, [], tmp_path / "logs")
     with started("resume", run.path, cwd=tmp_path) as command:
         engine_of(run).suspend()

@@ -71,3 +71,16 @@ def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_ver
         audited(picca, profile.parent / "out", "--base", run.path, "--pairs", "low")["accuracy"]
         == found[0][1]
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["elsewhere"], "say what it was fine-tuned from"),
+        (["a", "--base", "bridge", "--pairs", "dtd", "--require", "acuracy>1"], "did you mean accuracy?"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_is_loaded(picca, arguments, message):
+    result = picca("audit", *arguments)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err

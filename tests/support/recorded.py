@@ -46,6 +46,8 @@ def record_run(profile, logs, overrides=(), *, rows=ROWS, status="finished", wit
     append_events(run, start, events.Plan(steps=[1] * len(tasks), metric="Accuracy", device="cpu", head=head))
     for step, scores in enumerate(rows):
         further = {"without_head": without_head[step]} if without_head else {}
+        if settings.benchmark.rules.kind == "classes":
+            further["per_class"] = scores
         held = dict.fromkeys(holdout, 45.5 - 0.75 * step)
         if step:
             append_events(run, events.Step(step=step, task=step - 1, task_step=1, losses={"task": 1.0}))

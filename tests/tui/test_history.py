@@ -1,14 +1,12 @@
-"""Replay, snapshots and skimming must each agree with reading every event."""
+"""Replay, snapshots and reading in slices must each agree with reading every event."""
 
 import pytest
 
 from picca_engine.contract import event_reader as replay
 from picca_engine.contract import events
 from picca_engine.contract.state import MOST_BUCKETS, MOST_FRAMES, RunState, Series
-from picca_tui import skim
-from picca_tui.dashboard.panels import accuracy, geometry, matrix
-from picca_tui.dashboard.panels import steps as losses
-from picca_tui.dashboard.panels import steps as speed
+from picca_tui.dashboard import watched_run
+from picca_tui.dashboard.panels import accuracy, geometry, matrix, steps
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.lines import Room
 from picca_tui.standings import task_standings
@@ -20,10 +18,10 @@ PAINTERS = (
     geometry.spectrum,
     geometry.subspace_drift,
     geometry.drift_against_loss,
-    losses.losses,
-    speed.step_time,
-    speed.step_spread,
-    speed.speed_figures,
+    steps.losses,
+    steps.step_time,
+    steps.step_spread,
+    steps.speed_figures,
     lambda state, room: matrix.heat_map(state, room, matrix.MatrixView()),
 )
 
@@ -49,7 +47,7 @@ def test_replay_shows_every_panel_as_it_was_then(logs):
 
 
 @pytest.mark.parametrize(
-    ("until", "by_task", "steps"),
+    ("until", "by_task", "stops"),
     [
         (None, True, [80, 40, 0, 0]),
         (None, False, [110, 100, 90, 80]),
@@ -58,9 +56,9 @@ def test_replay_shows_every_panel_as_it_was_then(logs):
         (95, False, [90, 80, 70, 60]),
     ],
 )
-def test_going_back_misses_no_stop(until, by_task, steps, logs):
+def test_going_back_misses_no_stop(until, by_task, stops, logs):
     watched = WatchedRun(Simulation().record(logs, "run", until=until))
-    for step in steps:
+    for step in stops:
         watched.travel(-1, by_task=by_task)
         assert watched.moment.step == step
 
@@ -75,14 +73,15 @@ def test_a_snapshot_and_the_rest_give_the_whole(logs):
     assert run.reader().catch_up() == whole
 
 
-def test_a_skim_has_the_status_scores_and_newest_step_of_the_whole(logs, monkeypatch):
-    monkeypatch.setattr(skim, "WORTH_SKIMMING_BYTES", 1)
-    monkeypatch.setattr(skim, "WHOLE_TAIL_BYTES", 8192)
-    run = Simulation(steps=400, every=100).record(logs, "run", until=1100)
-    skimmed, whole = skim.skim(run.reader()), run.reader().catch_up()
-    assert len(skimmed.step_ms.buckets) < len(whole.step_ms.buckets)
-    assert (skimmed.step, skimmed.matrix(), skimmed.saved) == (1100, whole.matrix(), whole.saved)
-    assert skimmed.estimates[-1] == whole.estimates[-1]
+def test_a_long_history_is_read_in_slices_and_is_not_called_the_present_before_its_end(logs, monkeypatch):
+    monkeypatch.setattr(watched_run, "READING_SECONDS", -1)
+    run = Simulation(steps=5).record(logs, "run")
+    watched, shares = WatchedRun(run), []
+    while not watched.is_known:
+        shares.append(watched.read_share)
+        watched.poll()
+    assert len(shares) > 15 and shares == sorted(set(shares))
+    assert (watched.status, watched.now) == ("finished", run.reader().catch_up())
 
 
 def test_thinning_bounds_a_curve_and_keeps_its_extremes():

@@ -1,3 +1,5 @@
+import asyncio
+import signal
 from pathlib import Path
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from picca_engine.contract import events
 from picca_engine.errors import InputError
 from picca_engine.host.resources import Gpu
-from picca_tui.dashboard.screens.launch import split_overrides
+from picca_tui.dashboard.screens.launch import TYPING_PAUSE_SECONDS, split_overrides
 from tests.support.recorded import append_events, write_profile
 from tests.support.screens import opened
 from tests.support.simulated import Simulation
@@ -63,6 +65,23 @@ async def test_the_form_refuses_a_bad_override_and_launches_on_the_chosen_gpu(lo
         await user.press("enter")
     profile = started[0].profile()
     assert (profile.train.steps, profile.method.name, profile.train.device) == (7, "lora", "cuda:1")
+
+
+async def test_the_form_shows_what_a_check_says_and_ends_one_that_is_left():
+    write_profile(Path(), name="mine.toml")
+    async with opened(size=(100, 30)) as user:
+        await user.press("enter", *["tab"] * 5)
+        await user.sees("Valid")
+        await asyncio.sleep(TYPING_PAUSE_SECONDS)
+        form = user.app.screen
+        await user.press("enter")
+        await user.sees("Check failed")
+        assert form.verdict.text().startswith("error: ")
+        await user.press("enter")
+        process = form.check.job.process
+        await user.press("escape")
+        await user.until(lambda: process.returncode is not None)
+        assert process.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize(

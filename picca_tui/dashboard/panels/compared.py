@@ -3,9 +3,9 @@
 from picca_tui.drawing.chart import MARKS, Axes, Curve, chart, needs_marks
 from picca_tui.drawing.lines import Column, Drawing, Line, Room, key_hint, shorten, table, waiting, wrap
 from picca_tui.drawing.palette import curve_ink
-from picca_tui.headless.results import as_markdown
-from picca_tui.reports.compare import as_results, mean_and_spread
+from picca_tui.reports.compare import as_document, mean_and_spread
 from picca_tui.reports.comparison import Comparison, Group
+from picca_tui.reports.document import as_markdown
 from picca_tui.standings import Quantity, over_seeds
 
 METRIC_RANKS = {"last": 0, "forgetting": 1, "average": 2, "transfer": 3, "holdout": 4}
@@ -45,7 +45,7 @@ def results(comparison: Comparison, room: Room) -> Drawing:
         figures=[[(f"mean {sign} s.d. of n finished seeds", "muted")]] if spread else [],
         notes=[key_hint("y", "copy as Markdown")],
         head=[head],
-        source=as_markdown(as_results(comparison)),
+        source=as_markdown(as_document(comparison)),
     )
 
 

@@ -9,7 +9,8 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.requirements import misses
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import only_scored, summarise
-from picca_tui.dashboard.panels.texts import clock, stored_verdicts
+from picca_engine.settings.methods import method_label
+from picca_tui.dashboard.panels.texts import clock
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.bars import progress
 from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
@@ -38,10 +39,6 @@ def badge(status: str) -> Line:
     return [(f"{mark} {status}", f"{ink} bold")]
 
 
-def short_method(method: str) -> str:
-    return method.rpartition(":")[2]
-
-
 def model_label(model: str) -> str:
     return "bridge (not CLIP)" if model == "bridge" else shorten(model, 28)
 
@@ -54,24 +51,18 @@ def headline(metrics: Mapping[str, Score]) -> list[Line]:
     ]
 
 
-def live_status(watched: WatchedRun) -> str:
-    """The run's status, or something more exact while it runs."""
-    if watched.status != "running":
-        return watched.status
-    if watched.frozen_seconds:
-        return "frozen"
-    if watched.is_asked_to("stop"):
-        return "stopping"
-    return "paused" if watched.now.paused else "pausing" if watched.is_asked_to("pause") else "running"
-
-
 def title_line(watched: WatchedRun, room: Room, readonly: bool) -> Line:
     start = watched.now.start
-    status = badge(live_status(watched) if watched.is_known else "reading")
+    status = badge(watched.live_status if watched.is_known else "reading")
     right = [(" read-only  " if readonly else " ", "muted"), *status, (" ", "")]
     parts: list[Line] = []
     if start:
-        words = (short_method(start.method), model_label(start.model), start.protocol, f"seed {start.seed}")
+        words = (
+            method_label(start.method, None),
+            model_label(start.model),
+            start.protocol,
+            f"seed {start.seed}",
+        )
         parts = [[(word, "bold" if number == 0 else "")] for number, word in enumerate(words)]
         parts.append([(f"from {Path(start.parent).name}", "muted")] if start.parent else [])
     facts = join(parts, room.width - width_of(right) - 1, (" · ", "faint"))
@@ -160,15 +151,11 @@ def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bo
     if alerts := [alert for alert in watched.shown.alerts if alert.time > alerts_seen]:
         count = f" 1 of {len(alerts)}" if len(alerts) > 1 else ""
         found.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
-    verdicts = [] if watched.status == "running" else stored_verdicts(watched)
+    verdicts = [] if watched.status == "running" else watched.verdicts
     if missed := misses(verdicts):
         count = f" 1 of {len(missed)}" if len(missed) > 1 else ""
         found.append((f"MISSED{count}  {missed[-1].message}", "l log", "bad"))
-    if watched.is_known and watched.read_share < 1:
-        found.append(
-            (f"Reading the history, {watched.read_share:.0%}. Until then, curves are coarse.", "", "warn")
-        )
-    elif watched.moment:
+    if watched.moment:
         found.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
     elif watched.status == "finished":
         held = " Every requirement holds." if verdicts and not missed else ""

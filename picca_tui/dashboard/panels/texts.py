@@ -4,9 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 
 from picca_engine.contract.metrics import mean_of_known
-from picca_engine.contract.requirements import Verdict, read_verdicts
 from picca_engine.contract.state import RunState
-from picca_engine.errors import InputError, printable
+from picca_engine.errors import printable
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, key_hint, labelled, waiting, wrap
 from picca_tui.drawing.numbers import quantity, score
@@ -86,18 +85,10 @@ def _timed_lines(entries: Sequence[Milestone], width: int) -> list[Line]:
     ]
 
 
-def stored_verdicts(watched: WatchedRun) -> list[Verdict]:
-    """None of a run whose record cannot be read, which is reported as such."""
-    try:
-        return read_verdicts(watched.run)
-    except InputError:
-        return []
-
-
 def milestones(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
     found = list(_milestones(watched.shown))
     if not watched.moment:
-        found += [(one.time, one.message, "good" if one.holds else "bad") for one in stored_verdicts(watched)]
+        found += [(one.time, one.message, "good" if one.holds else "bad") for one in watched.verdicts]
     kept = [entry for entry in found if matches(entry[1], wanted)]
     lines = _timed_lines(kept, room.width)
     unread = watched.reader.unreadable_lines

@@ -1,11 +1,12 @@
 """What the home, run and compare screens share: header lines, tiled panels, a footer and a filter."""
 
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ClassVar
 
 from textual import events
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.geometry import Region
 from textual.screen import Screen
 from textual.widget import Widget
@@ -20,17 +21,38 @@ from picca_tui.dashboard.screens.dialogs import Confirm, Help
 from picca_tui.dashboard.widgets import Panel, Sheet, Tile
 from picca_tui.drawing.lines import Drawing, Line, Room, apart, join, key_hint, width_of
 
-if TYPE_CHECKING:
-    from picca_tui.dashboard.app import PiccaApp
-
 FLASH_SECONDS = 4.0
+
+
+class Host(App[None]):
+    """What screens may ask of the app, which imports them."""
+
+    logs: Path
+    readonly: bool
+    began_at_home: bool
+
+    @property
+    def ascii(self) -> bool:
+        raise NotImplementedError
+
+    def poll_soon(self) -> None:
+        raise NotImplementedError
+
+    def open_run(self, run: RunFolder) -> None:
+        raise NotImplementedError
+
+    def go_home(self) -> None:
+        raise NotImplementedError
+
+    def compare(self, runs: Sequence[RunFolder]) -> None:
+        raise NotImplementedError
 
 
 class Board(Screen[None]):
     PLACE: ClassVar[Place]
     AUTO_FOCUS = ""
     ALLOW_SELECT = False
-    app: "PiccaApp"
+    app: Host
 
     def __init__(self) -> None:
         super().__init__()

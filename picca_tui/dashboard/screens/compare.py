@@ -15,6 +15,7 @@ from picca_tui.dashboard.screens.board import Board
 from picca_tui.dashboard.watched_run import READING_SECONDS, WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, rows, top_and_rest
 from picca_tui.drawing.lines import Line, Room, apart
+from picca_tui.drawing.numbers import counted
 from picca_tui.reports.comparison import Comparison, Member, Settings, stored_settings
 from picca_tui.standings import QUANTITIES
 
@@ -55,9 +56,7 @@ class CompareScreen(Board):
 
     @property
     def _is_reading(self) -> bool:
-        return bool(self._unread) or any(
-            watched.read_share < 1 and not watched.problem for watched, _ in self._read
-        )
+        return bool(self._unread) or not all(one.is_known or one.problem for one, _ in self._read)
 
     def paint(self) -> None:
         stamp = (self.group_seeds, *(watched.scores_stamp for watched, _ in self._read))
@@ -70,10 +69,7 @@ class CompareScreen(Board):
 
     def header(self, room: Room) -> list[Line]:
         members, groups = self.comparison.members, len(self.comparison.groups)
-        facts = [
-            f"{len(members)} run{'s' * (len(members) != 1)}"
-            + f" in {groups} group{'s' * (groups != 1)}" * self.group_seeds
-        ]
+        facts = [counted(len(members), "run") + f" in {counted(groups, 'group')}" * self.group_seeds]
         facts += ["bridge (not CLIP)"] * any(
             member.settings.get("model.name") == "bridge" for member in members
         )

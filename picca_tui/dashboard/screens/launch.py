@@ -3,12 +3,11 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -19,12 +18,13 @@ from textual.timer import Timer
 from textual.widget import Widget
 from textual.widgets import Button, Input, Label, OptionList
 
-from picca_engine.contract.launching import PYTHON, start_engine
+from picca_engine.contract.launching import Job, start_engine
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.errors import InputError, PiccaError, printable
 from picca_engine.host.resources import Gpu, visible_gpus
 from picca_engine.settings.loading import dump_profile
 from picca_tui.dashboard.panels.texts import toml_text, wrapped_log
+from picca_tui.dashboard.screens.board import Host
 from picca_tui.dashboard.widgets import Panel, Sheet
 from picca_tui.drawing.lines import Drawing, Room, join, key_hint, wrap
 from picca_tui.drawing.numbers import quantity
@@ -58,45 +58,25 @@ MOST_BYTES = 1024 * 1024
 
 
 class BackgroundCheck:
-    def __init__(self, plan: PlannedRun) -> None:
-        # A file, since a full pipe would hold the check up.
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        self._process = subprocess.Popen(
-            [
-                *PYTHON,
-                "-u",
-                "-m",
-                "picca_tui",
-                "check",
-                *(f"--set={one}" for one in plan.overrides),
-                *([f"--from={plan.parent}"] if plan.parent else []),
-                "--",
-                plan.source,
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
-        )
+    """The job of `picca-tui check`, with output that a screen can follow."""
 
-    @property
-    def exit_code(self) -> int | None:
-        return self._process.poll()
+    def __init__(self, plan: PlannedRun) -> None:
+        asked = {"profile": plan.source, "overrides": list(plan.overrides), "parent": plan.parent}
+        self._held = ExitStack()
+        # A file, since a full pipe would hold the check up.
+        self._output = self._held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
+        environment = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace", "PYTHONUNBUFFERED": "1"}
+        self.job = self._held.enter_context(
+            Job("check", asked | {"download": False}, env=environment, **streams)
+        )
 
     def lines(self) -> list[str]:
         return os.pread(self._output.fileno(), MOST_BYTES, 0).decode(errors="replace").splitlines()
 
     def close(self) -> None:
-        if self.exit_code is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._output.close()
+        self._held.close()
 
-
-if TYPE_CHECKING:
-    from picca_tui.dashboard.app import PiccaApp
 
 TYPING_PAUSE_SECONDS = 0.3
 HINTS = [
@@ -141,7 +121,7 @@ class LaunchScreen(Screen[None]):
         Binding("pageup", "scroll(-1)", priority=True),
         Binding("pagedown", "scroll(1)", priority=True),
     ]
-    app: "PiccaApp"
+    app: Host
 
     def __init__(self, profile: str) -> None:
         super().__init__()
@@ -240,7 +220,7 @@ class LaunchScreen(Screen[None]):
     def _show_check(self) -> None:
         if self.check is None:
             return
-        code, lines = self.check.exit_code, self.check.lines()
+        code, lines = self.check.job.process.poll(), self.check.lines()
         title, ink = {None: ("Checking", "warn"), 0: ("Check passed", "good")}.get(
             code, ("Check failed", "bad")
         )

@@ -86,12 +86,11 @@ class RunScreen(Board):
     def _present_alarms(self) -> set[Hashable]:
         watched = self.watched
         alarms: set[Hashable] = {alert.time for alert in watched.now.alerts}
-        return alarms | ({status.live_status(watched)} & {"frozen", "failed", "crashed"})
+        return alarms | ({watched.live_status} & {"frozen", "failed", "crashed"})
 
     def poll(self) -> bool:
         watched = self.watched
-        before, was_reading = (watched.status, watched.now.paused), watched.read_share < 1
-        was_known = watched.is_known
+        before, was_known = (watched.status, watched.now.paused), watched.is_known
         watched.poll()
         alarms, self._alarms = self._alarms, self._present_alarms()
         ringing = bool(self._alarms - alarms) and was_known
@@ -102,13 +101,9 @@ class RunScreen(Board):
             self.page, self.zoomed = "overview", False
             self.choose("why")
         self._confirm_requests()
-        if watched.read_share < 1:
+        if not watched.is_known:
             self.app.poll_soon()
-        return (
-            ringing
-            or before != (watched.status, watched.now.paused)
-            or was_reading > (watched.read_share < 1)
-        )
+        return ringing or before != (watched.status, watched.now.paused) or watched.is_known > was_known
 
     def _newest_answer(self, request: Request) -> Answer | None:
         state = self.watched.now

@@ -3,8 +3,10 @@
 import json
 
 from picca_engine.settings.methods import CertificateSettings, Switch, switches
-from picca_tui.reports.document import Cell, Column, Dots, Figure, Section, Table
-from picca_tui.reports.of_runs import headline_metrics, metric_column
+from picca_tui.reports.comparison import metric_column
+from picca_tui.reports.document import Dots, Figure, Section
+from picca_tui.reports.of_runs import headline_metrics
+from picca_tui.reports.tables import Cell, Column, Table
 from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 
@@ -34,9 +36,7 @@ def variants(request: StudyOptions) -> list[Variant]:
         )
     if own := [part for part in parts if part not in papers and is_on(part)]:
         found += [Variant(f"no {part.part}", without(part)) for part in own]
-        found.append(
-            Variant("no certificate", without(*(part for part in papers if part.part.endswith(" term"))))
-        )
+        found.append(Variant("no certificate", without(*(part for part in papers if part.is_term))))
         found.append(Variant("certificate alone", without(*own)))
     return [*found, Variant("plain LoRA", ["method.name=lora"])]
 

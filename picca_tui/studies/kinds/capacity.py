@@ -7,9 +7,9 @@ from safetensors import SafetensorError, safe_open
 
 from picca_engine.errors import InputError
 from picca_engine.stored import unreadable, verify_task_file
-from picca_tui.reports.comparison import Group, Member, Spread
-from picca_tui.reports.document import Cell, Column, Figure, Heatmap, Plot, Section, Table, Trace, spread_of
-from picca_tui.reports.of_runs import metric_column
+from picca_tui.reports.comparison import Group, Member, metric_column
+from picca_tui.reports.document import Figure, Heatmap, Plot, Section, Trace
+from picca_tui.reports.tables import Cell, Column, Spread, Table, spread_of
 from picca_tui.studies.statistics import pareto_front
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of, combinations
 

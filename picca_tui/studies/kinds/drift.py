@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.summary import Summary
-from picca_engine.settings.methods import CertificateSettings
-from picca_tui.reports.document import Cell, Column, Figure, Plot, Section, Table, Trace
+from picca_engine.settings.methods import CertificateSettings, method_label
+from picca_tui.reports.document import Figure, Plot, Section, Trace
+from picca_tui.reports.tables import Cell, Column, Table
 from picca_tui.studies.kinds import ablation
 from picca_tui.studies.statistics import FEWEST_CLUSTERS, correlation
 from picca_tui.studies.study import Study, StudyOptions, Variant, combinations
@@ -33,7 +34,7 @@ def variants(request: StudyOptions) -> list[Variant]:
     if request.varied:
         return combinations(request.varied)
     profile = request.profile
-    found = [Variant(profile.method.name.rpartition(":")[2]), Variant("plain LoRA", ["method.name=lora"])]
+    found = [Variant(method_label(profile.method.name, None)), Variant("plain LoRA", ["method.name=lora"])]
     if isinstance(profile.method, CertificateSettings):
         found = ablation.variants(request)
     # Positions count the profile's tasks, the skipped ones too.

@@ -3,17 +3,9 @@
 import shlex
 
 from picca_engine.errors import InputError
-from picca_tui.reports.document import (
-    Cell,
-    Column,
-    Dots,
-    Figure,
-    Interval,
-    Section,
-    Table,
-    spread_of,
-)
-from picca_tui.reports.of_runs import metric_column
+from picca_tui.reports.comparison import metric_column
+from picca_tui.reports.document import Dots, Figure, Section
+from picca_tui.reports.tables import Cell, Column, Interval, Table, spread_of
 from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, combinations
 

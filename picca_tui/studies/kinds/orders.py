@@ -5,8 +5,10 @@ import random
 from statistics import fmean, variance
 
 from picca_engine.errors import InputError
-from picca_tui.reports.document import Cell, Column, Dots, Figure, Interval, Section, Table, spread_of
-from picca_tui.reports.of_runs import headline_metrics, metric_column
+from picca_tui.reports.comparison import metric_column
+from picca_tui.reports.document import Dots, Figure, Section
+from picca_tui.reports.of_runs import headline_metrics
+from picca_tui.reports.tables import Cell, Column, Interval, Table, spread_of
 from picca_tui.studies.study import Study, StudyOptions, Variant
 
 DRAWN = ("last", "forgetting", "holdout")

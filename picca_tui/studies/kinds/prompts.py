@@ -12,17 +12,8 @@ from picca_engine.protocols import PROTOCOLS
 from picca_engine.settings.methods import CertificateSettings
 from picca_engine.stored import read_json
 from picca_tui.reports.comparison import Group, Member
-from picca_tui.reports.document import (
-    Cell,
-    Column,
-    Figure,
-    Plot,
-    Section,
-    Table,
-    Trace,
-    mean_trace,
-    spread_of,
-)
+from picca_tui.reports.document import Figure, Plot, Section, Trace, mean_trace
+from picca_tui.reports.tables import Cell, Column, Table, spread_of
 from picca_tui.studies.statistics import mean_interval, paired, verdict
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of
 

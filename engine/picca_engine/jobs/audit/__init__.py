@@ -6,32 +6,78 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from picca_engine.contract.audit_request import AuditRequest, Subject
+from picca_engine.contract.metrics import mean_of_all
+from picca_engine.contract.requirements import parse_requirements
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.splits import draw
 from picca_engine.data.stream import load_scored, rivals
+from picca_engine.data.task_pixels import keep_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import InputError, PiccaError, Progress
+from picca_engine.jobs.audit.request import AuditRequest, Subject, model_name, pairs_named, subjects
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.settings.profile import Profile
+from picca_engine.stored import FORMAT
 
 FEWEST_PAIRS = 4
+FIGURES = (
+    "image_angle",
+    "text_angle",
+    "spectral",
+    "image_cka",
+    "text_cka",
+    "base_accuracy",
+    "accuracy",
+    "accuracy_change",
+)
 
 
-def main(**arguments: Any) -> dict[str, Any]:
-    request = AuditRequest.model_validate(arguments)
+def main(
+    tuned: str,
+    base: str | None,
+    after: str | None,
+    logs: str,
+    pairs: list[str],
+    root: str | None,
+    require: list[str],
+    limit: int | None,
+    directions: int,
+    device: str,
+) -> dict[str, Any]:
+    """The `audit` as --json prints it, its `verdicts`, and the `run` that is to keep those under `scope`."""
+    theirs, ours = subjects(tuned, base, after, Path(logs))
+    request = AuditRequest(theirs, ours, pairs_named(pairs, theirs, ours, root))
+    names = [name for one in request.pairs for name in one.entry.part_names()]
+    keys = [*FIGURES, *(f"set.{name}.{key}" for name in names for key in FIGURES)]
+    requirements = parse_requirements(require, keys)
     with showing_progress() as progress:
-        return _measure(request, _read_sets(request, progress), progress)
+        found = _measure(request, _read_sets(request, limit, progress), directions, device, progress)
+    means = {key: mean_of_all(one["figures"][key] for one in found["sets"]) for key in FIGURES}
+    each = {f"set.{one['name']}.{key}": one["figures"][key] for one in found["sets"] for key in FIGURES}
+    verdicts = [requirement.judge(means | each) for requirement in requirements]
+    audit = {
+        "format": FORMAT,
+        "model": model_name(theirs or ours),
+        "base": theirs.label if theirs else "its untrained model",
+        "tuned": ours.label,
+        "figures": means,
+        **found,
+        "requirements": [one.model_dump(include={"requirement", "value", "holds"}) for one in verdicts],
+    }
+    return {
+        "audit": audit,
+        "verdicts": [one.model_dump() for one in verdicts],
+        "run": ours.run,
+        "scope": request.scope,
+    }
 
 
-def _read_sets(request: AuditRequest, progress: Progress) -> list[Task]:
+def _read_sets(request: AuditRequest, limit: int | None, progress: Progress) -> list[Task]:
     sets, problems = [], []
     for pairs in request.pairs:
         try:
-            sets += [
-                _sampled(task, request.limit) for task in load_scored(pairs.entry, pairs.benchmark, progress)
-            ]
+            sets += [_sampled(task, limit) for task in load_scored(pairs.entry, pairs.benchmark, progress)]
         except InputError as error:
             problems += [f"--pairs {problem}" for problem in error.problems]
     for task in sets:
@@ -76,13 +122,15 @@ def _stream_of(request: AuditRequest, sets: list[Task], progress: Progress) -> t
     return Stream(tasks, others, rivals(benchmark) if tasks else []), profile
 
 
-def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dict[str, Any]:
+def _measure(
+    request: AuditRequest, sets: list[Task], directions: int, device: str, progress: Progress
+) -> dict[str, Any]:
     stream, profile = _stream_of(request, sets, progress)
     progress("loading torch", 0, 0)
     from picca_engine.api.restore import in_full_precision
     from picca_engine.jobs.audit.models import compare_views, open_subject, open_weights, view_sets
 
-    placement, base, tuned = in_full_precision(request.device), request.base, request.tuned
+    placement, base, tuned = in_full_precision(device), request.base, request.tuned
     with _about(base or tuned):
         base_model = open_subject(base or tuned, placement, progress)
     with _about(tuned):
@@ -97,6 +145,12 @@ def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dic
                 f"its embeddings have {tuned_model.encoder.dim} dimensions, and the base's "
                 f"{base_model.encoder.dim}; give --base the model that it was fine-tuned from"
             )
+    # Deep images get the range that a run recorded for them.
+    models = (base_model, tuned_model)
+    rules = {one.name: one.pixel_rule for model in models for one in (*model.other_sets, *model.tasks)}
+    for task in (*stream.tasks, *stream.holdout):
+        if task.name in rules:
+            keep_pixels(task, rules[task.name])
     names = [task.name for task in sets]
     with _about(base or tuned):
         before = view_sets(base_model, stream, names, profile, progress)
@@ -105,7 +159,7 @@ def _measure(request: AuditRequest, sets: list[Task], progress: Progress) -> dic
     views = zip(sets, before, after, strict=True)
     return {
         "device": placement.describe(),
-        "sets": [compare_views(*each, request.directions) for each in views],
+        "sets": [compare_views(*each, directions) for each in views],
         "skipped_images": {task.name: len(task.skipped) for task in sets if task.skipped},
     }
 

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import open_clip
 import torch
 from torch import Tensor
 
 from picca_engine.api.model import Model, model_at, open_model
 from picca_engine.api.task_ends import find_task_end
 from picca_engine.batches.images import ImageReader
-from picca_engine.contract.audit_request import Subject
 from picca_engine.contract.export_record import verify_export
 from picca_engine.contract.metrics import Score, difference
 from picca_engine.contract.run_folder import RunFolder
@@ -22,20 +20,24 @@ from picca_engine.errors import InputError, Progress
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.geometry.cca import centred
 from picca_engine.geometry.drift import Probe
+from picca_engine.jobs.audit.request import Subject
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.factory import build_frozen_model
 from picca_engine.models.open_clip.backbone import OpenClipBackbone
-from picca_engine.models.open_clip.loading import create_open_clip
+from picca_engine.models.open_clip.loading import create_open_clip, load_weights
 from picca_engine.models.sources import loading, with_scheme
 from picca_engine.protocols import METRICS
 from picca_engine.settings.profile import ModelSettings, Profile
+
+NO_OTHER_WEIGHTS = "bridge loads no other weights; audit one of its runs"
 
 
 def open_subject(subject: Subject, placement: Placement, progress: Progress) -> Model:
     if subject.run:
         return model_at(find_task_end(RunFolder(Path(subject.run)), subject.after), placement, progress)
     if subject.name == "bridge" and subject.pretrained:
-        raise InputError("bridge loads no other weights; audit one of its runs")
+        raise InputError(NO_OTHER_WEIGHTS)
     return open_model(subject.name, subject.pretrained, placement, progress)
 
 
@@ -50,15 +52,17 @@ def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress
     else:
         settings = ModelSettings(name=with_scheme(base.name), pretrained=base.pretrained or "openai")
     if not isinstance(like.backbone, OpenClipBackbone):
-        return open_subject(
-            Subject(label=file, name=settings.name, pretrained=file), like.placement, progress
-        )
+        if settings.name == "bridge":
+            raise InputError(NO_OTHER_WEIGHTS)
+        settings = settings.model_copy(update={"pretrained": file})
+        return Model(build_frozen_model(settings, like.placement, progress))
     net, tokenizer = create_open_clip(settings, progress)
     with loading(file, f"It must hold all weights of a {settings.name}, under open_clip's names"):
-        open_clip.load_checkpoint(net, file)
+        load_weights(net, Path(file), settings)
         with Path(file).open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
     backbone = OpenClipBackbone(net, tokenizer)
+    backbone.fit_images(settings.fit)
     model = DualEncoder(backbone, Adapters(backbone, None), like.placement, digest)
     model.dim, model.image_bytes = like.dim, like.image_bytes
     return Model(model)
