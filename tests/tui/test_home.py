@@ -76,7 +76,7 @@ async def test_the_form_shows_what_a_check_says_and_ends_one_that_is_left():
         form = user.app.screen
         await user.press("enter")
         await user.sees("Check failed")
-        assert form.verdict.text().startswith("error: ")
+        assert "error: c: not a catalogue name" in form.verdict.text()
         await user.press("enter")
         process = form.check.job.process
         await user.press("escape")

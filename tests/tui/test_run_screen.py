@@ -1,11 +1,10 @@
-import json
 import time
 
 import pytest
 from rich.color import ColorType
 
 from picca_engine.contract import events
-from picca_engine.stored import seal
+from picca_engine.stored import read_json, seal, write_json
 from picca_tui.dashboard.app import say_how_it_stands
 from picca_tui.dashboard.keys import KEYS
 from picca_tui.drawing.palette import Palette
@@ -87,8 +86,8 @@ async def test_an_alert_rings_once_and_stays_until_dismissed(live):
 
 async def test_an_engine_that_holds_the_run_in_silence_shows_as_frozen(live):
     async with opened(live) as user:
-        beat = json.loads(live.liveness.heartbeat_file.read_text())
-        live.liveness.heartbeat_file.write_text(json.dumps(beat | {"time": time.time() - 60}))
+        beat = read_json(live.liveness.heartbeat_file)
+        write_json(live.liveness.heartbeat_file, beat | {"time": time.time() - 60})
         assert "FROZEN" in await user.look()
         assert user.bells == 1
 
