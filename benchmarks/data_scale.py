@@ -24,17 +24,19 @@ IMAGES_A_CLASS = 2
 
 
 def write_manifest(folder: Path, rows: int, classes: int) -> Path:
-    """A class's images are hard links to one small file, which spares the disk and none of the work."""
+    """A class's images are hard links to a file for each split, which spares the disk and no work."""
     with (folder / "manifest.csv").open("w") as manifest:
         manifest.write("image,label,split\n")
         for label in range(classes):
-            first = folder / str(label) / "0.jpg"
-            first.parent.mkdir()
-            Image.fromarray(np.random.default_rng(label).integers(0, 256, (16, 16, 3), np.uint8)).save(first)
+            (place := folder / str(label)).mkdir()
+            pixels = np.random.default_rng(label).integers(0, 256, (2, 16, 16, 3), np.uint8)
             for number in range(rows // classes):
-                if number:
-                    first.with_stem(str(number)).hardlink_to(first)
-                manifest.write(f"{label}/{number}.jpg,kind {label},{'train' if number % 5 else 'test'}\n")
+                file, trains = place / f"{number}.jpg", number % 5 > 0
+                if number < 2:
+                    Image.fromarray(pixels[number]).save(file)
+                else:
+                    file.hardlink_to(place / f"{int(trains)}.jpg")
+                manifest.write(f"{label}/{number}.jpg,kind {label},{'train' if trains else 'test'}\n")
     return folder / "manifest.csv"
 
 

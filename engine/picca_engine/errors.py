@@ -55,6 +55,10 @@ class InputError(PiccaError):
     exit_code = ExitCode.BAD_INPUT
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The way out of a misspelling: the nearest valid word, or all of them."""
     choices = {choice.lower(): choice for choice in valid}

@@ -24,7 +24,14 @@ from picca_engine.jobs.check_machine import cached_bytes
 from picca_engine.models.factory import build_model
 from picca_engine.settings.catalogue import SOURCES
 from picca_engine.settings.loading import load_profile
-from tests.support.datasets import contents, load, write_class_folders, write_images, write_text
+from tests.support.datasets import (
+    contents,
+    load,
+    write_class_folders,
+    write_rows,
+    write_split_folders,
+    write_text,
+)
 from tests.support.engine import train
 from tests.support.tiny import write_tiny_clip, write_tiny_profile
 
@@ -125,13 +132,22 @@ def test_skipped_images_and_doubtful_classes_are_named(check, tmp_path):
 
 
 def test_a_scored_image_that_is_also_trained_on_is_named(check, tmp_path):
-    own = write_images(
-        tmp_path / "own", [f"{split}/cat/{n}.png" for split in ("train", "test") for n in "ab"]
-    )
+    own = write_split_folders(tmp_path / "own")
     assert "trained on too" not in check({"name": "own", "path": "own"})[1]
-    shutil.copy(own / "train/cat/a.png", own / "test/cat/copy.png")
+    shutil.copy(own / "train/cat/0.png", own / "test/cat/copy.png")
     code, out, _ = check({"name": "own", "path": "own"})
-    assert code == 0 and f"1 of its scored images, such as {own}/test/cat/copy.png, are trained on" in out
+    assert code == 0 and f"1 of its 11 scored images, such as {own}/test/cat/copy.png, are trained on" in out
+
+
+def test_texts_that_the_models_context_makes_equal_are_found(check, tmp_path):
+    write_class_folders(tmp_path / "own")
+    names = [f"{'spare part ' * 20}{colour}" for colour in ("red", "green")]
+    code, _, err = check({"name": "own", "path": "own", "class_names": names})
+    assert code == 2 and "have the same prompt" in err
+    rows = [(f"{n}.png", text, "test" if n else "train") for n, text in enumerate(["a", "b", *names])]
+    write_rows(tmp_path / "long.csv", "image,caption,split", rows)
+    code, out, _ = check({"name": "long", "path": "long.csv"}, protocol="retrieval")
+    assert code == 0 and "2 of 3 scored captions are cut to the model's context, and 2 then equal" in out
 
 
 def test_good_tasks_are_shown_and_every_problem_is_reported_at_once(check, tmp_path):

@@ -1,12 +1,14 @@
 import io
 import pickle
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.datasets import load, noise, refusal, write_images, write_text
+from picca_engine.data.images import digest
+from tests.support.datasets import contents, load, noise, refusal, write_images, write_text
 
 datasets = pytest.importorskip("datasets")
 webdataset = pytest.importorskip("webdataset")
@@ -57,6 +59,21 @@ def test_parquet_files_as_the_hub_lays_them_out(tmp_path):
     assert_is_the_test_split(load(tmp_path / "clone"))
 
 
+def test_each_parquet_splits_labels_go_by_its_own_names(tmp_path, monkeypatch):
+    # Nor does the library need a home of its own.
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", write_text(tmp_path / "home", "") / "cache")
+    labelled("train").to_parquet(tmp_path / "train.parquet")
+    test = table("test", label=[1, 0, 0, 1]).cast_column(
+        "label", datasets.ClassLabel(names=["ant", "sea_lion"])
+    )
+    test.to_parquet(tmp_path / "test.parquet")
+    labelled("extra").to_parquet(tmp_path / "extra.parquet")
+    assert_is_the_test_split(task := load(tmp_path))
+    assert task.notes == ["4 rows left out, as extra.parquet is not train, val or test"]
+    test.to_parquet(tmp_path / "train-2.parquet")
+    assert "its label names are not those of" in refusal(tmp_path)
+
+
 def test_a_split_column_outranks_the_hubs_own_split(tmp_path):
     own = table("test", 3, caption=[["a", "b"], ["c"], ["d"]], split=["train", "val", "test"])
     datasets.DatasetDict({"test": own}).save_to_disk(tmp_path / "flickr30k")
@@ -92,6 +109,22 @@ def test_shards_as_clip_benchmark_lays_them_out(tmp_path):
     write_text(tmp_path / "zeroshot_classification_templates.txt", "a sketch of a {c}.\n")
     assert_is_the_test_split(task := load(tmp_path))
     assert task.templates == ("a sketch of a {}.",)
+
+
+@pytest.mark.parametrize(
+    ("image", "text"),
+    [("s{}.png", "s{}.txt"), ("cam_1.{}.png", "cam_1.{}.txt"), ("s{}.in.png", "s{}.out.txt")],
+)
+def test_members_are_paired_whatever_their_dots_and_order(tmp_path, image, text):
+    members = {image.format(n): png(n) for n in range(6)} | {text.format(n): b"no. %d" % n for n in range(6)}
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        for name, content in members.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    task = load(tmp_path, protocol="retrieval")
+    pairs = sorted(contents(task, "train") + contents(task, "test"))
+    assert pairs == sorted((digest(png(n)), (f"no. {n}",)) for n in range(6))
+    assert "ends in .cls for its label" in refusal(tmp_path)
 
 
 def test_a_brace_pattern_picks_captioned_shards(tmp_path):

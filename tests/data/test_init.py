@@ -8,7 +8,7 @@ from picca_engine.data.stream import load_stream
 from picca_engine.errors import InputError
 from picca_engine.jobs.init import main as init
 from picca_engine.settings.loading import load_profile
-from tests.support.datasets import write_class_folders, write_images, write_text
+from tests.support.datasets import write_class_folders, write_images, write_split_folders, write_text
 
 
 def stream_of(profile):
@@ -25,8 +25,7 @@ def write_manifest(file, column, texts):
 def test_each_folder_and_manifest_becomes_a_task_and_the_profile_moves_with_them(tmp_path):
     folder = tmp_path / "my data"
     write_class_folders(folder / 'caf\u00e9 "1" [x]', ["a \\ b", "c"])
-    for split in ("train", "test"):
-        write_class_folders(folder / "parts" / split, ["bolt", "nut"], each=2)
+    write_split_folders(folder / "parts", classes=["bolt", "nut"])
     write_manifest(folder / "birds.csv", "label", ["owl", "wren"])
     write_manifest(folder / "scenes.csv", "caption", ["a beach", "a road"])
     write_text(folder / "README.md", "notes")
@@ -57,8 +56,8 @@ def test_a_folder_that_is_one_dataset_is_one_task(tmp_path, layout):
     folder = tmp_path / "pets"
     if layout == "class folders":
         write_class_folders(folder)
-    for name in {"split folders": ("train", "test")}.get(layout, ()):
-        write_class_folders(folder / name)
+    if layout == "split folders":
+        write_split_folders(folder)
     for name in {"manifest": ("all",), "two manifests": ("train", "test")}.get(layout, ()):
         write_manifest(folder / f"{name}.csv", "label", ["cat", "dog"])
     init(str(folder), to=str(tmp_path))
@@ -82,6 +81,24 @@ def test_what_cannot_be_read_is_named_and_left_out(tmp_path, capsys):
     init(str(tmp_path))
     assert f"left out: {tmp_path}/faulty.jsonl: row 2" in capsys.readouterr().err
     assert [task.name for task in stream_of(tmp_path / "picca.toml").tasks] == ["one", "two"]
+
+
+def test_it_says_what_check_would(tmp_path, capsys):
+    write_manifest(tmp_path / "contest/train.csv", "label", ["cat", "dog"])
+    write_manifest(tmp_path / "contest/sample_submission.csv", "label", ["cat"])
+    init(str(tmp_path / "contest"))
+    (task,) = stream_of(tmp_path / "contest/picca.toml").tasks
+    out = capsys.readouterr().out
+    assert "sample_submission.csv: not used" in out and all(note in out for note in task.notes)
+    with pytest.raises(InputError, match="one class"):
+        init(str(write_class_folders(tmp_path / "lone", ["cat"])))
+
+
+def test_a_terminal_that_lacks_a_names_letters_gets_stand_ins(tmp_path, monkeypatch, capfd):
+    write_class_folders(tmp_path / "猫")
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    assert run_job("init", folder=tmp_path / "猫", to=None) == 0
+    assert "\\u732b: class folders" in capfd.readouterr().out
 
 
 def test_it_overwrites_nothing_and_refuses_a_folder_without_tasks(tmp_path):

@@ -26,6 +26,15 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
+        ("no-header.csv", CLEAN.partition("\n")[2]),
+        ("spelt-otherwise.csv", CLEAN.replace('"dog",train', "\uff24og.,train")),
+        ("other-case.csv", CLEAN.replace("img/", "IMG/").replace(".png", ".PNG")),
+        ("no-suffix.csv", CLEAN.replace(".png", "").replace("image,", "id,")),
+        ("phase.csv", CLEAN.replace("split", "phase")),
+        ("unknown-image-column.csv", CLEAN.replace("image,", "Foto,")),
+        ("label-studio.csv", CLEAN.replace("img/", "/data/local-files/?d=img/").replace("a 1", "a%201")),
+        ("bucket.csv", CLEAN.replace("img/", "s3://ours/2024/img/")),
+        ("old-mac.csv", CLEAN.replace("\n", "\r")),
         ("bom.csv", "\ufeff" + CLEAN),
         ("crlf.csv", CLEAN.replace("\n", "\r\n")),
         ("semicolons.csv", joined(";")),
@@ -61,14 +70,13 @@ def test_a_manifest_as_people_save_it_reads_like_a_clean_one(folder, name, text)
     ("text", "message"),
     [
         (CLEAN.replace("label", "animal"), "no 'label' column, only 'image', 'animal', 'split'"),
-        (CLEAN.partition("\n")[2], "no 'image' column"),
+        ("img/c.png,small,dog\nimg/d.png,large,cat\n", "no 'label' column"),
         (CLEAN.replace("split", "Label"), "two columns are named"),
         ("image,label\n", "lists no images"),
         ("", "is empty"),
         (CLEAN.replace('"', ""), "row 2 has 4 cells under 3 columns"),
         (CLEAN.replace('"dog",train', '"dog,train'), "row 3 has a stray quote"),
         (CLEAN.replace('"dog",test', ",test"), "row 5 has no label"),
-        (CLEAN.replace('"dog",test', "Dog,test"), "row 5 has the label 'Dog', and an earlier row 'dog'"),
         (CLEAN.replace('"dog",test', "#N/A,test"), "row 5 has the label '#N/A', which marks a missing value"),
         (CLEAN.replace('"dog",test', "dog,tset"), "row 5 has the split 'tset'"),
         (CLEAN.replace('"dog",test', "dog,"), "row 5 has the split ''"),
@@ -91,6 +99,12 @@ def test_columns_and_the_image_folder_can_be_named(folder):
     manifest = write_text(folder / "lists/deep/own.csv", text)
     task = load({"path": manifest, "columns": {"image": "foto", "label": "Tier"}, "images": "../../img"})
     assert task.classes == ["dog", "tabby, striped"]
+
+
+def test_a_label_in_an_encoding_that_is_not_read_is_not_trained_on(folder):
+    (folder / "old.csv").write_bytes(CLEAN.replace("\u00e9", "e").replace("dog", "собака").encode("cp1251"))
+    write_images(folder, ["img/cafe.png"])
+    assert "save the file as UTF-8" in refusal(folder / "old.csv")
 
 
 def test_names_that_fit_two_folders_are_not_guessed_at(folder):

@@ -12,7 +12,7 @@ from picca_engine.contract.new_run import plan_run
 from picca_engine.data.prompts import label_space
 from picca_engine.data.stream import load_stream, rivals
 from picca_engine.errors import InputError
-from picca_engine.evaluation.scores import Classifier
+from picca_engine.evaluation import scores
 from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.changes import asked_changes
 from picca_engine.settings.loading import load_profile
@@ -59,13 +59,13 @@ SKIP = "benchmark.missing=skip"
 
 
 def test_skipped_sets_leave_the_matrix_and_their_names_compete(profile, monkeypatch):
-    candidates, accuracy = set(), Classifier.accuracy
+    candidates, top1 = set(), scores._top1
 
-    def counting(self, scored, among, *rest):
+    def counting(scored, among, *rest):
         candidates.add(len(torch.cat([one.texts for one in among])))
-        return accuracy(self, scored, among, *rest)
+        return top1(scored, among, *rest)
 
-    monkeypatch.setattr(Classifier, "accuracy", counting)
+    monkeypatch.setattr(scores, "_top1", counting)
     summary = train(profile, SKIP).summary()
     assert candidates == {47 + 10 + 37}
     assert summary["tasks"] == ["dtd", "pets"]
@@ -112,9 +112,11 @@ def test_a_set_that_comes_later_stays_out_of_the_run_and_joins_the_next(profile,
     put(tmp_path / "root", "eurosat")
     assert resume(run) == 0
     assert run.summary()["tasks"] == ["dtd", "pets"]
-    assert asked_changes(plan_run(profile, [SKIP]), run.profile()) == []
+    plan = plan_run(profile, [SKIP])
+    assert asked_changes(plan.profile, plan.stated, run.profile()) == []
     shutil.move(tmp_path / "root/dtd", tmp_path / "away")
-    assert asked_changes(plan_run(profile, [SKIP]), run.profile()) == []
+    plan = plan_run(profile, [SKIP])
+    assert asked_changes(plan.profile, plan.stated, run.profile()) == []
     shutil.move(tmp_path / "away", tmp_path / "root/dtd")
 
     child = train(profile, "benchmark.missing=refuse", parent=run.path)

@@ -16,7 +16,7 @@ from tests.support.datasets import (
     load,
     refusal,
     write_class_folders,
-    write_images,
+    write_split_folders,
     write_text,
 )
 
@@ -26,12 +26,6 @@ ANIMALS = ("cat", "dog", "red_fox", "sea_lion", "yak")
 @pytest.fixture(scope="module")
 def animals(tmp_path_factory):
     return write_class_folders(tmp_path_factory.mktemp("animals"), ANIMALS, each=20)
-
-
-def write_split_folders(folder, splits=("train", "test")):
-    return write_images(
-        folder, [f"{split}/{name}/{n}.png" for split in splits for name in ("cat", "dog") for n in range(5)]
-    )
 
 
 def test_a_seeded_split_is_a_fifth_of_each_class_wherever_the_data_lies(animals, tmp_path):

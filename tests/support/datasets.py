@@ -35,6 +35,18 @@ def write_class_folders(folder, classes=("cat", "dog"), each=10):
     return write_images(folder, [f"{name}/{number}.png" for name in classes for number in range(each)])
 
 
+def write_split_folders(folder, splits=("train", "test"), classes=("cat", "dog")):
+    return write_images(
+        folder, [f"{split}/{name}/{n}.png" for split in splits for name in classes for n in range(5)]
+    )
+
+
+def write_rows(file, header, rows):
+    """A CSV file, and the images in its first column."""
+    write_images(file.parent, [row[0] for row in rows])
+    return write_text(file, "".join(f"{','.join(map(str, row))}\n" for row in ([header], *rows)))
+
+
 def caption_tasks(folder):
     """Each row also has a false caption, and each image a caption far beyond the context length."""
     tasks = []

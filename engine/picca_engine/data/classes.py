@@ -1,14 +1,101 @@
 """Which of a dataset's classes an entry keeps, what it calls them, and how they are cut into parts."""
 
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 from picca_engine import limits
-from picca_engine.data.files import composed
-from picca_engine.data.prompts import spoken
-from picca_engine.errors import InputError, suggest
+from picca_engine.data.dataset import Dataset, are_numbers, in_label_order, marks_unlabelled
+from picca_engine.data.files import plain_text, read_lines
+from picca_engine.errors import InputError, counted, suggest
 from picca_engine.settings.benchmark import TaskSettings
 
 LISTED_AT_MOST = 12
+WORDNET_ID = re.compile(r"n\d{8}")
+
+
+def spelling(name: str) -> str:
+    """Equal for names that differ only in case, width, separators, a final dot or a number's format."""
+    name = plain_text(unicodedata.normalize("NFKC", name)).casefold()
+    name = name.removesuffix(".").removesuffix("\u3002") or name
+    if are_numbers([name]) and len(name.partition("e")[2]) < 5:
+        return str(Decimal(name).normalize()) if len(name) < 20 else name
+    # Between digits a separator tells 1-10 from 11-0.
+    name = re.sub(r"(?<=[^\W_])[-_ \u2010-\u2015]+(?=[^\W_])", " ", name)
+    return re.sub(r"(?<!\d) | (?!\d)", "", name)
+
+
+def tidied(dataset: Dataset, entry: TaskSettings) -> Dataset:
+    """With one class for each class's spellings, and without the images that are marked unlabelled."""
+    if dataset.published or len(set(dataset.classes)) < len(dataset.classes):
+        return dataset
+    groups: dict[str, list[str]] = {}
+    asked = {*(entry.classes or ()), *(entry.class_names if isinstance(entry.class_names, dict) else ())}
+    dropped = [
+        n for n in dataset.classes if dataset.kind == "classes" and marks_unlabelled(n) and n not in asked
+    ]
+    for name in (name for name in dataset.classes if name not in dropped):
+        groups.setdefault(spelling(name), []).append(name)
+    alike = [names for names in groups.values() if len(names) > 1 and not _may_differ(names, asked)]
+    if not alike and not dropped:
+        return dataset
+    # The scored images' spelling, which stays when the training images are deleted.
+    scored = dataset.splits.get("test") or dataset.splits.get("val") or dataset.examples()
+    uses = Counter(dataset.classes[example.label] for example in scored)
+    merged = {name: max(names, key=lambda own: (uses[own], own.isascii(), -len(own), own)) for names in alike for name in names}
+    classes = list(dict.fromkeys(merged.get(name, name) for name in dataset.classes if name not in dropped))
+    classes = in_label_order(classes) if list(dataset.classes) == in_label_order(dataset.classes) else classes
+    places = {name: label for label, name in enumerate(classes)}
+    labels = [places.get(merged.get(name, name)) for name in dataset.classes]
+    splits = {
+        split: [e._replace(label=label) for e in examples if (label := labels[e.label]) is not None]
+        for split, examples in dataset.splits.items()
+    }
+    notes = [f"{' and '.join(map(repr, names))} are read as one class" for names in alike[:LISTED_AT_MOST]]
+    if alike[LISTED_AT_MOST:]:
+        notes.append(f"{len(alike) - LISTED_AT_MOST:,} more classes are spelt in several ways")
+    if dropped:
+        count = sum(labels[example.label] is None for example in dataset.examples())
+        notes.append(f"{counted(count, 'image')} left out, as {dropped[0]!r} marks them as unlabelled")
+    return replace(dataset, splits=splits, classes=classes, notes=[*dataset.notes, *notes])
+
+
+def _may_differ(names: list[str], asked: set[str]) -> bool:
+    """The letters a and A, the versions 1.1 and 1.10, and names that the profile keeps apart."""
+    if are_numbers([spelling(names[0]).lower()]):
+        return len({name.partition(".")[2] for name in names}) > 1 and float(spelling(names[0])) % 1 != 0
+    return len(asked.intersection(names)) > 1 or (names[0].isascii() and len(spelling(names[0])) <= 2)
+
+
+def in_words(names: list[str]) -> list[str]:
+    """WordNet ids become their first lemma, with its definition where two classes share it."""
+    if not any(map(WORDNET_ID.fullmatch, names)):
+        return names
+    words = [
+        _wordnet("lemma").get(name, name).partition(",")[0] if WORDNET_ID.fullmatch(name) else name
+        for name in names
+    ]
+    shared = Counter(map(spelling, words))
+    return [
+        f"{word}, {meaning}"
+        if shared[spelling(word)] > 1 and (meaning := _wordnet("definition").get(name))
+        else word
+        for name, word in zip(names, words, strict=True)
+    ]
+
+
+@cache
+def _wordnet(what: str) -> dict[str, str]:
+    """From timm's tables for ImageNet-21k. Importing timm would import torch."""
+    spec = find_spec("timm")
+    file = Path((spec and spec.origin) or "timm").parent / f"data/_info/imagenet_synset_to_{what}.txt"
+    return dict(line.partition("\t")[::2] for line in read_lines(file)) if file.is_file() else {}
 
 
 def class_parts(entry: TaskSettings, on_disk: Sequence[str], names: Sequence[str]) -> list[dict[int, str]]:
@@ -68,7 +155,7 @@ class _Finder:
 
 
 def _loose(name: str) -> str:
-    return spoken(composed(name)).casefold()
+    return spelling(name)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,15 +1,16 @@
 """A dataset as a reader finds it, before it is split and cut into tasks."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from picca_engine.data.tasks import ImageSource
 from picca_engine.errors import Progress, ignore_progress
 from picca_engine.protocols import Kind
-from picca_engine.settings.benchmark import Columns
+from picca_engine.settings.benchmark import Columns, Layout
 
 UNSPLIT = "all"
 SPLIT_NAMES = {
@@ -17,12 +18,37 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_FILLER = "(?:set|sets|data|dataset|image|images|img|imgs|photos|pics|files|split|folder|dir)"
+_UNLABELLED = re.compile("(no|un|not|without)label(s|ed|led)?|unannotated|unsorted|unclassified|tolabel")
 
 
 def split_named_in(name: str) -> str:
     """The split that a name such as "train.csv" or "captions_val2017.json" speaks of."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), UNSPLIT)
+
+
+def split_and_rest(name: str) -> tuple[str, str]:
+    """("train", "seg") for "seg_train", and ("test", "") for "TestSet1". Twin splits share the rest."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [word for word in (re.sub(f"{_FILLER}$", "", word) for word in words) if word]
+    split = split_named_in(" ".join(words))
+    return split, " ".join(word for word in words if word not in SPLIT_NAMES)
+
+
+def named_like_splits(names: Iterable[str]) -> list[str]:
+    """Such as "seg_train" with "seg_test", but not "bullet train" with "blood test"."""
+    by_rest: dict[str, dict[str, str]] = {}
+    for name in names:
+        split, rest = split_and_rest(name)
+        if split != UNSPLIT:
+            by_rest.setdefault(rest, {})[name] = split
+    return next((list(by_rest[rest]) for rest in sorted(by_rest) if len(set(by_rest[rest].values())) > 1), [])
+
+
+def marks_unlabelled(name: str) -> bool:
+    """The names under which labelling tools export what nobody has labelled."""
+    return bool(_UNLABELLED.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
 def are_numbers(classes: Iterable[str]) -> bool:
@@ -63,6 +89,16 @@ class Dataset:
     templates: Sequence[str] = ()
     """Its own, where it ships some."""
     caveats: Sequence[str] = ()
+    published: bool = False
+    """Whether the layout is one that benchmarks are published in."""
+    tables: Sequence[Path] = ()
+    """The listings, shards and Parquet files that were read."""
+    left_out: Mapping[Path, str] = field(default_factory=dict)
+    """Files and folders that the reader passed over for a harmless reason, with that reason."""
+    notes: Sequence[str] = ()
+
+    def examples(self) -> Iterable[Example]:
+        return chain.from_iterable(self.splits.values())
 
 
 @dataclass(frozen=True)
@@ -79,3 +115,11 @@ class ReadOptions:
     images: str | None = None
     columns: Columns = field(default_factory=Columns)
     progress: Progress = ignore_progress
+    layout: Layout | None = None
+    catalogued: bool = False
+    accounts: bool = True
+    """Whether to look for what is left out. A run does so once, when it first reads the data."""
+    had_splits: bool = False
+    """Whether a run has found splits here, of which the training one may be deleted by now."""
+    as_released: bool = False
+    """For a run of the first release, which inferred less, and whose tasks must stay as they were."""

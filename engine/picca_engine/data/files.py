@@ -5,8 +5,11 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.errors import InputError
@@ -15,6 +18,8 @@ from picca_engine.host.text import read_text
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 # Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.
 _NOT_TEXT = re.compile(r"[\0\u200b\ufeff\ud800-\udfff]")
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+T = TypeVar("T")
 
 
 def composed(text: str) -> str:
@@ -44,16 +49,36 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
     return [Path(e.path) for e in entries(folder) if e.name.lower().endswith(suffixes) and not e.is_dir()]
 
 
-def walk_images(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Image files at any depth, through symbolic links, though not round a loop of them."""
+def walk_files(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
+    """At any depth, through symbolic links, though not round a loop of them."""
     real = os.path.realpath(folder)
     if real in above:
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from walk_images(entry.path, (*above, real))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield entry.path
+            yield from walk_files(entry.path, (*above, real))
+        else:
+            yield entry
+
+
+def walk_images(folder: Path | str, *, by_suffix: bool = False) -> Iterator[str]:
+    return (entry.path for entry in walk_files(folder) if is_image(entry, by_suffix=by_suffix))
+
+
+def is_image(entry: os.DirEntry[str], *, by_suffix: bool = False) -> bool:
+    """Downloaded images often have no suffix, or an address's query after it."""
+    name = entry.name.lower()
+    if name.endswith(IMAGE_SUFFIXES):
+        return True
+    if by_suffix or re.search(r"\.[a-z]\w{0,7}$", name) or not entry.is_file():
+        return False
+    with suppress(OSError), open(entry.path, "rb") as stream:  # noqa: PTH123
+        return bool(_IMAGE_START.match(stream.read(12)))
+    return False
+
+
+def has_images(folder: Path) -> bool:
+    return any(walk_images(folder))
 
 
 def holding(folder: Path, file: str, *inner: str) -> Path | None:
@@ -73,3 +98,15 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}); repair it or fetch it again") from None
+
+
+def shaped(file: Path, content: Any, shape: type[T]) -> T:
+    """A JSON file's content, once it is known to be as its layout says."""
+    try:
+        return TypeAdapter(shape).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "its top"
+        raise InputError(
+            f"{file}: not as its layout should be ({place}: {first['msg']}); repair it or fetch it again"
+        ) from None

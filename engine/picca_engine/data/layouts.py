@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os.path import exists
 from pathlib import Path
 
-from picca_engine.data.dataset import Dataset, ReadOptions
-from picca_engine.data.files import files_in, read_json
+from picca_engine.data.accounting import account_for
+from picca_engine.data.dataset import SPLIT_NAMES, Dataset, ReadOptions
+from picca_engine.data.files import files_in, read_json, subfolders
 from picca_engine.data.readers import (
     arrays,
     captions,
@@ -16,16 +18,21 @@ from picca_engine.data.readers import (
     hub,
     manifests,
     shards,
+    sidecars,
+    table_folders,
     torchvision_sets,
 )
 from picca_engine.errors import InputError
+from picca_engine.settings.presence import COOP_SPLIT_PREFIX
 
 Reader = Callable[[Path, ReadOptions], Dataset | None]
 
 LAYOUTS = (
-    "class folders; a CSV, TSV or JSON Lines manifest; a CoOp split file; COCO, Karpathy or Flickr captions; "
-    "SugarCrepe or VL-CheckList; a Hugging Face dataset; WebDataset shards"
+    "class folders; a CSV, TSV or JSON Lines manifest; a caption file beside each image; a CoOp split file; "
+    "COCO, Karpathy or Flickr captions; SugarCrepe or VL-CheckList; a Hugging Face dataset; WebDataset shards"
 )
+MOST_WRAPPERS = 4
+_PUBLISHED_FILES = (COOP_SPLIT_PREFIX, "dataset_coco", "dataset_flickr")
 _JSON_PARSERS = (
     captions.parse_karpathy,
     captions.parse_coco,
@@ -50,36 +57,93 @@ def read_path(path: Path, request: ReadOptions) -> Dataset:
 
 
 def read_first(paths: Sequence[Path], request: ReadOptions) -> Dataset | None:
-    """The best layout that any of the paths has."""
+    """The best layout that any of the paths has, with notes on what it leaves out."""
     for read in _folder_readers(request):
         for path in paths:
             with explained(path):
-                if dataset := read(path, request) if path.is_dir() else _read_file(path, request):
-                    return dataset
+                if not path.is_dir():
+                    if dataset := _read_file(path, request):
+                        return dataset
+                elif dataset := read(path, request):
+                    return _accounted(dataset, path, request)
     return None
+
+
+def _accounted(dataset: Dataset, folder: Path, request: ReadOptions) -> Dataset:
+    if not request.accounts or dataset.kind is None or (dataset.published and request.catalogued):
+        return dataset
+    return replace(dataset, notes=[*dataset.notes, *account_for(dataset, folder, request)])
 
 
 def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
     """The more a layout demands of a folder, the earlier it stands."""
+    if request.layout in ("class folders", "split folders"):
+        return (class_folders.read,)
     by_source: tuple[Reader, ...] = (coop.read, *torchvision_sets.READERS)
     if request.split_source == "torchvision":
         by_source = (*torchvision_sets.READERS, coop.read)
-    return (
+    published = (
         *by_source,
         arrays.read_mnist,
         arrays.read_cifar100,
-        hub.read_saved,
         captions.read_karpathy,
         captions.read_coco,
         captions.read_flickr,
         concepts.read_sugarcrepe,
-        manifests.read_folder,
-        _read_lone_json,
+    )
+    listed = (*map(_as_published, published), hub.read_saved, table_folders.read_folder, _read_lone_json)
+    packed = (hub.read_parquet, shards.read_folder)
+    if request.as_released:
+        return (*listed, class_folders.read, *packed, class_folders.read_bare)
+    loose: tuple[Reader, ...] = (_read_several_classes, sidecars.read)
+    loose = loose[::-1] if request.kind == "captions" else loose
+    if request.layout == "table":
+        return (*map(_within_wrappers, (*listed, *packed)), sidecars.read)
+    return (
+        *map(_within_wrappers, listed),
+        *loose,
+        *map(_within_wrappers, packed),
         class_folders.read,
-        hub.read_parquet,
-        shards.read_folder,
         class_folders.read_bare,
     )
+
+
+def _as_published(read: Reader) -> Reader:
+    """These index into files of a fixed form, so a failed look-up is the file's fault."""
+
+    def read_published(folder: Path, request: ReadOptions) -> Dataset | None:
+        try:
+            dataset = read(folder, request)
+        except (LookupError, ValueError) as error:
+            fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{folder}: not as its layout should be ({fault}); repair it or fetch it again"
+            ) from error
+        return dataset and replace(dataset, published=True)
+
+    return read_published
+
+
+def _within_wrappers(read: Reader) -> Reader:
+    """An unpacked archive often has a folder or two round the dataset."""
+
+    def read_within(folder: Path, request: ReadOptions) -> Dataset | None:
+        for _ in range(MOST_WRAPPERS):
+            if dataset := read(folder, request):
+                return dataset
+            inner = subfolders(folder)
+            if len(inner) != 1 or inner[0].name.lower() in SPLIT_NAMES:
+                break
+            folder = inner[0]
+        return None
+
+    return read_within
+
+
+def _read_several_classes(folder: Path, request: ReadOptions) -> Dataset | None:
+    """One folder of images may be a dataset's figures, or hold images with their captions."""
+    dataset = class_folders.read(folder, request)
+    return dataset if dataset and len(dataset.classes) > 1 else None
 
 
 def _read_file(file: Path, request: ReadOptions) -> Dataset | None:
@@ -105,23 +169,21 @@ def _read_json(file: Path, request: ReadOptions) -> Dataset | None:
     content = read_json(file)
     if isinstance(content, list) and content and isinstance(content[0], dict):
         return manifests.read_objects("manifest", file, content, request)
-    return next(filter(None, (parse(file, content, request) for parse in _JSON_PARSERS)), None)
+    dataset = next(filter(None, (parse(file, content, request) for parse in _JSON_PARSERS)), None)
+    return dataset and replace(dataset, published=file.name.startswith(_PUBLISHED_FILES))
 
 
 def _read_lone_json(folder: Path, request: ReadOptions) -> Dataset | None:
     files = [file for file in files_in(folder, ".json") if manifests.names_images(file)]
-    return _read_json(files[0], request) if len(files) == 1 else None
+    if len(files) != 1:
+        return None
+    return table_folders.read_beside_folders(files[0], lambda: _read_json(files[0], request), request)
 
 
 @contextmanager
 def explained(path: Path | str) -> Iterator[None]:
-    """A file that is not shaped as its layout says is bad input, not a crash."""
+    """A file that cannot be opened is bad input, not a crash."""
     try:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {error.strerror or error}") from error
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        fault = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"{path}: not as its layout should be ({fault}); repair it or fetch it again"
-        ) from error

@@ -6,18 +6,23 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from os.path import expanduser, isfile
+from os.path import expanduser, isdir, isfile
 from pathlib import Path
+from urllib.parse import unquote
 
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_named_in
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_and_rest, split_named_in
 from picca_engine.data.files import composed, subfolders
-from picca_engine.data.images import FileImage
+from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 from picca_engine.errors import InputError
 
 Finder = Callable[[str], tuple[FileImage, str]]
 """From a name as it is written to the image and its key."""
 
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
+# Label Studio's two kinds of address, and those of buckets and web servers.
+_ADDRESS = re.compile(
+    r"(?:\w+://[^/]+)?/data/(?:local-files/\?d=(?P<local>.+)|(?P<upload>upload/.+))|\w+://(?P<web>[^?]+).*"
+)
 
 
 class ImagesNotFoundError(InputError):
@@ -29,14 +34,16 @@ def image_finder(
 ) -> Finder:
     """Looks in `request.images` if that is set, else in the `usual` places and around the listing."""
     places = _places(listing, request, list(usual))
+    loosely = _LooseNames()
     # Spread over the whole list, as the training images in it may have been deleted.
-    for count in (50, 2000):
-        sample = [name.replace("\\", "/") for name in names[:: len(names) // count + 1]]
+    for count, loose in ((50, False), (50, True), (2000, False)):
+        sample = [_as_path(name) for name in names[:: len(names) // count + 1]]
         for foreign in _foreign_prefixes(sample):
-            hits = [sum(isfile(_path(place, name, foreign)) for name in sample) for place in places]  # noqa: PTH113
+            paths = ([_path(place, name, foreign) for name in sample] for place in places)
+            hits = [sum(map(isfile, filter(None, map(loosely, own)) if loose else own)) for own in paths]
             if max(hits) or not names:
                 best = [place for place, hit in zip(places, hits, strict=True) if hit == max(hits)]
-                return finder_in(_one_of(best, listing, sample, request, usual), foreign)
+                return finder_in(_one_of(best, listing, sample, request, usual), foreign, loosely)
     looked = ", ".join(str(place) for place in dict.fromkeys([*places[:3], *places[-2:]]))
     raise ImagesNotFoundError(
         f"{listing}: its images, such as {names[0]}, are not in {looked}; "
@@ -44,17 +51,63 @@ def image_finder(
     )
 
 
-def finder_in(folder: Path, foreign: str = "") -> Finder:
+def finder_in(folder: Path, foreign: str = "", loosely: "_LooseNames | None" = None) -> Finder:
     @cache
     def key_of(directory: str) -> str:
         return re.sub(r"^(\.\.?/)+", "", os.path.relpath(directory or "/", folder) + "/")
 
     def find(name: str) -> tuple[FileImage, str]:
-        path = _path(folder, name.replace("\\", "/"), foreign)
+        path = _path(folder, _as_path(name), foreign)
         directory, _, file = path.rpartition("/")
-        return FileImage(path), composed(key_of(directory) + file)
+        # The key is the name as written, which stays when the image is deleted.
+        return FileImage((loosely and loosely(path)) or path), composed(key_of(directory) + file)
 
     return find
+
+
+class _LooseNames:
+    """The file that a path means in any letter case, as on Windows, or as an id without its suffix."""
+
+    def __init__(self) -> None:
+        self._names, self._spellings = cache(self._list), cache(self._spell)
+        self._folder = cache(lambda path: path if isdir(path or "/") else self(path))  # noqa: PTH112
+
+    def __call__(self, path: str) -> str | None:
+        directory, slash, name = path.rpartition("/")
+        if not slash or (folder := self._folder(directory)) is None:
+            return None
+        if name not in self._names(folder):
+            fitting = self._spellings(folder).get(composed(name).casefold(), [])
+            if len(fitting) > 1:
+                raise InputError(
+                    f"{folder}: {name} fits both {fitting[0]} and {fitting[1]}; list the file's whole name"
+                )
+            if not fitting:
+                return None
+            name = fitting[0]
+        return f"{folder}/{name}"
+
+    def _list(self, folder: str) -> frozenset[str]:
+        try:
+            return frozenset(os.listdir(folder or "/"))  # noqa: PTH208
+        except (OSError, ValueError):
+            return frozenset()
+
+    def _spell(self, folder: str) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in sorted(self._names(folder)):
+            loose = composed(name).casefold()
+            spellings.setdefault(loose, []).append(name)
+            if loose.endswith(IMAGE_SUFFIXES):
+                spellings.setdefault(loose.rpartition(".")[0], []).append(name)
+        return spellings
+
+
+def _as_path(name: str) -> str:
+    """An address becomes a path from another machine."""
+    if address := _ADDRESS.fullmatch(name):
+        return "/" + unquote(address["local"] or address["upload"] or address["web"]).lstrip("/")
+    return name.replace("\\", "/")
 
 
 def _path(folder: Path, name: str, foreign: str) -> str:
@@ -78,7 +131,9 @@ def _places(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path
         for child in subfolders(listing.parent)
         if own == UNSPLIT or SPLIT_NAMES.get(child.name.lower(), own) == own
     ]
-    return list(dict.fromkeys([*usual, listing.parent, *beside, listing.parent.parent, *starts]))
+    # An unpacked archive often doubles its folder.
+    doubled = [child / child.name for child in beside if (child / child.name).is_dir()]
+    return list(dict.fromkeys([*usual, listing.parent, *beside, *doubled, listing.parent.parent, *starts]))
 
 
 def _foreign_prefixes(sample: list[str]) -> list[str]:
@@ -90,11 +145,14 @@ def _foreign_prefixes(sample: list[str]) -> list[str]:
 def _one_of(
     best: list[Path], listing: Path, sample: list[str], request: ReadOptions, usual: Iterable[Path]
 ) -> Path:
-    rivals = [place for place in best if place.parent == listing.parent != place]
+    rivals = [place for place in best if listing.parent in place.parents]
     settled = request.images or best[0] in usual or best[0] not in rivals
     if settled or len({place.resolve() for place in rivals}) < 2:
         return best[0]
+    own = split_named_in(listing.stem)
     named = [place for place in rivals if place.name.lower() in ("images", "imgs", "img")]
+    if own != UNSPLIT:
+        named = [place for place in rivals if split_and_rest(place.name) == (own, "")] or named
     if len(named) == 1:
         return named[0]
     raise InputError(

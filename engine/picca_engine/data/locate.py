@@ -12,6 +12,8 @@ from picca_engine.data.listed_images import ImagesNotFoundError
 from picca_engine.data.readers import coop
 from picca_engine.data.readers.concepts import read_construct
 from picca_engine.data.remote import fetch_remote, read_remote
+from picca_engine.data.selection import Reading
+from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError, Progress, suggest
 from picca_engine.settings.benchmark import BenchmarkSettings, Columns, TaskSettings
 from picca_engine.settings.catalogue import CATALOGUE, SOURCES, Known
@@ -22,7 +24,10 @@ class NotOnDiskError(InputError):
     """A catalogue set, or every image of it, is nowhere under the root."""
 
 
-def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
+def read_entry(
+    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, record: TaskRecord | None
+) -> Dataset:
+    """`record` is what a run knows of it, if one has read it before."""
     request = ReadOptions(
         root=Path(benchmark.root) if benchmark.root else None,
         kind=benchmark.rules.kind,
@@ -32,6 +37,11 @@ def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Prog
         images=entry.images,
         columns=entry.columns or Columns(),
         progress=progress,
+        layout=entry.layout,
+        catalogued=entry.path is None,
+        accounts=record is None,
+        had_splits=Reading.of(record).had_splits,
+        as_released=record is not None and record.reading is None,
     )
     known = CATALOGUE.get(entry.name)
     if entry.path is not None:
@@ -41,7 +51,7 @@ def read_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Prog
     elif known is not None:
         dataset = _read_known(entry.name, known, request)
     elif entry.name in DEMO_SETS:
-        dataset = read_demo(entry.name)
+        dataset = replace(read_demo(entry.name), published=True)
     else:
         hint = suggest(entry.name, [*CATALOGUE, *DEMO_SETS])
         hint = hint if hint.endswith("?") else "docs/benchmarks.md lists those."

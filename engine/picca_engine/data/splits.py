@@ -46,6 +46,14 @@ def train_and_scored(dataset: Dataset, benchmark: BenchmarkSettings, *, held_out
     return (train, val) if val else _set_aside(train, VAL_SHARE, f"{benchmark.seed}:val", dataset)
 
 
+def splits_we_divide(dataset: Dataset, benchmark: BenchmarkSettings) -> set[str]:
+    """Those of the dataset's splits from which the scored images are drawn; none if they are given."""
+    given = {name for name, examples in dataset.splits.items() if examples} & {"val", "test"}
+    if benchmark.folds:
+        return {"train", UNSPLIT, *(given - {"test"} if "test" in given else ())}
+    return set() if len(given) >= (1 if benchmark.split == "test" else 2) else {"train", UNSPLIT}
+
+
 def take_shots(examples: list[Example], shots: int, seed: int) -> list[Example]:
     """At most `shots` images a class. Fewer shots give a subset of more."""
     chosen = {key for keys in _shuffled_by_class(examples, f"{seed}:shots") for key in keys[:shots]}

@@ -1,27 +1,31 @@
 """From a profile's `[benchmark]` table to tasks that are ready to train on."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import chain
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from picca_engine.data.caveats import caveats, unreadable_caveats
-from picca_engine.data.classes import class_parts
+from picca_engine.data.classes import class_parts, in_words, tidied
 from picca_engine.data.dataset import Dataset, Example, ReadOptions
-from picca_engine.data.images import TOO_NARROW
+from picca_engine.data.judging import judge
 from picca_engine.data.locate import read_entry, read_place
 from picca_engine.data.prompts import PLAIN, benchmark_prompts, completed, label_space, spoken
-from picca_engine.data.splits import take_sample, take_shots, train_and_scored
+from picca_engine.data.selection import Reading, Selection, refuse_unreadable, select, skipped_lines
+from picca_engine.data.splits import take_sample
+from picca_engine.data.task_pixels import keep_pixels, settle_pixels
+from picca_engine.data.task_records import TaskRecord
 from picca_engine.data.tasks import Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
 from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.limits import text_fault
 from picca_engine.protocols import PROTOCOLS, Kind, protocols_for
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.catalogue import CATALOGUE
 
-UNREADABLE_SHARE = 0.05
-MOST_LISTED = 20
+Records = Mapping[str, TaskRecord]
+"""What a run knows of its sets, by name. A set that it knows is read as it was then, and not judged anew."""
+
 CONTENTS = {"classes": "class labels", "captions": "captions", "concepts": "true and false captions"}
 
 
@@ -60,10 +64,13 @@ def rivals(benchmark: BenchmarkSettings) -> list[Task]:
 
 
 def load_scored(
-    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress = ignore_progress
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress = ignore_progress,
+    records: Records | None = None,
 ) -> list[Task]:
     """An entry's parts without their training images, which need not exist any more."""
-    return load_entry(entry, benchmark, progress, entry.part_names())
+    return load_entry(entry, benchmark, progress, entry.part_names(), records=records)
 
 
 def load_pairs(
@@ -78,7 +85,7 @@ def load_pairs(
 
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
-    dataset = read_place(path, ReadOptions(Path(root) if root else None, progress=progress))
+    dataset = read_place(path, ReadOptions(Path(root) if root else None, progress=progress, accounts=False))
     _refuse_long_texts(dataset)
     if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))
@@ -88,9 +95,10 @@ def load_pairs(
     if not examples:
         raise InputError(f"{dataset.location}: it lists no images")
     name = Path(path).name or path
-    unreadable = _unreadable(name, examples, progress)
+    unreadable = find_unreadable([example.image for example in examples], f"Checking {name}", progress)
+    refuse_unreadable(name, examples, unreadable)
     classes = dict(enumerate(map(spoken, dataset.classes))) if kind == "classes" else {}
-    return Task(
+    task = Task(
         name,
         kind,
         Split(),
@@ -99,17 +107,25 @@ def load_pairs(
         templates=PLAIN if classes else (),
         location=str(dataset.location),
         layout=dataset.layout,
-        skipped=_skipped(unreadable),
+        skipped=skipped_lines(unreadable),
     )
+    settle_pixels([task])
+    return task
 
 
-def list_entry(entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress) -> Dataset:
+def list_entry(
+    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, records: Records | None = None
+) -> Dataset:
     """Reads an entry's listings, and decodes no image."""
+    record = (records or {}).get(entry.part_names()[0])
     with _named_after(entry):
         progress(f"Reading {entry.name}", 0, 1)
-        dataset = read_entry(entry, benchmark, progress)
+        dataset = read_entry(entry, benchmark, progress, record)
         _refuse_long_texts(dataset)
-    return dataset
+    # One's own data may well be called "pets".
+    if entry.name in CATALOGUE and (entry.path is None or not caveats(entry, dataset, benchmark)):
+        dataset = replace(dataset, published=True)
+    return dataset if record and record.reading is None else tidied(dataset, entry)
 
 
 def load_entry(
@@ -118,17 +134,22 @@ def load_entry(
     progress: Progress,
     trained: Collection[str] = (),
     listed: Dataset | None = None,
+    records: Records | None = None,
 ) -> list[Task]:
     """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
-    held_out, dataset = entry in benchmark.holdout, listed or list_entry(entry, benchmark, progress)
+    held_out, dataset = entry in benchmark.holdout, listed or list_entry(entry, benchmark, progress, records)
+    known = [(records or {}).get(name) for name in entry.part_names()]
+    trains = [not held_out and name not in trained for name in entry.part_names()]
     with _named_after(entry):
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
         whole = completed(entry, dataset) if benchmark.missing == "skip" else dataset
         names, templates = benchmark_prompts(entry, whole, benchmark)
+        names = names if known[0] and known[0].reading is None else in_words(names)
         parts = class_parts(entry, whole.classes, names)
-        train, scored = train_and_scored(dataset, benchmark, held_out=held_out)
-    if benchmark.shots and kind == "classes":
-        train = take_shots(train, benchmark.shots, benchmark.seed)
+        learned = {label for part, own in zip(parts, trains, strict=True) if own for label in part or [-1]}
+        kept = {label for part in parts for label in part or [-1]}
+        reading = Reading.of(known[0]) if known[0] else None
+        chosen = select(entry, dataset, benchmark, kept, learned, reading, progress)
     blank = Task(
         entry.name,
         kind,
@@ -138,19 +159,29 @@ def load_entry(
         location=str(dataset.location),
         layout=dataset.layout,
         caveats=caveats(entry, dataset, benchmark),
+        published=dataset.published,
     )
+    alone = not benchmark.rules.joint_labels or len(benchmark.task_names()) == 1
     tasks, problems = [], []
-    for name, classes in zip(entry.part_names(), parts, strict=True):
-        wanted = None if held_out or name in trained else train
+    for name, classes, own, record in zip(entry.part_names(), parts, trains, known, strict=True):
         try:
-            task = _fill_task(replace(blank, name=name), classes, wanted, scored, progress)
+            task = _fill_task(replace(blank, name=name), classes, chosen, trains=own)
+            notes = [] if record else judge(task, listed=bool(entry.classes), alone=alone)
         except InputError as error:
             problems += error.problems
         else:
-            tasks.append(replace(task, caveats=[*task.caveats, *unreadable_caveats(entry, task)]))
+            tasks.append(
+                replace(task, caveats=[*task.caveats, *unreadable_caveats(entry, task)], notes=notes)
+            )
     if problems:
         raise InputError(*problems)
-    return tasks
+    settle_pixels(tasks)
+    for task, record in zip(tasks, known, strict=True):
+        if record:
+            keep_pixels(task, record.pixel_rule)
+    # What holds for the whole dataset goes with its first part.
+    notes = [*dataset.notes, *chosen.notes, *tasks[0].notes]
+    return [replace(tasks[0], notes=notes, reading=asdict(chosen.reading)), *tasks[1:]]
 
 
 @contextmanager
@@ -166,7 +197,7 @@ def _refuse_long_texts(dataset: Dataset) -> None:
     for what, texts in (("a class name", dataset.classes), ("a template", dataset.templates)):
         if fault := next(filter(None, map(text_fault, texts)), ""):
             raise InputError(f"{dataset.location}: {what} {fault}")
-    for example in chain.from_iterable(dataset.splits.values()):
+    for example in dataset.examples():
         for caption in example.captions:
             if fault := text_fault(caption):
                 raise InputError(f"{dataset.location}: a caption of {example.key} {fault}")
@@ -186,25 +217,23 @@ def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
 
 
 def _no_text(dataset: Dataset) -> str:
+    folders = dict.fromkeys(e.key.split("/")[1] + "/" for e in dataset.examples() if e.key.count("/") > 1)
+    where = f" in {' and '.join(list(folders)[:3])}" if folders else ""
     return (
-        f"{dataset.location}: its images have no classes or captions; "
+        f"{dataset.location}: its images{where} have no classes or captions; "
         "sort them into a folder for each class, or list them in a manifest"
     )
 
 
-def _fill_task(
-    task: Task,
-    classes: dict[int, str],
-    train: list[Example] | None,
-    scored: list[Example],
-    progress: Progress,
-) -> Task:
-    """`train` is None where the task will not be trained."""
-    needed = {"images to score": scored} | ({} if train is None else {"training images": train})
+def _fill_task(task: Task, classes: dict[int, str], chosen: Selection, *, trains: bool) -> Task:
+    needed = {"images to score": chosen.scored} | ({"training images": chosen.train} if trains else {})
     own = {
         what: [e for e in examples if not classes or e.label in classes] for what, examples in needed.items()
     }
-    unreadable = _unreadable(task.name, [e for examples in own.values() for e in examples], progress)
+    examples = [example for examples in own.values() for example in examples]
+    faults = chosen.unreadable
+    unreadable = {e.image.name: faults[e.image.name] for e in examples if faults and e.image.name in faults}
+    refuse_unreadable(task.name, examples, unreadable)
     splits = {what: _as_split(examples, task.kind, classes, unreadable) for what, examples in own.items()}
     for what, split in splits.items():
         if not split:
@@ -214,30 +243,8 @@ def _fill_task(
         train=splits.get("training images", Split()),
         test=splits["images to score"],
         classes=list(classes.values()) if task.kind == "classes" else (),
-        skipped=_skipped(unreadable),
+        skipped=skipped_lines(unreadable),
     )
-
-
-def _unreadable(name: str, examples: list[Example], progress: Progress) -> dict[str, str]:
-    unreadable = find_unreadable([example.image for example in examples], f"Checking {name}", progress)
-    if narrow := [line for line in _skipped(unreadable) if line.endswith(TOO_NARROW)]:
-        raise InputError(f"{name}: {_first_of(narrow).lstrip()}")
-    total = len({example.image.name for example in examples}) if unreadable else 0
-    if len(unreadable) > UNREADABLE_SHARE * total:
-        raise InputError(
-            f"{name}: {len(unreadable):,} of its {total:,} images cannot be read, and at most "
-            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:{_first_of(_skipped(unreadable))}"
-        )
-    return unreadable
-
-
-def _first_of(lines: Sequence[str]) -> str:
-    more = [f"and {len(lines) - MOST_LISTED:,} more"] if lines[MOST_LISTED:] else []
-    return "".join(f"\n  {line}" for line in (*lines[:MOST_LISTED], *more))
-
-
-def _skipped(unreadable: dict[str, str]) -> Sequence[str]:
-    return [f"{name}: {reason}" for name, reason in unreadable.items()]
 
 
 def _as_split(

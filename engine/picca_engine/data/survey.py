@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
+from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import entries
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.layouts import explained, read_first
+from picca_engine.data.readers.manifests import names_images
+from picca_engine.data.readers.table_folders import is_list, is_submission
 from picca_engine.errors import InputError
 
 
@@ -21,13 +23,22 @@ def survey(folder: Path) -> tuple[dict[Path, Dataset], list[str]]:
         for path, dataset in found.items()
         if not _is_split(path, found) and not any(image.is_relative_to(path) for image in listed)
     }
-    if len(tasks) > 1:
+    # Beside a folder called train, the others are its splits or its fellow classes.
+    named = any(path.name.lower() in SPLIT_NAMES for path in tasks)
+    if len(tasks) > 1 and not named:
         return tasks, problems
     own, own_problems = _read_all([folder], folder.parent)
-    # Any folder of datasets also reads as class folders, one class for each dataset.
-    if own and (not tasks or own[folder].layout != "class folders" or UNSPLIT not in own[folder].splits):
-        return own, problems if own[folder].layout == "class folders" else []
-    return tasks, problems or ([] if tasks else own_problems)
+    if own and (not tasks or named or _explains(own[folder], *tasks.values())):
+        # What it uses, or has a note on, is no fault of its own.
+        return own, []
+    return tasks, problems if tasks else own_problems or problems
+
+
+def _explains(whole: Dataset, part: Dataset) -> bool:
+    """Any folder of datasets also reads as class folders, one class for each dataset."""
+    if whole.layout != "class folders" or UNSPLIT not in whole.splits:
+        return True
+    return part.location in whole.left_out
 
 
 def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[str]]:
@@ -46,7 +57,8 @@ def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[
 
 
 def _may_list_images(file: Path) -> bool:
-    return file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+    is_table = file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+    return (is_table or (is_list(file) and names_images(file))) and not is_submission(file)
 
 
 def _is_split(path: Path, found: dict[Path, Dataset]) -> bool:

@@ -22,6 +22,7 @@ THREADS = min(2 * (os.cpu_count() or 1), 16)
 # Smaller sets are decoded in a moment. Larger ones are not decoded again until one of their files changes.
 REMEMBERED_FROM = 2_000
 T = TypeVar("T")
+Source = TypeVar("Source", bound=ImageSource)
 
 
 def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress) -> dict[str, str]:
@@ -33,33 +34,45 @@ def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress
     outcomes = zip(doubtful, _in_threads(_fault, doubtful, what, progress), strict=True)
     faults = {image.name: fault for image, fault in outcomes if fault}
     if record and len(faults) < len(doubtful):
-        identities = [None if image.name in faults else image.identity for image in encoded]
+        findings = [None if image.name in faults else image.findings for image in encoded]
         sound = [image for image in encoded if image.name not in faults]
         with suppress(OSError):
             origins = chain.from_iterable(_in_threads(attrgetter("origins"), sound, what, ignore_progress))
-            write_entry(record, origins, [json.dumps(identities).encode()])
+            write_entry(record, origins, [json.dumps(findings).encode()])
+    if len(encoded) < len(images):
+        # Several rows may name one image, each with an object of its own.
+        verified = {image.name: image for image in encoded if image.name not in faults}
+        for image in images:
+            if isinstance(image, EncodedImage) and image.name in verified:
+                image.findings = verified[image.name].findings
     return faults
+
+
+def find_identities(images: Sequence[ImageSource], what: str, progress: Progress) -> dict[str, str]:
+    """By name, of those that can be read. Nothing is decoded."""
+    found = zip(images, _in_threads(_identity, images, what, progress), strict=True)
+    return {image.name: identity for image, identity in found if identity}
 
 
 def _record_of(images: list[EncodedImage], what: str, progress: Progress) -> Path:
     versions = hashlib.sha256()
     for version in _in_threads(_version, images, what, progress):
         versions.update(version.encode(errors="surrogatepass") + b"\0")
-    return entry_path(["readable images", versions.hexdigest()])
+    return entry_path(["image findings", versions.hexdigest()])
 
 
 def _not_in(record: Path, images: list[EncodedImage]) -> list[EncodedImage]:
-    """Those that the record does not vouch for. The others learn their identity from it."""
+    """Those that the record does not vouch for. The others learn their findings from it."""
     if (entry := read_entry(record)) is None:
         return images
     known = list(zip(images, json.loads(bytes(entry.payload)), strict=True))
-    for image, identity in known:
-        image.identity = identity or ""
-    return [image for image, identity in known if not identity]
+    for image, findings in known:
+        image.findings = findings or ""
+    return [image for image, findings in known if not findings]
 
 
 def _in_threads(
-    work: Callable[[EncodedImage], T], images: list[EncodedImage], what: str, progress: Progress
+    work: Callable[[Source], T], images: Sequence[Source], what: str, progress: Progress
 ) -> Iterator[T]:
     starts = range(0, len(images), CHUNK)
     progress(what, 0, len(images))
@@ -71,6 +84,13 @@ def _in_threads(
             yield from results
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _identity(image: ImageSource) -> str:
+    try:
+        return image.identity
+    except OSError:
+        return ""
 
 
 def _version(image: EncodedImage) -> str:

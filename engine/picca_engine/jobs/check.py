@@ -13,7 +13,7 @@ from rich.text import Text
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
-from picca_engine.data.dataset import are_numbers
+from picca_engine.data.judging import judge_texts
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.stream import load_entry, rivals
 from picca_engine.data.tasks import Task, fill
@@ -37,6 +37,7 @@ def main(
     logs: str = "logs",
     force: bool = False,
     trust_code: bool = False,
+    preview: str | None = None,
 ) -> int:
     planned = partial(
         plan_run, profile, overrides, Path(logs), parent=parent, force=force, trust_code=trust_code
@@ -61,11 +62,11 @@ def main(
         console.print(_table(tasks, plan, wide=console.width >= WIDE))
     _say(*notes, *(note for task in tasks for note in _notes(task)))
     with showing_progress() as progress:
-        notes, model_problems = _check_model(plan, tasks, download, progress)
+        notes, model_problems, loaded = _check_model(plan, tasks, download, preview, progress)
     _say(*notes)
     if problems := [*data_problems, *model_problems, *problems]:
         raise InputError(*(as_typed(problem, plan.check_command) for problem in problems))
-    _say("No problems in what is on disk." if _unfetched_in(benchmark) else "Ready to run.")
+    _say("No problems in what is on disk." if _unfetched_in(benchmark) or not loaded else "Ready to run.")
     return ExitCode.DONE
 
 
@@ -138,18 +139,22 @@ def _load(
 
 
 def _check_model(
-    plan: PlannedRun, tasks: list[Task], download: bool, progress: Progress
-) -> tuple[list[str], list[str]]:
-    """(notes, problems)"""
+    plan: PlannedRun, tasks: list[Task], download: bool, preview: str | None, progress: Progress
+) -> tuple[list[str], list[str], bool]:
+    """(notes, problems, whether the model was loaded)"""
     progress("Checking the model", 0, 0)
     # These import torch, so the table is shown first.
     from picca_engine.jobs.check_machine import describe_machine
+    from picca_engine.jobs.check_model import try_model
     from picca_engine.methods.registry import check_method, resolve_method
-    from picca_engine.models.factory import check_model
 
-    profile, notes, problems = plan.profile, [], []
+    profile = plan.profile
+    tried = try_model(profile, tasks, progress, download=download, preview=preview, parent=plan.parent)
+    notes, problems = [*tried.notes], [*tried.problems]
+    inherited = {name for entry in _inherited(plan) for name in entry.part_names()}
     try:
-        notes.append(f"model {check_model(profile.model, download, progress)}")
+        if tried.model is not None:
+            notes += judge_texts((t for t in tasks if t.name not in inherited), tried.model.backbone.tokenize)
     except InputError as error:
         problems += error.problems
     try:
@@ -165,7 +170,7 @@ def _check_model(
             notes += str(error).splitlines()
         else:
             problems += error.problems
-    return notes, problems
+    return notes, problems, tried.model is not None
 
 
 def _table(tasks: list[Task], plan: PlannedRun, *, wide: bool) -> Table:
@@ -210,15 +215,7 @@ def _notes(task: Task) -> Iterator[str]:
         yield from (f"  {line}" for line in task.skipped)
     if task.caveats:
         yield f"{task.name}: not comparable with published results: {'; '.join(task.caveats)}"
-    if task.classes and are_numbers(task.classes):
-        yield f"{task.name}: its class names are numbers, which mean little in a prompt; set class_names"
-    trained = set(task.train.labels)
-    unseen = [name for label, name in enumerate(task.classes) if label not in trained]
-    if task.train and unseen:
-        yield f"{task.name}: {len(unseen):,} of its classes, such as {unseen[0]!r}, have no training image"
-    seen = {image.identity for image in task.train.images}
-    if leaked := [image.name for image in task.test.images if image.identity in seen]:
-        yield f"{task.name}: {len(leaked):,} of its scored images, such as {leaked[0]}, are trained on too"
+    yield from (f"{task.name}: {note}" for note in task.notes)
 
 
 def _say(*lines: str) -> None:

@@ -1,5 +1,6 @@
 """Before a finished run is judged again: are the images that it was scored on still those on disk?"""
 
+import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -38,11 +39,11 @@ def _problems(run: RunFolder, benchmark: BenchmarkSettings, names: list[str]) ->
         # An inherited set was read as its own run had read it.
         roots = [benchmark.root, *[parts[0].root] * parts[0].inherited]
         ways = [benchmark.missing, *["skip", "refuse"] * parts[0].inherited]
-        reasons = []
+        reasons, stored = [], json.dumps([task_records[name].to_json() for name in entry.part_names()])
         for root, missing in dict.fromkeys(product(roots, ways)):
             settings = benchmark.model_copy(update={"root": root, "missing": missing})
             try:
-                now = _as_it_is(entry.model_dump_json(), settings.model_dump_json())
+                now = _as_it_is(entry.model_dump_json(), settings.model_dump_json(), stored)
             except InputError as error:
                 reasons.append(f"the scored images of {entry.name} cannot be read ({error.problems[0]})")
                 continue
@@ -57,9 +58,9 @@ def _problems(run: RunFolder, benchmark: BenchmarkSettings, names: list[str]) ->
 
 
 @cache
-def _as_it_is(entry: str, benchmark: str) -> dict[str, TaskRecord]:
+def _as_it_is(entry: str, benchmark: str, record: str) -> dict[str, TaskRecord]:
     """The seeds of one experiment share their data."""
-    found = load_scored(
-        TaskSettings.model_validate_json(entry), BenchmarkSettings.model_validate_json(benchmark)
-    )
+    records = {one["name"]: TaskRecord.from_json(one) for one in json.loads(record)}
+    settings = TaskSettings.model_validate_json(entry), BenchmarkSettings.model_validate_json(benchmark)
+    found = load_scored(*settings, records=records)
     return {task.name: TaskRecord.of(task) for task in found}

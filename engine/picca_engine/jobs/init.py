@@ -4,16 +4,22 @@ import os
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import tomli_w
 
 from picca_engine import limits
+from picca_engine.data.classes import tidied
 from picca_engine.data.dataset import UNSPLIT, Dataset
 from picca_engine.data.layouts import LAYOUTS
+from picca_engine.data.stream import load_entry
 from picca_engine.data.survey import survey
-from picca_engine.errors import ExitCode, InputError, printable
+from picca_engine.data.task_pixels import fit_line
+from picca_engine.errors import ExitCode, InputError, Progress, printable
+from picca_engine.jobs.progress import showing_progress
 from picca_engine.protocols import PROTOCOLS, protocols_for
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 FILE_NAME = "picca.toml"
 HEAD = """\
@@ -21,7 +27,7 @@ HEAD = """\
 
 [model]
 name = "ViT-B-16-quickgelu"  # OpenAI's CLIP, for a GPU. "bridge" is a small stand-in that trains on a CPU.
-
+{fit}
 [method]
 name = "picca"  # "lora" is plain fine-tuning, to compare with.
 
@@ -44,17 +50,36 @@ def main(folder: str, to: str | None = None) -> int:
         raise InputError(f"{folder}: not a folder; give the one that holds your tasks")
     target = _target(place, to)
     found, problems = survey(place)
-    if not found:
-        raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
     if len(found) > limits.TASKS:
         raise InputError(f"{folder}: it has {len(found):,} datasets; the limit is {limits.TASKS:,} tasks")
+    notes = {}
+    with showing_progress() as progress:
+        for path in list(found):
+            try:
+                found[path], notes[path] = _as_checked(path, found[path], progress)
+            except InputError as error:
+                problems += error.problems
+                del found[path]
+    if not found:
+        raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
     _write(target, _profile_text(found, target.absolute().parent))
     for problem in problems:
         print(printable(f"left out: {problem}"), file=sys.stderr)
     for path, dataset in found.items():
         print(printable(f"{path.name}: {_description(dataset)}"))
+        for note in notes[path]:
+            print(printable(f"{path.name}: {note}"))
     print(printable(f"Wrote {target}\nNext: picca-tui check {shlex.quote(str(target))}", keep_lines=True))
     return ExitCode.DONE
+
+
+def _as_checked(path: Path, dataset: Dataset, progress: Progress) -> tuple[Dataset, Sequence[str]]:
+    """The dataset and the notes that `check` would give, or the InputError that it would."""
+    entry = TaskSettings(name=printable(_stem(path))[: limits.NAME_LENGTH] or "data")
+    protocol = protocols_for(dataset.kind or "classes")[0]
+    benchmark = BenchmarkSettings.model_validate({"protocol": protocol, "tasks": [entry]})
+    dataset = tidied(dataset, entry)
+    return dataset, load_entry(entry, benchmark, progress, listed=dataset)[0].notes
 
 
 def _target(place: Path, to: str | None) -> Path:
@@ -83,7 +108,10 @@ def _profile_text(found: dict[Path, Dataset], home: Path) -> str:
     kind = Counter(dataset.kind for dataset in found.values()).most_common(1)[0][0]
     protocol = protocols_for(kind or "classes")[0]
     text = HEAD.format(
-        protocol=protocol, meaning=PROTOCOLS[protocol].meaning, shots=SHOTS if kind == "classes" else ""
+        fit=fit_line(found.values()),
+        protocol=protocol,
+        meaning=PROTOCOLS[protocol].meaning,
+        shots=SHOTS if kind == "classes" else "",
     )
     stems = Counter(_stem(path) for path in found)
     for path, dataset in sorted(found.items(), key=lambda item: item[1].kind != kind):

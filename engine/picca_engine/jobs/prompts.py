@@ -15,6 +15,7 @@ from picca_engine.batches.texts import TextBank
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.perturb import FAMILIAR_TEMPLATES, UNSEEN_TEMPLATES, perturb_words
 from picca_engine.data.stream import load_scored
+from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import Stream
 from picca_engine.devices.choosing import place
 from picca_engine.devices.placement import generator
@@ -98,7 +99,6 @@ def _scorer(run: RunFolder, gpu: int | None, progress: Progress) -> Scorer:
     if gpu is not None and train.device in ("auto", "cuda") and torch.cuda.is_available():
         train = train.model_copy(update={"device": f"cuda:{gpu}"})
     model = restore_encoder(find_task_end(run), place(train), progress)
-    tasks = [
-        task for entry in profile.benchmark.tasks for task in load_scored(entry, profile.benchmark, progress)
-    ]
+    benchmark, records = profile.benchmark, read_task_records(run.path)
+    tasks = [task for entry in benchmark.tasks for task in load_scored(entry, benchmark, progress, records)]
     return Scorer(Stream(tasks), ImageReader(model, profile, progress), profile, None)

@@ -5,16 +5,19 @@ from dataclasses import replace
 from functools import partial
 
 from picca_engine.batches.images import ImageReader
+from picca_engine.batches.inspection import inspect_images
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
-from picca_engine.data.task_records import TaskRecord, write_task_records
+from picca_engine.data.judging import judge_texts
+from picca_engine.data.task_records import TaskRecord, as_recorded, write_task_records
 from picca_engine.data.tasks import Split
 from picca_engine.devices.choosing import place
-from picca_engine.errors import ExitCode, InputError
+from picca_engine.errors import ExitCode, InputError, printable
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method, check_method, resolve_method
+from picca_engine.models.encoder import Backbone
 from picca_engine.models.factory import build_model, check_model
 from picca_engine.process.ending import leave
 from picca_engine.process.provenance import require_same_weights
@@ -66,8 +69,14 @@ def set_up_trainer(
         team.join()
         team.watch_followers(partial(_give_up, journal))
         controls.pauses_anywhere = False
-    model = build_model(profile, placement, controls.progress)
+    model = build_model(as_recorded(profile, prepared.task_records), placement, controls.progress)
     model.warn = journal.notice
+    if prepared.resumes:
+        notes = journal.state.plan.notes if journal.state.plan else []
+    else:
+        notes = _notes(prepared, model.backbone)
+        for note in notes:
+            journal.notice(note)
     if profile.train.cuda_graphs:
         model.record_graphs()
     if profile.train.compile:
@@ -87,7 +96,7 @@ def set_up_trainer(
         write_task_records(run.path, prepared.task_records)
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
-    journal.write(_plan(profile, prepared, placement.describe()))
+    journal.write(_plan(profile, prepared, placement.describe(), notes))
     for task in prepared.stream.holdout:
         if len(task.classes) == 1:
             journal.notice(
@@ -103,6 +112,16 @@ def set_up_trainer(
     )
 
 
+def _notes(prepared: Prepared, backbone: Backbone) -> list[str]:
+    """What `check` says of the new sets. Raises InputError where the model could not learn one."""
+    new = [
+        task for task, known in zip(prepared.sets, prepared.task_records, strict=True) if not known.inherited
+    ]
+    own = [f"{task.name}: {note}" for task in new for note in task.notes]
+    found = [*backbone.notes, *inspect_images(new, backbone.resizer), *judge_texts(new, backbone.tokenize)]
+    return [printable(note) for note in (*own, *found)]
+
+
 def _give_up(journal: Journal, cause: str) -> None:
     """The main thread is stuck on a GPU, in a collective with a rank that is gone."""
     try:
@@ -112,7 +131,7 @@ def _give_up(journal: Journal, cause: str) -> None:
         leave(ExitCode.FAILED)
 
 
-def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
+def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -> events.Plan:
     benchmark = profile.benchmark
     return events.Plan(
         steps=[entry.steps for entry in prepared.task_records[: len(prepared.stream.tasks)]],
@@ -123,6 +142,7 @@ def _plan(profile: Profile, prepared: Prepared, device: str) -> events.Plan:
         head="ridge" if profile.has_head else None,
         unscored=[task.name for task in prepared.sets if not task.test],
         caveats=prepared.caveats,
+        notes=notes,
         skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},
         scored_images={task.name: len(task.test) for task in prepared.sets if task.test},
         scored_sha256={

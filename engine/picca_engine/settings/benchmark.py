@@ -25,6 +25,7 @@ def _within_limits(text: str) -> str:
 
 Words = Annotated[str, AfterValidator(_within_limits)]
 Template = Annotated[Words, AfterValidator(_has_slot)]
+Layout = Literal["class folders", "split folders", "table"]
 
 
 class Columns(Section):
@@ -34,7 +35,7 @@ class Columns(Section):
     label: str | None = Field(None, description="The column of class names.")
     caption: str | None = Field(None, description="The column of captions.")
     negative: str | None = Field(None, description="The column of false captions.")
-    split: str | None = Field(None, description="The column that says train, val or test.")
+    split: str | None = Field(None, description="The column that says train, val or test; empty for none.")
 
 
 class TaskSettings(Section):
@@ -49,6 +50,9 @@ class TaskSettings(Section):
         description="The images' folder, where `path` only names them; from `path`'s folder or the root.",
     )
     columns: Columns | None = Field(None, description="Which column holds what.")
+    layout: Layout | None = Field(
+        None, description="How the folder is read, where it fits two layouts or much of it is left out."
+    )
     parts: int = Field(1, ge=1, le=limits.TASKS, description="Cut the dataset by class into this many tasks.")
     classes: list[Words] | None = Field(None, min_length=1, description="Keep these classes, in this order.")
     class_names: list[Words] | dict[str, Words] | None = Field(

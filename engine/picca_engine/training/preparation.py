@@ -9,7 +9,7 @@ from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.dataset import Dataset
-from picca_engine.data.stream import list_entry, load_entry, load_scored, rivals
+from picca_engine.data.stream import Records, list_entry, load_entry, load_scored, rivals
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import InputError, Progress
@@ -63,7 +63,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
     entries = [*benchmark.tasks, *benchmark.holdout]
     own = [e for e in entries if not all(name in known and known[name].inherited for name in e.part_names())]
-    listed = _list_all(own, benchmark, progress)
+    listed = _list_all(own, benchmark, known, progress)
     sets, problems = _Sets(profile, known, progress), []
     for entry in entries:
         try:
@@ -106,13 +106,13 @@ def inherited_sets(
 
 
 def _list_all(
-    entries: list[TaskSettings], benchmark: BenchmarkSettings, progress: Progress
+    entries: list[TaskSettings], benchmark: BenchmarkSettings, known: Records, progress: Progress
 ) -> dict[str, Dataset]:
     """First of all, so that the last set's faults need not wait until the others have been decoded."""
     listed, problems = {}, []
     for entry in entries:
         try:
-            listed[entry.name] = list_entry(entry, benchmark, progress)
+            listed[entry.name] = list_entry(entry, benchmark, progress, known)
         except InputError as error:
             problems += error.problems
     if problems:
@@ -138,13 +138,14 @@ class _Sets:
         self.altered: list[str] = []
 
     def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
-        for task in load_entry(entry, self.benchmark, self.progress, trained, listed):
+        for task in load_entry(entry, self.benchmark, self.progress, trained, listed, self.known):
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
-            before = self.known.get(task.name, now)
+            before = self.known.get(task.name) or replace(now, reading=task.reading or {})
             if changes := before.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
                     f"({task.location}); put the data back as it was, or start a new run"
+                    + (". The release that began it may have misread them" if before.reading is None else "")
                 )
             self.tasks.append(task)
             self.task_records.append(before)
@@ -157,7 +158,7 @@ class _Sets:
         for root, missing in product(roots, dict.fromkeys([self.benchmark.missing, "skip", "refuse"])):
             try:
                 settings = self.benchmark.model_copy(update={"root": root, "missing": missing})
-                found = load_scored(entry, settings, self.progress)
+                found = load_scored(entry, settings, self.progress, self.known)
             except InputError as error:
                 reasons.append(error.problems[0])
                 continue

@@ -3,15 +3,43 @@
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, ReadOptions, Splits
-from picca_engine.data.files import files_in, plain_text, read_json, read_lines, subfolders
+from picca_engine.data.files import files_in, plain_text, read_json, read_lines, shaped, subfolders
 from picca_engine.data.listed_images import Finder, finder_in, image_finder
 from picca_engine.data.readers.records import merge_captions
 from picca_engine.errors import InputError
 
 TOKEN_SUFFIXES = (".token.txt", ".token")
+
+
+class _Sentence(TypedDict):
+    raw: Any
+
+
+class _KarpathyImage(TypedDict):
+    filename: str
+    filepath: NotRequired[str | None]
+    split: NotRequired[Any]
+    sentences: list[_Sentence]
+
+
+class _CocoImage(TypedDict):
+    id: int | str
+    file_name: str
+
+
+class _CocoCaption(TypedDict):
+    image_id: int | str
+    caption: Any
+
+
+class _Coco(TypedDict):
+    images: list[_CocoImage]
+    annotations: list[_CocoCaption]
 
 
 def read_karpathy(folder: Path, request: ReadOptions) -> Dataset | None:
@@ -24,9 +52,11 @@ def read_karpathy(folder: Path, request: ReadOptions) -> Dataset | None:
 
 
 def parse_karpathy(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
-    images = content.get("images") if isinstance(content, dict) else None
-    if not images or "sentences" not in images[0]:
-        return None
+    match content:
+        case {"images": [{"sentences": _}, *_]}:
+            images = shaped(file, content["images"], list[_KarpathyImage])
+        case _:
+            return None
     names = [f"{image.get('filepath') or '.'}/{image['filename']}" for image in images]
     find = image_finder(file, names, request, _beside(file))
     splits: Splits = defaultdict(list)
@@ -44,13 +74,17 @@ def read_coco(folder: Path, request: ReadOptions) -> Dataset | None:
     """COCO's own folder, or one of the image folders in it."""
     for above in (folder.parent, folder.parent.parent):
         if (file := above / "annotations" / f"captions_{folder.name}.json").is_file():
-            return _coco(folder, {UNSPLIT: _coco_examples(read_json(file), finder_in(folder))})
+            return _coco(
+                folder, {UNSPLIT: _coco_examples(shaped(file, read_json(file), _Coco), finder_in(folder))}
+            )
     for year in ("2017", "2014"):
         splits = {}
         for split in ("train", "val"):
             if (file := folder / "annotations" / f"captions_{split}{year}.json").is_file():
                 base = folder / (request.images or ("images" if (folder / "images").is_dir() else ""))
-                splits[split] = _coco_examples(read_json(file), finder_in(base / f"{split}{year}"))
+                splits[split] = _coco_examples(
+                    shaped(file, read_json(file), _Coco), finder_in(base / f"{split}{year}")
+                )
         if splits:
             return _coco(folder, splits)
     return None
@@ -59,8 +93,10 @@ def read_coco(folder: Path, request: ReadOptions) -> Dataset | None:
 def parse_coco(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
         return None
-    if content["annotations"] and not any("caption" in note for note in content["annotations"]):
+    notes = shaped(file, content["annotations"], list[dict[str, Any]])
+    if notes and not any("caption" in note for note in notes):
         raise InputError(f"{file}: its annotations have no captions; use a captions_*.json file")
+    content = shaped(file, content, _Coco)
     name = file.stem.removeprefix("captions_")
     usual = [file.parent.parent / name, file.parent.parent / "images" / name, *_beside(file)]
     find = image_finder(file, [image["file_name"] for image in content["images"]], request, usual)
@@ -107,7 +143,7 @@ def _coco(location: Path, splits: Splits) -> Dataset:
     return Dataset("COCO captions", location, "captions", splits)
 
 
-def _coco_examples(content: Any, find: Finder) -> list[Example]:
+def _coco_examples(content: _Coco, find: Finder) -> list[Example]:
     texts = defaultdict(list)
     for annotation in content["annotations"]:
         texts[annotation["image_id"]].append(annotation["caption"])

@@ -1,17 +1,44 @@
 """A folder for each class, with or without train, val and test folders above them."""
 
 import os
+import re
+from collections import defaultdict
 from pathlib import Path
 
-from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, ReadOptions, in_label_order
-from picca_engine.data.files import composed, files_in, subfolders, walk_images
+from picca_engine.data.dataset import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    Dataset,
+    Example,
+    ReadOptions,
+    in_label_order,
+    marks_unlabelled,
+    named_like_splits,
+    split_and_rest,
+)
+from picca_engine.data.files import composed, files_in, has_images, subfolders, walk_images
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 from picca_engine.errors import InputError
 
+Listed = dict[str, dict[str, str]]
+"""{class: {key: path}}"""
+
+# What people keep beside a split, and what they call the one folder in a split without labels.
+_NO_CLASS = re.compile("hold|held|extra|pred|backup|old|aug|mask|sample|raw|orig|misc|new|other|figure|plot")
+_PLACEHOLDERS = ("unknown", "images", "test", "data", "all")
+NO_LABELS = "they have no labels"
+
 
 def read(folder: Path, request: ReadOptions) -> Dataset | None:
-    folder = _unwrapped(folder)
-    found = {split: list_classes(place, request) for split, place in split_folders(folder).items()}
+    folder = _unwrapped(folder, request)
+    places, left_out = split_folders(folder, request), {}
+    found = {split: list_classes(place, request) for split, place in places.items()}
+    if UNSPLIT in found:
+        found = (not request.as_released and _split_within_classes(found[UNSPLIT])) or found
+    elif not request.as_released and not (test := found.get("test", {})).keys() & found.get("train", ()):
+        if len(test) == 1 and min(test).lower() in _PLACEHOLDERS:
+            found["test"] = {}
+        left_out = {places["test"]: NO_LABELS} if found.get("test") == {} else {}
     classes = in_label_order({name for listed in found.values() for name in listed})
     if not classes:
         return None
@@ -21,7 +48,7 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
                 f"{folder}: the class name {os.fsencode(name)!r} is not UTF-8; rename its folder"
             )
     splits = {split: label_files(listed, classes) for split, listed in found.items()}
-    return Dataset("class folders", folder, "classes", splits, classes)
+    return Dataset("class folders", folder, "classes", splits, classes, left_out=left_out)
 
 
 def read_bare(folder: Path, request: ReadOptions) -> Dataset | None:
@@ -30,49 +57,124 @@ def read_bare(folder: Path, request: ReadOptions) -> Dataset | None:
     return Dataset("images", folder, None, {UNSPLIT: examples}) if examples else None
 
 
-def _unwrapped(folder: Path) -> Path:
-    """An unpacked archive often has one more folder round the classes."""
-    children = subfolders(folder)
-    if (
-        len(children) != 1
-        or children[0].name.lower() in SPLIT_NAMES
-        or files_in(children[0], *IMAGE_SUFFIXES)
-    ):
-        return folder
-    return children[0] if len(subfolders(children[0])) > 1 else folder
+def _unwrapped(folder: Path, request: ReadOptions) -> Path:
+    """Unpacked archives often have more folders round the classes."""
+    inner, seen = folder, set()
+    while len(children := _with_images(inner)) == 1 and inner.resolve() not in seen:
+        seen.add(inner.resolve())
+        if UNSPLIT not in split_folders(inner, request):
+            return inner
+        # A cover picture does not make a wrapper a class.
+        if len(files_in(children[0], *IMAGE_SUFFIXES)) > (0 if request.as_released else 2):
+            return folder
+        inner = children[0]
+    return inner if children else folder
 
 
-def split_folders(folder: Path) -> dict[str, Path]:
+def _with_images(folder: Path) -> list[Path]:
+    return [child for child in subfolders(folder) if has_images(child)]
+
+
+def split_folders(folder: Path, request: ReadOptions) -> dict[str, Path]:
+    """By split, or the folder itself under UNSPLIT."""
     children = subfolders(folder)
     named = [child for child in children if child.name.lower() in SPLIT_NAMES]
-    splits = {SPLIT_NAMES[child.name.lower()]: child for child in named}
-    # A lone folder of images called "train", among other classes, is the vehicle.
-    if not named or (len(named) == 1 < len(children) and not subfolders(named[0])):
+    if request.layout == "class folders":
         return {UNSPLIT: folder}
+    if not request.as_released:
+        named += _loosely_named(children, named, request)
+    others = [child for child in children if child not in named]
+    if not named or (len(named) == 1 and others and _is_a_class(named[0], others, request)):
+        return {UNSPLIT: folder}
+    splits = {split_and_rest(child.name)[0]: child for child in named}
     if len(splits) < len(named):
         names = ", ".join(child.name for child in named)
         raise InputError(
             f"{folder}: two of {names} name the same split; keep one each of train, val and test"
         )
-    return splits
+    return {split: _undoubled(place) for split, place in splits.items()}
 
 
-def list_classes(folder: Path, request: ReadOptions) -> dict[str, dict[str, str]]:
+def _loosely_named(children: list[Path], exact: list[Path], request: ReadOptions) -> list[Path]:
+    """Such as seg_train or test_set, where the exact names leave nothing to train on or to score."""
+    have = {SPLIT_NAMES[child.name.lower()] for child in exact}
+    names = named_like_splits(child.name for child in children)
+    if not names and not exact and (request.had_splits or request.layout == "split folders"):
+        names = [child.name for child in children if split_and_rest(child.name)[0] != UNSPLIT]
+    return [
+        child
+        for child in children
+        if child.name in names
+        and (split := split_and_rest(child.name)[0]) not in have
+        and (split == "train" or not have & {"val", "test"} or not re.search(r"\d", child.name))
+    ]
+
+
+def _is_a_class(lone: Path, others: list[Path], request: ReadOptions) -> bool:
+    """A folder called "train" among others may be the vehicle."""
+    if request.layout == "split folders" or (request.had_splits and split_and_rest(lone.name)[0] != "train"):
+        return False
+    if not subfolders(lone) or request.as_released:
+        return not subfolders(lone)
+    rivals = [
+        other
+        for other in others
+        if not _NO_CLASS.match(other.name.lower())
+        and not marks_unlabelled(other.name)
+        and split_and_rest(other.name)[0] == UNSPLIT
+        and has_images(other)
+    ]
+    theirs = sum(1 for other in rivals for _ in walk_images(other))
+    share = theirs and theirs / (theirs + sum(1 for _ in walk_images(lone)))
+    if share < 0.1 or (len(rivals) > 1 and share > 0.4):
+        return share >= 0.1
+    raise InputError(
+        f"{lone.parent}: {lone.name}/ may be a split, or a class beside {rivals[0].name}/; "
+        'set layout = "split folders" or layout = "class folders" on the task'
+    )
+
+
+def _undoubled(place: Path) -> Path:
+    """train/train/CLASS and train/images/CLASS."""
+    children = subfolders(place)
+    is_doubled = len(children) == 1 and children[0].name.lower() in (place.name.lower(), "images", "data")
+    return children[0] if is_doubled and subfolders(children[0]) else place
+
+
+def _split_within_classes(listed: Listed) -> dict[str, Listed]:
+    """CLASS/train and CLASS/test. Empty unless most images lie so; the rest are left out."""
+    found: dict[str, Listed] = defaultdict(lambda: defaultdict(dict))
+    splits: dict[str, str] = {}
+    placed = 0
+    for name, paths in listed.items():
+        for key, path in paths.items():
+            inner, slash, _ = key[len(name) + 1 :].partition("/")
+            if slash and inner not in splits:
+                split, rest = split_and_rest(inner)
+                splits[inner] = split if rest in ("", name.lower()) else UNSPLIT
+            if slash and splits[inner] != UNSPLIT:
+                found[splits[inner]][name][key] = path
+                placed += 1
+    return found if found.keys() - {"train"} and 2 * placed > sum(map(len, listed.values())) else {}
+
+
+def list_classes(folder: Path, request: ReadOptions) -> Listed:
     return list_images({composed(child.name): child for child in subfolders(folder)}, request)
 
 
-def list_images(folders: dict[str, Path], request: ReadOptions) -> dict[str, dict[str, str]]:
-    """{class: {key: path}} for the classes that have images."""
+def list_images(folders: dict[str, Path], request: ReadOptions) -> Listed:
+    """For the classes that have images."""
     listed = {}
     for number, (name, folder) in enumerate(folders.items()):
         request.progress(f"Listing {folder.parent.name}", number, len(folders))
         start = len(str(folder))
-        if paths := {name + composed(path[start:]): path for path in walk_images(folder)}:
+        files = walk_images(folder, by_suffix=request.as_released)
+        if paths := {name + composed(path[start:]): path for path in files}:
             listed[name] = paths
     return listed
 
 
-def label_files(listed: dict[str, dict[str, str]], classes: list[str]) -> list[Example]:
+def label_files(listed: Listed, classes: list[str]) -> list[Example]:
     return [
         Example(FileImage(path), key, label)
         for label, name in enumerate(classes)

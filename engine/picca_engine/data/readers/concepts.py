@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from picca_engine.data.dataset import UNSPLIT, Dataset, Example, ReadOptions, Splits
-from picca_engine.data.files import files_in, holding, plain_text, read_json
+from picca_engine.data.files import files_in, holding, plain_text, read_json, shaped
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.pickles import read_pickle
 from picca_engine.data.readers.manifests import read_objects
@@ -18,6 +20,11 @@ GENOME_FOLDERS = ("vg", "visual_genome", "vl-checklist", "VG", "visual-genome", 
 WORDS = 40
 
 
+class _Texts(TypedDict):
+    POS: list[str]
+    NEG: list[str]
+
+
 def read_sugarcrepe(folder: Path, request: ReadOptions) -> Dataset | None:
     """All of its subsets together."""
     for place in (folder, folder / "data"):
@@ -25,7 +32,9 @@ def read_sugarcrepe(folder: Path, request: ReadOptions) -> Dataset | None:
             f for f in files_in(place, ".json") if re.fullmatch("(add|replace|swap)_(att|obj|rel)", f.stem)
         ]
         if files:
-            records = [record for file in files for record in read_json(file).values()]
+            records = [
+                record for file in files for record in shaped(file, read_json(file), dict[str, Any]).values()
+            ]
             return replace(_sugarcrepe(files[0], records, request), location=place)
     return None
 
@@ -56,7 +65,11 @@ def read_construct(files: Sequence[str], folder: Path, request: ReadOptions) -> 
     if place is None:
         return None
     present = [place / name for name in files if (place / name).is_file()]
-    examples = _checklist(present[0], [record for file in present for record in read_json(file)], request)
+    examples = _checklist(
+        present[0],
+        [record for file in present for record in shaped(file, read_json(file), list[Any])],
+        request,
+    )
     shipped = holding(place, "split_file.pickle", "..")
     listed = read_pickle(shipped / "split_file.pickle")["image_splits"] if shipped else {}
     splits: Splits = defaultdict(list)
@@ -66,10 +79,11 @@ def read_construct(files: Sequence[str], folder: Path, request: ReadOptions) -> 
     caveats = ["published scores come from BLIP's matching head, and ours from CLIP's pairwise rule"]
     if not shipped:
         caveats.append(f"ConStruct-VL's split_file.pickle is not in {place}, so the split is our own")
-    return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats)
+    return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats, published=True)
 
 
 def _checklist(file: Path, records: list[Any], request: ReadOptions) -> list[Example]:
+    records = shaped(file, records, list[tuple[str, _Texts]])
     starts = [start for start in (request.root, *file.parents[3:5]) if start]
     usual = list(dict.fromkeys([*(start / name for start in starts for name in GENOME_FOLDERS), *starts]))
     find = image_finder(file, [name for name, _ in records], request, usual)

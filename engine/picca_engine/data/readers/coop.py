@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, ReadOptions
-from picca_engine.data.files import files_in, plain_text, read_json
+from picca_engine.data.files import files_in, plain_text, read_json, shaped
 from picca_engine.data.listed_images import image_finder
 from picca_engine.errors import InputError
 from picca_engine.settings.presence import COOP_SPLIT_PREFIX
@@ -26,11 +26,20 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
 def parse(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     if not isinstance(content, dict) or not content.keys() & SPLIT_NAMES.keys():
         return None
-    rows = {SPLIT_NAMES[split]: content[split] for split in content if split in SPLIT_NAMES}
+    rows = {
+        SPLIT_NAMES[split]: shaped(file, content[split], list[Any])
+        for split in content
+        if split in SPLIT_NAMES
+    }
     names: dict[int, str] = {}
     for split, listed in rows.items():
         for number, row in enumerate(listed, 1):
-            if not isinstance(row, list) or len(row) != 3 or not str(row[1]).isdecimal():
+            if (
+                not isinstance(row, list)
+                or len(row) != 3
+                or not isinstance(row[0], str)
+                or not str(row[1]).isdecimal()
+            ):
                 raise InputError(
                     f"{file}: entry {number} of {split} is {row!r}; write [image, label, class name]"
                 )

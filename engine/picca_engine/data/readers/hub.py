@@ -1,6 +1,10 @@
 """Hugging Face datasets on disk, saved by `save_to_disk` or as Parquet files, through `datasets`."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,8 +13,9 @@ from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named
 from picca_engine.data.files import files_in, subfolders
 from picca_engine.data.images import EncodedImage, FileImage, digest
 from picca_engine.data.listed_images import image_finder
-from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
-from picca_engine.errors import InputError, import_extra
+from picca_engine.data.readers.columns import MissingColumnError, match_columns, read_columns
+from picca_engine.data.readers.records import Row, build_dataset, rows_of
+from picca_engine.errors import InputError, counted, import_extra
 from picca_engine.host.cache_folder import file_version, folder_for_copies
 from picca_engine.protocols import Kind
 
@@ -71,13 +76,16 @@ def read_saved(folder: Path, request: ReadOptions) -> Dataset | None:
     alone = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     if not alone and not (folder / "dataset_dict.json").is_file():
         return None
-    loaded = library().load_from_disk(str(folder))
+    try:
+        loaded = library().load_from_disk(str(folder))
+    except (LookupError, ValueError) as error:
+        raise InputError(f"{folder}: not a whole saved dataset ({error}); save or fetch it again") from error
     tables = {UNSPLIT: loaded} if alone else loaded
     origins = {
         name: tuple(file_version(file["filename"]) for file in table.cache_files)
         for name, table in tables.items()
     }
-    return _dataset(folder, tables, origins, request)
+    return _dataset(folder, tables, origins, {}, request)
 
 
 def read_parquet(path: Path, request: ReadOptions) -> Dataset | None:
@@ -91,59 +99,111 @@ def read_parquet(path: Path, request: ReadOptions) -> Dataset | None:
     origins = {split: tuple(map(file_version, own)) for split, own in files.items()}
     try:
         for split, own in files.items():
+            _refuse_other_label_names(own)
             # In the library's own cache, its copy of the images would outlive them.
-            with folder_for_copies(origins[split]) as copies:
+            with folder_for_copies(origins[split]) as copies, _home_in(copies):
                 tables[split] = datasets.Dataset.from_parquet(own, cache_dir=str(copies))
-    except datasets.exceptions.DatasetsError as error:
+    except (datasets.exceptions.DatasetsError, ValueError) as error:
         raise InputError(f"{path}: not Parquet that can be read ({error.__cause__ or error})") from error
-    return _dataset(path, tables, origins, request)
+    return _dataset(path, tables, origins, files, request)
+
+
+@contextmanager
+def _home_in(folder: Path) -> Iterator[None]:
+    """The library makes its own cache's folder even where it is given another."""
+    config = library().config
+    before, config.HF_DATASETS_CACHE = config.HF_DATASETS_CACHE, folder
+    try:
+        yield
+    finally:
+        config.HF_DATASETS_CACHE = before
+
+
+def _refuse_other_label_names(files: list[str]) -> None:
+    """The library would read them all by the first one's names."""
+    from pyarrow.parquet import read_schema
+
+    def names(file: str) -> list[Any]:
+        features = library().Features.from_arrow_schema(read_schema(file))
+        return [getattr(feature, "names", None) for feature in features.values() if hasattr(feature, "names")]
+
+    first = names(files[0])
+    if other := next((file for file in files[1:] if names(file) != first), None):
+        raise InputError(f"{other}: its label names are not those of {files[0]}; save both with the same")
 
 
 def _dataset(
-    location: Path, tables: dict[str, Any], origins: dict[str, tuple[str, ...]], request: ReadOptions
+    location: Path,
+    tables: dict[str, Any],
+    origins: dict[str, tuple[str, ...]],
+    files: dict[str, list[str]],
+    request: ReadOptions,
 ) -> Dataset:
     rows: list[Row] = []
     kind: Kind = "classes"
     classes: list[str] = []
-    for name, table in tables.items():
-        kind = choose_kind(location, table.column_names, request)
-        columns = {
-            role: table.column_names[at] for role, at in match_columns(table.column_names, request).items()
-        }
-        classes = getattr(table.features.get(columns.get("label")), "names", [])
+    notes = []
+    # The training split's names come first.
+    order = (
+        tables if request.as_released else sorted(tables, key=lambda name: split_named_in(name) != "train")
+    )
+    for name, table in ((name, tables[name]) for name in order):
         split = split_named_in(name) if len(tables) > 1 else UNSPLIT
-        own = _rows(location, name, split, table, origins[name], columns, request)
+        request.progress(f"Reading {location.name}", 0, len(table))
+        try:
+            kind, own, names = _rows(location, name, split, table, origins[name], request)
+        except MissingColumnError:
+            if len(tables) == 1 or split in ("train", "val"):
+                raise
+            own = []
+        if split == UNSPLIT and len(tables) > 1:
+            what = Path(files[name][0]).name if files else f"the split {name!r}"
+            notes.append(f"{counted(len(table), 'row')} left out, as {what} is not train, val or test")
         # A test split whose labels are withheld has -1 throughout.
-        if (split != UNSPLIT or len(tables) == 1) and not all(row.label == -1 for row in own):
-            rows += own
-    return build_dataset("Hugging Face", location, kind, rows, classes)
+        elif not own or all(row.label == -1 for row in own):
+            notes.append(f"{counted(len(table), 'row')} of {name} left out, as they have no labels")
+        else:
+            if names and classes and names != classes and not request.as_released:
+                own, names = _renumbered(own, names, classes)
+            rows, classes = rows + own, names or classes
+    dataset = build_dataset("Hugging Face", location, kind, rows, classes)
+    return replace(dataset, notes=notes, tables=[Path(file) for own in files.values() for file in own])
+
+
+def _renumbered(rows: list[Row], names: list[str], classes: list[str]) -> tuple[list[Row], list[str]]:
+    """Each split's labels go by its own names."""
+    classes = [*classes, *(name for name in names if name not in classes)]
+    places = {name: label for label, name in enumerate(classes)}
+    labels = {own: places[name] for own, name in enumerate(names)}
+    return [row._replace(label=labels.get(row.label, -1)) for row in rows], classes
 
 
 def _rows(
-    location: Path,
-    name: str,
-    split: str,
-    table: Any,
-    origins: tuple[str, ...],
-    columns: dict[str, str],
-    request: ReadOptions,
-) -> list[Row]:
-    request.progress(f"Reading {location.name}", 0, len(table))
-    place, image = f"{location}[{name}]", columns["image"]
-
-    def cells(role: str, default: Any = None) -> list[Any]:
-        return table[columns[role]][:] if role in columns else [default] * len(table)
-
-    if getattr(table.features[image], "dtype", "").endswith("string"):
-        names = cells("image")
-        images = list(
-            map(image_finder(location / "_" if location.is_dir() else location, names, request), names)
-        )
+    location: Path, name: str, split: str, table: Any, origins: tuple[str, ...], request: ReadOptions
+) -> tuple[Kind, list[Row], list[str]]:
+    """(what it holds, its rows, the names of its labels)"""
+    header, place = table.column_names, f"{location}[{name}]"
+    matched = {role: header[at] for role, at in match_columns(header, request).items()}
+    kind, columns = read_columns(location, header, partial(_cells, table, matched), request)
+    if columns["image"]:
+        names = list(map(str, columns["image"]))
+        listing = location / "_" if location.is_dir() else location
+        images = list(map(image_finder(listing, names, request), names))
     else:
-        datasets, alone = library(), table.select_columns([image])
+        datasets, image = library(), matched["image"]
+        alone = table.select_columns([image])
         if isinstance(table.features[image], datasets.Image):
             alone = alone.cast_column(image, datasets.Image(decode=False))
         held = Column(alone, image, place, origins).images()
         images = [(found, f"{name}#{row}") for row, found in enumerate(held)]  # type: ignore[misc]
-    texts = zip(cells("split", split), cells("label"), cells("caption"), cells("negative"), strict=True)
-    return [Row(place, number, *images[number], *own) for number, own in enumerate(texts)]
+    classes = getattr(table.features.get(matched.get("label")), "names", [])
+    return kind, rows_of(place, range(len(table)), images, columns, split), classes
+
+
+def _cells(table: Any, matched: dict[str, str], position: int) -> Sequence[Any]:
+    """Nothing of images, nor of what is not text or a flag in a column of no known role."""
+    name = table.column_names[position]
+    kind = getattr(table.features[name], "dtype", "")
+    if name == matched.get("image"):
+        return table[name][:] if kind.endswith("string") else ()
+    return table[name][:] if name in matched.values() or kind.endswith(("string", "bool")) else ()

@@ -1,75 +1,42 @@
-"""CSV, TSV, JSON Lines and JSON manifests: a row for each image or caption."""
+"""Manifests: tables with a row for each image or caption."""
 
-import csv
-import io
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from picca_engine import limits
-from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
-from picca_engine.data.files import files_in
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, named_like_splits
+from picca_engine.data.files import read_lines
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.listed_images import ImagesNotFoundError, finder_in, image_finder
-from picca_engine.data.readers.class_folders import split_folders
-from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
+from picca_engine.data.readers.columns import MissingColumnError, read_columns, split_in_cell
+from picca_engine.data.readers.records import Row, build_dataset, rows_of
+from picca_engine.data.readers.tables import JSON_LINES, Table, object_table, read_table
 from picca_engine.errors import InputError
-from picca_engine.host.text import read_text
 from picca_engine.protocols import Kind
 
-JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", *JSON_LINES, "captions.txt")
-DELIMITERS = ",\t;|"
-TITLE_ROWS = 20
-
-Table = tuple[list[str], Iterable[tuple[int, Sequence[Any]]]]
-"""The header, and each row with its line number."""
+NAME_LISTS = ("classes.txt", "classnames.txt", "class_names.txt", "labels.txt", "synsets.txt")
 
 
-def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
-    """One manifest; or train.csv and test.csv; or one in each of train/ and test/."""
-    found = [(split_named_in(file.stem), file) for file in _manifests_in(folder)]
-    if not found:
-        places = split_folders(folder).items()
-        found = [(split, file) for split, place in places for file in _manifests_in(place)]
-    if len(found) == 1 and found[0][1].parent == folder and found[0][0] != "test":
-        return read_file(found[0][1], request)
-    found = [(split, file) for split, file in found if split != UNSPLIT] or found
-    if len(dict(found)) < len(found):
-        raise InputError(
-            f"{folder}: it has {found[0][1].name} and {found[1][1].name}; set path to one of them"
-        )
-    parts = [_rows(file, _table(file, request), request, split=split) for split, file in found]
-    if len({kind for kind, _ in parts}) > 1:
-        raise InputError(f"{folder}: its manifests have different columns; give them the same")
-    return (
-        _dataset("manifest", folder, parts[0][0], [row for _, rows in parts for row in rows])
-        if parts
-        else None
-    )
+class Part(NamedTuple):
+    split: str
+    file: Path
+    kind: Kind
+    rows: list[Row]
 
 
 def read_file(file: Path, request: ReadOptions) -> Dataset:
-    return _dataset("manifest", file, *_rows(file, _table(file, request), request))
+    return as_dataset("manifest", file, [read_part(file, read_table(file, request), request)], request)
 
 
 def read_objects(
     layout: str, file: Path, objects: Iterable[Any], request: ReadOptions, usual: Sequence[Path] = ()
 ) -> Dataset:
     """The entries of a JSON file, as a manifest."""
-    return _dataset(layout, file, *_rows(file, _object_table(file, enumerate(objects, 1)), request, usual))
-
-
-def _dataset(layout: str, location: Path, kind: Kind, rows: list[Row]) -> Dataset:
-    return replace(build_dataset(layout, location, kind, rows), stratify=False)
-
-
-def _manifests_in(folder: Path) -> list[Path]:
-    """A table that names no image is somebody's notes."""
-    return [file for file in files_in(folder, *SUFFIXES) if names_images(file)]
+    table = object_table(file, enumerate(objects, 1))
+    return as_dataset(layout, file, [read_part(file, table, request, usual=usual)], request)
 
 
 def names_images(file: Path) -> bool:
@@ -78,114 +45,79 @@ def names_images(file: Path) -> bool:
     return any(suffix.encode() in start for suffix in IMAGE_SUFFIXES)
 
 
-def _rows(
-    file: Path, table: Table, request: ReadOptions, usual: Sequence[Path] = (), split: str = UNSPLIT
-) -> tuple[Kind, list[Row]]:
-    header, lines = table
-    kind, columns = choose_kind(file, header, request), match_columns(header, request)
-    positions = [columns.get(role) for role in ("split", "label", "caption", "negative")]
-    names: list[str] = []
-    rest: list[tuple[Any, ...]] = []
-    for line, cells in lines:
-        if len(names) % 20_000 == 0:
-            request.progress(f"Reading {file.name}", len(names), 0)
-        name = cells[columns["image"]]
-        if not isinstance(name, str) or not name.strip():
-            raise InputError(f"{file}: row {line:,} names no image; fill it in, or remove the row")
-        names.append(name.strip())
-        rest.append((line, *(None if at is None else cells[at] for at in positions)))
+def read_part(
+    file: Path,
+    table: Table,
+    request: ReadOptions,
+    *,
+    usual: Sequence[Path] = (),
+    split: str = UNSPLIT,
+    may_be_gone: bool = False,
+) -> Part:
+    kind, columns = read_columns(file, *_with_folder_columns(table, split), request)
+    if (
+        split == "test"
+        and kind == "classes"
+        and {str(cell) for cell in columns["label"]} <= {"", "-1", "None"}
+    ):
+        raise MissingColumnError(f"{file}: its labels are withheld; set path to a table that has some")
+    names = [str(name).strip() if type(name) in (str, int) else "" for name in columns["image"]]
+    if "" in names:
+        line = table.lines[names.index("")]
+        raise InputError(f"{file}: row {line:,} names no image; fill it in, or remove the row")
+    if (
+        split == UNSPLIT
+        and "split" not in columns
+        and request.columns.split is None
+        and not request.as_released
+    ):
+        columns |= _splits_in_paths(names)
     try:
         find = image_finder(file, names, request, usual)
     except ImagesNotFoundError:
-        if split != "train":
+        if not may_be_gone:
             raise
         find = finder_in(file.parent)  # Scoring goes on without them; training names them as missing.
-    place = str(file)
-    rows: list[Row] = []
-    for name, (line, own_split, *texts) in zip(names, rest, strict=True):
-        if len(rows) % 20_000 == 0:
-            request.progress(f"Reading {file.name}", len(rows), len(names))
-        rows.append(Row(place, line, *find(name), (own_split or "") if "split" in columns else split, *texts))
-    return kind, rows
+    request.progress(f"Reading {file.name}", 0, len(names))
+    return Part(split, file, kind, rows_of(str(file), table.lines, map(find, names), columns, split))
 
 
-def _table(file: Path, request: ReadOptions) -> Table:
-    text = read_text(file)
-    if not text.strip():
-        raise InputError(f"{file}: it is empty; write a header such as image,label and a row for each image")
-    if file.name.lower().endswith(JSON_LINES):
-        return _object_table(file, _json_lines(file, text))
-    start = text[:100_000]
-    delimiter, skipped, header = max(
-        (
-            (delimiter, number, cells)
-            for delimiter in DELIMITERS
-            for number, cells in enumerate(
-                islice(csv.reader(io.StringIO(start), delimiter=delimiter), TITLE_ROWS)
-            )
-        ),
-        key=lambda found: (len(match_columns(found[2], request)), -found[1], len(found[2])),
+def _with_folder_columns(table: Table, split: str) -> tuple[list[str], Callable[[int], list[Any]]]:
+    """A list that only says which images belong to a split takes its labels from their folders."""
+    header, columns = table.header, table.columns
+    says_split = len(header) == 2 and all(map(split_in_cell, set(map(str, columns[1]))))
+    if says_split or (len(header) == 1 and split != UNSPLIT):
+        folders = [re.split(r"[/\\]", f"/{name}")[-2] for name in columns[0]]
+        if len(set(folders)) > 1 and all(folders) and not named_like_splits(set(folders)):
+            header, columns = [*header, "class"], [*columns, folders]
+    return header, columns.__getitem__
+
+
+def _splits_in_paths(names: list[str]) -> dict[str, Sequence[Any]]:
+    """Where every image lies in a folder called train, val or test."""
+    folders = [name.replace("\\", "/").rpartition("/")[0] for name in names]
+    steps = {folder: folder.split("/") for folder in set(folders)}
+    for depth, level in enumerate(zip(*steps.values(), strict=False)):
+        if None not in (splits := set(map(split_in_cell, level))) and {"train"} < splits:
+            return {"split": [steps[folder][depth] for folder in folders]}
+    return {}
+
+
+def as_dataset(
+    layout: str, location: Path, parts: list[Part], request: ReadOptions, more: Sequence[Row] = ()
+) -> Dataset:
+    dataset = build_dataset(
+        layout, location, parts[0].kind, [*more, *(r for part in parts for r in part.rows)]
     )
-    header = [name.strip() for name in header]
-    while header and not header[-1]:
-        header.pop()
-    caption_last = match_columns(header, request).get("caption") == len(header) - 1
-    return header, _csv_rows(file, text, delimiter, skipped, header, caption_last=caption_last)
-
-
-def _csv_rows(
-    file: Path, text: str, delimiter: str, skipped: int, header: list[str], *, caption_last: bool
-) -> Iterator[tuple[int, list[str]]]:
-    # Strict, or a stray quote would swallow the rows after it. Flickr30K's bar-separated file quotes nothing.
-    quoting: Any = csv.QUOTE_NONE if delimiter == "|" else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
-    )
-    width, line = len(header), 0
-    try:
-        for number, cells in enumerate(reader):
-            line = reader.line_num
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if number <= skipped or not cells or cells == header:
-                continue
-            if len(cells) > width and not caption_last:
-                raise InputError(
-                    f"{file}: row {line:,} has {len(cells)} cells under {width} columns; "
-                    f"put quotes round text that has a {delimiter!r} in it"
-                )
-            if len(cells) > width:
-                cells[width - 1 :] = [f"{delimiter} ".join(cells[width - 1 :])]
-            yield line, cells + [""] * (width - len(cells))
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise InputError(
-                f"{file}: row {line + 1:,} has a cell past the limit of {limits.TEXT_LENGTH:,} characters; "
-                "shorten it, or close its quote"
-            ) from None
-        raise InputError(
-            f'{file}: row {line + 1:,} has a stray quote ({error}); quote the cell, and double the " in it'
-        ) from None
-
-
-def _json_lines(file: Path, text: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(io.StringIO(text), 1):
-        try:
-            if line.strip():
-                yield number, json.loads(line)
-        except (json.JSONDecodeError, RecursionError) as error:
-            fault = getattr(error, "msg", "nested too deeply")
-            raise InputError(
-                f"{file}: row {number:,} is not JSON ({fault}); write one object a line"
-            ) from None
-
-
-def _object_table(file: Path, objects: Iterable[tuple[int, Any]]) -> Table:
-    numbered = list(objects)
-    for number, record in numbered:
-        if not isinstance(record, dict):
-            raise InputError(
-                f'{file}: row {number:,} is not an object such as {{"image": ..., "label": ...}}'
+    dataset = replace(dataset, stratify=False, tables=[part.file for part in parts])
+    numbered = dataset.classes and list(dataset.classes) == list(map(str, range(len(dataset.classes))))
+    for file in (parts[0].file.parent / name for name in NAME_LISTS if numbered and not request.as_released):
+        if (
+            file.is_file()
+            and not names_images(file)
+            and len(names := read_lines(file)) == len(dataset.classes)
+        ):
+            return replace(
+                dataset, classes=names, notes=[f"its labels are named by the lines of {file.name}"]
             )
-    header = list(dict.fromkeys(name for _, record in numbered for name in record))
-    return header, ((number, [record.get(name) for name in header]) for number, record in numbered)
+    return dataset

@@ -1,7 +1,8 @@
-"""WebDataset shards. The library groups their members into samples; images are then read in place."""
+"""WebDataset shards. Their members are grouped into samples by name, and images are read in place."""
 
 import json
 import tarfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any
 from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, split_named_in
 from picca_engine.data.files import files_in, read_lines, subfolders
 from picca_engine.data.images import IMAGE_SUFFIXES, EncodedImage
-from picca_engine.data.readers.records import Row, build_dataset, choose_kind, match_columns
-from picca_engine.errors import InputError, import_extra
+from picca_engine.data.readers.columns import MissingColumnError, read_columns
+from picca_engine.data.readers.records import build_dataset, rows_of
+from picca_engine.errors import InputError, counted, import_extra
 from picca_engine.host.cache_folder import file_version
+from picca_engine.host.text import decode
 
 PURPOSE = "A WebDataset"
+TEXTS = ("json", "cls", "txt")
 
 
 class MemberImage(EncodedImage):
@@ -56,23 +60,43 @@ def read_shards(shards: Sequence[Path], folder: Path, request: ReadOptions) -> D
     """`folder` holds the shards, and any list of class names or templates."""
     splits = [split_named_in(str(shard.relative_to(folder))) for shard in shards]
     rows, kinds = [], set()
+    passed: list[str] = []
     for number, (shard, split) in enumerate(zip(shards, splits, strict=True)):
         request.progress(f"Reading {folder.name}", number, len(shards))
-        samples = list(_samples(shard))
-        header = list(dict.fromkeys(name for _, _, fields in samples for name in fields))
-        kinds.add(choose_kind(shard, ["image", *header], request))
-        columns = {role: header[at] for role, at in match_columns(header, request).items()}
-        for line, (image, key, fields) in enumerate(samples, 1):
-            own = fields.get(columns.get("split", ""), split if len(set(splits)) > 1 else UNSPLIT)
-            texts = (fields.get(columns.get(role, "")) for role in ("label", "caption", "negative"))
-            rows.append(Row(str(shard), line, image, f"{shard.name}#{key}", own, *texts))
+        samples = list(_samples(shard, passed))
+        header = list(dict.fromkeys(["image", *(name for _, _, fields in samples for name in fields)]))
+        cells = [[fields.get(name) for _, _, fields in samples] for name in header]
+        cells[0] = []
+        try:
+            kind, columns = read_columns(shard, header, cells.__getitem__, request)
+        except MissingColumnError:
+            found = ", ".join([*(image.member for image, _, _ in samples[:1]), *passed[-2:]])
+            raise InputError(
+                f"{shard}: its members ({found}, ...) lack what the task needs; give each image a member of "
+                "the same name that ends in .cls for its label, .txt for its captions or .json for columns"
+            ) from None
+        kinds.add(kind)
+        images = [(image, f"{shard.name}#{key}") for image, key, _ in samples]
+        own = split if len(set(splits)) > 1 else UNSPLIT
+        if "split" in columns:
+            columns["split"] = [own if cell is None else cell for cell in columns["split"]]
+        # A member's name says more than its row.
+        rows += [
+            row._replace(place=image.name, line=None)
+            for row, (image, _) in zip(
+                rows_of("", range(len(images)), images, columns, own), images, strict=True
+            )
+        ]
     if len(kinds) > 1:
         raise InputError(
             f"{folder}: some of its shards have labels and some captions; give them all the same"
         )
     dataset = build_dataset("WebDataset", folder, kinds.pop(), rows, _listed(folder, "classnames.txt"))
     templates = _listed(folder, "zeroshot_classification_templates.txt")
-    return replace(dataset, templates=[template.replace("{c}", "{}") for template in templates])
+    spare = [name for name in passed if name.lower().endswith(IMAGE_SUFFIXES)]
+    notes = [f"{counted(len(spare), 'image')} left out, as a sample has one: {name}" for name in spare[:1]]
+    templates = [template.replace("{c}", "{}") for template in templates]
+    return replace(dataset, templates=templates, tables=shards, notes=notes)
 
 
 def _listed(folder: Path, name: str) -> list[str]:
@@ -81,34 +105,68 @@ def _listed(folder: Path, name: str) -> list[str]:
     )
 
 
-def _samples(shard: Path) -> Iterator[tuple[MemberImage, str, dict[str, Any]]]:
-    group_by_keys = import_extra("webdataset.tariterators", "hub", PURPOSE).group_by_keys
+def _samples(shard: Path, passed: list[str]) -> Iterator[tuple[MemberImage, str, dict[str, Any]]]:
+    """The names of the members that belong to no sample are added to `passed`."""
     try:
         with tarfile.open(shard, "r:") as archive:
-            members = (
-                {"fname": member.name, "data": member, "__url__": str(shard)}
-                for member in archive
-                if member.isfile() and not Path(member.name).name.startswith(".")
-            )
-            for sample in group_by_keys(members):
-                if image := next((sample[key] for key in sample if f".{key}".endswith(IMAGE_SUFFIXES)), None):
-                    yield MemberImage(str(shard), image), sample["__key__"], _fields(archive, sample)
+            for key, members in _groups(archive):
+                images = [member for member in members if member.name.lower().endswith(IMAGE_SUFFIXES)]
+                texts = [member for member in members if _suffix(member) in TEXTS]
+                # As in WebDataset the first dot ends a key, unless images have texts of their whole name.
+                by_stem: dict[str, list[tarfile.TarInfo]] = {}
+                for text in texts:
+                    by_stem.setdefault(_stem(text), []).append(text)
+                paired = {_stem(image): image for image in reversed(images) if _stem(image) in by_stem}
+                if len(paired) > 1:
+                    samples = [(image, stem, by_stem[stem]) for stem, image in reversed(paired.items())]
+                    passed += [image.name for image in images if paired.get(_stem(image)) is not image]
+                else:
+                    samples = [(image, key, texts) for image in images[:1]]
+                    passed += [one.name for one in members if one not in images[:1] and one not in texts]
+                for image, own_key, own in samples:
+                    yield MemberImage(str(shard), image), own_key, _fields(shard, archive, key, own)
     except tarfile.TarError as error:
         raise InputError(
             f"{shard}: not a whole, uncompressed tar file ({error}); unpack or replace it"
         ) from None
 
 
-def _fields(archive: tarfile.TarFile, sample: dict[str, Any]) -> dict[str, Any]:
-    texts = {
-        key: stream.read().decode("utf-8-sig")
-        for key in ("json", "cls", "txt")
-        if key in sample and (stream := archive.extractfile(sample[key]))
-    }
-    extra = json.loads(texts.get("json", "{}"))
-    fields = (
-        {name: value for name, value in extra.items() if name != "image"} if isinstance(extra, dict) else {}
-    )
+def _groups(archive: tarfile.TarFile) -> list[tuple[str, list[tarfile.TarInfo]]]:
+    """By key, in whatever order they lie. A name that comes again begins another sample."""
+    groups: dict[tuple[str, int], list[tarfile.TarInfo]] = {}
+    seen: Counter[str] = Counter()
+    for member in archive:
+        folder, slash, name = member.name.rpartition("/")
+        if member.isfile() and not name.startswith("."):
+            groups.setdefault((folder + slash + name.partition(".")[0], seen[member.name]), []).append(member)
+            seen[member.name] += 1
+    return [(key, members) for (key, _), members in groups.items()]
+
+
+def _stem(member: tarfile.TarInfo) -> str:
+    return member.name.rpartition(".")[0]
+
+
+def _suffix(member: tarfile.TarInfo) -> str:
+    return member.name.rpartition(".")[2].lower()
+
+
+def _fields(
+    shard: Path, archive: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]
+) -> dict[str, Any]:
+    texts = {}
+    for suffix in TEXTS:
+        own = [member for member in members if _suffix(member) == suffix]
+        own = [member for member in own if _stem(member) == key] or own
+        if len(own) > 1 and suffix != "json":
+            raise InputError(f"{shard}: {own[0].name} and {own[1].name} belong to one image; keep one")
+        if own and (stream := archive.extractfile(own[0])):
+            texts[suffix] = decode(stream.read(), f"{shard}#{own[0].name}")
+    try:
+        extra = json.loads(texts.get("json", "{}"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{shard}: the .json of {key} is not valid JSON ({error}); repair it") from None
+    fields = extra if isinstance(extra, dict) else {}
     if "cls" in texts:
         fields["label"] = texts["cls"].strip()
     if "txt" in texts:

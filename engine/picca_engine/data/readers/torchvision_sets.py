@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.data.dataset import Dataset, Example, ReadOptions
-from picca_engine.data.files import holding, read_json, read_lines, subfolders
+from picca_engine.data.files import files_in, holding, read_json, read_lines, shaped, subfolders
 from picca_engine.data.images import FileImage
 from picca_engine.data.prompts import official
 from picca_engine.data.readers.class_folders import label_files, list_classes, list_images
 from picca_engine.data.splits import torch_random_split
+from picca_engine.errors import InputError
 
 Listed = dict[str, Iterable[tuple[str, int]]]
 """For each split, (path in the image folder, label)."""
@@ -68,7 +69,11 @@ def read_food(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (place := holding(folder, "meta/test.json", "food-101")):
         return None
     paths = {
-        split: [f"{stem}.jpg" for stems in read_json(file).values() for stem in stems]
+        split: [
+            f"{stem}.jpg"
+            for stems in shaped(file, read_json(file), dict[str, list[str]]).values()
+            for stem in stems
+        ]
         for split in ("train", "test")
         if (file := place / f"meta/{split}.json").is_file()
     }
@@ -93,7 +98,15 @@ def read_pets(folder: Path, request: ReadOptions) -> Dataset | None:
 
 def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (folder / "devkit/cars_meta.mat").is_file():
+        # Class folders in cars_train/ need no devkit.
+        if files_in(_undoubled(folder / "cars_train"), ".jpg") and not files_in(folder, ".csv", ".json"):
+            raise InputError(
+                f"{folder}: cars_train/ and cars_test/ have no labels, as devkit/cars_meta.mat, "
+                "devkit/cars_train_annos.mat and cars_test_annos_withlabels.mat are missing; add them, "
+                "or use a copy that has a folder for each class"
+            )
         return None
+    places = {split: _undoubled(folder / f"cars_{split}").relative_to(folder) for split in ("train", "test")}
     labelled = "cars_test_annos_withlabels.mat"
     files = {
         "train": folder / "devkit/cars_train_annos.mat",
@@ -101,13 +114,18 @@ def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
     }
     listed: Listed = {
         split: [
-            (f"cars_{split}/{row['fname'].item()}", int(row["class"].item()) - 1)
+            (f"{places[split]}/{row['fname'].item()}", int(row["class"].item()) - 1)
             for row in _matlab(file)["annotations"].ravel()
         ]
         for split, file in files.items()
     }
     names = _matlab(folder / "devkit/cars_meta.mat")["class_names"].ravel()
     return _dataset(folder, "", listed, [name.item().strip() for name in names])
+
+
+def _undoubled(folder: Path) -> Path:
+    """Kaggle's copies have cars_train/cars_train."""
+    return folder / folder.name if (folder / folder.name).is_dir() else folder
 
 
 def read_sun397(folder: Path, request: ReadOptions) -> Dataset | None:

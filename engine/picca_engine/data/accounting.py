@@ -1,0 +1,132 @@
+"""Holds a dataset against the folder that it was read from: what is there and is not used, and why."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from picca_engine.data.dataset import Dataset, ReadOptions, marks_unlabelled, split_and_rest
+from picca_engine.data.files import is_image, walk_files
+from picca_engine.data.readers.class_folders import NO_LABELS
+from picca_engine.data.readers.manifests import names_images
+from picca_engine.data.readers.table_folders import is_submission
+from picca_engine.errors import InputError, counted
+from picca_engine.host.text import read_text
+
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".tar", ".xlsx", ".xls", ".ods")
+OTHER_IMAGES = (
+    *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".psd", ".svg", ".eps", ".jxl"),
+    *(".ico", ".pcx", ".dds", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
+)
+OTHER_FORMAT = "their format is not read"
+MOST_LEFT_OUT = 0.5
+MOST_IN_OTHER_FORMATS = 0.05
+MOST_NAMED = 4
+
+
+def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[str]:
+    """Notes on what is left out. Refuses if that is much, unless the task has chosen its layout."""
+    images, others, tables = _unused(dataset, folder)
+    unlisted = "no table lists them" if dataset.tables else "they are in none of its class folders"
+    unlisted = "they have no caption" if dataset.kind == "captions" and not dataset.tables else unlisted
+    withheld = {word for table in tables if _withholds(table, dataset) for word in _words(table)}
+    by_reason = defaultdict(list, {OTHER_FORMAT: others} if others else {})
+
+    @cache
+    def excuse(directory: Path) -> str:
+        places = [place for place in (directory, *directory.parents) if folder in place.parents]
+        known = next((dataset.left_out[place] for place in places if place in dataset.left_out), "")
+        bare = any(_is_for_predictions(place.name, dataset) for place in places)
+        return known or (NO_LABELS if bare else unlisted)
+
+    for path in images:
+        by_reason[NO_LABELS if path.stem in withheld else excuse(path.parent)].append(path)
+    notes = {
+        reason: f"{counted(len(paths), 'image')} left out, as {reason}: {_where(paths, folder)}"
+        for reason, paths in by_reason.items()
+    }
+    if not request.layout and not dataset.published:
+        used = len({example.image.name for example in dataset.examples()})
+        for reason, most in ((unlisted, MOST_LEFT_OUT), (OTHER_FORMAT, MOST_IN_OTHER_FORMATS)):
+            if (count := len(by_reason.get(reason, ()))) > most * (used + count):
+                way_out = "Convert them to PNG" if reason == OTHER_FORMAT else "Set path to what you mean"
+                raise InputError(
+                    f"{folder}: {counted(used, 'image')} would be used, and {notes[reason]}. {way_out}, "
+                    f'or set layout = "{_layout_of(dataset)}" on the task to go on without them'
+                )
+    return [*notes.values(), *_table_notes(tables, dataset, folder)]
+
+
+def _unused(dataset: Dataset, folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """(images, images in other formats, tables)"""
+    real = cache(os.path.realpath)
+
+    def resolved(path: str) -> str:
+        directory, _, name = path.rpartition("/")
+        return f"{real(directory)}/{name}"
+
+    used = {resolved(example.image.name) for example in dataset.examples()}
+    used |= {resolved(str(table)) for table in (*dataset.tables, dataset.location)}
+    images, others, texts = [], [], []
+    for entry in walk_files(folder):
+        if resolved(entry.path) in used:
+            continue
+        if entry.name.lower().endswith(OTHER_IMAGES):
+            others.append(entry.path)
+        elif entry.name.lower().endswith((*TABLES, ".json", ".txt")) and entry.is_file():
+            texts.append(entry.path)
+        elif is_image(entry):
+            images.append(Path(entry.path))
+    # A camera's raw file, or an image's own notes, lie beside it under the same name.
+    stems = {path.rpartition(".")[0] for path in (*used, *map(resolved, map(str, images))) if others or texts}
+    others, texts = (
+        [p for p in own if resolved(p).rpartition(".")[0] not in stems] for own in (others, texts)
+    )
+    tables = [file for file in map(Path, texts) if file.name.lower().endswith(TABLES) or names_images(file)]
+    return images, list(map(Path, others)), [] if dataset.published else tables
+
+
+def _withholds(table: Path, dataset: Dataset) -> bool:
+    is_text = table.suffix.lower() in (".csv", ".tsv", ".txt")
+    return is_text and (is_submission(table) or (table in dataset.left_out and "test" in table.name.lower()))
+
+
+def _words(table: Path) -> Iterator[str]:
+    return (Path(cell).stem for cell in re.split(r'[\n\t,;"]', read_text(table)))
+
+
+def _is_for_predictions(name: str, dataset: Dataset) -> bool:
+    """Competitions ship the images to be answered in a folder of their own."""
+    if marks_unlabelled(name) or re.search(r"(^|[\W_])pred", name.lower()):
+        return True
+    return split_and_rest(name)[0] == "test" and not dataset.splits.get("test")
+
+
+def _where(paths: list[Path], folder: Path) -> str:
+    """Down to where their folders part, with the first image as an example."""
+    shared = Path(os.path.commonpath([path.parent for path in paths]))
+    tops = dict.fromkeys(path.relative_to(folder).parts[0] for path in paths if path.parent != folder)
+    places = [f"{shared.relative_to(folder)}/"] if shared != folder else [f"{top}/" for top in tops]
+    return f"{_some(places)}{', such as ' * bool(places)}{paths[0].relative_to(folder)}"
+
+
+def _table_notes(tables: list[Path], dataset: Dataset, folder: Path) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for table in tables:
+        reason = "it is a submission" if is_submission(table) else "set path to it if it is the dataset"
+        by_reason[dataset.left_out.get(table, reason)].append(str(table.relative_to(folder)))
+    for reason, names in by_reason.items():
+        yield f"{_some(names)}: not used; {reason}"
+
+
+def _layout_of(dataset: Dataset) -> str:
+    if dataset.layout != "class folders":
+        return "table"
+    return "split folders" if len(dataset.splits) > 1 or "train" in dataset.splits else "class folders"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else ""
+    return ", ".join(names[:MOST_NAMED]) + more

@@ -1,0 +1,30 @@
+"""Images that each have their captions in a text file of the same name, one a line."""
+
+import os
+from pathlib import Path
+
+from picca_engine.data.dataset import Dataset, ReadOptions, are_numbers
+from picca_engine.data.files import composed, is_image, walk_files
+from picca_engine.data.images import FileImage
+from picca_engine.data.readers.class_folders import split_folders
+from picca_engine.data.readers.records import Row, build_dataset
+from picca_engine.host.text import read_text
+
+SUFFIXES = (".caption", ".txt")
+
+
+def read(folder: Path, request: ReadOptions) -> Dataset | None:
+    rows = []
+    for split, place in split_folders(folder, request).items():
+        files = {entry.path: entry for entry in walk_files(place)}
+        for path in (path for path, entry in files.items() if is_image(entry)):
+            beside = (stem + suffix for stem in (os.path.splitext(path)[0], path) for suffix in SUFFIXES)  # noqa: PTH122
+            if sidecar := next((file for file in beside if file in files), None):
+                if len(rows) % 1_000 == 0:
+                    request.progress(f"Reading {folder.name}", len(rows), 0)
+                key, captions = composed(path[len(str(place)) + 1 :]), read_text(Path(sidecar)).split("\n")
+                rows.append(Row(sidecar, None, FileImage(path), key, split, caption=captions))
+    # Detectors keep their boxes in such files.
+    if all(are_numbers(" ".join(row.caption).split()) for row in rows):
+        return None
+    return build_dataset("caption files", folder, "captions", rows)

@@ -1,0 +1,190 @@
+"""Which of a folder's tables are the dataset, and whether its class folders are meant instead."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from picca_engine.data.classes import spelling
+from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, named_like_splits, split_named_in
+from picca_engine.data.files import files_in
+from picca_engine.data.readers import class_folders
+from picca_engine.data.readers.columns import MissingColumnError, bare
+from picca_engine.data.readers.manifests import SUFFIXES, Part, as_dataset, names_images, read_part
+from picca_engine.data.readers.records import Row
+from picca_engine.data.readers.tables import read_table
+from picca_engine.errors import InputError
+from picca_engine.settings.benchmark import Columns
+
+UNLISTED_SHARE = 0.05
+# Names that people give to the listing of a dataset, and to columns that are never its labels.
+_THE_LISTING = re.compile("label|annot|manifest|metadata|list|train|val|test|^(all|data|dataset|index)$")
+_ABOUT_FILES = re.compile(
+    "licen[cs]e|author|credit|source|owner|photographer|artist|copyright|url|date|year|"
+    "width|height|size|format|camera|note"
+)
+
+
+def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
+    """One manifest; or train.csv and test.csv; or one in each of train/ and test/."""
+    found = [(split_named_in(file.stem), file) for file in _tables_in(folder, request)]
+    parts, unusable = _read_tables(found, request)
+    if not parts and UNSPLIT not in (places := class_folders.split_folders(folder, request)):
+        found = [(split, file) for split, place in places.items() for file in _tables_in(place, request)]
+        parts, within = _read_tables(found, request)
+        unusable |= within
+    if not parts:
+        return _without_tables(folder, unusable, request)
+    parts = [part for part in parts if part.split != UNSPLIT] or parts
+    if len({part.split for part in parts}) < len(parts):
+        first, second = [part.file for part in parts if sum(part.split == p.split for p in parts) > 1][:2]
+        raise InputError(f"{folder}: it has {first.name} and {second.name}; set path to one of them")
+    if len({part.kind for part in parts}) > 1:
+        raise InputError(f"{folder}: its manifests have different columns; give them the same")
+    for (split, _), fault in unusable.items():
+        if split == "train" and all(part.split != "train" for part in parts):
+            raise fault
+    by_folder = None if request.as_released or parts[0].kind != "classes" else _by_folders(folder, request)
+    more = _splits_in_folders(by_folder, parts) if by_folder else []
+    is_scored = parts[0].split == "test" or (parts[0].split == "val" and request.had_splits)
+    alone = len(parts) == 1 and not more and parts[0].file.parent == folder and not is_scored
+    if alone:
+        parts = [_unsplit(parts[0], request)]
+    dataset = as_dataset("manifest", parts[0].file if alone else folder, parts, request, more)
+    dataset = replace(dataset, left_out={file: "it has no labels or captions" for _, file in unusable})
+    return _weighed(dataset, by_folder, request)
+
+
+def read_beside_folders(
+    file: Path, read: Callable[[], Dataset | None], request: ReadOptions
+) -> Dataset | None:
+    """A folder's one JSON file, which may be as stray as any table."""
+    try:
+        dataset = read()
+    except MissingColumnError:
+        wants_table = request.layout or request.columns != Columns()
+        if wants_table or _THE_LISTING.search(file.stem.lower()) or not _by_folders(file.parent, request):
+            raise
+        return None
+    if dataset is None or not dataset.tables or dataset.kind != "classes" or request.as_released:
+        return dataset
+    return _weighed(dataset, _by_folders(file.parent, request), request)
+
+
+def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -> Dataset:
+    """Between a table and class folders that hold images which it does not list."""
+    if by_folder is None or request.layout or request.columns != Columns():
+        return listed
+    classes = {spelling(name) for name in listed.classes}
+    labels = {e.image.name: spelling(listed.classes[e.label]) for e in listed.examples()}
+    names = [spelling(name) for name in by_folder.classes]
+    folders = {e.image.name: names[e.label] for e in by_folder.examples()}
+    unlisted = len(folders.keys() - labels.keys())
+    if unlisted <= UNLISTED_SHARE * len(folders) or not labels.keys() & folders.keys():
+        return listed
+    file = listed.tables[0]
+    is_stray = not _THE_LISTING.search(file.stem.lower()) and UNSPLIT in listed.splits
+    if is_stray and 2 * unlisted >= len(folders) and labels.items() <= folders.items():
+        return replace(by_folder, left_out={file: "it lists only some of the class folders' images"})
+    if classes.isdisjoint(names) and not is_stray:
+        return listed
+    raise InputError(
+        f"{file}: it lists {len(labels):,} images, and the class folders beside it hold {len(folders):,}; "
+        'set layout = "table" or layout = "class folders" on the task'
+    )
+
+
+def is_submission(file: Path) -> bool:
+    """Its labels are placeholders, or a model's answers."""
+    return "submission" in file.name.lower()
+
+
+def is_list(file: Path) -> bool:
+    """Of text files, only those that are named so; the others are captions, prompts and notes."""
+    return file.suffix.lower() == ".txt" and bool(_THE_LISTING.search(file.stem.lower()))
+
+
+def _tables_in(folder: Path, request: ReadOptions) -> list[Path]:
+    tables = [file for file in files_in(folder, *SUFFIXES) if not is_submission(file)]
+    if request.as_released:
+        return [file for file in tables if names_images(file)]
+    lists = [file for file in files_in(folder, ".txt") if file not in tables and is_list(file)]
+    # A table that names no image may hold ids.
+    return [*tables, *filter(names_images, lists)]
+
+
+def _read_tables(
+    found: list[tuple[str, Path]], request: ReadOptions
+) -> tuple[list[Part], dict[tuple[str, Path], InputError]]:
+    """(the tables that can be trained on or scored, and why each other listing cannot)"""
+    parts, unusable, faults = [], {}, []
+    for split, file in found:
+        try:
+            gone = split == "train" and len(found) > 1
+            parts.append(read_part(file, read_table(file, request), request, split=split, may_be_gone=gone))
+        except InputError as error:
+            # A table that shows no sign of being a listing is somebody's notes.
+            if names_images(file) or (split != UNSPLIT or request.layout or request.columns != Columns()):
+                if isinstance(error, MissingColumnError):
+                    unusable[split, file] = error
+                else:
+                    faults.append((split, error))
+    for split, fault in faults:
+        if split != UNSPLIT or all(part.split == UNSPLIT for part in parts):
+            raise fault
+    return parts, unusable
+
+
+def _by_folders(folder: Path, request: ReadOptions) -> Dataset | None:
+    """The folder as class folders, if it could be meant so."""
+    with suppress(InputError):
+        found = class_folders.read(folder, request)
+        if found and len(found.classes) > 1 and not named_like_splits(found.classes):
+            return found
+    return None
+
+
+def _without_tables(
+    folder: Path, unusable: dict[tuple[str, Path], InputError], request: ReadOptions
+) -> Dataset | None:
+    """Class folders beside a table of credits are read, but not beside labels in an unknown column."""
+    if not unusable or (request.columns == Columns() and any(map(names_images, files_in(folder, ".json")))):
+        return None
+    fault = next(iter(unusable.values()))
+    wants_table = request.layout or request.columns != Columns() or request.kind not in ("classes", None)
+    if wants_table or (by_folder := _by_folders(folder, request)) is None:
+        raise fault
+    classes = {spelling(name) for name in by_folder.classes}
+    for (_, file), fault in unusable.items():
+        table = read_table(file, request)
+        for name, cells in zip(table.header, table.columns, strict=True):
+            values = {spelling(cell) for cell in set(map(str, cells))}
+            if (
+                1 < len(values) <= len(cells) / 2
+                and not values <= classes
+                and not _ABOUT_FILES.search(bare(name))
+            ):
+                raise InputError(f'{fault}. To read the folders instead, set layout = "class folders"')
+    reasons = {file: "it has no labels or captions" for _, file in unusable}
+    return replace(by_folder, left_out={**by_folder.left_out, **reasons})
+
+
+def _splits_in_folders(by_folder: Dataset, parts: list[Part]) -> list[Row]:
+    """Splits in class folders that no table has, as where only val/ comes with a list."""
+    if parts[0].split == UNSPLIT or UNSPLIT in by_folder.splits:
+        return []
+    listed = {row.image.name for part in parts for row in part.rows}
+    return [
+        Row(
+            str(by_folder.location), None, example.image, example.key, split, by_folder.classes[example.label]
+        )
+        for split, examples in by_folder.splits.items()
+        if all(part.split != split for part in parts) and listed.isdisjoint(e.image.name for e in examples)
+        for example in examples
+    ]
+
+
+def _unsplit(part: Part, request: ReadOptions) -> Part:
+    """A train.csv or val.csv that turns out to stand alone is the whole dataset."""
+    return part if part.split == UNSPLIT else read_part(part.file, read_table(part.file, request), request)

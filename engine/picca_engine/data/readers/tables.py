@@ -1,0 +1,201 @@
+"""The header and the rows of a CSV, TSV, JSON Lines or plain list file."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from picca_engine import limits
+from picca_engine.data.dataset import ReadOptions, are_numbers
+from picca_engine.data.images import IMAGE_SUFFIXES
+from picca_engine.data.readers.columns import match_columns, names_an_image, split_in_cell
+from picca_engine.errors import InputError
+from picca_engine.host.text import read_text
+
+JSON_LINES = (".jsonl", ".ndjson")
+DELIMITERS = ",\t;|"
+TITLE_ROWS = 20
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_PATH_AND_REST = re.compile(rf"([^\t]+?(?:{_SUFFIX}))(?: +(.*))?", re.IGNORECASE)
+_ROW_WITHIN = re.compile(rf"\n.*(?:{_SUFFIX})(?:[{DELIMITERS}]|$)", re.IGNORECASE | re.MULTILINE)
+_LOOSE_QUOTE = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*+" *(?:\t|$))', re.MULTILINE)
+
+Rows = Iterable[tuple[int, Sequence[Any]]]
+
+
+class Table(NamedTuple):
+    header: list[str]
+    lines: list[int]
+    """Each row's place in the file."""
+    columns: list[list[Any]]
+
+
+def read_table(file: Path, request: ReadOptions) -> Table:
+    text = read_text(file)
+    if not text.strip():
+        raise InputError(f"{file}: it is empty; write a header such as image,label and a row for each image")
+    if file.name.lower().endswith(JSON_LINES):
+        return object_table(file, _json_lines(file, text))
+    delimiter, skipped, header = _header(text[:100_000], request)
+    if _PATH_AND_REST.fullmatch(header[0]) and (len(header) == 1 or not names_an_image(header[0])):
+        table = _table(file, ["image", _text_role(request)], _spaced_rows(file, text), request)
+        return table if any(table.columns[1]) else Table(["image"], table.lines, table.columns[:1])
+    if names_an_image(header[0]):
+        header, skipped = _header_for(header, request), skipped - 1
+    return _table(file, header, _csv_rows(file, text, delimiter, skipped, header, request), request)
+
+
+def object_table(file: Path, objects: Iterable[tuple[int, Any]]) -> Table:
+    numbered = list(objects)
+    for number, record in numbered:
+        if not isinstance(record, dict):
+            raise InputError(
+                f'{file}: row {number:,} is not an object such as {{"image": ..., "label": ...}}'
+            )
+    records = [_flat(record) for _, record in numbered]
+    header = list(dict.fromkeys(name for record in records for name in record))
+    columns = [[record.get(name) for record in records] for name in header]
+    return Table(header, [number for number, _ in numbered], columns)
+
+
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    """Label Studio's full export keeps the image under "data", and the label deep in "annotations"."""
+    match record:
+        case {"data": dict(data), "annotations": list(annotations)}:
+            return data | {"choice": list(dict.fromkeys(_choices(annotations)))}
+    return record
+
+
+def _choices(found: Any) -> Iterator[str]:
+    match found:
+        case list():
+            yield from (choice for one in found for choice in _choices(one))
+        case {"value": {"choices": list(choices)}}:
+            yield from map(str, choices)
+        case {"result": result}:
+            yield from _choices(result)
+
+
+def _table(file: Path, header: list[str], rows: Rows, request: ReadOptions) -> Table:
+    table = Table(header, [], [[] for _ in header])
+    for line, cells in rows:
+        if len(table.lines) % 20_000 == 0:
+            request.progress(f"Reading {file.name}", len(table.lines), 0)
+        table.lines.append(line)
+        for column, cell in zip(table.columns, cells, strict=True):
+            column.append(cell)
+    return table
+
+
+def _header(start: str, request: ReadOptions) -> tuple[str, int, list[str]]:
+    """(delimiter, rows above it, cells) of the row that names most roles; or of the first with an image."""
+    rows = [
+        (delimiter, number, _trimmed([cell.strip() for cell in cells]))
+        for delimiter in DELIMITERS
+        for number, cells in enumerate(
+            islice(csv.reader(io.StringIO(start), delimiter=delimiter), TITLE_ROWS)
+        )
+    ]
+    rows = [row for row in rows if row[2]] or [(",", 0, [""])]
+    with_image = [row for row in rows if any(map(_PATH_AND_REST.fullmatch, row[2]))]
+    first = min(with_image, key=lambda row: (row[1], -len(row[2])), default=None)
+    above = [row for row in rows if first is None or row[1] < first[1]]
+    best = max(
+        above, key=lambda row: (len(match_columns(row[2], request)), -row[1], len(row[2])), default=None
+    )
+    if first is None or (best is not None and match_columns(best[2], request)):
+        return best or rows[0]
+    # No name is known, so the header is the row above the first image's, if it is as wide.
+    nearest = [row for row in above if row[0] == first[0] and len(row[2]) >= len(first[2])]
+    return nearest[-1] if nearest else first
+
+
+def _text_role(request: ReadOptions) -> str:
+    return "caption" if request.kind == "captions" else "label"
+
+
+def _header_for(first: list[str], request: ReadOptions) -> list[str]:
+    """A list without one has the image and then its text. Other columns must be splits or numbers."""
+    texts = [
+        at for at, cell in enumerate(first) if at and not split_in_cell(cell) and not are_numbers([cell])
+    ]
+    if request.kind == "captions" and texts[:1] == [1] and not split_in_cell(first[-1]):
+        return ["image", "caption"]
+    # Of several texts, none is guessed at.
+    own = texts if texts else [1] if len(first) == 2 or split_in_cell(first[2]) else []
+    names = {0: "image"} | ({own[0]: _text_role(request)} if len(own) == 1 else {})
+    return [
+        names.get(at) or ("split" if split_in_cell(cell) else f"column {at + 1}")
+        for at, cell in enumerate(first)
+    ]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _spaced_rows(file: Path, text: str) -> Rows:
+    for number, line in enumerate(text.split("\n"), 1):
+        if found := _PATH_AND_REST.fullmatch(line.strip()):
+            yield number, found.groups("")
+        elif line.strip() and not line.startswith("#"):
+            raise InputError(
+                f"{file}: row {number:,} is {line[:80]!r}; write an image, a space and its label"
+            )
+
+
+def _csv_rows(
+    file: Path, text: str, delimiter: str, skipped: int, header: list[str], request: ReadOptions
+) -> Rows:
+    # In Flickr30K's bar-separated file, and in a TSV whose quotes do not enclose its cells, a quote is text.
+    unquoted = delimiter == "|" or (
+        delimiter == "\t" and not request.as_released and _LOOSE_QUOTE.search(text)
+    )
+    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
+    )
+    width, line = len(header), 0
+    caption_last = match_columns(header, request).get("caption") == width - 1
+    try:
+        for number, cells in enumerate(reader):
+            if reader.line_num > line + 1 and not request.as_released and any(map(_ROW_WITHIN.search, cells)):
+                raise csv.Error("it takes in the rows after it")
+            line = reader.line_num
+            if number <= skipped or not _trimmed(cells) or cells == header:
+                continue
+            if len(cells) > width and not caption_last:
+                raise InputError(
+                    f"{file}: row {line:,} has {len(cells)} cells under {width} columns; "
+                    f"put quotes round text that has a {delimiter!r} in it"
+                )
+            if len(cells) > width:
+                cells[width - 1 :] = [f"{delimiter} ".join(cells[width - 1 :])]
+            yield line, cells + [""] * (width - len(cells))
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{file}: row {line + 1:,} has a cell past the limit of {limits.TEXT_LENGTH:,} characters; "
+                "shorten it, or close its quote"
+            ) from None
+        raise InputError(
+            f'{file}: row {line + 1:,} has a stray quote ({error}); quote the cell, and double the " in it'
+        ) from None
+
+
+def _json_lines(file: Path, text: str) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(io.StringIO(text), 1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            fault = getattr(error, "msg", "too deep or too long")
+            raise InputError(
+                f"{file}: row {number:,} is not JSON ({fault}); write one object a line"
+            ) from None
