@@ -107,14 +107,10 @@ def million(folder: Path) -> None:
     with run.events_file.open("rb") as lines:
         print(f"{sum(1 for _ in lines):,} events, {run.events_file.stat().st_size / 1e6:.0f} MB")
     newest = "99000/100000"
-    time_to_draw("current state, without a snapshot", newest, "attach", run.path)
+    time_to_draw("first paint, without a snapshot", "reading the run", "attach", run.path)
     with viewing("attach", run.path) as viewer:
-        viewer.wait_for(newest)
-        used = -1.0
-        while cpu_seconds(viewer.process) - used > 0.2:
-            used = cpu_seconds(viewer.process)
-            viewer.read_for(2)
-        print(f"  all of its history read: {used:.0f} s of CPU, {viewer.peak_megabytes():.0f} MB at most")
+        wall, cpu = viewer.wait_for(newest)
+        print(f"  current state: {wall:.0f} s, {cpu:.0f} s of CPU, {viewer.peak_megabytes():.0f} MB at most")
     write_snapshot(run)
     time_to_draw("current state, with the engine's snapshot", newest, "attach", run.path)
     with viewing("attach", run.path) as viewer:

@@ -76,8 +76,10 @@ def main(
 def _read_sets(request: AuditRequest, limit: int | None, progress: Progress) -> list[Task]:
     sets, problems = [], []
     for pairs in request.pairs:
+        records = read_task_records(Path(pairs.run)) if pairs.run else None
         try:
-            sets += [_sampled(task, limit) for task in load_scored(pairs.entry, pairs.benchmark, progress)]
+            found = load_scored(pairs.entry, pairs.benchmark, progress, records)
+            sets += [_sampled(task, limit) for task in found]
         except InputError as error:
             problems += [f"--pairs {problem}" for problem in error.problems]
     for task in sets:
@@ -116,7 +118,7 @@ def _stream_of(request: AuditRequest, sets: list[Task], progress: Progress) -> t
         # Where --root says that the run's data lies now.
         root = next(one.benchmark.root for one in request.pairs if own.keys() & set(one.entry.part_names()))
         for entry in (entry for entry in benchmark.tasks if not own.keys() >= set(entry.part_names())):
-            found = load_scored(entry, benchmark.model_copy(update={"root": root}), progress)
+            found = load_scored(entry, benchmark.model_copy(update={"root": root}), progress, task_records)
             own = {task.name: task for task in found} | own
     tasks = [own.get(name) or task_records[name].without_images() for name in names]
     return Stream(tasks, others, rivals(benchmark) if tasks else []), profile

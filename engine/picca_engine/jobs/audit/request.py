@@ -33,6 +33,8 @@ class Pairs:
     entry: TaskSettings
     benchmark: BenchmarkSettings
     """Says how the entry is split and worded, and whether it was trained on."""
+    run: str | None = None
+    """The run whose own set it is, and whose records say which images that scored."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,10 @@ def pairs_named(texts: Sequence[str], base: Subject | None, tuned: Subject, root
     for name in (name for name, count in names.items() if count > 1):
         raise InputError(f"--pairs: two sets are named {name}; leave one out")
     moved = {"root": str(_located(root))} if root else {}
-    return [Pairs(entry=one.entry, benchmark=one.benchmark.model_copy(update=moved)) for one in found]
+    return [
+        Pairs(one.entry, one.benchmark.model_copy(update=moved), run if one.benchmark is own else None)
+        for one in found
+    ]
 
 
 def _pairs(
