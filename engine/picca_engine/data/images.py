@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from picca_engine.data.decoding import PAST_A_LIMIT, TOO_NARROW, decode  # noqa: F401
+from picca_engine.data.decoding import decode
 from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent, to_rgb
 from picca_engine.host.cache_folder import file_version
 
