@@ -43,7 +43,8 @@ class PiccaApp(Host):
     def __init__(
         self, run: RunFolder | None, *, logs: Path, view: ViewOptions, readonly: bool = False
     ) -> None:
-        self.can_draw_unicode = "utf" in sys.stdout.encoding.lower()
+        # Textual draws on that stream.
+        self.can_draw_unicode = "utf" in (sys.__stderr__ or sys.stderr).encoding.lower()
         self._ascii_filter = AsciiFilter(enabled=view.ascii or not self.can_draw_unicode)
         if not os.environ.get("NO_COLOR"):
             # The convention is that an empty value counts for nothing; Textual counts it.

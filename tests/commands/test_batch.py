@@ -68,14 +68,9 @@ def test_run_without_a_terminal_continues_a_parent_in_a_fresh_engine(story, tmp_
     write_profile(tmp_path, "[[benchmark.tasks]]\nname = 'high'\npath = 'high'")
     write_profile(tmp_path, "raise SystemExit(9)", "random.py")
     parent = story.runs[1]
-    command = [
-        Path(sys.executable).with_name("picca-tui"),
-        "run",
-        "profile.toml",
-        "--from",
-        parent.path,
-        "--json",
-    ]
+    # The parent has missed a requirement.
+    continuing = ["run", "profile.toml", "--from", parent.path, "--force", "--json"]
+    command = [Path(sys.executable).with_name("picca-tui"), *continuing]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
