@@ -9,6 +9,7 @@ import psutil
 import pytest
 import safetensors.torch
 
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from tests.resume import mishaps
 from tests.resume.streams import STEPS, assert_same_run, choosing, events, summary, write_stream
 from tests.support.commands import wait_for
@@ -161,8 +162,8 @@ def poisoned(tmp_path):
     profile = write_stream(tmp_path, ("low",))
 
     def poison(method, steps):
-        module = method.replace("-", "_")
-        text = POISONED.format(module=module, parent=module.title().replace("_", ""), steps=list(steps))
+        module, _, parent = BUILT_IN_METHODS[method].implementation.partition(":")
+        text = POISONED.format(module=module, parent=parent, steps=list(steps))
         (tmp_path / "poisoned.py").write_text(f"{text}# {'-' * len(steps)}\n")
         name = f"method.name={tmp_path / 'poisoned.py'}:Poisoned"
         return profile, name, *choosing(method, profile)[1:], "train.steps=8", "train.schedule=constant"

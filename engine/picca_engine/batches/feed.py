@@ -47,7 +47,7 @@ class Batch:
     """For each image, the index of its class or caption in the task's phrases."""
     indices: np.ndarray
     """For each image, its place in the task's training split."""
-    library_seed: int = 0
+    library_seed: int
     """For the global generators."""
     label_smoothing: float = 0.0
 

@@ -99,7 +99,7 @@ def name_gaps(rows: Sequence[Beside]) -> str:
 
 
 def is_published_model(model: ModelSettings) -> bool:
-    return model.name in MODELS and model.pretrained == "openai"
+    return model.name in MODELS and model.pretrained == "openai" and model.fit in (None, "crop")
 
 
 def _is_official(benchmark: BenchmarkSettings) -> bool:

@@ -13,6 +13,7 @@ from picca_engine.settings.methods import CClipSettings
 
 
 class CClip(RemembersAdapters):
+    Settings = CClipSettings
     settings: CClipSettings
 
     def begin_task(self, feed: Feed) -> None:

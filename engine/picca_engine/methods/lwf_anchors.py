@@ -11,6 +11,7 @@ from picca_engine.settings.profile import Profile
 
 
 class LwfAnchors(RemembersAdapters):
+    Settings = LwfAnchorsSettings
     settings: LwfAnchorsSettings
 
     def __init__(self, settings: LwfAnchorsSettings, context: Context) -> None:

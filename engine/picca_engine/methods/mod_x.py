@@ -17,6 +17,7 @@ def screened_divergence(teacher: Tensor, student: Tensor, positives: Tensor) -> 
 
 
 class ModX(RemembersAdapters):
+    Settings = ModXSettings
     settings: ModXSettings
 
     def begin_task(self, feed: Feed) -> None:

@@ -35,6 +35,7 @@ def load_reference(settings: ZsclSettings, profile: Profile, progress: Progress 
 
 
 class Zscl(RemembersAdapters):
+    Settings = ZsclSettings
     settings: ZsclSettings
 
     @classmethod

@@ -63,6 +63,7 @@ MOST_REFERENCE_PAIRS = 4096
 
 
 class Certified(Method):
+    Settings = CertificateSettings
     settings: CertificateSettings
     terms: CertificateLosses
 

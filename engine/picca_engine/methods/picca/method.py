@@ -36,6 +36,7 @@ class TextGroup(NamedTuple):
 
 
 class Picca(Certified, RemembersAdapters):
+    Settings = PiccaSettings
     settings: PiccaSettings
 
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
