@@ -48,7 +48,11 @@ def tidied(dataset: Dataset, entry: TaskSettings) -> Dataset:
     # The scored images' spelling, which stays when the training images are deleted.
     scored = dataset.splits.get("test") or dataset.splits.get("val") or dataset.examples()
     uses = Counter(dataset.classes[example.label] for example in scored)
-    merged = {name: max(names, key=lambda own: (uses[own], own.isascii(), -len(own), own)) for names in alike for name in names}
+    merged = {
+        name: max(names, key=lambda own: (uses[own], own.isascii(), -len(own), own))
+        for names in alike
+        for name in names
+    }
     classes = list(dict.fromkeys(merged.get(name, name) for name in dataset.classes if name not in dropped))
     classes = in_label_order(classes) if list(dataset.classes) == in_label_order(dataset.classes) else classes
     places = {name: label for label, name in enumerate(classes)}

@@ -39,9 +39,13 @@ def image_finder(
     for count, loose in ((50, False), (50, True), (2000, False)):
         sample = [_as_path(name) for name in names[:: len(names) // count + 1]]
         for foreign in _foreign_prefixes(sample):
-            paths = ([_path(place, name, foreign) for name in sample] for place in places)
-            hits = [sum(map(isfile, filter(None, map(loosely, own)) if loose else own)) for own in paths]
-            if max(hits) or not names:
+            hits = []
+            for place in places:
+                paths = [_path(place, name, foreign) for name in sample]
+                hits.append(sum(map(isfile, filter(None, map(loosely, paths)) if loose else paths)))
+                if hits == [len(sample)]:
+                    return finder_in(place, foreign, loosely)
+            if max(hits):
                 best = [place for place, hit in zip(places, hits, strict=True) if hit == max(hits)]
                 return finder_in(_one_of(best, listing, sample, request, usual), foreign, loosely)
     looked = ", ".join(str(place) for place in dict.fromkeys([*places[:3], *places[-2:]]))

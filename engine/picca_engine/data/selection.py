@@ -73,9 +73,11 @@ def select(
         notes.append(f"our split keeps copies on one side; there are {len(twins):,}, such as {min(twins)}")
     identities = images.identify(train if learned or not dataset.published else [])
     if dataset.kind == "classes" and not dataset.published:
-        refuse_two_labels(((e.image.name, e) for e in dataset.examples() if e.label in kept), dataset.classes)
-        used = (e for e in (*train, *scored) if e.image.name in identities)
-        refuse_two_labels(((identities[e.image.name], e) for e in used), dataset.classes)
+        # An image that is not used goes by its name, so that shots hide no clash between rows.
+        named = (
+            (identities.get(name := e.image.name, name), e) for e in dataset.examples() if e.label in kept
+        )
+        refuse_two_labels(named, dataset.classes)
     seen = {identities.get(example.image.name) for example in train} - {None}
     copies = [example for example in scored if identities.get(example.image.name) in seen]
     notes += _judge_copies(dataset, copies, len(scored))

@@ -1,5 +1,6 @@
 """From a profile's `[benchmark]` table to tasks that are ready to train on."""
 
+import gc
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -113,6 +114,19 @@ def load_pairs(
     return task
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Rows make no cycles, and searching them for some again and again takes a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_uncollected()
 def list_entry(
     entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, records: Records | None = None
 ) -> Dataset:

@@ -76,8 +76,8 @@ def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -
     """Between a table and class folders that hold images which it does not list."""
     if by_folder is None or request.layout or request.columns != Columns():
         return listed
-    classes = {spelling(name) for name in listed.classes}
-    labels = {e.image.name: spelling(listed.classes[e.label]) for e in listed.examples()}
+    classes = [spelling(name) for name in listed.classes]
+    labels = {e.image.name: classes[e.label] for e in listed.examples()}
     names = [spelling(name) for name in by_folder.classes]
     folders = {e.image.name: names[e.label] for e in by_folder.examples()}
     unlisted = len(folders.keys() - labels.keys())
@@ -87,7 +87,7 @@ def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -
     is_stray = not _THE_LISTING.search(file.stem.lower()) and UNSPLIT in listed.splits
     if is_stray and 2 * unlisted >= len(folders) and labels.items() <= folders.items():
         return replace(by_folder, left_out={file: "it lists only some of the class folders' images"})
-    if classes.isdisjoint(names) and not is_stray:
+    if set(classes).isdisjoint(names) and not is_stray:
         return listed
     raise InputError(
         f"{file}: it lists {len(labels):,} images, and the class folders beside it hold {len(folders):,}; "
