@@ -35,6 +35,8 @@ def sizes(task):
         (["cat", "dog", "None"], "marks a missing value"),
         (["cat", "dog", "cat, dog"], "several labels"),
         (["cat|indoor", "dog|outdoor"], "several labels"),
+        (["cat, indoor", "indoor, cat", "dog"], "several labels"),
+        (["batch_1", "batch_2"], "named like a store of images"),
         (["scab", "rust", "scab rust"], "several labels"),
         (["a", "A"], "read alike"),
         (["1.1", "1.10"], "read alike"),
@@ -157,6 +159,12 @@ def test_where_a_table_and_the_folders_both_fit_the_task_decides(tmp_path):
     for layout, count in (("table", 14), ("class folders", 20)):
         assert sum(sizes(load({"path": tmp_path, "layout": layout}))) == count
     write_rows(tmp_path / "labels.csv", "image,Farbe", [(row[0], "ab"[n % 2]) for n, row in enumerate(rows)])
+    assert "set columns" in refusal(tmp_path)
+
+
+def test_a_table_of_labels_whose_columns_are_all_unknown_is_not_passed_over(tmp_path):
+    rows = "".join(f"{n},{'ab'[n % 2]}\n" for n in range(10))
+    write_text(write_class_folders(tmp_path, ["monday", "friday"]) / "labels.csv", f"Nr,Tier\n{rows}")
     assert "set columns" in refusal(tmp_path)
 
 

@@ -130,6 +130,7 @@ class Layout:
             ("sample_submission.csv", "image,label\na.png,cat\nb.png,cat\n"),
             ("credits.csv", "file,licence\na.png,CC0\n"),
             ("class_counts.csv", "id,label,count\n0,cat,5\n1,yak,5\n"),
+            ("train_log.csv", "epoch,loss\n1,2\n1,2\n2,1\n2,1\n"),
             ("__MACOSX/._a.png", ""),
         ):
             if self.pick([0, 1]):

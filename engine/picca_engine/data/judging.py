@@ -23,6 +23,7 @@ SAMPLED_CAPTIONS = 2_000
 IMBALANCE = 10
 # Unlike NO_VALUE, each of these is some dataset's class.
 _LIKELY_MISSING = {"NA", "None", "null", "Null", "NaT", "undefined", "-", "--", "?", "\\N"}
+_CONTAINER = re.compile(r"(jpeg)?images|imgs|(part|batch|fold|shard|chunk)\d+")
 _FOREIGN = re.compile("[\x80-\xff\u0152-\u02dc\u2013-\u2122]{4}|[\x80-\x9f]")
 
 
@@ -109,6 +110,11 @@ def _faults_of_names(task: Task) -> Iterator[str]:
             f"its classes would be {', '.join(map(repr, splits))}, which are named like splits; put a folder "
             f"for each class into each split, or list the images and labels in a table. {way_out}"
         )
+    if containers := [name for name in task.classes if _CONTAINER.fullmatch(spelling(name))]:
+        yield (
+            f"{containers[0]!r} would be a class, but is named like a store of images; set path to the folder "
+            f"that holds a folder for each class, or list the images and labels in a table. {way_out}"
+        )
     for name in (name for name in task.classes if name in NO_VALUE or name in _LIKELY_MISSING):
         yield (
             f"the label {name!r}{_example(task, name)} marks a missing value; give its images a class, "
@@ -123,10 +129,11 @@ def _faults_of_names(task: Task) -> Iterator[str]:
 def _several_labels(classes: Sequence[str]) -> str:
     """A name that is made of other classes. "tabby, striped" and the odd "orange juice" are not."""
     known = {spelling(name) for name in classes}
+    orders: dict[frozenset[str], list[str]] = {}
     for name in classes:
         parts = [spelling(part) for part in re.split("[|;,+&/]", name) if part.strip()]
-        shared = sum(part in known for part in parts)
-        if len(parts) > 1 and ("|" in name or shared == len(parts) or (shared and ";" in name)):
+        reordered = orders.setdefault(frozenset(parts), parts) != parts
+        if len(parts) > 1 and (re.search("[|;]", name) or reordered or known.issuperset(parts)):
             return name
     worded = [name for name in classes if " " in name and all(spelling(w) in known for w in name.split())]
     numbered = [name for name in classes if " " in name and are_numbers(name.split())]

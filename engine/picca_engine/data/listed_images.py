@@ -23,6 +23,8 @@ _ABSOLUTE = re.compile("/|[A-Za-z]:/")
 _ADDRESS = re.compile(
     r"(?:\w+://[^/]+)?/data/(?:local-files/\?d=(?P<local>.+)|(?P<upload>upload/.+))|\w+://(?P<web>[^?]+).*"
 )
+_UPLOADED = re.compile("^[0-9a-f]{8}-")
+"""What Label Studio puts before an uploaded file's name."""
 
 
 class ImagesNotFoundError(InputError):
@@ -81,7 +83,8 @@ class _LooseNames:
         if not slash or (folder := self._folder(directory)) is None:
             return None
         if name not in self._names(folder):
-            fitting = self._spellings(folder).get(composed(name).casefold(), [])
+            spellings, loose = self._spellings(folder), composed(name).casefold()
+            fitting = spellings.get(loose) or spellings.get(_UPLOADED.sub("", loose), [])
             if len(fitting) > 1:
                 raise InputError(
                     f"{folder}: {name} fits both {fitting[0]} and {fitting[1]}; list the file's whole name"

@@ -22,6 +22,7 @@ from picca_engine.protocols import PROTOCOLS, protocols_for
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 FILE_NAME = "picca.toml"
+EXISTS = "it exists already; delete it, or choose another file with --to"
 HEAD = """\
 # Paths start at this file's folder. `picca-tui check` on this file shows what would be trained.
 
@@ -49,6 +50,9 @@ def main(folder: str, to: str | None = None) -> int:
     if not place.is_dir():
         raise InputError(f"{folder}: not a folder; give the one that holds your tasks")
     target = _target(place, to)
+    # Before the images are decoded, which may take minutes.
+    if os.path.lexists(target):
+        raise InputError(f"{target}: {EXISTS}")
     found, problems = survey(place)
     if len(found) > limits.TASKS:
         raise InputError(f"{folder}: it has {len(found):,} datasets; the limit is {limits.TASKS:,} tasks")
@@ -97,9 +101,7 @@ def _write(target: Path, text: str) -> None:
     except UnicodeEncodeError:
         raise InputError(f"{target}: a task's path is not UTF-8, which TOML needs; rename it") from None
     except FileExistsError:
-        raise InputError(
-            f"{target}: it exists already; delete it, or choose another file with --to"
-        ) from None
+        raise InputError(f"{target}: {EXISTS}") from None
     except OSError as error:
         raise InputError(f"{target}: cannot be written: {error.strerror}; choose a file with --to") from None
 

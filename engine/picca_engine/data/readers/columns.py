@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_and_rest
-from picca_engine.data.files import composed
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.errors import InputError
 from picca_engine.protocols import Kind
@@ -66,7 +66,7 @@ class MissingColumnError(InputError):
 
 
 def bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", composed(name).casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def names_an_image(cell: Any) -> bool:
@@ -144,7 +144,7 @@ def _infer(
         found["label"] = labels
     for role in found.keys() & {"label", "caption", "negative"}:
         found[role] = [
-            _as_list(cell) if type(cell) is str and cell[:1] == "[" else cell for cell in found[role]
+            _as_list(cell) if type(cell) is str and cell[:1] in ("[", "{") else cell for cell in found[role]
         ]
     if asked.caption is None and "negative" not in found:
         stem = re.sub(r"s?\d*$", "", named.get("caption", "")) or "caption|text|sentence"
@@ -183,10 +183,11 @@ def _one_hot(spare: Cells) -> list[list[str]]:
 
 
 def _as_list(cell: str) -> list[str] | str:
-    """pandas writes a list into a cell as Python or numpy would print it."""
-    if _LIST.fullmatch(cell):
+    """pandas writes a list into a cell as Python or numpy would print it, and Label Studio as JSON."""
+    listed = cell.removeprefix('{"choices":').removesuffix("}").strip() if cell.startswith("{") else cell
+    if _LIST.fullmatch(listed):
         with suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(text) for text in _QUOTED.findall(cell)]
+            return [ast.literal_eval(text) for text in _QUOTED.findall(listed)]
     return cell
 
 

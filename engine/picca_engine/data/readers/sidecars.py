@@ -17,9 +17,9 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
     rows = []
     for split, place in split_folders(folder, request).items():
         files = {entry.path: entry for entry in walk_files(place)}
-        for path in (path for path, entry in files.items() if is_image(entry)):
-            beside = (stem + suffix for stem in (os.path.splitext(path)[0], path) for suffix in SUFFIXES)  # noqa: PTH122
-            if sidecar := next((file for file in beside if file in files), None):
+        images = [path for path, entry in files.items() if is_image(entry)]
+        for path in images:
+            if sidecar := next((file for file in _sidecars_of(path) if file in files), None):
                 if len(rows) % 1_000 == 0:
                     request.progress(f"Reading {folder.name}", len(rows), 0)
                 key, captions = composed(path[len(str(place)) + 1 :]), read_text(Path(sidecar)).split("\n")
@@ -28,3 +28,10 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
     if all(are_numbers(" ".join(row.caption).split()) for row in rows):
         return None
     return build_dataset("caption files", folder, "captions", rows)
+
+
+def _sidecars_of(image: str) -> list[str]:
+    """Beside it, or in captions/ beside its images/."""
+    stem = os.path.splitext(image)[0]  # noqa: PTH122
+    apart = "/captions/".join(stem.rsplit("/images/", 1))
+    return [start + suffix for start in (stem, image, apart) for suffix in SUFFIXES]

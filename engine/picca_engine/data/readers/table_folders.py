@@ -10,7 +10,7 @@ from picca_engine.data.classes import spelling
 from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, named_like_splits, split_named_in
 from picca_engine.data.files import files_in
 from picca_engine.data.readers import class_folders
-from picca_engine.data.readers.columns import MissingColumnError, bare
+from picca_engine.data.readers.columns import MissingColumnError, bare, match_columns
 from picca_engine.data.readers.manifests import SUFFIXES, Part, as_dataset, names_images, read_part
 from picca_engine.data.readers.records import Row
 from picca_engine.data.readers.tables import read_table
@@ -63,8 +63,11 @@ def read_beside_folders(
     try:
         dataset = read()
     except MissingColumnError:
-        wants_table = request.layout or request.columns != Columns()
-        if wants_table or _THE_LISTING.search(file.stem.lower()) or not _by_folders(file.parent, request):
+        if (
+            _asks_for_table(request)
+            or _THE_LISTING.search(file.stem.lower())
+            or not _by_folders(file.parent, request)
+        ):
             raise
         return None
     if dataset is None or not dataset.tables or dataset.kind != "classes" or request.as_released:
@@ -74,7 +77,7 @@ def read_beside_folders(
 
 def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -> Dataset:
     """Between a table and class folders that hold images which it does not list."""
-    if by_folder is None or request.layout or request.columns != Columns():
+    if by_folder is None or _asks_for_table(request):
         return listed
     classes = [spelling(name) for name in listed.classes]
     labels = {e.image.name: classes[e.label] for e in listed.examples()}
@@ -105,6 +108,10 @@ def is_list(file: Path) -> bool:
     return file.suffix.lower() == ".txt" and bool(_THE_LISTING.search(file.stem.lower()))
 
 
+def _asks_for_table(request: ReadOptions) -> bool:
+    return bool(request.layout) or request.columns != Columns()
+
+
 def _tables_in(folder: Path, request: ReadOptions) -> list[Path]:
     tables = [file for file in files_in(folder, *SUFFIXES) if not is_submission(file)]
     if request.as_released:
@@ -120,16 +127,23 @@ def _read_tables(
     """(the tables that can be trained on or scored, and why each other listing cannot)"""
     parts, unusable, faults = [], {}, []
     for split, file in found:
+        header: list[str] = []
         try:
-            gone = split == "train" and len(found) > 1
-            parts.append(read_part(file, read_table(file, request), request, split=split, may_be_gone=gone))
+            header, gone = (table := read_table(file, request)).header, split == "train" and len(found) > 1
+            parts.append(read_part(file, table, request, split=split, may_be_gone=gone))
         except InputError as error:
-            # A table that shows no sign of being a listing is somebody's notes.
-            if names_images(file) or (split != UNSPLIT or request.layout or request.columns != Columns()):
+            has_ids = "image" in match_columns(header, request) and (
+                split != UNSPLIT or _asks_for_table(request)
+            )
+            has_labels = isinstance(error, MissingColumnError) and re.search("label|annot", file.stem.lower())
+            if names_images(file) or has_ids or has_labels:
                 if isinstance(error, MissingColumnError):
                     unusable[split, file] = error
                 else:
                     faults.append((split, error))
+            # Any other table is somebody's notes, unless it is all that the task can mean.
+            elif _asks_for_table(request):
+                unusable[UNSPLIT, file] = error
     for split, fault in faults:
         if split != UNSPLIT or all(part.split == UNSPLIT for part in parts):
             raise fault
@@ -152,7 +166,7 @@ def _without_tables(
     if not unusable or (request.columns == Columns() and any(map(names_images, files_in(folder, ".json")))):
         return None
     fault = next(iter(unusable.values()))
-    wants_table = request.layout or request.columns != Columns() or request.kind not in ("classes", None)
+    wants_table = _asks_for_table(request) or request.kind not in ("classes", None)
     if wants_table or (by_folder := _by_folders(folder, request)) is None:
         raise fault
     classes = {spelling(name) for name in by_folder.classes}

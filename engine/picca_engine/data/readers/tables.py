@@ -42,7 +42,7 @@ def read_table(file: Path, request: ReadOptions) -> Table:
         return object_table(file, _json_lines(file, text))
     delimiter, skipped, header = _header(text[:100_000], request)
     if _PATH_AND_REST.fullmatch(header[0]) and (len(header) == 1 or not names_an_image(header[0])):
-        table = _table(file, ["image", _text_role(request)], _spaced_rows(file, text), request)
+        table = _table(file, ["image", _text_role(request)], _spaced_rows(file, text, skipped), request)
         return table if any(table.columns[1]) else Table(["image"], table.lines, table.columns[:1])
     if names_an_image(header[0]):
         header, skipped = _header_for(header, request), skipped - 1
@@ -103,15 +103,16 @@ def _header(start: str, request: ReadOptions) -> tuple[str, int, list[str]]:
     rows = [row for row in rows if row[2]] or [(",", 0, [""])]
     with_image = [row for row in rows if any(map(_PATH_AND_REST.fullmatch, row[2]))]
     first = min(with_image, key=lambda row: (row[1], -len(row[2])), default=None)
-    above = [row for row in rows if first is None or row[1] < first[1]]
-    best = max(
-        above, key=lambda row: (len(match_columns(row[2], request)), -row[1], len(row[2])), default=None
-    )
-    if first is None or (best is not None and match_columns(best[2], request)):
-        return best or rows[0]
+    roles = [(len(match_columns(row[2], request)), row) for row in rows if row not in with_image]
+    # Below an image, one known name may be a class; a title may speak of ".jpg files", though.
+    named = [(count, row) for count, row in roles if first is None or count > (row[1] >= first[1])]
+    if named or first is None:
+        return max(named, key=lambda found: (found[0], -found[1][1], len(found[1][2])))[1]
     # No name is known, so the header is the row above the first image's, if it is as wide.
-    nearest = [row for row in above if row[0] == first[0] and len(row[2]) >= len(first[2])]
-    return nearest[-1] if nearest else first
+    nearest = [
+        row for row in rows if row[0] == first[0] and row[1] < first[1] and len(row[2]) >= len(first[2])
+    ]
+    return nearest[-1] if nearest and any(map(names_an_image, first[2])) else first
 
 
 def _text_role(request: ReadOptions) -> str:
@@ -140,11 +141,11 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _spaced_rows(file: Path, text: str) -> Rows:
+def _spaced_rows(file: Path, text: str, skipped: int) -> Rows:
     for number, line in enumerate(text.split("\n"), 1):
         if found := _PATH_AND_REST.fullmatch(line.strip()):
             yield number, found.groups("")
-        elif line.strip() and not line.startswith("#"):
+        elif number > skipped and line.strip() and not line.startswith("#"):
             raise InputError(
                 f"{file}: row {number:,} is {line[:80]!r}; write an image, a space and its label"
             )
