@@ -112,8 +112,8 @@ def _faults_of_names(task: Task) -> Iterator[str]:
         )
     if containers := [name for name in task.classes if _CONTAINER.fullmatch(spelling(name))]:
         yield (
-            f"{containers[0]!r} would be a class, but is named like a store of images; set path to the folder "
-            f"that holds a folder for each class, or list the images and labels in a table. {way_out}"
+            f"{containers[0]!r} would be a class, but is named like a store of images; set path to the "
+            f"folder that holds a folder for each class, or list the images in a table. {way_out}"
         )
     for name in (name for name in task.classes if name in NO_VALUE or name in _LIKELY_MISSING):
         yield (

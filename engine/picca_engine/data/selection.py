@@ -94,7 +94,8 @@ def refuse_unreadable(name: str, examples: list[Example], unreadable: dict[str, 
     if len(unreadable) > UNREADABLE_SHARE * total:
         raise InputError(
             f"{name}: {len(unreadable):,} of its {total:,} images cannot be read, and at most "
-            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:{_first_of(skipped_lines(unreadable))}"
+            f"{UNREADABLE_SHARE:.0%} are skipped; repair or remove them:"
+            f"{_first_of(skipped_lines(unreadable))}"
         )
 
 

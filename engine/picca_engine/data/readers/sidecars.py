@@ -14,7 +14,7 @@ SUFFIXES = (".caption", ".txt")
 
 
 def read(folder: Path, request: ReadOptions) -> Dataset | None:
-    rows = []
+    rows: list[Row] = []
     for split, place in split_folders(folder, request).items():
         files = {entry.path: entry for entry in walk_files(place)}
         images = [path for path, entry in files.items() if is_image(entry)]

@@ -125,7 +125,8 @@ def _read_tables(
     found: list[tuple[str, Path]], request: ReadOptions
 ) -> tuple[list[Part], dict[tuple[str, Path], InputError]]:
     """(the tables that can be trained on or scored, and why each other listing cannot)"""
-    parts, unusable, faults = [], {}, []
+    parts, faults = [], []
+    unusable: dict[tuple[str, Path], InputError] = {}
     for split, file in found:
         header: list[str] = []
         try:
