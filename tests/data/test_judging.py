@@ -68,6 +68,8 @@ def test_each_refusal_of_names_has_a_way_out(tmp_path):
     names = ["NA", "seg test", "seg train"]
     assert "named like splits" in refusal(file := labelled(tmp_path, names))
     assert load({"path": file, "classes": names}).classes == names
+    renamed = {"NA": "None", "seg test": "a; b"}
+    assert load({"path": file, "class_names": renamed}).classes == ["None", "a; b", "seg train"]
     letters = {"path": labelled(tmp_path, ["a", "A"]), "class_names": {"a": "small a", "A": "capital a"}}
     assert load(letters).classes == ["capital a", "small a"]
 

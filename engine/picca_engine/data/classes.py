@@ -87,7 +87,7 @@ def in_words(names: list[str]) -> list[str]:
     ]
     shared = Counter(map(spelling, words))
     return [
-        f"{word}, {meaning}"
+        f"{word}, {meaning.partition(';')[0]}"
         if shared[spelling(word)] > 1 and (meaning := _wordnet("definition").get(name))
         else word
         for name, word in zip(names, words, strict=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -27,14 +27,14 @@ _CONTAINER = re.compile(r"(jpeg)?images|imgs|(part|batch|fold|shard|chunk)\d+")
 _FOREIGN = re.compile("[\x80-\xff\u0152-\u02dc\u2013-\u2122]{4}|[\x80-\x9f]")
 
 
-def judge(task: Task, *, listed: bool, alone: bool) -> list[str]:
-    """Notes, or an InputError. `listed`: the profile names its classes. `alone`: only they compete."""
+def judge(task: Task, *, meant: Collection[str], alone: bool) -> list[str]:
+    """Notes, or an InputError. The profile has written the `meant` names. `alone`: no others compete."""
     if task.kind != "classes":
         captions = [own[0] for own in task.test.captions[:SAMPLED_CAPTIONS]]
         garbled = list(filter(_is_garbled, captions))
         faults = [_garbled(garbled[0])] if 2 * len(garbled) > len(captions) else []
     else:
-        faults = [*_faults_of_labels(task, alone=alone), *([] if listed else _faults_of_names(task))]
+        faults = [*_faults_of_labels(task, alone=alone), *_faults_of_names(task, meant)]
     if faults and not task.published:
         raise InputError(*(f"{task.name}: {task.location}: {fault}" for fault in faults))
     return list(_notes(task)) if task.kind == "classes" else []
@@ -103,26 +103,27 @@ def _faults_of_labels(task: Task, *, alone: bool) -> Iterator[str]:
             break
 
 
-def _faults_of_names(task: Task) -> Iterator[str]:
+def _faults_of_names(task: Task, meant: Collection[str]) -> Iterator[str]:
+    names = [name for name in task.classes if name not in meant]
     way_out = "If the names are meant so, list them all in classes = [...]"
-    if splits := named_like_splits(task.classes):
+    if splits := named_like_splits(names):
         yield (
             f"its classes would be {', '.join(map(repr, splits))}, which are named like splits; put a folder "
             f"for each class into each split, or list the images and labels in a table. {way_out}"
         )
-    if containers := [name for name in task.classes if _CONTAINER.fullmatch(spelling(name))]:
+    if containers := [name for name in names if _CONTAINER.fullmatch(spelling(name))]:
         yield (
             f"{containers[0]!r} would be a class, but is named like a store of images; set path to the "
             f"folder that holds a folder for each class, or list the images in a table. {way_out}"
         )
-    for name in (name for name in task.classes if name in NO_VALUE or name in _LIKELY_MISSING):
+    for name in (name for name in names if name in NO_VALUE or name in _LIKELY_MISSING):
         yield (
             f"the label {name!r}{_example(task, name)} marks a missing value; give its images a class, "
             f"or remove them. {way_out}"
         )
-    if name := _several_labels(task.classes):
+    if name := _several_labels(names):
         yield f"{name!r}{_example(task, name)} holds several labels; give each image one. {way_out}"
-    if name := next(filter(_is_garbled, task.classes), ""):
+    if name := next(filter(_is_garbled, names), ""):
         yield f"{_garbled(name)}. {way_out}"
 
 

@@ -180,7 +180,7 @@ def load_entry(
     for name, classes, own, record in zip(entry.part_names(), parts, trains, known, strict=True):
         try:
             task = _fill_task(replace(blank, name=name), classes, chosen, trains=own)
-            notes = [] if record else judge(task, listed=bool(entry.classes), alone=alone)
+            notes = [] if record else judge(task, meant=_written(entry, task), alone=alone)
         except InputError as error:
             problems += error.problems
         else:
@@ -237,6 +237,13 @@ def _no_text(dataset: Dataset) -> str:
         f"{dataset.location}: its images{where} have no classes or captions; "
         "sort them into a folder for each class, or list them in a manifest"
     )
+
+
+def _written(entry: TaskSettings, task: Task) -> set[str]:
+    """The class names that the profile has spelt out."""
+    if entry.classes or isinstance(entry.class_names, list):
+        return set(task.classes)
+    return set((entry.class_names or {}).values())
 
 
 def _fill_task(task: Task, classes: dict[int, str], chosen: Selection, *, trains: bool) -> Task:
