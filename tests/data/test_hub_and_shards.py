@@ -57,6 +57,9 @@ def test_parquet_files_as_the_hub_lays_them_out(tmp_path):
     for split in ("train", "test"):
         labelled(split).to_parquet(tmp_path / f"clone/data/{split}-00000-of-00001.parquet")
     assert_is_the_test_split(load(tmp_path / "clone"))
+    write_images(tmp_path / "clone", ["assets/logo.png", "figures/plot.png"])
+    assert 'set layout = "table"' in refusal(tmp_path / "clone")
+    assert_is_the_test_split(load({"path": tmp_path / "clone", "layout": "table"}))
 
 
 def test_each_parquet_splits_labels_go_by_its_own_names(tmp_path, monkeypatch):

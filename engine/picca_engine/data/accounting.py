@@ -56,6 +56,7 @@ def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[st
                     f"{folder}: {counted(used, 'image')} would be used, and {notes[reason]}. {way_out}, "
                     f'or set layout = "{_layout_of(dataset)}" on the task to go on without them'
                 )
+        _refuse_larger_parquet(dataset, tables)
     return [*notes.values(), *_table_notes(tables, dataset, folder)]
 
 
@@ -86,6 +87,21 @@ def _unused(dataset: Dataset, folder: Path) -> tuple[list[Path], list[Path], lis
     )
     tables = [file for file in map(Path, texts) if file.name.lower().endswith(TABLES) or names_images(file)]
     return images, list(map(Path, others)), [] if dataset.published else tables
+
+
+def _refuse_larger_parquet(dataset: Dataset, tables: list[Path]) -> None:
+    """A repository's folders of figures read as classes too."""
+    packed = [table for table in tables if table.suffix.lower() == ".parquet"]
+    if not packed or dataset.layout != "class folders":
+        return
+    loose = (Path(example.image.name) for example in dataset.examples())
+    if sum(file.stat().st_size for file in packed) > sum(
+        file.stat().st_size for file in loose if file.exists()
+    ):
+        raise InputError(
+            f"{packed[0]}: it may be the dataset, and so may the folders of images beside it; "
+            f'set layout = "table" or layout = "{_layout_of(dataset)}" on the task'
+        )
 
 
 def _withholds(table: Path, dataset: Dataset) -> bool:
