@@ -92,7 +92,7 @@ def model_name(subject: Subject) -> str:
 
 def pairs_named(texts: Sequence[str], base: Subject | None, tuned: Subject, root: str | None) -> list[Pairs]:
     """A run's own sets are read as the run read them. With none named, its held-out sets are taken."""
-    run = tuned.run or (base and base.run)
+    run = tuned.run or (base.run if base else None)
     own = RunFolder(Path(run)).profile().benchmark if run else None
     if not texts and not (own and own.holdout):
         raise InputError(
