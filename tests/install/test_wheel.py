@@ -32,4 +32,4 @@ def test_the_wheel_runs_the_demo_from_any_folder(pytestconfig, tmp_path):
     assert (summary["status"], len(summary["matrix"])) == ("finished", 3)
     call(command, "report", summary["run_dir"], "--to", "report", **installed)
     assert (site / "picca_tui" / "dashboard" / "app.tcss").is_file()
-    assert (site / "picca_engine" / "exporting" / "card.md.jinja").is_file()
+    assert (site / "picca_engine" / "api" / "card.md.jinja").is_file()
