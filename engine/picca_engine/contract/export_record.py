@@ -1,13 +1,12 @@
 """export.json's hashes of the files beside it, which are checked wherever an export is read."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
 from picca_engine.errors import InputError
 from picca_engine.settings.profile import ModelSettings
-from picca_engine.stored import read_json
+from picca_engine.stored import file_sha256, read_json
 
 RECORD_FILE, CARD_FILE = "export.json", "README.md"
 HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER = "head.safetensors", "certificate.safetensors", "adapter"
@@ -17,7 +16,7 @@ WAY_OUT = "restore it from a copy, or export the run again"
 def hash_files(folder: Path) -> dict[str, str]:
     """But for the card, which people edit before they publish it."""
     files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name != CARD_FILE)
-    return {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
+    return {file.relative_to(folder).as_posix(): file_sha256(file) for file in files}
 
 
 def read_export(folder: Path) -> dict[str, Any] | None:
@@ -60,7 +59,7 @@ def _has_our_parts(folder: Path) -> bool:
 
 def _verify(file: Path, recorded: str, record: Path) -> None:
     try:
-        whole = _sha256(file) == recorded
+        whole = file_sha256(file) == recorded
     except OSError as error:
         raise InputError(
             f"{file}: cannot be read ({error.strerror}), but {record} lists it; {WAY_OUT}"
@@ -70,8 +69,3 @@ def _verify(file: Path, recorded: str, record: Path) -> None:
             f"{file}: it is damaged or from another export, as its SHA-256 is not the one in {record}; "
             f"{WAY_OUT}. If you changed it on purpose, delete {RECORD_FILE}"
         )
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """Opens the two models of an audit, and measures how they differ on the same image-text pairs."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from picca_engine.models.open_clip.loading import create_open_clip, load_weights
 from picca_engine.models.sources import loading, with_scheme
 from picca_engine.protocols import METRICS
 from picca_engine.settings.profile import ModelSettings, Profile
+from picca_engine.stored import file_sha256
 
 NO_OTHER_WEIGHTS = "bridge loads no other weights; audit one of its runs"
 
@@ -59,8 +59,7 @@ def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress
     net, tokenizer = create_open_clip(settings, progress)
     with loading(file, f"It must hold all weights of a {settings.name}, under open_clip's names"):
         load_weights(net, Path(file), settings)
-        with Path(file).open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digest = file_sha256(Path(file))
     backbone = OpenClipBackbone(net, tokenizer)
     backbone.fit_images(settings.fit)
     model = DualEncoder(backbone, Adapters(backbone, None), like.placement, digest)
