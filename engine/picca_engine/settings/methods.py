@@ -1,5 +1,6 @@
 """The `[method]` table: one class of settings for each method."""
 
+import os
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -80,6 +81,17 @@ class CertificateSettings(MethodSettings):
     perturbations: int = Field(4, ge=1, description="Prompt perturbations at each step (the paper's m).")
     perturbation_strength: float = Field(
         0.3, ge=0, le=1, description="Chance that a word outside the class name is changed."
+    )
+
+
+class PaperSettings(CertificateSettings):
+    reading: Literal["first-task", "coco", "anchors"] = Field(
+        "first-task",
+        description="What the certificate is made from, unless `reference` or `certificate` is set: the "
+        "first task's pairs, coco/val2017 under the data root, or anchor prompts with no images.",
+    )
+    anchors: LocalPath | None = Field(
+        None, description="For that reading, a text file of names. Default: ImageNet's class names."
     )
 
 
@@ -168,6 +180,39 @@ class CClipSettings(MethodSettings):
     merge: float = Field(0.5, gt=0, le=1, description="Share of a task's adapter that is kept.")
 
 
+class GiftSettings(LwfSettings):
+    replay: LocalPath | None = Field(
+        None, description="Captioned images, in any layout we read, to replay. Set this or `generator`."
+    )
+    generator: str | None = Field(
+        None,
+        min_length=1,
+        description="A diffusers text-to-image pipeline, as a hub name or a folder, that draws the pairs.",
+    )
+    generator_steps: int = Field(50, ge=1, le=1000, description="Denoising steps for each drawn image.")
+    pairs: int = Field(1000, ge=2, le=100_000, description="Pairs drawn or sampled for each task.")
+    pairs_per_step: int = Field(64, ge=2, description="Replayed pairs in a step.")
+    alignment: float = Field(0.25, ge=0, description="Weight of image-text alignment on those pairs.")
+    alignment_smoothing: float = Field(0.2, ge=0, lt=1, description="Smoothing of that term's targets.")
+    consolidation: float = Field(1.0, ge=0, description="Weight of adaptive weight consolidation.")
+
+    @field_validator("generator")
+    @classmethod
+    def _locate_folder(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and (name.startswith((".", "~", "/")) or os.path.isdir(absolute(name, info))):  # noqa: PTH112 (never raises)
+            return absolute(name, info)
+        return name
+
+
+class AprSettings(MethodSettings):
+    weight: float = Field(2.0, ge=0, description="Weight of pseudo-replay, for each earlier model.")
+    attack_steps: int = Field(9, ge=1, le=1000, description="Steps that turn a true text into a false one.")
+    attack_size: float = Field(
+        0.01, gt=0, description="Size of such a step, in standard deviations of the token embeddings."
+    )
+    teachers: int = Field(0, ge=0, description="Replay only this many latest models; 0 replays all.")
+
+
 class BuiltIn(NamedTuple):
     implementation: str
     """`module:Class` under `picca_engine.methods`. It is imported only in an engine, as it needs torch."""
@@ -177,7 +222,7 @@ class BuiltIn(NamedTuple):
 
 BUILT_IN_METHODS = {
     "picca": BuiltIn("picca.method:Picca", PiccaSettings),
-    "picca-paper": BuiltIn("picca.paper:PiccaPaper", CertificateSettings),
+    "picca-paper": BuiltIn("picca.paper:PiccaPaper", PaperSettings),
     "zero-shot": BuiltIn("base:Frozen"),
     "lora": BuiltIn("base:Method"),
     "lwf": BuiltIn("lwf:Lwf", LwfSettings),
