@@ -1,7 +1,8 @@
 """What `compare` and `runs` print: tables for people, and CSV or JSON for programs."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,17 @@ from picca_tui.drawing.numbers import counted
 from picca_tui.output import open_console, print_json, say, warn
 from picca_tui.reports.comparison import Comparison, Group, distinct_values, metric_column, spelt
 from picca_tui.reports.document import Document, Section
-from picca_tui.reports.tables import Cell, Column, Table, csv_text, print_table, shown, word_columns
+from picca_tui.reports.matrices import by_dataset, matrix_differences
+from picca_tui.reports.tables import (
+    Cell,
+    Column,
+    Table,
+    csv_text,
+    print_table,
+    shown,
+    to_records,
+    word_columns,
+)
 
 FROM_SUMMARY = ("status", "protocol", "method", "model", "seed", "head", "parent", "metrics", "message")
 MOST_GROUPS_ACROSS = 4
@@ -49,12 +60,18 @@ def as_document(comparison: Comparison, sign: str = "±") -> Document:
         Table(
             "results", title, [*word_columns(""), Column("n", "n", 0), *map(metric_column, metrics)], scores
         ),
+        *by_dataset(_lettered(comparison)),
+        *matrix_differences(_lettered(comparison)),
         *([_by_group("sets", "Final score of each set", finals, groups, digits=1)] if finals else []),
         *([_by_group("differences", "Settings that differ", settings, groups)] if settings else []),
         Table("runs", "Runs", [*word_columns("", "Name", "Status"), Column("seed", "Seed", 0)], runs),
     ]
     heading = f"{counted(len(comparison.members), 'run')} compared"
     return Document(heading, "", [Section("Results", tables)], comparison.notes())
+
+
+def _lettered(comparison: Comparison) -> list[Group]:
+    return [replace(group, label=f"{group.letter} {group.label}") for group in comparison.groups]
 
 
 def _by_group(
@@ -91,10 +108,15 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
             "runs": runs,
         }
 
+    def listed(tables: Iterable[Table]) -> list[dict[str, Any]]:
+        return [{"title": table.title, "rows": to_records(table)} for table in tables]
+
     return {
         "format": FORMAT,
         "settings": comparison.settings,
         "groups": [describe(group) for group in comparison.groups],
+        "by_dataset": listed(by_dataset(_lettered(comparison))),
+        "matrix_differences": listed(matrix_differences(_lettered(comparison))),
         "notes": comparison.notes(),
     }
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from picca_engine.contract.metrics import Score, mean_of_all
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
 from picca_tui.drawing.numbers import counted
@@ -26,6 +25,7 @@ from picca_tui.reports.document import (
     mean_trace,
     ranked,
 )
+from picca_tui.reports.matrices import by_dataset, held_out_of, matrix_differences, matrix_table, mean_matrix
 from picca_tui.reports.published import published_tables
 from picca_tui.reports.tables import Cell, Column, Table, spread_of, word_columns
 from picca_tui.standings import QUANTITIES, over_seeds
@@ -57,7 +57,7 @@ def run_sections(groups: Sequence[Group]) -> list[Section]:
     finished = [group for group in groups if group.finished]
     drawn = finished[:MOST_DRAWN]
     cut = [f"Only the first {MOST_DRAWN} of {len(finished)} experiments are drawn."] * (drawn != finished)
-    tables = [results_table(groups), *_sets_table(finished), *published_tables(groups)]
+    tables = [results_table(groups), *by_dataset(groups), *_sets_table(finished), *published_tables(groups)]
     sections = [
         Section("Results", tables),
         Section("Matrix", list(_matrices(drawn)), cut),
@@ -117,23 +117,13 @@ def _sets_table(groups: Sequence[Group]) -> Iterator[Table]:
 def _matrices(groups: Sequence[Group]) -> Iterator[Table | Figure]:
     heatmaps, tables = [], []
     for number, group in enumerate(groups, 1):
-        first = group.finished[0].state
-        tasks, held_out = first.tasks, first.start.holdout if first.start else []
-        values = [
-            [
-                mean_of_all(seeds)
-                for seeds in zip(*(_row(one.state, row, held_out) for one in group.finished), strict=True)
-            ]
-            for row in range(-1, len(tasks))
-        ]
+        tasks, held_out = group.finished[0].state.tasks, held_out_of(group)
+        values = mean_matrix(group, len(tasks), held_out)
         rows, sets = ["(untrained)", *tasks], [*tasks, *(f"{name}*" for name in held_out)]
         diagonal = [(task + 1, task) for task in range(len(tasks))]
         heatmaps.append(Heatmap(group.label, "Scored on", "After", sets, rows, values, (0, 100), diagonal))
-        keys = [*(f"task.{name}" for name in tasks), *(f"holdout.{name}" for name in held_out)]
-        columns = [Column("after", "After"), *map(Column, keys, sets, [1] * len(sets))]
-        cells = [[name, *scores] for name, scores in zip(rows, values, strict=True)]
-        note = "* Held out." * bool(held_out)
-        tables.append(Table(f"matrix-{number}", f"Matrix of {group.label}", columns, cells, note, True))
+        title = f"Matrix of {group.label}"
+        tables.append(matrix_table(f"matrix-{number}", title, tasks, held_out, values, folded=True))
     if heatmaps:
         widest = max(len(heatmap.columns) for heatmap in heatmaps)
         caption = (
@@ -143,11 +133,7 @@ def _matrices(groups: Sequence[Group]) -> Iterator[Table | Figure]:
         across = 1 if widest > 7 else 2 if widest > 4 or len(heatmaps) in (2, 4) else 3
         yield Figure("matrix", caption, heatmaps, across)
     yield from tables
-
-
-def _row(state: RunState, after: int, held_out: Sequence[str]) -> list[Score]:
-    scores = state.evaluations[after].holdout if after in state.evaluations else {}
-    return [*state.row(after), *map(scores.get, held_out)]
+    yield from matrix_differences(groups)
 
 
 def _curves(groups: Sequence[Group]) -> Iterator[Figure]:

@@ -3,20 +3,21 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import rich.box
 import rich.table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from picca_engine.contract.metrics import Score
 from picca_engine.errors import printable
-from picca_tui.output import as_written
+from picca_tui.output import as_written, say
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 # The last rows hold what pdfLaTeX would print as another sign, or refuse.
@@ -78,6 +79,8 @@ class Table:
     note: str = ""
     folded: bool = False
     """The page shows it only when asked."""
+    stub: int = 0
+    """If set, a narrow terminal shows the table in parts, which each repeat this many first columns."""
 
 
 def spread_of(scores: Sequence[Score]) -> Spread | None:
@@ -112,6 +115,28 @@ def shown_rows(table: Table) -> list[list[str]]:
 
 
 def print_table(console: Console, table: Table) -> None:
+    for number, part in enumerate(_parts(table, console.width) if table.stub else [table]):
+        if number:
+            say(console, "")
+        _print_grid(console, part)
+
+
+def _parts(table: Table, width: int) -> Iterator[Table]:
+    """Or rich would break figures across lines."""
+    grid = [[printable(column.title) for column in table.columns], *shown_rows(table)]
+    widths = [max(map(cell_len, cells)) + 2 for cells in zip(*grid, strict=True)]
+    stub = list(range(table.stub))
+    parts = [stub.copy()]
+    for place in range(table.stub, len(widths)):
+        if parts[-1] != stub and sum(widths[one] for one in (*parts[-1], place)) - 2 > width:
+            parts.append(stub.copy())
+        parts[-1].append(place)
+    for part in parts:
+        rows = [[row[place] for place in part] for row in table.rows]
+        yield replace(table, columns=[table.columns[place] for place in part], rows=rows)
+
+
+def _print_grid(console: Console, table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         title = Text(as_written(column.title, console))
@@ -156,6 +181,12 @@ def to_latex(table: Table, notes: list[str]) -> str:
     rows = [
         [set_in_type(*pair) for pair in zip(row, table.columns, strict=True)] for row in shown_rows(table)
     ]
+    body = list(map(line, rows))
+    if table.stub > 1:
+        # The first column then names blocks of rows, which papers set apart.
+        for place in range(1, len(rows)):
+            same = rows[place][0] == rows[place - 1][0]
+            body[place] = line(["", *rows[place][1:]]) if same else f"    \\midrule\n{body[place]}"
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs}.",
@@ -167,7 +198,7 @@ def to_latex(table: Table, notes: list[str]) -> str:
             r"    \toprule",
             line([latex_text(column.title) for column in table.columns]),
             r"    \midrule",
-            *map(line, rows),
+            *body,
             r"    \bottomrule",
             r"  \end{tabular}",
             r"\end{table}",

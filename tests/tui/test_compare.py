@@ -4,10 +4,13 @@ import json
 from statistics import fmean, stdev
 
 import pytest
+from rich.console import Console
 from typer.testing import CliRunner
 
 from picca_tui.cli import app
+from picca_tui.reports.tables import Column, Table, print_table
 from picca_tui.standings import over_seeds
+from tests.support.recorded import record_run, write_profile
 from tests.support.simulated import Simulation
 
 
@@ -62,3 +65,40 @@ def test_seeds_measured_at_different_steps_are_averaged_where_all_have_been():
     assert mean[-1][0] == 10
     assert all(value == pytest.approx(step + 1) for step, value in mean)
     assert all(high - low == pytest.approx(2) for _, low, high in spread)
+
+
+@pytest.fixture
+def two(logs, tmp_path):
+    profile = write_profile(tmp_path)
+    record_run(profile, logs, ["method.name=lora"], name="one", rows=([31, 22], [80, 20], [70, 60]))
+    record_run(profile, logs, ["method.name=lwf"], name="two", rows=([31, 22], [78, 23], [77, 58]))
+
+
+def test_the_papers_table_has_a_block_for_each_metric_under_one_zero_shot_row(two):
+    (table,) = json.loads(compare("--json", "one", "two"))["by_dataset"]
+    assert [[row[key] for key in ("metric", "task.a", "task.b", "mean")] for row in table["rows"]] == [
+        ["Zero-shot", 31, 22, 26.5],
+        ["Transfer", None, 20, 20],
+        ["Transfer", None, 23, 23],
+        ["Average", 75, 40, 57.5],
+        ["Average", 77.5, 40.5, 59],
+        ["Last", 70, 60, 65],
+        ["Last", 77, 58, 67.5],
+    ]
+
+
+def test_two_matrices_are_subtracted_cell_by_cell(two, logs):
+    lines = [line.split() for line in compare("one", "two").splitlines()]
+    assert ["a", "-2.0", "+3.0", "+0.0"] in lines and ["b", "+7.0", "-2.0", "+0.0"] in lines
+    Simulation(steps=1).record(logs, "other-tasks")
+    unlike = json.loads(compare("--json", "one", "other-tasks"))
+    assert (len(unlike["by_dataset"]), unlike["matrix_differences"]) == (2, [])
+
+
+def test_a_wide_table_comes_in_parts_and_no_figure_is_broken():
+    columns = [Column("after", "After"), *(Column(str(n), f"dataset-{n}", 1) for n in range(11))]
+    console = Console(file=io.StringIO(), width=80)
+    print_table(console, Table("wide", "", columns, [["first", *(n + 50.5 for n in range(11))]], stub=1))
+    rows = [line.split() for line in console.file.getvalue().splitlines() if "first" in line]
+    assert len(rows) > 1
+    assert [float(cell) for row in rows for cell in row[1:]] == [n + 50.5 for n in range(11)]

@@ -32,9 +32,17 @@ def cells_of(metric: str, tasks: int) -> list[tuple[int, int]]:
     return [(row, task) for task in range(tasks - 1) for row in range(task, tasks)]
 
 
+def by_task(metric: str, matrix: Matrix) -> list[Score]:
+    """Each task's part of "transfer", "average" or "last". The first task has no transfer."""
+    columns: list[list[Score]] = [[] for _ in matrix]
+    for row, task in cells_of(metric, len(matrix)):
+        columns[task].append(matrix[row][task])
+    return [mean_of_all(column) for column in columns]
+
+
 def transfer(matrix: Matrix) -> Score:
     """Scores on tasks not yet trained. Columns are averaged first, so late tasks weigh no more."""
-    return mean_of_all(mean_of_all(row[task] for row in matrix[:task]) for task in range(1, len(matrix)))
+    return mean_of_all(by_task("transfer", matrix)[1:])
 
 
 def average(matrix: Matrix) -> Score:
