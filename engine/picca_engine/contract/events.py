@@ -56,6 +56,8 @@ class Plan(BaseEvent):
     """For each task; 0 for inherited ones."""
     metric: str
     """What the matrix holds, such as "Accuracy"."""
+    metrics: dict[str, str] = {}
+    """What each task and held-out set is scored by."""
     device: str
     gallery: str | None = None
     split: str = "test"
@@ -84,6 +86,20 @@ class Step(BaseEvent):
     skipped: bool = False
 
 
+class IndexRecall(BaseModel):
+    """Text queries on a set's images: the share of a query's n images that are among its first n results.
+
+    Old is the parent's last model under --from, and else the untrained one.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+    old_on_old: float
+    new_on_old: float
+    """The new model's queries on the old model's image embeddings."""
+    new_on_new: float
+
+
 class Estimate(BaseEvent):
     """Scores on a fixed sample of each test set, during `task` (-1 before the first)."""
 
@@ -92,6 +108,8 @@ class Estimate(BaseEvent):
     task: int
     scores: list[Number]
     holdout: dict[str, Number] = {}
+    within: list[Number] = []
+    """As in an `Evaluation`."""
 
 
 class Evaluation(BaseEvent):
@@ -105,6 +123,10 @@ class Evaluation(BaseEvent):
     further: dict[str, list[Number]] = {}
     """Rows of the matrices that stand beside the main one."""
     holdout_without_head: dict[str, Number] = {}
+    within: list[Number] = []
+    """Each task's score among its own classes alone. Empty where no others compete."""
+    index: dict[str, IndexRecall] = {}
+    """For each set, in the run's last row."""
 
 
 class Drift(BaseEvent):

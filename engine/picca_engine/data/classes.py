@@ -12,8 +12,9 @@ from pathlib import Path
 
 from picca_engine import limits
 from picca_engine.data.dataset import Dataset, are_numbers, in_label_order, marks_unlabelled
-from picca_engine.data.files import plain_text, read_lines
+from picca_engine.data.files import read_lines
 from picca_engine.errors import InputError, counted, suggest
+from picca_engine.host.text import plain_text
 from picca_engine.settings.benchmark import TaskSettings
 
 LISTED_AT_MOST = 12

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,23 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.errors import InputError
-from picca_engine.host.text import read_text
+from picca_engine.host.text import composed, read_text
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
-# Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.
-_NOT_TEXT = re.compile(r"[\0\u200b\ufeff\ud800-\udfff]")
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 T = TypeVar("T")
-
-
-def composed(text: str) -> str:
-    """macOS stores an accent apart from its letter; keyboards type the two as one."""
-    return unicodedata.normalize("NFC", text)
-
-
-def plain_text(cell: Any) -> str:
-    """A caption or a label, with one spelling for its accents and its spaces."""
-    return "" if cell is None else " ".join(composed(_NOT_TEXT.sub("", str(cell))).split())
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_and_rest, split_named_in
-from picca_engine.data.files import composed, subfolders
+from picca_engine.data.files import subfolders
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 from picca_engine.errors import InputError
+from picca_engine.host.text import composed
 
 Finder = Callable[[str], tuple[FileImage, str]]
 """From a name as it is written to the image and its key."""

@@ -1,12 +1,12 @@
 """What the readers hand to the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from PIL import Image
 
-from picca_engine.data.files import plain_text
+from picca_engine.host.text import class_key
 from picca_engine.protocols import Kind
 
 
@@ -91,9 +91,40 @@ def fill(template: str, name: str) -> str:
     return template.replace("{}", name)
 
 
-def class_key(name: str) -> str:
-    """Folders are named annual_crop or Annual Crop, and people type either."""
-    return plain_text(name.replace("_", " ")).casefold()
+class HasClasses(Protocol):
+    """A task, or a run's record of one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def classes(self) -> Sequence[str]: ...
+
+    @property
+    def templates(self) -> Sequence[str]: ...
+
+
+class Label(NamedTuple):
+    name: str
+    task: str
+    templates: Sequence[str]
+
+    @property
+    def prompts(self) -> list[str]:
+        """The label's vector is the mean of their embeddings, at unit length. Training uses the first."""
+        return [fill(template, self.name) for template in self.templates]
+
+
+def every_class(tasks: Iterable[HasClasses]) -> list[Label]:
+    return [Label(name, task.name, task.templates) for task in tasks for name in task.classes]
+
+
+def label_space(tasks: Iterable[HasClasses]) -> list[Label]:
+    """What a model serves after these tasks: one label for each name, in the order in which they came.
+
+    The latest task that has a name gives its spelling and its templates, as it was the last to train it.
+    """
+    return list({class_key(label.name): label for label in every_class(tasks)}.values())
 
 
 def pair_phrases(task: Task, split: Split) -> list[str]:

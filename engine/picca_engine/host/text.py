@@ -1,8 +1,14 @@
-"""The one place where the bytes of users' files become text."""
+"""The one place where the bytes of users' files become text, and where names are made comparable."""
 
+import re
+import unicodedata
 from pathlib import Path
+from typing import Any
 
 from picca_engine.errors import InputError
+
+# Padding and invisible marks would make a second class of one name. Half of a cut emoji breaks tokenizers.
+_NOT_TEXT = re.compile(r"[\0\u200b\ufeff\ud800-\udfff]")
 
 
 def decode(content: bytes, place: Path | str) -> str:
@@ -18,3 +24,18 @@ def decode(content: bytes, place: Path | str) -> str:
 
 def read_text(path: Path) -> str:
     return decode(path.read_bytes(), path)
+
+
+def composed(text: str) -> str:
+    """macOS stores an accent apart from its letter; keyboards type the two as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def plain_text(cell: Any) -> str:
+    """A caption or a label, with one spelling for its accents and its spaces."""
+    return "" if cell is None else " ".join(composed(_NOT_TEXT.sub("", str(cell))).split())
+
+
+def class_key(name: str) -> str:
+    """Folders are named annual_crop or Annual Crop, and people type either."""
+    return plain_text(name.replace("_", " ")).casefold()

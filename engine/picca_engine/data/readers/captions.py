@@ -8,10 +8,11 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Example, ReadOptions, Splits
-from picca_engine.data.files import files_in, plain_text, read_json, read_lines, shaped, subfolders
+from picca_engine.data.files import files_in, read_json, read_lines, shaped, subfolders
 from picca_engine.data.listed_images import Finder, finder_in, image_finder
 from picca_engine.data.readers.records import merge_captions
 from picca_engine.errors import InputError
+from picca_engine.host.text import plain_text
 
 TOKEN_SUFFIXES = (".token.txt", ".token")
 

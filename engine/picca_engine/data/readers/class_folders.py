@@ -16,9 +16,10 @@ from picca_engine.data.dataset import (
     named_like_splits,
     split_and_rest,
 )
-from picca_engine.data.files import composed, files_in, has_images, subfolders, walk_images
+from picca_engine.data.files import files_in, has_images, subfolders, walk_images
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 from picca_engine.errors import InputError
+from picca_engine.host.text import composed
 
 Listed = dict[str, dict[str, str]]
 """{class: {key: path}}"""

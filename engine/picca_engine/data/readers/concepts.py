@@ -10,11 +10,12 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from picca_engine.data.dataset import UNSPLIT, Dataset, Example, ReadOptions, Splits
-from picca_engine.data.files import files_in, holding, plain_text, read_json, shaped
+from picca_engine.data.files import files_in, holding, read_json, shaped
 from picca_engine.data.listed_images import image_finder
 from picca_engine.data.pickles import read_pickle
 from picca_engine.data.readers.manifests import read_objects
 from picca_engine.data.splits import draw
+from picca_engine.host.text import plain_text
 
 GENOME_FOLDERS = ("vg", "visual_genome", "vl-checklist", "VG", "visual-genome", "visualgenome")
 WORDS = 40

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, Example, ReadOptions
-from picca_engine.data.files import files_in, plain_text, read_json, shaped
+from picca_engine.data.files import files_in, read_json, shaped
 from picca_engine.data.listed_images import image_finder
 from picca_engine.errors import InputError
+from picca_engine.host.text import plain_text
 from picca_engine.settings.presence import COOP_SPLIT_PREFIX
 
 IMAGE_FOLDERS = ("images", "dtd/images", "101_ObjectCategories", "2750", "jpg", "SUN397")

@@ -14,10 +14,10 @@ from picca_engine.data.dataset import (
     Splits,
     in_label_order,
 )
-from picca_engine.data.files import plain_text
 from picca_engine.data.readers.columns import Cells, split_in_cell
 from picca_engine.data.tasks import ImageSource
 from picca_engine.errors import InputError
+from picca_engine.host.text import plain_text
 from picca_engine.limits import text_fault
 from picca_engine.protocols import Kind
 

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from picca_engine.data.dataset import Dataset, ReadOptions, are_numbers
-from picca_engine.data.files import composed, is_image, walk_files
+from picca_engine.data.files import is_image, walk_files
 from picca_engine.data.images import FileImage
 from picca_engine.data.readers.class_folders import split_folders
 from picca_engine.data.readers.records import Row, build_dataset
-from picca_engine.host.text import read_text
+from picca_engine.host.text import composed, read_text
 
 SUFFIXES = (".caption", ".txt")
 

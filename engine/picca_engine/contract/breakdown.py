@@ -1,0 +1,110 @@
+"""What an evaluation stores of each class and task. It holds counts alone, and nothing of a single image.
+
+    breakdowns/after-002.json    the whole test sets, after two tasks; after-000 is the untrained model
+    breakdowns/live-002.json     the newest live sample of the second task, which the next one replaces
+
+They lie beside the events, so that no event, snapshot or viewer grows with the classes.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.stored import FORMAT, DamageError, is_sound, seal, unreadable, unsound, write_atomically
+
+MOST_MISTAKES = 3
+
+
+class Mistake(NamedTuple):
+    task: str
+    """Whose class it is: the scored set's if it has the class, else the latest task's that has."""
+    name: str
+    images: int
+
+
+class ClassFigures(NamedTuple):
+    name: str
+    images: int
+    hits: int
+    mistakes: list[Mistake]
+    """The commonest wrong answers, most often first."""
+    broken: int | None = None
+    """Images that the reference model got right and this one gets wrong. None if they were not paired."""
+    fixed: int | None = None
+
+    @property
+    def hits_before(self) -> int | None:
+        """The reference model's: the parent's last under --from, and else the untrained one."""
+        return None if self.broken is None or self.fixed is None else self.hits + self.broken - self.fixed
+
+
+class SetFigures(BaseModel):
+    """Of the served answers for one labelled set. Its images are `hits`, `confused` or `taken`."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    images: int
+    hits: int
+    hits_within: int
+    """Had only the set's own classes competed."""
+    answered_by: dict[str, int]
+    """Images whose answer was another task's class, by that task, most first. Confused ones count too."""
+    classes: list[ClassFigures]
+    """Those that have scored images."""
+
+    @property
+    def confused(self) -> int:
+        """Wrong even among the set's own classes."""
+        return self.images - self.hits_within
+
+    @property
+    def taken(self) -> int:
+        """Right among the set's own classes, and lost to another task's."""
+        return self.hits_within - self.hits
+
+    def unpaired(self) -> "SetFigures":
+        classes = [one._replace(broken=None, fixed=None) for one in self.classes]
+        return self.model_copy(update={"classes": classes})
+
+
+class Breakdown(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    format: int = FORMAT
+    step: int
+    row: int
+    """The task that it was taken after or, if live, during; -1 for the untrained model."""
+    sets: dict[str, SetFigures]
+    """Tasks and held-out sets, by name."""
+
+
+def breakdown_file(run: RunFolder, row: int, *, live: bool = False) -> Path:
+    return run.path / "breakdowns" / f"{'live' if live else 'after'}-{row + 1:03d}.json"
+
+
+def write_breakdown(run: RunFolder, breakdown: Breakdown, *, live: bool = False) -> None:
+    file = breakdown_file(run, breakdown.row, live=live)
+    file.parent.mkdir(exist_ok=True)
+    write_atomically(file, seal(breakdown.model_dump_json().encode(), run.id), durable=not live)
+
+
+def read_breakdown(run: RunFolder, row: int, *, live: bool = False) -> Breakdown | None:
+    """None where there is none, as in runs of earlier releases. Raises InputError if it is damaged."""
+    file = breakdown_file(run, row, live=live)
+    try:
+        content = file.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise unreadable(file, error) from None
+    if not is_sound(content, run.id):
+        raise unsound(file)
+    try:
+        breakdown = Breakdown.model_validate_json(content)
+    except ValidationError:
+        raise DamageError.of(file, "it is damaged") from None
+    if breakdown.row != row:
+        raise DamageError.of(file, "it is that of another task")
+    return breakdown
