@@ -43,8 +43,7 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
     is_on_the_hub = backbone.library == "transformers" and not place.startswith("/")
     write_adapter(folder / ADAPTER_FOLDER, encoder, place if is_on_the_hub else None)
     if head is not None:
-        tensors = {"expansion": head.expansion, "weights": head.weights}
-        safetensors.torch.save_file(tensors, folder / HEAD_FILE, {"format": str(FORMAT)})
+        safetensors.torch.save_file(dict(head.tensors), folder / HEAD_FILE, {"format": str(FORMAT)})
     changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
     return {
         "library": backbone.library or None,
@@ -58,7 +57,8 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
         "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
         "reindex_images": "image" in changed,
         "reindex_texts": "text" in changed,
-        "head": head and {"classes": [list(pair) for pair in head.classes], "share": head.share},
+        "head": head
+        and {"name": head.name, "classes": [list(pair) for pair in head.classes], "share": head.share},
     }
 
 

@@ -34,7 +34,7 @@ from picca_engine.data.pixels import Deep, as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, began_in_first_release, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
-from picca_engine.evaluation.heads import Head
+from picca_engine.evaluation.heads import HEADS, Head
 from picca_engine.evaluation.scores import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
@@ -96,11 +96,10 @@ class Model:
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
         versions = [self.trained, False] if self.head else [self.trained]
         embedded = self._embed_images(images, versions, self._meant(task, labels))
-        cosines = embedded[0] @ functional.normalize(torch.stack(means)).T
-        probabilities = (self.encoder.logit_scale * cosines).softmax(dim=1)
+        logits = self.encoder.logit_scale * embedded[0] @ functional.normalize(torch.stack(means)).T
         if self.head is None:
-            return probabilities
-        return self.head.blend(probabilities, embedded[1], self.head.columns_for(labels))
+            return logits.softmax(dim=1)
+        return self.head.blend(logits, embedded[1], self.head.columns_for(labels))
 
     def encoder_of(self, trained: bool) -> DualEncoder:
         return self.encoder if trained or self.base is None else self.base()
@@ -148,9 +147,10 @@ def read_head(task_end: TaskEnd) -> Head | None:
     file = task_end.head_file() if profile.has_head and task_end.tasks else None
     if file is None:
         return None
-    expansion, weights = read_tensors(file, ("head.expansion", "head.weights")).values()
+    kind = HEADS[str(profile.head_name)]
+    stored = read_tensors(file, tuple(f"head.{name}" for name in kind.TENSORS))
     classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
-    return Head(expansion, weights, classes, profile.head.share)
+    return kind(dict(zip(kind.TENSORS, stored.values(), strict=True)), classes, profile.head.share)
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:

@@ -16,7 +16,7 @@ from picca_engine.data.task_records import TASKS_FILE, TaskRecord, as_recorded, 
 from picca_engine.devices.choosing import place
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
-from picca_engine.evaluation.heads import Head
+from picca_engine.evaluation.heads import HEADS, Head
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.open_clip.blocks import PARTS
@@ -102,9 +102,10 @@ def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
     if not record["head"]:
         return None
     verify_export(folder / HEAD_FILE)
-    expansion, weights = read_tensors(folder / HEAD_FILE, ("expansion", "weights")).values()
+    # The first release had one kind.
+    kind = HEADS[record["head"].get("name", "ridge")]
     classes = [(task, name) for task, name in record["head"]["classes"]]
-    return Head(expansion, weights, classes, record["head"]["share"])
+    return kind(read_tensors(folder / HEAD_FILE, kind.TENSORS), classes, record["head"]["share"])
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ class TaskEnd:
         return file
 
     def head_file(self) -> Path | None:
-        """A checked file that holds `head.expansion` and `head.weights` as they were then."""
+        """A checked file that holds the tensors of the head as they were then."""
         if file := self.file("head.safetensors"):
             return file
         # The first release kept the head only in its last few checkpoints.

@@ -132,7 +132,7 @@ def figure_names(profile: Profile) -> list[str]:
         tasks=benchmark.task_names(),
         holdout=benchmark.holdout_names(),
     )
-    plan = events.Plan(steps=[], metric="", device="", head="ridge" if profile.has_head else None)
+    plan = events.Plan(steps=[], metric="", device="", head=profile.head_name)
     return [key for key, _ in _figures(summarise(RunState(start=start, plan=plan), Path()))]
 
 

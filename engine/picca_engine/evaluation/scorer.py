@@ -11,7 +11,7 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.summary import WITHOUT_HEAD, further_matrices
 from picca_engine.data.tasks import Stream, class_key
 from picca_engine.errors import PiccaError
-from picca_engine.evaluation.heads import Head, RidgeHead
+from picca_engine.evaluation.heads import Head, HeadFit
 from picca_engine.evaluation.scores import (
     MAIN,
     EmbeddedSet,
@@ -45,7 +45,7 @@ def require_finite(embedded: Sequence[EmbeddedSet]) -> None:
 class Scorer:
     """`sets` holds the tasks, the held-out sets and the rivals. One with no images is never scored."""
 
-    def __init__(self, stream: Stream, reader: ImageReader, profile: Profile, head: RidgeHead | None) -> None:
+    def __init__(self, stream: Stream, reader: ImageReader, profile: Profile, head: HeadFit | None) -> None:
         self.sets = [TestSet(task, task.test) for task in (*stream.tasks, *stream.holdout, *stream.rivals)]
         self.tasks = len(stream.tasks)
         self.held_out = range(self.tasks, self.tasks + len(stream.holdout))

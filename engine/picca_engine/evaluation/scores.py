@@ -134,8 +134,8 @@ def _top1(
         cosines = (scored.images[rows] @ vectors.T)[:, tied]
         plain.append(cosines.argmax(dim=1))
         if head is not None and scored.untouched_images is not None:
-            probabilities = (logit_scale * cosines).softmax(dim=1)
-            blended.append(head.blend(probabilities, scored.untouched_images[rows], columns).argmax(dim=1))
+            scores = head.blend(logit_scale * cosines, scored.untouched_images[rows], columns)
+            blended.append(scores.argmax(dim=1))
     hits = torch.cat(blended or plain) == labels
     found = {MAIN: percent(hits), PER_CLASS: _mean_per_class(hits, labels)}
     return found | {WITHOUT_HEAD: percent(torch.cat(plain) == labels)} if blended else found

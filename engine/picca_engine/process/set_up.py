@@ -139,7 +139,7 @@ def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -
         device=device,
         gallery=profile.gallery,
         split=benchmark.split,
-        head="ridge" if profile.has_head else None,
+        head=profile.head_name,
         unscored=[task.name for task in prepared.sets if not task.test],
         caveats=prepared.caveats,
         notes=notes,

@@ -207,8 +207,13 @@ class Profile(Section):
         return self
 
     @property
+    def head_name(self) -> str | None:
+        """The kind of head that the run has, if any."""
+        return "ridge" if self.head.name == "ridge" or brings_head(self.method.name) else None
+
+    @property
     def has_head(self) -> bool:
-        return self.head.name == "ridge" or brings_head(self.method.name)
+        return self.head_name is not None
 
     @property
     def gallery(self) -> str | None:

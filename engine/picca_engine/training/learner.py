@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Feed
-from picca_engine.evaluation.heads import RidgeHead
+from picca_engine.evaluation.heads import HeadFit, RidgeFit
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
 from picca_engine.stored import FORMAT
@@ -28,9 +28,9 @@ class Learner:
 
     def __init__(self, method: Method) -> None:
         self.method, self.model, profile = method, method.model, method.context.profile
-        self.head = None
+        self.head: HeadFit | None = None
         if profile.has_head:
-            self.head = RidgeHead(
+            self.head = RidgeFit(
                 profile.head, self.model.dim, profile.train.seed, self.model.placement.device
             )
 
@@ -52,7 +52,7 @@ class Learner:
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         feed.release()
-        if self.head is not None:
+        if self.head is not None and feed.task.kind == "classes":
             self._fit_head(self.head, feed)
 
     def state(self) -> dict[str, Tensor]:
@@ -89,11 +89,10 @@ class Learner:
         if (certificate := self.method.certificate()) is not None:
             files["certificate.safetensors"] = dump_certificate(certificate)
         if self.head is not None:
-            served = {name: self.head.carried[name] for name in ("expansion", "weights")}
-            files["head.safetensors"] = dump(prefixed("head.", served))
+            files["head.safetensors"] = dump(prefixed("head.", self.head.served()))
         return files
 
-    def _fit_head(self, head: RidgeHead, feed: Feed) -> None:
+    def _fit_head(self, head: HeadFit, feed: Feed) -> None:
         train = feed.task.train
         with self.model.adapters.off():
             embeddings = feed.reader.embed(
