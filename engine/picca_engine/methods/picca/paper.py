@@ -6,37 +6,60 @@ from torch import Tensor
 
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import Phrases
-from picca_engine.data.tasks import pair_phrases, pair_template
+from picca_engine.data.tasks import Split, Task, pair_phrases, pair_template
 from picca_engine.devices.placement import sample
 from picca_engine.geometry.cca import Covariances, Measured, centred, moment
-from picca_engine.geometry.certificate import Certificate, prompt_invariant
+from picca_engine.geometry.certificate import Certificate, anchor_covariances, prompt_invariant
+from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.picca.issuing import MOST_REFERENCE_PAIRS, Certified
+from picca_engine.settings.methods import PaperSettings
+from picca_engine.settings.profile import Profile
 
 
 class PiccaPaper(Certified):
+    Settings = PaperSettings
+    settings: PaperSettings
+
+    @classmethod
+    def check(cls, settings: PaperSettings, profile: Profile) -> None:  # type: ignore[override]
+        if settings.reading == "anchors":
+            anchor_names(settings.anchors)
+        super().check(settings, profile)
+
     def measure(self, feed: TaskInputs) -> Certificate:
         assert isinstance(feed, Feed)
-        model, settings, rng = self.model, self.settings, feed.rng("certificate")
+        rng = feed.rng("certificate")
         if reference := self.reference_pairs():
-            task, split, cached = reference, reference.test, True
-        else:
-            chosen = np.sort(sample(rng, len(feed.task.train), MOST_REFERENCE_PAIRS))
-            task, split, cached = (
-                feed.task,
-                feed.task.train.take(chosen.tolist()),
-                self.context.profile.cache.training,
-            )
+            return self._from_pairs(reference, reference.test, rng, cached=True)
+        if self.settings.reading == "anchors":
+            return self._from_anchors(rng)
+        chosen = np.sort(sample(rng, len(feed.task.train), MOST_REFERENCE_PAIRS))
+        split, cached = feed.task.train.take(chosen.tolist()), self.context.profile.cache.training
+        return self._from_pairs(feed.task, split, rng, cached=cached)
+
+    def _from_pairs(self, task: Task, split: Split, rng: np.random.Generator, *, cached: bool) -> Certificate:
         images = self.context.reader.embed(split.images, "making the certificate", cached=cached)
         distinct, matches = np.unique(np.array(pair_phrases(task, split), dtype=object), return_inverse=True)
-        phrases, rows = Phrases(model, distinct.tolist(), pair_template(task)), model.placement.put(matches)
+        phrases = Phrases(self.model, distinct.tolist(), pair_template(task))
+        rows = self.model.placement.put(matches)
         certificate = self.certify(
             Covariances.of(images, phrases.plain.embed_all()[rows]), shared_sketch=False
         )
-        perturbed = [
-            model.embed_texts(phrases.perturbed(np.arange(len(phrases)), settings.perturbation_strength, rng))
-            for _ in range(settings.perturbations)
-        ]
-        return prompt_invariant(certificate, Covariances.of(images, torch.stack(perturbed)[:, rows]))
+        return prompt_invariant(certificate, Covariances.of(images, self._perturbed(phrases, rng)[:, rows]))
+
+    def _from_anchors(self, rng: np.random.Generator) -> Certificate:
+        """An anchor's plain prompt stands in for its image."""
+        phrases = as_prompts(anchor_names(self.settings.anchors), self.context)
+        plain = phrases.plain.embed_all()
+        certificate = self.certify(anchor_covariances(plain), shared_sketch=False)
+        perturbed = Covariances.of(plain, self._perturbed(phrases, rng))
+        return prompt_invariant(certificate, perturbed._replace(vv=certificate.reference.vv))
+
+    def _perturbed(self, phrases: Phrases, rng: np.random.Generator) -> Tensor:
+        """(m, phrases, d)"""
+        every, strength = np.arange(len(phrases)), self.settings.perturbation_strength
+        forms = (phrases.perturbed(every, strength, rng) for _ in range(self.settings.perturbations))
+        return torch.stack([self.model.embed_texts(form) for form in forms])
 
     def begin_task(self, feed: TaskInputs) -> None:
         super().begin_task(feed)
