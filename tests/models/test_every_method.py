@@ -29,6 +29,7 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
     monkeypatch.setattr(Learner, "begin_task", watch_task)
     monkeypatch.setattr(Optimiser, "gradients", watch_gradients)
     own = {"zscl": [f"method.reference={profile.parent / 'data' / 'rest'}"], "rail": ["head.features=64"]}
+    own["gift"] = [f"method.replay={profile.parent / 'data' / 'rest'}"]
     run = train(profile, f"method.name={method}", "train.steps=2", "lora.targets=all", *own.get(method, []))
 
     model = learners[-1].model
@@ -38,7 +39,7 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
     net = model.backbone.net
     assert all(".lora_" in name for name, weight in net.named_parameters() if weight.requires_grad)
     # These fold adapters into the weights by design, and keep the first ones for `off`.
-    with adapters.off() if method in ("picca", "c-clip") else torch.no_grad():
+    with adapters.off() if method in ("picca", "c-clip", "apr") else torch.no_grad():
         frozen = {
             name.replace(".base_layer", ""): one
             for name, one in net.state_dict().items()

@@ -49,6 +49,8 @@ def overrides_for(method, folder):
         own["method.anchors"] = folder / "anchors.txt"
     if method == "zscl":
         own["method.reference"] = folder / "red.csv"
+    if method == "gift":
+        own["method.replay"] = folder / "red.csv"
     if method == "rail":
         own["head.features"] = 64
     return [f"{key}={value}" for key, value in own.items()]

@@ -80,11 +80,11 @@ def test_only_refresh_steps_decompose(tiny, method):
         stepper.step()
 
 
-# zscl keeps its reference images on the host, and setting that up cannot be done on `meta`.
+# zscl and gift keep their own images on the host, and setting that up cannot be done on `meta`.
 @pytest.mark.parametrize(
     ("method", "overrides"),
     [
-        *((method, []) for method in TRAINED_METHODS if method != "zscl"),
+        *((method, []) for method in TRAINED_METHODS if method not in ("zscl", "gift")),
         ("picca", ["train.augment=true", "train.micro_batch=24", "benchmark.protocol=xtail"]),
         ("picca", ["method.averaging=true"]),
     ],
@@ -109,10 +109,11 @@ def test_a_step_reads_nothing_back(tiny, method, overrides):
         bool(finite)
 
 
-def test_a_zscl_step_calls_nothing_that_waits(tiny):
-    stepper = Stepper(tiny, method="zscl").in_second_task()
+@pytest.mark.parametrize(("method", "more"), [("zscl", set()), ("gift", {"align"})])
+def test_a_step_on_further_images_calls_nothing_that_waits(tiny, method, more):
+    stepper = Stepper(tiny, method=method).in_second_task()
     with NoWaiting():
-        assert stepper.step()[0].keys() == {"task", "distil", "pull"}
+        assert stepper.step()[0].keys() == {"task", "distil", "pull", *more}
 
 
 def test_logged_values_are_read_only_once_the_device_has_them():

@@ -87,6 +87,8 @@ def assert_same_training(shared, alone):
         ),
         ("c-clip", 3, ["train.micro_batch=2"]),
         ("zscl", 2, ["train.batch_size=7"]),
+        ("gift", 2, ["train.batch_size=7"]),
+        ("apr", 2, ["train.batch_size=7", "method.attack_steps=2"]),
     ],
 )
 def test_ranks_match_one_process_with_the_same_global_batch(tiny, tmp_path, launch, method, size, overrides):

@@ -34,7 +34,11 @@ def quickly(file, method="picca"):
     folder, overrides = Path(file).parent, [f"method.name={method}"]
     if "anchors" in BUILT_IN_METHODS[method].settings.model_fields:
         (folder / "anchors.txt").write_text("\n".join(anchor_names(None)[::25]))
-        overrides += [f"method.anchors={folder / 'anchors.txt'}", "method.anchors_per_step=9"]
+        overrides += [f"method.anchors={folder / 'anchors.txt'}"]
+    if "anchors_per_step" in BUILT_IN_METHODS[method].settings.model_fields:
+        overrides.append("method.anchors_per_step=9")
+    if method == "gift":
+        overrides += [f"method.replay={folder / 'data' / 'rest'}", "method.pairs_per_step=9"]
     if method == "zscl":
         overrides.append(f"method.reference={folder / 'data' / 'rest'}")
     return overrides

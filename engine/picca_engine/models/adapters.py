@@ -198,6 +198,16 @@ class Adapters:
             yield
 
     @contextmanager
+    def absorbed_up_to(self, rank: int) -> Iterator[None]:
+        """The model with only the first adapters that were absorbed, of that rank in all. No gradients."""
+        weights = {
+            name: (up[:, :rank] @ down[:rank]).view_as(self._pristine[name]).add_(self._pristine[name])
+            for name, (up, down) in self._kept.items()
+        }
+        with self._bare(weights):
+            yield
+
+    @contextmanager
     def as_of(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
         """An earlier model, as a teacher, without gradients."""
         with torch.no_grad(), ExitStack() as stack:

@@ -22,7 +22,7 @@ from picca_engine.models.factory import build_model, check_model
 from picca_engine.process.ending import leave
 from picca_engine.process.provenance import require_same_weights
 from picca_engine.process.team import Team
-from picca_engine.settings.methods import is_custom
+from picca_engine.settings.methods import is_custom, source_notes
 from picca_engine.settings.profile import Profile
 from picca_engine.training.controls import Controls
 from picca_engine.training.evaluations import Evaluations
@@ -74,7 +74,7 @@ def set_up_trainer(
     if prepared.resumes:
         notes = journal.state.plan.notes if journal.state.plan else []
     else:
-        notes = _notes(prepared, model.backbone)
+        notes = [*_notes(prepared, model.backbone), *map(printable, source_notes(profile.method))]
         for note in notes:
             journal.notice(note)
     if profile.train.cuda_graphs:

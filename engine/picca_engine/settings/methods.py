@@ -190,7 +190,9 @@ class GiftSettings(LwfSettings):
         description="A diffusers text-to-image pipeline, as a hub name or a folder, that draws the pairs.",
     )
     generator_steps: int = Field(50, ge=1, le=1000, description="Denoising steps for each drawn image.")
-    pairs: int = Field(1000, ge=2, le=100_000, description="Pairs drawn or sampled for each task.")
+    pairs: int = Field(
+        1000, ge=2, le=10_000, description="Pairs drawn for each task, or taken from `replay`."
+    )
     pairs_per_step: int = Field(64, ge=2, description="Replayed pairs in a step.")
     alignment: float = Field(0.25, ge=0, description="Weight of image-text alignment on those pairs.")
     alignment_smoothing: float = Field(0.2, ge=0, lt=1, description="Smoothing of that term's targets.")
@@ -202,6 +204,15 @@ class GiftSettings(LwfSettings):
         if name and (name.startswith((".", "~", "/")) or os.path.isdir(absolute(name, info))):  # noqa: PTH112 (never raises)
             return absolute(name, info)
         return name
+
+
+def source_notes(settings: MethodSettings) -> list[str]:
+    """For a run's results: where a method that can replay real or drawn images took them from."""
+    if not isinstance(settings, GiftSettings):
+        return []
+    if settings.replay:
+        return [f"gift replays captioned images from {settings.replay}, where its paper generates them"]
+    return [f"gift replays images drawn by {settings.generator} in {settings.generator_steps} steps"]
 
 
 class AprSettings(MethodSettings):
@@ -231,6 +242,8 @@ BUILT_IN_METHODS = {
     "zscl": BuiltIn("zscl:Zscl", ZsclSettings),
     "mod-x": BuiltIn("mod_x:ModX", ModXSettings),
     "c-clip": BuiltIn("c_clip:CClip", CClipSettings),
+    "gift": BuiltIn("gift:Gift", GiftSettings),
+    "apr": BuiltIn("apr:Apr", AprSettings),
     "rail": BuiltIn("base:Frozen", brings_head=True),
 }
 

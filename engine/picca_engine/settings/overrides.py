@@ -12,7 +12,10 @@ from picca_engine.errors import InputError
 from picca_engine.settings.methods import BUILT_IN_METHODS, PiccaSettings
 from picca_engine.settings.profile import Table
 
-PATH_KEYS = (".root", ".path", ".images", ".reference", ".certificate", ".anchors", ".pretrained")
+PATH_KEYS = (
+    *(".root", ".path", ".images", ".pretrained"),
+    *(".reference", ".certificate", ".anchors", ".replay", ".generator"),
+)
 _FOLDERS = re.compile(r"^((?:local-dir|transformers):)?/(?:.*/)?")
 _LENGTH = re.compile(r"((?:train|benchmark\.tasks\.[^.]+)\.)(steps|epochs)")
 
