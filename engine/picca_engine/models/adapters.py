@@ -59,11 +59,17 @@ class Adapters:
             if settings and settings.towers in (side, "both")
             for name in adaptable_layers(backbone.net, tower, settings)
         }
+        """For each layer with an update: the trained `layers`, and those of a resting tower."""
         self.scale = settings.scale if settings else 1.0
         if settings:
             inject_adapter_in_model(lora_config(self.tower_of, settings.rank, self.scale), backbone.net)
         self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
         self._net = backbone.net
+        self._untrained = {
+            side: tower for side, tower in towers.items() if side not in self.tower_of.values()
+        }
+        self._resting: dict[str, Tensor] = {}
+        """The adapters of a tower that only earlier runs trained. They are merged into its weights."""
         self._kept: dict[str, Factors] = {}
         self._pristine: dict[str, Tensor] = {}
         self._names = {layer: name for name, layer in self.layers.items()}
@@ -120,10 +126,13 @@ class Adapters:
             self._stacks = None
 
     def whole_updates(self) -> dict[str, Factors]:
-        """All by which each layer differs from the untouched model's, absorbed adapters included."""
-        parameters, kept = self.parameters(), self._without_spare_rank()
-        live = {name: self.factors(name, parameters) for name in self.layers}
-        return {name: _joined(kept[name], own) if name in kept else own for name, own in live.items()}
+        """All by which each layer differs from the untouched model's, at one rank."""
+        state, updates = self.state_dict(), {}
+        for name in self.tower_of:
+            own, kept = self.factors(name, state), _kept_in(state, name)
+            updates[name] = _joined(kept, own) if kept else own
+        rank = max((len(down) for _, down in updates.values()), default=0)
+        return {name: _padded(*factors, rank) for name, factors in updates.items()}
 
     def merged_state(self) -> dict[str, Tensor]:
         """A copy, on the CPU, of the trained weights under the names that they had before the adapters."""
@@ -135,10 +144,11 @@ class Adapters:
             }
 
     def absorbed(self) -> dict[str, Tensor]:
-        return _named(self._kept)
+        """What steps do not change."""
+        return _named(self._kept) | self._resting
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.snapshot() | _named(self._without_spare_rank())
+        return self.snapshot() | _named(self._without_spare_rank()) | self._resting
 
     def _without_spare_rank(self) -> dict[str, Factors]:
         """A store of fixed rank ends in columns of zeros until it is full. All layers keep one rank."""
@@ -155,8 +165,17 @@ class Adapters:
                 )
             parameter.copy_(state[name])
         for name in self.layers:
-            if f"{name}.kept_up" in state:
-                self._keep(name, (state[f"{name}.kept_up"], state[f"{name}.kept_down"]))
+            if kept := _kept_in(state, name):
+                self._keep(name, kept)
+        for side, tower in self._untrained.items():
+            own = {key: one for key, one in state.items() if key.startswith(f"{tower}.")}
+            for name in (key.removesuffix(".lora_A.weight") for key in own if key.endswith(".lora_A.weight")):
+                self.tower_of[name], weight = side, self._weight(name)
+                self._pristine.setdefault(name, weight.data)
+                weight.data = self._merged_weight(name, own)
+                self._resting |= {
+                    key: one.to(weight) for key, one in own.items() if key.startswith(f"{name}.")
+                }
 
     @torch.no_grad()
     def absorb(self, share: float, seed: int) -> None:
@@ -173,10 +192,24 @@ class Adapters:
                 parameters[f"{name}.lora_B.weight"].zero_()
 
     def _keep(self, name: str, factors: Factors) -> None:
-        weight = self.layers[name].base_layer.weight
+        weight = self._weight(name)
         pristine = self._pristine.setdefault(name, weight.data)
-        self._kept[name] = up, down = factors[0].to(weight).contiguous(), factors[1].to(weight).contiguous()
-        weight.data = pristine + (up @ down).view_as(pristine)
+        self._kept[name] = factors[0].to(weight).contiguous(), factors[1].to(weight).contiguous()
+        weight.data = _with_kept(pristine, *self._kept[name])
+
+    def _weight(self, name: str) -> Tensor:
+        layer = self.layers[name].base_layer if name in self.layers else self._net.get_submodule(name)
+        return layer.weight
+
+    def _merged_weight(self, name: str, state: Mapping[str, Tensor]) -> Tensor:
+        """The very bits that `merged` gave when `state` was saved."""
+        weight = self._pristine.get(name, self._weight(name).data)
+        if kept := _kept_in(state, name):
+            weight = _with_kept(weight, *(factor.to(weight) for factor in kept))
+        if f"{name}.lora_A.weight" not in state:
+            return weight
+        up, down = (factor.to(weight) for factor in self.factors(name, state))
+        return torch.mm(up, down).view_as(weight).add_(weight)
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -185,15 +218,20 @@ class Adapters:
             yield
 
     @contextmanager
-    def merged(self) -> Iterator[None]:
-        """The trained model at the untouched one's cost. Unlike peft's unmerge, it restores every bit."""
+    def merged(self, saved: Mapping[str, Tensor] | None = None) -> Iterator[None]:
+        """The trained model, or that of a `saved` state_dict, at the untouched one's cost.
+
+        Unlike peft's unmerge, it restores every bit.
+        """
         with torch.no_grad():
-            parameters = self.parameters()
-            weights = {name: layer.base_layer.weight for name, layer in self.layers.items()}
-            merged = {
-                name: torch.mm(*self.factors(name, parameters)).view_as(weight).add_(weight)
-                for name, weight in weights.items()
-            }
+            if saved is not None:
+                merged = {name: self._merged_weight(name, saved) for name in self.tower_of}
+            else:
+                parameters, weights = self.parameters(), {name: self._weight(name) for name in self.layers}
+                merged = {
+                    name: torch.mm(*self.factors(name, parameters)).view_as(weight).add_(weight)
+                    for name, weight in weights.items()
+                }
         with self._bare(merged):
             yield
 
@@ -219,7 +257,7 @@ class Adapters:
     def _bare(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         with torch.no_grad(), ExitStack() as stack:
             for name, weight in weights.items():
-                stack.enter_context(_holding(self.layers[name].base_layer.weight, weight))
+                stack.enter_context(_holding(self._weight(name), weight))
             # peft's enable_adapters also rewrites requires_grad, which costs milliseconds a step.
             for layer in self.layers.values():
                 stack.callback(setattr, layer, "_disable_adapters", layer.disable_adapters)
@@ -233,6 +271,21 @@ def _named(kept: Mapping[str, Factors]) -> dict[str, Tensor]:
         for name, factors in kept.items()
         for part, factor in zip(("kept_up", "kept_down"), factors, strict=True)
     }
+
+
+def _kept_in(state: Mapping[str, Tensor], name: str) -> Factors | None:
+    return (state[f"{name}.kept_up"], state[f"{name}.kept_down"]) if f"{name}.kept_up" in state else None
+
+
+def _with_kept(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """Spare rank is left out, so that the bits are the same with it and without."""
+    used = up.any(dim=0)
+    return weight + (up[:, used] @ down[used]).view_as(weight)
+
+
+def _padded(up: Tensor, down: Tensor, rank: int) -> Factors:
+    spare = rank - len(down)
+    return functional.pad(up, (0, spare)), functional.pad(down, (0, 0, 0, spare))
 
 
 def _joined(first: Factors, second: Factors) -> Factors:
@@ -265,5 +318,4 @@ def with_rank(up: Tensor, down: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         left, right = torch.linalg.qr(up), torch.linalg.qr(down.T)
         turn_left, sizes, turn_right = torch.linalg.svd(left.R @ right.R.T, full_matrices=False)
         up, down = left.Q @ (turn_left * sizes)[:, :rank], turn_right[:rank] @ right.Q.T
-    spare = rank - len(down)
-    return functional.pad(up, (0, spare)), functional.pad(down, (0, 0, 0, spare))
+    return _padded(up, down, rank)
