@@ -18,6 +18,10 @@ class Protocol:
     meaning: str
     joint_labels: bool = False
     """Whether an image competes among all tasks' classes, and not only its own task's."""
+    grows: bool = False
+    """Whether the labels are those learned so far, with equal names as one class, as a user is served."""
+    other_kinds: tuple[Kind, ...] = ()
+    """What a task may hold instead of `kind`."""
     further_matrices: tuple[str, ...] = ()
     stepwise_forgetting: bool = False
     """Whether the benchmark's own formula for forgetting is reported too."""
@@ -29,9 +33,20 @@ class Protocol:
     def metric(self) -> str:
         return METRICS[self.kind]
 
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return (self.kind, *self.other_kinds)
 
-ProtocolName = Literal["mtil", "xtail", "retrieval", "concepts"]
+
+ProtocolName = Literal["incremental", "mtil", "xtail", "retrieval", "concepts"]
 PROTOCOLS: dict[str, Protocol] = {
+    "incremental": Protocol(
+        "classes",
+        "An image competes among all classes learned so far, and equal names are one class.",
+        joint_labels=True,
+        grows=True,
+        other_kinds=("captions",),
+    ),
     "mtil": Protocol(
         "classes", "An image competes among its own task's classes; under \"xtail\", among all tasks'."
     ),
@@ -54,4 +69,4 @@ PROTOCOLS: dict[str, Protocol] = {
 
 
 def protocols_for(kind: Kind) -> list[str]:
-    return [name for name, protocol in PROTOCOLS.items() if protocol.kind == kind]
+    return [name for name, protocol in PROTOCOLS.items() if kind in protocol.kinds]

@@ -141,7 +141,7 @@ def test_empty_missing_and_unsuitable_tasks_are_all_reported(animals, tmp_path):
     lines = refusal(*({"name": name, "path": path} for name, (path, _) in tasks.items())).splitlines()
     for line, (name, (_, fault)) in zip(lines, tasks.items(), strict=True):
         assert line.startswith(f"{name}: ") and fault in line
-    assert 'set benchmark.protocol = "mtil"' in refusal(animals, protocol="retrieval")
+    assert 'protocol = "incremental" or "mtil"' in refusal(animals, protocol="retrieval")
 
 
 @pytest.mark.parametrize("listing", ["folders", "coop", "manifest", "two manifests"])

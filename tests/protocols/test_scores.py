@@ -1,26 +1,27 @@
 """The scoring rules, on embeddings that the tests choose."""
 
-from functools import partial
-
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
 from torchmetrics.functional.classification import multiclass_accuracy
+from torchmetrics.functional.retrieval import retrieval_r_precision
 
+from picca_engine.contract.breakdown import ClassFigures, Mistake
 from picca_engine.contract.summary import PER_CLASS
 from picca_engine.data.tasks import Split, Task
-from picca_engine.evaluation import scores
+from picca_engine.evaluation import answers, scores
+from picca_engine.evaluation.answers import Classifier
 from picca_engine.evaluation.scores import (
     MAIN,
     EmbeddedSet,
     TestSet,
-    score_classes,
+    index_recall,
     score_concepts,
     score_retrieval,
 )
 from tests.protocols.reference import recalls
 
-mtil, xtail = (partial(score_classes, logit_scale=100.0, head=None, joint=joint) for joint in (False, True))
 X, Y, Z = torch.eye(3)
 
 
@@ -28,12 +29,25 @@ X, Y, Z = torch.eye(3)
 def _seeded_and_in_several_chunks(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(scores, "QUERIES_AT_ONCE", 16)
-    monkeypatch.setattr(scores, "IMAGES_AT_ONCE", 16)
+    monkeypatch.setattr(answers, "IMAGES_AT_ONCE", 16)
+
+
+def answered(scored, among, *, merged=False):
+    return Classifier.of(among, None, merged=merged, joint=True).answer(scored, 100.0)
+
+
+def mtil(sets):
+    return [answered(one, [one]).scores() for one in sets]
+
+
+def xtail(sets):
+    return [{} if one.images is None else answered(one, sets).scores() for one in sets]
 
 
 def classified(names, texts, labels, images):
+    """The task is named after its first class."""
     split = Split([None] * len(labels), labels=labels)
-    task = Task("task", "classes", Split(), split, classes=names, templates=["a {}"])
+    task = Task(names[0], "classes", Split(), split, classes=names, templates=["a {}"])
     return EmbeddedSet(TestSet(task, split), images, texts)
 
 
@@ -92,6 +106,46 @@ def test_under_xtail_the_classes_of_an_unscored_task_still_compete():
     now = classified(["cat", "dog"], torch.stack([X, Y]), [0, 1], normalize(torch.stack([X + 2 * Z, Y])))
     later = classified(["lynx"], Z[None], [], None)
     assert xtail([now, later]) == [{MAIN: 50, PER_CLASS: 50}, {}]
+
+
+def test_merged_names_are_one_class_with_the_latest_tasks_vector():
+    jan = classified(["lamp", "Pizza_slice"], torch.stack([Y, -X]), [0, 1], torch.stack([Y, X]))
+    feb = classified(["soup", "pizza slice"], torch.stack([Z, X]), [0, 1], torch.stack([Z, X]))
+    found = [answered(one, [jan, feb], merged=True) for one in (jan, feb)]
+    assert [label.name for label in found[0].labels] == ["lamp", "pizza slice", "soup"]
+    assert [one.scores()[MAIN] for one in found] == [100, 100]
+
+
+def test_errors_split_into_confusion_and_images_that_another_task_takes():
+    cat, dog, taken_cat, taken_dog = X, Y, X + 2 * Z, Y + 2 * Z
+    images = normalize(torch.stack([cat, dog, dog, taken_cat, taken_dog, dog]))
+    pets = classified(["cat", "dog", "unseen"], torch.stack([X, Y, -X]), [0, 0, 0, 0, 0, 1], images)
+    found = answered(pets, [pets, classified(["lynx"], Z[None], [], None)])
+    figures = found.figures(hits_before=np.array([0, 1, 1, 1, 0, 1], dtype=bool))
+    assert (figures.hits, figures.confused, figures.taken, figures.answered_by) == (2, 3, 1, {"lynx": 2})
+    assert figures.classes == [
+        ClassFigures("cat", 5, 1, [Mistake("cat", "dog", 2), Mistake("lynx", "lynx", 2)], broken=3, fixed=1),
+        ClassFigures("dog", 1, 1, [], broken=0, fixed=0),
+    ]
+    assert [one.hits_before for one in figures.classes] == [3, 1]
+    assert [one.hits_before for one in found.figures().classes] == [None, None]
+
+
+def test_the_index_agrees_with_torchmetrics():
+    old = random_classes("a", 20)
+    new = old._replace(images=noisy(old.images), texts=noisy(old.texts))
+    labels = torch.tensor(old.set.split.labels)
+
+    def expected(texts, images):
+        each = [retrieval_r_precision(2 + images @ texts[own], labels == own) for own in labels.unique()]
+        return 100 * torch.stack(each).mean().item()
+
+    assert list(index_recall(old, new).model_dump().values()) == pytest.approx(
+        [expected(old.texts, old.images), expected(new.texts, old.images), expected(new.texts, new.images)]
+    )
+    captions = random_captions("a", 40)
+    (recalls_,) = score_retrieval([captions], pooled=False)
+    assert index_recall(captions, captions).new_on_old == pytest.approx(recalls_["t2i_r1"])
 
 
 @pytest.mark.parametrize("pooled", [False, True])

@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from picca_engine.batches.images import ImageReader, Order
 from picca_engine.batches.texts import Phrases, TextBank
-from picca_engine.data.tasks import Task, fill
+from picca_engine.data.tasks import Label, Task, every_class, label_space
 from picca_engine.devices.placement import draw_seed, generator, sample, seed_libraries
 from picca_engine.errors import InputError
+from picca_engine.host.text import class_key
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.protocols import Kind
 from picca_engine.settings.profile import Profile
@@ -121,7 +122,12 @@ class Feed(TaskInputs):
             captions = list(dict.fromkeys(text for texts in task.train.captions for text in texts))
             self._caption_index = {caption: place for place, caption in enumerate(captions)}
             self.phrases = Phrases(self.model, captions, None)
-        self._negatives = TextBank(self.model, self._earlier_prompts(earlier))
+        self.earlier = self._earlier_labels(earlier)
+        """The learned labels that compete with this task's classes, and are none of them."""
+        negatives = dict.fromkeys(
+            label.prompts[0] for label in self.earlier if profile.train.earlier_negatives
+        )
+        self._negatives = TextBank(self.model, list(negatives))
         self._steps_per_epoch = len(task.train) // self.size
         # Two epochs, as the loader runs ahead of the steps.
         self._epoch_order = lru_cache(maxsize=2)(
@@ -245,12 +251,13 @@ class Feed(TaskInputs):
             rows = np.concatenate([rows, [options[1] for options in choices]])
         return phrases, self.phrases.plain.take(rows), matches
 
-    def _earlier_prompts(self, earlier: Sequence[Task]) -> list[str]:
-        if not (self.profile.benchmark.rules.joint_labels and self.profile.train.earlier_negatives):
-            return []
+    def _earlier_labels(self, earlier: Sequence[Task]) -> list[Label]:
+        rules = self.profile.benchmark.rules
+        if rules.grows:
+            own = set(map(class_key, self.task.classes))
+            return [label for label in label_space(earlier) if class_key(label.name) not in own]
         own = set(self.phrases.plain.texts)
-        prompts = dict.fromkeys(fill(task.templates[0], name) for task in earlier for name in task.classes)
-        return [prompt for prompt in prompts if prompt not in own]
+        return [label for label in every_class(earlier) if rules.joint_labels and label.prompts[0] not in own]
 
 
 def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:

@@ -31,7 +31,7 @@ def read_entry(
     request = ReadOptions(
         root=Path(benchmark.root) if benchmark.root else None,
         kind=benchmark.rules.kind,
-        any_kind=entry in benchmark.holdout,
+        any_kind=entry in benchmark.holdout or bool(benchmark.rules.other_kinds),
         split_source=benchmark.split_source,
         seed=benchmark.seed,
         images=entry.images,

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 from picca_engine.data.caveats import caveats, unreadable_caveats
@@ -50,7 +51,9 @@ def load_stream(
 def rivals(benchmark: BenchmarkSettings) -> list[Task]:
     """Under `xtail`, the skipped tasks whose class names are known, without images."""
     found = []
-    for entry in benchmark.left_out.tasks if benchmark.rules.joint_labels else ():
+    for entry in (
+        benchmark.left_out.tasks if benchmark.rules.joint_labels and not benchmark.rules.grows else ()
+    ):
         listed = entry.class_names if isinstance(entry.class_names, list) else None
         if not (classes := entry.classes or listed or label_space(entry.name)):
             continue
@@ -72,6 +75,24 @@ def load_scored(
 ) -> list[Task]:
     """An entry's parts without their training images, which need not exist any more."""
     return load_entry(entry, benchmark, progress, entry.part_names(), records=records)
+
+
+def scored_readings(
+    entry: TaskSettings, benchmark: BenchmarkSettings, records: Records, progress: Progress = ignore_progress
+) -> Iterator[tuple[str | None, list[Task] | InputError]]:
+    """(root, its parts or why not) for each way in which a run's set may be found, the likeliest first."""
+    record = records[entry.part_names()[0]]
+    roots = [benchmark.root, *[record.root] * record.inherited]
+    # Under "skip" a set's classes are made complete, and the parent may have chosen otherwise.
+    ways = [benchmark.missing, *["skip", "refuse"] * record.inherited]
+    for root, missing in dict.fromkeys(product(roots, ways)):
+        settings = benchmark.model_copy(update={"root": root, "missing": missing})
+        try:
+            found = load_scored(entry, settings, progress, records)
+        except InputError as error:
+            yield root, error
+        else:
+            yield root, found
 
 
 def load_pairs(
@@ -132,6 +153,7 @@ def list_entry(
 ) -> Dataset:
     """Reads an entry's listings, and decodes no image."""
     record = (records or {}).get(entry.part_names()[0])
+    benchmark = _as_first_read(benchmark, record)
     with _named_after(entry):
         progress(f"Reading {entry.name}", 0, 1)
         dataset = read_entry(entry, benchmark, progress, record)
@@ -153,6 +175,7 @@ def load_entry(
     """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
     held_out, dataset = entry in benchmark.holdout, listed or list_entry(entry, benchmark, progress, records)
     known = [(records or {}).get(name) for name in entry.part_names()]
+    benchmark = _as_first_read(benchmark, known[0])
     trains = [not held_out and name not in trained for name in entry.part_names()]
     with _named_after(entry):
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
@@ -175,9 +198,10 @@ def load_entry(
         caveats=caveats(entry, dataset, benchmark),
         published=dataset.published,
     )
-    alone = not benchmark.rules.joint_labels or len(benchmark.task_names()) == 1
+    rules, order = benchmark.rules, benchmark.task_names()
     tasks, problems = [], []
     for name, classes, own, record in zip(entry.part_names(), parts, trains, known, strict=True):
+        alone = not rules.joint_labels or (order[:1] if rules.grows else order) == [name]
         try:
             task = _fill_task(replace(blank, name=name), classes, chosen, trains=own)
             notes = [] if record else judge(task, meant=_written(entry, task), alone=alone)
@@ -196,6 +220,14 @@ def load_entry(
     # What holds for the whole dataset goes with its first part.
     notes = [*dataset.notes, *chosen.notes, *tasks[0].notes]
     return [replace(tasks[0], notes=notes, reading=asdict(chosen.reading)), *tasks[1:]]
+
+
+def _as_first_read(benchmark: BenchmarkSettings, record: TaskRecord | None) -> BenchmarkSettings:
+    return (
+        benchmark.model_copy(update={"protocol": record.protocol})
+        if record and record.protocol
+        else benchmark
+    )
 
 
 @contextmanager
@@ -220,13 +252,13 @@ def _refuse_long_texts(dataset: Dataset) -> None:
 def _kind(dataset: Dataset, protocol: str, *, held_out: bool) -> Kind:
     if dataset.kind is None:
         raise InputError(_no_text(dataset))
-    if held_out or dataset.kind == PROTOCOLS[protocol].kind:
+    if held_out or dataset.kind in PROTOCOLS[protocol].kinds:
         return dataset.kind
-    suited = protocols_for(dataset.kind)[0]
+    suited = " or ".join(f'"{name}"' for name in protocols_for(dataset.kind))
+    trained_on = " or ".join(CONTENTS[kind] for kind in PROTOCOLS[protocol].kinds)
     raise InputError(
         f"{dataset.location} has {CONTENTS[dataset.kind]}, but protocol {protocol!r} trains on "
-        f'{CONTENTS[PROTOCOLS[protocol].kind]}; set benchmark.protocol = "{suited}", '
-        "or make it a held-out set"
+        f"{trained_on}; set benchmark.protocol = {suited}, or make it a held-out set"
     )
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from PIL import Image
 
 from picca_engine.data.dataset import Dataset
 from picca_engine.data.images import DEEP, TRANSPARENT, EncodedImage
-from picca_engine.data.pixels import Decoded, Deep, PixelRule, ground_for, range_of
+from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, ground_for, range_of
 from picca_engine.data.tasks import ImageSource, Task
 
 RANGE_SAMPLE, SAMPLE = 128, 32
@@ -42,6 +43,24 @@ def keep_pixels(task: Task, rule: PixelRule) -> None:
     """The rule that a run recorded holds, whichever of the task's images are still there."""
     for image in _ruled(chain(task.train.images, task.test.images)):
         image.rule = rule
+
+
+def follow_pixels(task: Task, earlier: Sequence[tuple[Task, PixelRule]]) -> Task:
+    """A served image comes with no task, so the first task to need a range or a ground gives it to all."""
+    own = rule_of(task)
+    # The first release gave "type" to every set, whatever its images.
+    ranges = (rule.range for _, rule in earlier if rule.range not in (None, "type"))
+    grounds = (rule.ground for one, rule in earlier if rule.ground != WHITE or _has(one, TRANSPARENT))
+    rule = PixelRule(next(ranges, own.range), next(grounds, own.ground))
+    keep_pixels(task, rule)
+    if own.range is None or own.range == rule.range:
+        return task
+    note = f"its deep images span {own.range}, but get the range of the earlier tasks, {rule.range}"
+    return replace(task, notes=[*task.notes, note])
+
+
+def _has(task: Task, trait: str) -> bool:
+    return any(trait in image.traits for image in _ruled(chain(task.train.images, task.test.images)))
 
 
 def rule_of(task: Task) -> PixelRule:

@@ -32,6 +32,8 @@ class TaskRecord:
     pixel_rule: PixelRule = field(default_factory=PixelRule)
     reading: dict[str, Any] | None = None
     """What reading its data found and decided, as a `Reading`. Runs of the first release have none."""
+    protocol: str | None = None
+    """Of an inherited set: the one that it was first read under, which gave it its names and templates."""
 
     @classmethod
     def of(

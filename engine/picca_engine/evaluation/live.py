@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -65,8 +65,9 @@ class LiveSamples:
             self._banks[place].warm_up()
         _ = self._untouched
 
-    def embed(self) -> list[EmbeddedSet]:
-        with self.model.adapters.merged():
+    def embed(self, saved: Mapping[str, Tensor] | None = None) -> list[EmbeddedSet]:
+        """Under the adapters as they stand, or `saved` ones."""
+        with self.model.adapters.merged(saved):
             found = self._embed(self.scored)
         return [one._replace(untouched_images=self._untouched.get(place)) for place, one in enumerate(found)]
 
@@ -76,8 +77,8 @@ class LiveSamples:
             return self.embed()
         return [found.sample(*sample) for found, *sample in zip(whole, self.sets, self.rows, strict=True)]  # type: ignore[arg-type]
 
-    def estimate(self, samples: Sequence[EmbeddedSet]) -> Row:
-        return self.scorer.score(samples, self.scored)
+    def estimate(self, samples: Sequence[EmbeddedSet], task: int) -> Row:
+        return self.scorer.score(samples, self.scored, task)
 
     def drift(self, samples: Sequence[EmbeddedSet]) -> tuple[Tensor, Movement] | None:
         """The spectrum at the start, and the probe now. None if there is no probe."""

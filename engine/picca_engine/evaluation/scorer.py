@@ -1,6 +1,6 @@
 """Embeds test sets and scores them under a protocol."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,18 +9,18 @@ from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import TextBank
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.summary import WITHOUT_HEAD, further_matrices
-from picca_engine.data.tasks import Stream, class_key
+from picca_engine.data.tasks import Stream
 from picca_engine.errors import PiccaError
+from picca_engine.evaluation.answers import Answers, Classifier
 from picca_engine.evaluation.heads import Head, HeadFit
 from picca_engine.evaluation.scores import (
     MAIN,
     EmbeddedSet,
     TestSet,
-    score_classes,
     score_concepts,
     score_retrieval,
 )
-from picca_engine.protocols import Kind
+from picca_engine.host.text import class_key
 from picca_engine.settings.profile import Profile
 
 
@@ -29,6 +29,10 @@ class Row(NamedTuple):
     further: dict[str, list[Score]]
     holdout: dict[str, Score]
     holdout_without_head: dict[str, Score]
+    within: list[Score]
+    """Each task's score among its own classes. Empty where no others compete."""
+    answers: dict[str, Answers]
+    """For each labelled set that was scored."""
 
 
 def require_finite(embedded: Sequence[EmbeddedSet]) -> None:
@@ -67,8 +71,10 @@ class Scorer:
             place for place, found in enumerate(self.sets) if found.split and not seen <= place < self.tasks
         }
 
-    def embed(self, wanted: Collection[int], *, untouched: bool = False) -> list[EmbeddedSet]:
-        """Whole test sets under the adapters as they stand, or with none. Every rank must call it."""
+    def embed(
+        self, wanted: Collection[int], *, untouched: bool = False, saved: Mapping[str, Tensor] | None = None
+    ) -> list[EmbeddedSet]:
+        """Whole test sets under the adapters as they stand, `saved` ones or none. Every rank must call it."""
         # A pooled gallery is the same in every row, whichever sets ask the queries.
         if self.profile.gallery == "pooled":
             wanted = {*wanted, *self.wanted(-1)}
@@ -77,12 +83,13 @@ class Scorer:
             for place in range(len(self.sets))
         ]
         embedded = []
-        with self.model.adapters.off() if untouched else self.model.adapters.merged():
+        with self.model.adapters.off() if untouched else self.model.adapters.merged(saved):
             for place, found in enumerate(self.sets):
                 images = None
                 if place in wanted:
                     images = self.untouched_images(place) if untouched else self._images(place)
-                competes = images is not None or (self.rules.joint_labels and place not in self.held_out)
+                rival = self.rules.joint_labels and place not in self.held_out and bool(found.task.classes)
+                competes = images is not None or rival
                 texts = found.pooled(self.banks[place].embed_all()) if competes else None
                 embedded.append(EmbeddedSet(found, images, texts, plain[place]))
         require_finite(embedded)
@@ -97,27 +104,76 @@ class Scorer:
             self._untouched[place] = images
         return images
 
-    def score(
-        self, embedded: Sequence[EmbeddedSet], wanted: Collection[int], *, with_head: bool = True
-    ) -> Row:
-        head = self.head.fitted(self._classes) if self.head and with_head else None
-        return self.score_with(head, embedded, wanted)
+    def score(self, embedded: Sequence[EmbeddedSet], wanted: Collection[int], row: int | None = None) -> Row:
+        """With the head as it stands. The untrained model, of row -1, has none."""
+        head = self.head.fitted(self._classes) if self.head and row != -1 else None
+        return self.score_with(head, embedded, wanted, row)
 
-    def score_with(self, head: Head | None, embedded: Sequence[EmbeddedSet], wanted: Collection[int]) -> Row:
-        competing = [one for place, one in enumerate(embedded) if place not in self.held_out]
-        together = self.rules.joint_labels or self.profile.gallery == "pooled"
-        found = self._scores(competing, self.rules.kind, head, together=together)[: self.tasks]
-        found = [scores if place in wanted else {} for place, scores in enumerate(found)]
-        held = {
-            self.sets[place].task.name: self._score_alone(embedded[place], head) for place in self.held_out
-        }
+    def score_with(
+        self,
+        head: Head | None,
+        embedded: Sequence[EmbeddedSet],
+        wanted: Collection[int],
+        row: int | None = None,
+    ) -> Row:
+        """`row` is the task that the model has learned last, or is learning. Default: the stream's last."""
+        answers = self._answers(head, embedded, wanted, self.tasks - 1 if row is None else row)
+        found = {name: own.scores() for name, own in answers.items()} | self._pair_scores(embedded)
+        tasks = [
+            one.task.name if place in wanted else "" for place, one in enumerate(self.sets[: self.tasks])
+        ]
+        own = [found.get(name, {}) for name in tasks]
+        held = {name: found.get(name, {}) for name in (self.sets[place].task.name for place in self.held_out)}
         names = further_matrices(self.profile.benchmark.protocol, self.head is not None)
+        within = [answers[name].score_within if name in answers else None for name in tasks]
         return Row(
-            [scores.get(MAIN) for scores in found],
-            {name: [scores.get(name, scores.get(MAIN)) for scores in found] for name in names},
+            [scores.get(MAIN) for scores in own],
+            {name: [scores.get(name, scores.get(MAIN)) for scores in own] for name in names},
             {name: scores.get(MAIN) for name, scores in held.items()},
             {name: scores[WITHOUT_HEAD] for name, scores in held.items() if WITHOUT_HEAD in scores},
+            within if self.rules.joint_labels else [],
+            answers,
         )
+
+    def _answers(
+        self, head: Head | None, embedded: Sequence[EmbeddedSet], wanted: Collection[int], row: int
+    ) -> dict[str, Answers]:
+        answers: dict[str, Answers] = {}
+        among: list[int] = []
+        for place, scored in enumerate(embedded):
+            task, held_out = scored.set.task, place in self.held_out
+            # With nothing to choose from, any model would score 100.
+            skipped = len(task.classes) == 1 if held_out else place not in wanted
+            if task.kind != "classes" or scored.images is None or skipped:
+                continue
+            if (competing := self._competing(place, row)) != among:
+                among, joint = competing, self.rules.joint_labels and not held_out
+                sets = [embedded[one] for one in among]
+                classifier = Classifier.of(sets, head, merged=self.rules.grows, joint=joint)
+            answers[task.name] = classifier.answer(scored, self.model.logit_scale)
+        return answers
+
+    def _competing(self, place: int, row: int) -> list[int]:
+        """The sets among whose classes that one's images are classified."""
+        if place in self.held_out or not self.rules.joint_labels:
+            return [place]
+        if self.rules.grows:
+            # A task that is yet to come meets the labels that will be served once it is learned.
+            return list(range(max(row, place) + 1))
+        return [one for one in range(len(self.sets)) if one not in self.held_out]
+
+    def _pair_scores(self, embedded: Sequence[EmbeddedSet]) -> dict[str, dict[str, float]]:
+        """Of the sets that hold captions or concepts."""
+        found: dict[str, dict[str, float]] = {}
+        for held_out in (False, True):
+            sets = [one for place, one in enumerate(embedded) if (place in self.held_out) == held_out]
+            captions, concepts = (
+                [one for one in sets if one.set.task.kind == kind] for kind in ("captions", "concepts")
+            )
+            pooled = self.profile.gallery == "pooled" and not held_out
+            scores = [*score_retrieval(captions, pooled=pooled), *score_concepts(concepts)]
+            found |= zip((one.set.task.name for one in (*captions, *concepts)), scores, strict=True)
+        return found
 
     def _has_head(self, place: int) -> bool:
         """It answers for a held-out set too, where that names classes of the tasks."""
@@ -129,21 +185,3 @@ class Scorer:
     def _images(self, place: int) -> Tensor:
         found = self.sets[place]
         return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True)
-
-    def _scores(
-        self, sets: Sequence[EmbeddedSet], kind: Kind, head: Head | None, *, together: bool
-    ) -> list[dict[str, float]]:
-        """`together`: in one label space, or one gallery."""
-        match kind:
-            case "classes":
-                return score_classes(sets, self.model.logit_scale, head, joint=together)
-            case "captions":
-                return score_retrieval(sets, pooled=together)
-            case "concepts":
-                return score_concepts(sets)
-
-    def _score_alone(self, held: EmbeddedSet, head: Head | None) -> dict[str, float]:
-        # With nothing to choose from, any model would score 100.
-        if len(held.set.task.classes) == 1:
-            return {}
-        return self._scores([held], held.set.task.kind, head, together=False)[0]

@@ -1,4 +1,4 @@
-"""From the embeddings of a test set to its scores, for each kind of data."""
+"""From the embeddings of a test set to its scores. Those of classes are in `answers.py`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
+from picca_engine.contract.events import IndexRecall
 from picca_engine.data.tasks import Split, Task, fill
-from picca_engine.evaluation.heads import Columns, Head
 
 MAIN = "main"
 
@@ -84,71 +83,7 @@ def are_unit_rows(embeddings: Tensor) -> bool:
     return bool(((embeddings.norm(dim=1) - 1).abs() < 0.5).all())
 
 
-IMAGES_AT_ONCE = 2048
-
-
-def score_classes(
-    sets: Sequence[EmbeddedSet], logit_scale: float, head: Head | None, *, joint: bool
-) -> list[dict[str, float]]:
-    """Top-1 accuracy among a set's own classes, or if `joint` among all sets', for the exact class."""
-    found: list[dict[str, float]] = []
-    offset, tasks = 0, [one.set.task for one in sets]
-    for scored, task in zip(sets, tasks, strict=True):
-        columns: Columns = ()
-        if scored.images is None:
-            found.append({})
-        elif joint:
-            columns = (
-                [own for one in tasks for own in head.columns_of(one.name, len(one.classes))] if head else ()
-            )
-            found.append(_top1(scored, sets, offset, logit_scale, head, columns))
-        else:
-            # As a user is served who gives the task's classes as the labels.
-            columns = head.columns_for(task.classes) if head else ()
-            found.append(_top1(scored, [scored], 0, logit_scale, head, columns))
-        offset += len(task.classes)
-    return found
-
-
-def _top1(
-    scored: EmbeddedSet,
-    candidates: Sequence[EmbeddedSet],
-    offset: int,
-    logit_scale: float,
-    head: Head | None,
-    columns: Columns,
-) -> dict[str, float]:
-    """`scored`'s classes begin at `offset` among the candidates'. Of equal prompts the first wins."""
-    assert scored.images is not None
-    vectors = torch.cat([found.texts for found in candidates if found.texts is not None])
-    first: dict[tuple[str, ...], int] = {}
-    prompts = [prompts for found in candidates for prompts in found.set.class_prompts]
-    # Copying the column makes the tie exact: equal texts embedded apart can differ in their last bits.
-    tied = torch.tensor([first.setdefault(own, place) for place, own in enumerate(prompts)]).to(
-        vectors.device
-    )
-    labels = torch.tensor(scored.set.split.labels).to(vectors.device) + offset
-    plain, blended = [], []
-    for start in range(0, len(labels), IMAGES_AT_ONCE):
-        rows = slice(start, start + IMAGES_AT_ONCE)
-        cosines = (scored.images[rows] @ vectors.T)[:, tied]
-        plain.append(cosines.argmax(dim=1))
-        if head is not None and scored.untouched_images is not None:
-            scores = head.blend(logit_scale * cosines, scored.untouched_images[rows], columns)
-            blended.append(scores.argmax(dim=1))
-    hits = torch.cat(blended or plain) == labels
-    found = {MAIN: percent(hits), PER_CLASS: _mean_per_class(hits, labels)}
-    return found | {WITHOUT_HEAD: percent(torch.cat(plain) == labels)} if blended else found
-
-
-def _mean_per_class(hits: Tensor, labels: Tensor) -> float:
-    """Over the classes that have scored images, so that a large class hides no small one."""
-    own = labels.cpu().numpy()
-    counts, right = np.bincount(own), np.bincount(own, hits.cpu().numpy())
-    return 100 * float(np.mean(right[counts > 0] / counts[counts > 0]))
-
-
-def percent(hits: Tensor) -> float:
+def percent(hits: Tensor | np.ndarray) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
@@ -197,13 +132,53 @@ def _ranks(queries: Tensor, items: Tensor, query_of: Tensor, item_of: Tensor, co
     ranks = []
     for start in range(0, len(queries), QUERIES_AT_ONCE):
         scores = queries[start : start + QUERIES_AT_ONCE] @ items.T
-        own = (query_of >= start) & (query_of < start + len(scores))
-        right = torch.zeros_like(scores, dtype=torch.bool)
-        right[query_of[own] - start, item_of[own]] = True
+        right = _marked(scores, start, query_of, item_of)
         best = scores.masked_fill(~right, -torch.inf).amax(dim=1, keepdim=True)
         # Not `>=`: a NaN must count against the model.
         ranks.append(((~(scores < best) & ~right) * copies).sum(dim=1))
     return torch.cat(ranks)
+
+
+def _marked(scores: Tensor, start: int, query_of: Tensor, item_of: Tensor) -> Tensor:
+    """Which items are right for the queries from `start` on."""
+    own = (query_of >= start) & (query_of < start + len(scores))
+    right = torch.zeros_like(scores, dtype=torch.bool)
+    right[query_of[own] - start, item_of[own]] = True
+    return right
+
+
+def index_recall(old: EmbeddedSet, new: EmbeddedSet) -> IndexRecall | None:
+    """Whether a vector index of a set's images still serves. None unless it has several texts to ask."""
+    found = new.set
+    if old.images is None or old.texts is None or new.images is None or new.texts is None:
+        return None
+    if found.task.kind == "concepts" or len(set(found.own_texts())) < 2:
+        return None
+    pairs = list(enumerate(found.split.labels)) or [
+        (image, found.text_rows[text]) for image, own in enumerate(found.split.captions) for text in set(own)
+    ]
+    device = new.images.device
+    image_of, text_of = torch.tensor(pairs).to(device).T
+    old_images, old_texts = old.images.to(device), old.texts.to(device)
+    return IndexRecall(
+        old_on_old=_own_images_first(old_texts, old_images, text_of, image_of),
+        new_on_old=_own_images_first(new.texts, old_images, text_of, image_of),
+        new_on_new=_own_images_first(new.texts, new.images, text_of, image_of),
+    )
+
+
+def _own_images_first(texts: Tensor, images: Tensor, text_of: Tensor, image_of: Tensor) -> float:
+    """R-precision, as a mean over the texts. With one image to a text it is recall@1. A tie is wrong."""
+    shares = []
+    for start in range(0, len(texts), QUERIES_AT_ONCE):
+        scores = texts[start : start + QUERIES_AT_ONCE] @ images.T
+        right = _marked(scores, start, text_of, image_of)
+        counts = right.sum(dim=1, keepdim=True)
+        best = scores.topk(min(int(counts.max()) + 1, len(images))).values
+        first_left_out = functional.pad(best, (0, 1), value=-torch.inf).gather(1, counts)
+        found = (right & (scores > first_left_out)).sum(dim=1, keepdim=True)
+        shares.append((found / counts)[counts > 0])
+    return 100 * float(torch.cat(shares).cpu().double().mean())
 
 
 def score_concepts(tasks: Sequence[EmbeddedSet]) -> list[dict[str, float]]:

@@ -22,6 +22,7 @@ from picca_engine.models.factory import build_model, check_model
 from picca_engine.process.ending import leave
 from picca_engine.process.provenance import require_same_weights
 from picca_engine.process.team import Team
+from picca_engine.protocols import METRICS
 from picca_engine.settings.methods import is_custom, source_notes
 from picca_engine.settings.profile import Profile
 from picca_engine.training.controls import Controls
@@ -132,10 +133,11 @@ def _give_up(journal: Journal, cause: str) -> None:
 
 
 def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -> events.Plan:
-    benchmark = profile.benchmark
+    benchmark, kinds = profile.benchmark, {task.kind for task in prepared.stream.tasks}
     return events.Plan(
         steps=[entry.steps for entry in prepared.task_records[: len(prepared.stream.tasks)]],
-        metric=benchmark.rules.metric,
+        metric=" or ".join(name for kind, name in METRICS.items() if kind in kinds),
+        metrics={task.name: METRICS[task.kind] for task in prepared.sets},
         device=device,
         gallery=profile.gallery,
         split=benchmark.split,

@@ -109,7 +109,7 @@ def _narrowed(change: Change) -> Iterator[Change]:
 
 # The parent's adapters and method state mean nothing under other values of these.
 FIXED = re.compile(
-    r"(model|lora|head)\.\w+|benchmark\.protocol"
+    r"(model|head)\.\w+|lora\.(?!towers)\w+"
     r"|method\.(name|k|h|sketch|ridge|perturbations|guard_rank|kept_adapters)"
 )
 
@@ -167,8 +167,12 @@ def _still_skipped(
 
 
 def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
+    ours, theirs = profile.benchmark.rules, parent.benchmark.rules
+    # The served label space can take over any tasks that it could have trained itself.
+    takes_over = ours.grows and theirs.kind in ours.kinds
     for key, now, before in differences(profile, parent):
-        if FIXED.fullmatch(key) and not is_moved(now, before):
+        fixed = not takes_over if key == "benchmark.protocol" else FIXED.fullmatch(key)
+        if fixed and not is_moved(now, before):
             yield (
                 f"{source}: {key} is {now!r}, but the run given by --from has {before!r}; "
                 "remove the key, or start a run without --from"

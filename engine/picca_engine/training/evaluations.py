@@ -3,15 +3,20 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 
 from picca_engine.contract import events
+from picca_engine.contract.breakdown import Breakdown, SetFigures, read_breakdown, write_breakdown
 from picca_engine.contract.metrics import Score
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.zero_shot import zero_shot_notices
 from picca_engine.data.task_records import TaskRecord
+from picca_engine.errors import InputError
 from picca_engine.evaluation.live import LiveSamples
+from picca_engine.evaluation.reference import Hits, Reference
 from picca_engine.evaluation.scorer import Row, Scorer, require_finite
 from picca_engine.evaluation.scores import EmbeddedSet
 from picca_engine.training.journal import Journal
@@ -27,9 +32,13 @@ class Evaluations:
         self._cost = self._spent = 0.0
         self._task_records, self._faults = task_records, set[str]()
         scorer.keeps_untouched |= not trains
+        inherited = sum(entry.inherited for entry in task_records[: scorer.tasks])
+        self.reference = Reference(self.watch, inherited - 1, trains=trains)
 
-    def prepare(self) -> None:
+    def prepare(self, *, resumes: bool) -> None:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
+        if resumes:
+            self.reference.recall(self.journal.run.checkpoints)
         with self._surviving(together=True):
             untouched = self.watch.embed_untouched()
             with self._surviving():
@@ -38,15 +47,18 @@ class Evaluations:
             # Or the first estimate would seem to cost many times what the others do.
             with self._surviving(together=True):
                 self.watch.fill_caches()
+                if resumes:
+                    self.reference.sampled_hits()
         self._setup = time.monotonic() - self._began
 
-    def before_training(self, parent: RunState | None) -> None:
+    def before_training(self, parent: RunFolder | None) -> None:
         """The untouched model's row; and for a continued run, its parent's rows and where it starts."""
         wanted = self.scorer.wanted(-1)
         embedded = self.scorer.embed(wanted, untouched=True)
-        untouched = self.scorer.score(embedded, wanted, with_head=False)
+        untouched = self.scorer.score(embedded, wanted, -1)
         if parent is None:
-            self._write_row(0, -1, untouched)
+            self.reference.keep(embedded, untouched)
+            self._write_row(0, -1, untouched, _figures(untouched, self.reference.hits()))
             images = {found.task.name: len(found.split) for found in self.scorer.sets}
             for message, warning in zero_shot_notices(self.scorer.profile, self.journal.state, images):
                 if warning:
@@ -56,20 +68,26 @@ class Evaluations:
                     self.journal.notice(message, warning=False)
             self._write_live(0, -1, embedded)
             return
-        last = len(parent.tasks) - 1
-        self._write_row(0, -1, self._inherit(parent, -1, untouched))
+        state, last = parent.reader().catch_up(), self.reference.row
+        inherit = partial(self._write_inherited, parent, state)
+        inherit(-1, untouched)
         for row in range(last):
-            if row in parent.evaluations:
-                self._write_row(0, row, self._inherit(parent, row, None))
+            if row in state.evaluations:
+                inherit(row, None)
         embedded = self.scorer.embed(wanted, untouched=not self.trains)
-        self._write_row(0, last, self._inherit(parent, last, self.scorer.score(embedded, wanted)))
+        start = self.scorer.score(embedded, wanted, last)
+        self.reference.keep(embedded, start)
+        inherit(last, start)
         self._write_live(0, last, embedded)
 
     def after_task(self, step: int, task: int) -> None:
         if wanted := self.scorer.wanted(task):
+            before = self.reference.hits()
             embedded = self.scorer.embed(wanted, untouched=not self.trains)
             self._write_live(step, task, embedded)
-            self._write_row(step, task, self.scorer.score(embedded, wanted))
+            found = self.scorer.score(embedded, wanted, task)
+            index = self.reference.index(embedded) if task == self.scorer.tasks - 1 else {}
+            self._write_row(step, task, found, _figures(found, before), index)
             return
         require_finite(self.watch.glance())
         if self.settings.enabled:
@@ -99,12 +117,13 @@ class Evaluations:
         # Work that is still queued on a GPU belongs to the evaluation.
         self.scorer.model.placement.wait()
         began = time.monotonic()
-        samples = None
+        samples, before = None, {}
         with self._surviving(together=True):
+            before = self.reference.sampled_hits()
             samples = self.watch.embed() if whole is None else self.watch.within(whole)
         # The end of the task will tell whether the model has diverged for good.
         if samples is not None and all(found.is_finite for found in samples):
-            for event in (self._estimate, self._drift):
+            for event in (partial(self._estimate, before), self._drift):
                 found = None
                 with self._surviving():
                     found = event(step, task, samples)
@@ -112,9 +131,14 @@ class Evaluations:
                     self.journal.write(found)
         self._spent += time.monotonic() - began
 
-    def _estimate(self, step: int, task: int, samples: Sequence[EmbeddedSet]) -> events.Event | None:
-        row = self.watch.estimate(samples)
-        return events.Estimate(step=step, task=task, scores=row.scores, holdout=row.holdout)
+    def _estimate(
+        self, before: Hits, step: int, task: int, samples: Sequence[EmbeddedSet]
+    ) -> events.Event | None:
+        row = self.watch.estimate(samples, task)
+        self._write_breakdown(Breakdown(step=step, row=task, sets=_figures(row, before)), live=True)
+        return events.Estimate(
+            step=step, task=task, scores=row.scores, holdout=row.holdout, within=row.within
+        )
 
     def _drift(self, step: int, task: int, samples: Sequence[EmbeddedSet]) -> events.Event | None:
         if (drift := self.watch.drift(samples)) is None:
@@ -142,34 +166,73 @@ class Evaluations:
                 self._faults.add(kind)
                 self.journal.notice(f"a live estimate or the drift is left out: {kind}: {str(error)[:300]}")
 
-    def _write_row(self, step: int, row: int, found: Row) -> None:
-        self.journal.write(events.Evaluation(step=step, row=row, **found._asdict()))
+    def _write_row(
+        self,
+        step: int,
+        row: int,
+        found: Row,
+        figures: dict[str, SetFigures],
+        index: dict[str, events.IndexRecall] | None = None,
+    ) -> None:
+        # First, so that whoever sees the event finds it.
+        self._write_breakdown(Breakdown(step=step, row=row, sets=figures))
+        scores = {name: value for name, value in found._asdict().items() if name != "answers"}
+        self.journal.write(events.Evaluation(step=step, row=row, index=index or {}, **scores))
         self.journal.write_summary()
 
-    def _inherit(self, parent: RunState, row: int, measured: Row | None) -> Row:
-        """The parent's scores, wherever this run has none of its own, and scores on the same images."""
+    def _write_breakdown(self, breakdown: Breakdown, *, live: bool = False) -> None:
+        if breakdown.sets and self.scorer.model.placement.world.leads:
+            write_breakdown(self.journal.run, breakdown, live=live)
+
+    def _write_inherited(self, parent: RunFolder, state: RunState, row: int, measured: Row | None) -> None:
+        """The parent's scores, wherever this run has none of its own, and would have measured the same."""
         blank: list[Score] = [None] * self.scorer.tasks
-        then = {entry.name: entry.test_sha256 for entry in self._task_records}
-        then |= parent.plan.scored_sha256 if parent.plan else {}
-        now = self.journal.state.plan.scored_sha256 if self.journal.state.plan else {}
-        altered = {name for name, digest in now.items() if then.get(name) != digest}
+        void = self._void(state)
 
         def joined(ours: list[Score], theirs: list[Score]) -> list[Score]:
-            kept = [None if name in altered else old for name, old in zip(parent.tasks, theirs, strict=False)]
+            kept = [None if name in void else old for name, old in zip(state.tasks, theirs, strict=False)]
             return [old if new is None else new for new, old in zip(ours, [*kept, *blank], strict=False)]
 
         def joined_by_name(ours: dict[str, Score], theirs: dict[str, Score]) -> dict[str, Score]:
-            kept = {name: score for name, score in theirs.items() if name not in altered}
+            kept = {name: score for name, score in theirs.items() if name not in void}
             return kept | {name: score for name, score in ours.items() if score is not None}
 
-        known = parent.evaluations[row]
-        ours = measured or Row(blank, dict.fromkeys(known.further, blank), {}, {})
-        return Row(
+        known = state.evaluations[row]
+        ours = measured or Row(
+            blank, dict.fromkeys(known.further, blank), {}, {}, blank * bool(known.within), {}
+        )
+        found = Row(
             joined(ours.scores, known.scores),
             {name: joined(scores, known.further.get(name, [])) for name, scores in ours.further.items()},
             joined_by_name(ours.holdout, known.holdout),
             joined_by_name(ours.holdout_without_head, known.holdout_without_head),
+            joined(ours.within, known.within),
+            {},
         )
+        try:
+            stored = read_breakdown(parent, row)
+        except InputError as error:
+            stored = None
+            self.journal.notice(f"its figures by class are left out: {error}")
+        kept = {
+            name: own.unpaired() for name, own in (stored.sets if stored else {}).items() if name not in void
+        }
+        before = self.reference.hits() if row == self.reference.row else {}
+        self._write_row(0, row, found, kept | _figures(ours, before))
+
+    def _void(self, parent: RunState) -> set[str]:
+        """The sets that the parent scored on other images, or under another protocol."""
+        then = {entry.name: entry.test_sha256 for entry in self._task_records}
+        then |= parent.plan.scored_sha256 if parent.plan else {}
+        now = self.journal.state.plan.scored_sha256 if self.journal.state.plan else {}
+        void = {name for name, digest in now.items() if then.get(name) != digest}
+        if parent.start and parent.start.protocol != self.scorer.profile.benchmark.protocol:
+            void |= set(parent.tasks)
+        return void
+
+
+def _figures(found: Row, before: Hits) -> dict[str, SetFigures]:
+    return {name: answers.figures(before.get(name)) for name, answers in found.answers.items()}
 
 
 def _rounded(values: Tensor, digits: int) -> list[Score]:

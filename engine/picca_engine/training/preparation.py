@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.dataset import Dataset
-from picca_engine.data.stream import Records, list_entry, load_entry, load_scored, rivals
+from picca_engine.data.stream import Records, list_entry, load_entry, rivals, scored_readings
+from picca_engine.data.task_pixels import follow_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import InputError, Progress
@@ -90,7 +90,13 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         *sets.altered,
         *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
     ]
-    if benchmark.rules.joint_labels and any(entry.inherited for entry in sets.task_records):
+    if parent is not None:
+        warnings += change_of_protocol(parent, profile)
+    if (
+        benchmark.rules.joint_labels
+        and not benchmark.rules.grows
+        and any(e.inherited for e in sets.task_records)
+    ):
         caveats.append("the parent's rows were scored without the new tasks' classes")
     return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats)
 
@@ -102,7 +108,18 @@ def inherited_sets(
     sets = _Sets(profile, _bequest(parent, profile), progress)
     for entry in entries:
         sets.add_inherited(entry)
-    return [task for task in sets.tasks if task.test], [*sets.unscored, *sets.altered]
+    return [task for task in sets.tasks if task.test], [
+        *sets.unscored,
+        *sets.altered,
+        *change_of_protocol(parent, profile),
+    ]
+
+
+def change_of_protocol(parent: RunFolder, profile: Profile) -> list[str]:
+    before, now = parent.profile().benchmark.protocol, profile.benchmark.protocol
+    if before == now:
+        return []
+    return [f"the parent's scores under {before} are left out, and its last model is scored under {now}"]
 
 
 def _list_all(
@@ -122,9 +139,13 @@ def _list_all(
 
 def _bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
     """The parent's sets, but for those that it held out and that are trained on now."""
-    still = {*parent.profile().benchmark.task_names(), *profile.benchmark.holdout_names()}
-    entries = read_task_records(parent.path).values()
-    return {entry.name: replace(entry, steps=0, inherited=True) for entry in entries if entry.name in still}
+    theirs = parent.profile().benchmark
+    still = {*theirs.task_names(), *profile.benchmark.holdout_names()}
+    return {
+        name: replace(entry, steps=0, inherited=True, protocol=entry.protocol or theirs.protocol)
+        for name, entry in read_task_records(parent.path).items()
+        if name in still
+    }
 
 
 class _Sets:
@@ -139,6 +160,9 @@ class _Sets:
 
     def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
         for task in load_entry(entry, self.benchmark, self.progress, trained, listed, self.known):
+            if self.benchmark.rules.grows and task.name not in self.known and entry in self.benchmark.tasks:
+                rules = [record.pixel_rule for record in self.task_records]
+                task = follow_pixels(task, list(zip(self.tasks, rules, strict=True)))
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
             before = self.known.get(task.name) or replace(now, reading=task.reading or {})
             if changes := before.changes(now):
@@ -153,14 +177,9 @@ class _Sets:
     def add_inherited(self, entry: TaskSettings) -> None:
         """A parent's set is scored where its test images still exist: under our root, or under its own."""
         earlier, reasons = [self.known[name] for name in entry.part_names()], []
-        roots = dict.fromkeys([self.benchmark.root, earlier[0].root])
-        # Under "skip" a set's classes are made complete, and the parent may have chosen otherwise.
-        for root, missing in product(roots, dict.fromkeys([self.benchmark.missing, "skip", "refuse"])):
-            try:
-                settings = self.benchmark.model_copy(update={"root": root, "missing": missing})
-                found = load_scored(entry, settings, self.progress, self.known)
-            except InputError as error:
-                reasons.append(error.problems[0])
+        for root, found in scored_readings(entry, self.benchmark, self.known, self.progress):
+            if isinstance(found, InputError):
+                reasons.append(found.problems[0])
                 continue
             pairs = list(zip(earlier, map(TaskRecord.of, found), strict=True))
             if all(before.same_classes(now) for before, now in pairs):

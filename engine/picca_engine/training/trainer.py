@@ -11,6 +11,8 @@ from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder, write_task_files
 from picca_engine.errors import PiccaError
+from picca_engine.evaluation.reference import PARENT_FOLDER
+from picca_engine.methods.base import RemembersAdapters, prefixed
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
 from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
@@ -51,9 +53,11 @@ class Trainer:
         prepared, within_task = self.prepared, self._restore()
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
-        self.evaluations.prepare()
+        self.evaluations.prepare(resumes=prepared.resumes)
+        if prepared.parent and self.placement.world.leads:
+            write_task_files(self.checkpoints.folder / PARENT_FOLDER, self._parents_model())
         if not prepared.resumes:
-            self.evaluations.before_training(prepared.parent.reader().catch_up() if prepared.parent else None)
+            self.evaluations.before_training(prepared.parent)
         steps_done = prepared.position.task_step
         while self._task < len(self.tasks):
             self._learn_task(self._task, steps_done, within_task)
@@ -66,8 +70,22 @@ class Trainer:
         saved = safetensors.torch.load_file(checkpoint.carried_file) | safetensors.torch.load_file(
             checkpoint.state_file
         )
+        if self.prepared.parent:
+            # A tower that the parent never trained begins with fresh adapters.
+            fresh = self.learner.model.adapters.snapshot()
+            remembers = isinstance(self.learner.method, RemembersAdapters)
+            saved = (
+                prefixed("adapter.", fresh) | prefixed("method.previous.", fresh if remembers else {}) | saved
+            )
         self.learner.restore(saved)
         return {name: one.clone() for name, one in saved.items() if name.startswith(("optimiser.", "own."))}
+
+    def _parents_model(self) -> dict[str, bytes]:
+        """So that a resumed run can be compared with it, whatever has become of the parent's folder."""
+        files = {"adapter.safetensors": dump(self.learner.model.adapters.state_dict())}
+        if (head := self.learner.head) is not None:
+            files["head.safetensors"] = dump(prefixed("head.", head.served()))
+        return files
 
     def _learn_task(self, index: int, steps_done: int, saved: dict[str, Tensor]) -> None:
         steps = self.prepared.task_records[index].steps

@@ -1,0 +1,150 @@
+"""Which labels an image competes among, the answer that it is served, and what those answers add up to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, Mistake, SetFigures
+from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
+from picca_engine.data.tasks import Label, every_class, label_space
+from picca_engine.evaluation.heads import Columns, Head
+from picca_engine.evaluation.scores import MAIN, EmbeddedSet, percent
+from picca_engine.host.text import class_key
+
+IMAGES_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """For each image of a set, an index into `labels`. They are never stored."""
+
+    task: str
+    labels: Sequence[Label]
+    own: np.ndarray
+    """The label of each of the set's classes."""
+    truth: np.ndarray
+    served: np.ndarray
+    within: np.ndarray
+    """The best of the set's own classes, by the same scores."""
+    without_head: np.ndarray | None
+    """None where no head took part."""
+
+    @property
+    def hits(self) -> np.ndarray:
+        return self.served == self.truth
+
+    @property
+    def score_within(self) -> float:
+        return percent(self.within == self.truth)
+
+    def scores(self) -> dict[str, float]:
+        images, hits = np.bincount(self.truth), np.bincount(self.truth, self.hits)
+        # Over the classes that have scored images, so that a large class hides no small one.
+        per_class = 100 * float(np.mean(hits[images > 0] / images[images > 0]))
+        found = {MAIN: percent(self.hits), PER_CLASS: per_class}
+        if self.without_head is not None:
+            found[WITHOUT_HEAD] = percent(self.without_head == self.truth)
+        return found
+
+    def figures(self, hits_before: np.ndarray | None = None) -> SetFigures:
+        """`hits_before` are another model's on the same images. It counts only the mistakes that occur."""
+        own, hits = set(self.own.tolist()), self.hits
+        mistakes: dict[int, list[Mistake]] = {}
+        answered_by: Counter[str] = Counter()
+        wrong = Counter(zip(self.truth[~hits].tolist(), self.served[~hits].tolist(), strict=True))
+        for (truth, served), count in wrong.most_common():
+            label = self.labels[served]
+            if served not in own:
+                answered_by[label.task] += count
+            if len(listed := mistakes.setdefault(truth, [])) < MOST_MISTAKES:
+                listed.append(Mistake(self.task if served in own else label.task, label.name, count))
+
+        def by_class(chosen: np.ndarray) -> Counter[int]:
+            return Counter(self.truth[chosen].tolist())
+
+        images, right = Counter(self.truth.tolist()), by_class(hits)
+        pairs = [] if hits_before is None else [by_class(hits_before & ~hits), by_class(~hits_before & hits)]
+        return SetFigures(
+            images=len(hits),
+            hits=int(hits.sum()),
+            hits_within=int((self.within == self.truth).sum()),
+            answered_by=dict(answered_by.most_common()),
+            classes=[
+                ClassFigures(
+                    self.labels[label].name,
+                    images[label],
+                    right[label],
+                    mistakes.get(label, []),
+                    *(counts[label] for counts in pairs),
+                )
+                for label in sorted(images)
+            ],
+        )
+
+
+class Classifier(NamedTuple):
+    """The classes of some sets, as one list of labels to choose from."""
+
+    labels: Sequence[Label]
+    own: dict[str, list[int]]
+    """For each set, the label of each of its classes."""
+    vectors: Tensor
+    tied: Tensor
+    """For each label, the first that has the same prompts."""
+    head: Head | None
+    columns: Columns
+
+    @classmethod
+    def of(cls, sets: Sequence[EmbeddedSet], head: Head | None, *, merged: bool, joint: bool) -> "Classifier":
+        """`merged`: equal names are one label. Else, if `joint`, the head tells equal names apart by task."""
+        sets = [one for one in sets if one.set.task.kind == "classes"]
+        tasks = [one.set.task for one in sets]
+        classes = every_class(tasks)
+        labels = label_space(tasks) if merged else classes
+        by_key = {class_key(label.name): place for place, label in enumerate(labels)} if merged else {}
+        own: dict[str, list[int]] = {}
+        source = [0] * len(labels)
+        for row, one in enumerate(classes):
+            place = by_key[class_key(one.name)] if merged else row
+            own.setdefault(one.task, []).append(place)
+            # The last of a name is the one that `label_space` keeps.
+            source[place] = row
+        vectors = torch.cat([one.texts for one in sets if one.texts is not None])[source]
+        prompts = [prompts for one in sets for prompts in one.set.class_prompts]
+        first: dict[tuple[str, ...], int] = {}
+        tied = [first.setdefault(prompts[row], place) for place, row in enumerate(source)]
+        columns: Columns = ()
+        if head is not None and joint and not merged:
+            columns = [column for task in tasks for column in head.columns_of(task.name, len(task.classes))]
+        elif head is not None:
+            # As a user is served who gives these names as the labels.
+            columns = head.columns_for([label.name for label in labels], joined=merged)
+        return cls(labels, own, vectors, torch.tensor(tied).to(vectors.device), head, columns)
+
+    def answer(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
+        """For one of its sets. Of labels with equal prompts the first wins."""
+        assert scored.images is not None
+        name, seen = scored.set.task.name, scored.untouched_images
+        own = np.array(self.own[name])
+        among = torch.from_numpy(np.unique(own)).to(self.vectors.device)
+        head, found = None if seen is None else self.head, []
+        for start in range(0, len(scored.images), IMAGES_AT_ONCE):
+            rows = slice(start, start + IMAGES_AT_ONCE)
+            # A copied column makes the tie exact: equal texts embedded apart can differ in their last bits.
+            scores = cosines = (scored.images[rows] @ self.vectors.T)[:, self.tied]
+            if head is not None and seen is not None:
+                scores = head.blend(logit_scale * cosines, seen[rows], self.columns)
+            # Where the own classes' probabilities have all underflowed, the cosines still rank them.
+            ours = scores[:, among]
+            best = cosines[:, among].masked_fill(ours < ours.amax(dim=1, keepdim=True), -torch.inf)
+            answers = scores.argmax(dim=1)
+            within = torch.where(torch.isin(answers, among), answers, among[best.argmax(dim=1)])
+            found.append(torch.stack([answers, within, cosines.argmax(dim=1)]))
+        served, within_own, plain = torch.cat(found, dim=1).cpu().numpy()
+        truth = own[np.asarray(scored.set.split.labels)]
+        return Answers(name, self.labels, own, truth, served, within_own, plain if head else None)
