@@ -13,8 +13,8 @@ def init(
     ],
     to: Annotated[
         str | None,
-        typer.Option("--to", metavar="FILE", help="Where the profile goes. Default: DIR/picca.toml."),
+        typer.Option("--to", metavar="FILE", help="The profile to write or add to. Default: DIR/picca.toml."),
     ] = None,
 ) -> None:
-    """Write a commented profile for a folder of your own tasks. It never overwrites a file."""
+    """Write a commented profile for a folder of your own tasks, or add the new ones to it."""
     raise typer.Exit(run_job("init", folder=folder, to=to))

@@ -360,3 +360,12 @@ def test_an_archive_cannot_reach_out_of_its_folder(server, tmp_path, members):
     with pytest.raises(InputError, match=r"set\.tar\.gz: cannot be unpacked"):
         fetch_remote(url, tmp_path, ignore_progress)
     assert private.read_text() == "old" and not list((tmp_path / "downloads").iterdir())
+
+
+@pytest.mark.parametrize("protocol", ["mtil", "xtail", "incremental"])
+def test_tasks_that_share_a_class_are_pointed_to_incremental(check, tmp_path, protocol):
+    for name, classes in (("jan", ["cat", "sea_lion"]), ("feb", ["dog", "Sea Lion"])):
+        write_class_folders(tmp_path / name, classes)
+    code, out, _ = check(*({"name": name, "path": name} for name in ("jan", "feb")), protocol=protocol)
+    pointed = "'sea lion' in jan and feb" in out and 'protocol = "incremental"' in out
+    assert (code, pointed) == (0, protocol != "incremental")

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,7 @@ def test_each_folder_and_manifest_becomes_a_task_and_the_profile_moves_with_them
     write_split_folders(folder / "parts", classes=["bolt", "nut"])
     write_manifest(folder / "birds.csv", "label", ["owl", "wren"])
     write_manifest(folder / "scenes.csv", "caption", ["a beach", "a road"])
+    write_manifest(folder / "verbs.csv", "caption,negative", ["a beach,a road"])
     write_text(folder / "README.md", "notes")
     assert run_job("init", folder=folder, to=None) == 0
     stream = stream_of(shutil.move(folder, tmp_path / "moved") / "picca.toml")
@@ -35,8 +37,9 @@ def test_each_folder_and_manifest_becomes_a_task_and_the_profile_moves_with_them
         ("birds", ["owl", "wren"]),
         ('caf\u00e9 "1" [x]', ["a \\ b", "c"]),
         ("parts", ["bolt", "nut"]),
+        ("scenes", ()),
     ]
-    assert [(task.name, task.kind) for task in stream.holdout] == [("scenes", "captions")]
+    assert [(task.name, task.kind) for task in stream.holdout] == [("verbs", "concepts")]
 
 
 def test_the_commented_settings_work_once_uncommented(tmp_path):
@@ -66,10 +69,57 @@ def test_a_folder_that_is_one_dataset_is_one_task(tmp_path, layout):
     ]
 
 
+def entries_of(profile):
+    return [(task.name, Path(task.path)) for task in load_profile(profile).benchmark.tasks]
+
+
+@pytest.mark.parametrize("layout", ["class folders", "split folders", "manifest"])
+def test_a_lone_month_keeps_its_name_and_later_ones_are_added(tmp_path, layout):
+    def month(name):
+        if layout == "manifest":
+            return write_manifest(tmp_path / f"{name}.csv", "label", ["cat", "dog"])
+        (write_class_folders if layout == "class folders" else write_split_folders)(tmp_path / name)
+        return tmp_path / name
+
+    profile, expected = tmp_path / "picca.toml", [("jan", month("jan"))]
+    init(str(tmp_path))
+    assert entries_of(profile) == expected
+    mine = profile.read_text().replace("# batch_size = 64", "batch_size = 8  # Mine.") + "[lora]\nrank = 2\n"
+    profile.write_text(mine)
+    profile.chmod(0o640)
+    if layout == "split folders":
+        shutil.rmtree(tmp_path / "jan/train")
+    expected.append(("feb", month("feb")))
+    init(str(tmp_path))
+    assert entries_of(profile) == expected and profile.read_text().startswith(mine)
+    assert profile.stat().st_mode & 0o777 == 0o640
+    with pytest.raises(InputError, match="already"):
+        init(str(tmp_path))
+    assert entries_of(profile) == expected
+
+
+def test_a_month_joins_a_list_of_tasks_under_a_name_of_its_own(tmp_path):
+    mine = '[benchmark]\nprotocol = "incremental"\ntasks = [\n  {name = "jan", path = "gone"},  # Mine.\n]\n'
+    profile = write_text(tmp_path / "months.toml", mine)
+    init(str(write_class_folders(tmp_path / "2027/jan", ["cat"])), to=str(profile))
+    assert entries_of(profile) == [("jan", tmp_path / "gone"), ("2027-jan", tmp_path / "2027/jan")]
+    assert "# Mine." in profile.read_text()
+
+
+def test_a_month_that_the_protocol_cannot_train_on_is_not_added(tmp_path):
+    mine = '[[benchmark.tasks]]\nname = "jan"\npath = "gone"\n'
+    profile = write_text(tmp_path / "picca.toml", mine)
+    write_manifest(tmp_path / "feb.csv", "caption", ["a beach", "a road"])
+    with pytest.raises(InputError, match="incremental"):
+        init(str(tmp_path))
+    assert profile.read_text() == mine
+
+
 def test_the_protocol_follows_the_data(tmp_path):
     write_manifest(tmp_path / "captions/a.csv", "caption", ["a beach"])
     write_manifest(tmp_path / "concepts/a.csv", "caption,negative", ["a beach,a road"])
-    for name, protocol in (("captions", "retrieval"), ("concepts", "concepts")):
+    write_class_folders(tmp_path / "labels")
+    for name, protocol in (("labels", "incremental"), ("captions", "incremental"), ("concepts", "concepts")):
         init(str(tmp_path / name))
         assert load_profile(tmp_path / name / "picca.toml").benchmark.protocol == protocol
 

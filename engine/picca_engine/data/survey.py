@@ -1,5 +1,7 @@
 """Finds the datasets in a folder, for `picca-tui init`."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, ReadOptions, split_named_in
@@ -10,32 +12,61 @@ from picca_engine.data.readers.manifests import names_images
 from picca_engine.data.readers.table_folders import is_list, is_submission
 from picca_engine.errors import InputError
 
+# Such a name says nothing of a dataset, so the folder round it is the task.
+NAMELESS = {
+    "all",
+    "annotations",
+    "captions",
+    "data",
+    "dataset",
+    "images",
+    "imgs",
+    "labels",
+    "manifest",
+    "metadata",
+}
 
-def survey(folder: Path) -> tuple[dict[Path, Dataset], list[str]]:
-    """(the datasets in `folder`, or itself if it is one; what is wrong with those that cannot be read)"""
+
+def survey(folder: Path, known: Sequence[Path] = ()) -> tuple[dict[Path, Dataset], list[str]]:
+    """(the datasets in `folder`, or itself if it is one; what is wrong with those that cannot be read)
+
+    The `known` ones are left out. They may have lost their training images, or be gone.
+    """
+    taken = {Path(os.path.realpath(path)) for path in known}
+    if folder.resolve() in taken:
+        return {}, []
     with explained(folder):
         children = [Path(e.path) for e in entries(folder) if not e.name.lower().endswith(IMAGE_SUFFIXES)]
-    found, problems = _read_all(children, folder)
+    around = {*taken, *(parent for path in taken for parent in path.parents)}
+    old = [child for child in children if Path(os.path.realpath(child)) in around]
+    found, problems = _read_all([child for child in children if child not in old], folder)
+    # An old month's list still tells whose images a folder holds.
+    found |= _read_all([child for child in old if child.is_file()], folder)[0]
     # Splits, and the image folders of listings, are parts of a dataset.
     listed = [_first_image(dataset) for path, dataset in found.items() if path.is_file()]
     tasks = {
         path: dataset
         for path, dataset in found.items()
-        if not _is_split(path, found) and not any(image.is_relative_to(path) for image in listed)
+        if not (path in old or _is_split(path, found) or any(image.is_relative_to(path) for image in listed))
     }
     # Beside a folder called train, the others are its splits or its fellow classes.
     named = any(path.name.lower() in SPLIT_NAMES for path in tasks)
-    if len(tasks) > 1 and not named:
+    if (len(tasks) > 1 and not named) or folder.resolve() in around:
         return tasks, problems
     own, own_problems = _read_all([folder], folder.parent)
-    if own and (not tasks or named or _explains(own[folder], *tasks.values())):
+    if own and (not tasks or named or _explains(own[folder], *next(iter(tasks.items())))):
         # What it uses, or has a note on, is no fault of its own.
         return own, []
     return tasks, problems if tasks else own_problems or problems
 
 
-def _explains(whole: Dataset, part: Dataset) -> bool:
+def _explains(whole: Dataset, path: Path, part: Dataset) -> bool:
     """Any folder of datasets also reads as class folders, one class for each dataset."""
+    images = [{example.image.name for example in dataset.examples()} for dataset in (whole, part)]
+    is_named = path.stem.lower() not in NAMELESS and split_named_in(path.stem) == UNSPLIT
+    if is_named and images[0] == images[1] and (whole.kind == part.kind or len(whole.classes) == 1):
+        # The first month of many: the folder only wraps it.
+        return False
     if whole.layout != "class folders" or UNSPLIT not in whole.splits:
         return True
     return part.location in whole.left_out

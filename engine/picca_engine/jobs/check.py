@@ -16,8 +16,10 @@ from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.judging import judge_texts
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.stream import load_entry, rivals
-from picca_engine.data.tasks import Task, fill
-from picca_engine.errors import ExitCode, InputError, Progress, printable
+from picca_engine.data.task_records import read_task_records
+from picca_engine.data.tasks import HasClasses, Task, every_class, fill
+from picca_engine.errors import ExitCode, InputError, Progress, counted, printable
+from picca_engine.host.text import class_key
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.changes import added_sets
@@ -60,7 +62,7 @@ def main(
     if tasks:
         console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
         console.print(_table(tasks, plan, wide=console.width >= WIDE))
-    _say(*notes, *(note for task in tasks for note in _notes(task)))
+    _say(*notes, *(note for task in tasks for note in _notes(task)), *_shared_names(tasks, plan))
     with showing_progress() as progress:
         notes, model_problems, loaded = _check_model(plan, tasks, download, preview, progress)
     _say(*notes)
@@ -216,6 +218,24 @@ def _notes(task: Task) -> Iterator[str]:
     if task.caveats:
         yield f"{task.name}: not comparable with published results: {'; '.join(task.caveats)}"
     yield from (f"{task.name}: {note}" for note in task.notes)
+
+
+def _shared_names(tasks: list[Task], plan: PlannedRun) -> Iterator[str]:
+    benchmark = plan.profile.benchmark
+    # A parent's task keeps its classes, also where its images are gone.
+    sets: dict[str, HasClasses] = {**(read_task_records(plan.parent) if plan.parent else {})}
+    sets |= {task.name: task for task in tasks}
+    holders: dict[str, dict[str, str]] = {}
+    for label in every_class(sets[name] for name in benchmark.task_names() if name in sets):
+        holders.setdefault(class_key(label.name), {})[label.task] = label.name
+    shared = [own for own in holders.values() if len(own) > 1]
+    if shared and not benchmark.rules.grows:
+        (first, name), (second, _) = list(shared[0].items())[:2]
+        yield (
+            f"{counted(len(shared), 'class name')} in several tasks, such as {name!r} in {first} and "
+            f"{second}: {benchmark.protocol} keeps them apart, so its scores are not those of a model that "
+            'serves all classes. For that model, set benchmark.protocol = "incremental"'
+        )
 
 
 def _say(*lines: str) -> None:

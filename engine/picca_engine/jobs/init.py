@@ -1,15 +1,19 @@
-"""`picca-tui init`: writes a commented profile for a folder of tasks."""
+"""`picca-tui init`: writes a commented profile for a folder of tasks, or adds them to one that exists."""
 
 import os
 import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 
 import tomli_w
+import tomlkit
+from tomlkit.items import Array
 
 from picca_engine import limits
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.classes import tidied
 from picca_engine.data.dataset import UNSPLIT, Dataset
 from picca_engine.data.layouts import LAYOUTS
@@ -17,12 +21,15 @@ from picca_engine.data.stream import load_entry
 from picca_engine.data.survey import survey
 from picca_engine.data.task_pixels import fit_line
 from picca_engine.errors import ExitCode, InputError, Progress, printable
+from picca_engine.host.text import read_text
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.protocols import PROTOCOLS, protocols_for
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.loading import load_profile
+from picca_engine.stored import write_atomically
 
 FILE_NAME = "picca.toml"
-EXISTS = "it exists already; delete it, or choose another file with --to"
+OTHER_FILE = "choose another file with --to"
 HEAD = """\
 # Paths start at this file's folder. `picca-tui check` on this file shows what would be trained.
 
@@ -51,37 +58,73 @@ def main(folder: str, to: str | None = None) -> int:
         raise InputError(f"{folder}: not a folder; give the one that holds your tasks")
     target = _target(place, to)
     # Before the images are decoded, which may take minutes.
-    if os.path.lexists(target):
-        raise InputError(f"{target}: {EXISTS}")
-    found, problems = survey(place)
-    if len(found) > limits.TASKS:
+    existing = _benchmark_in(target) if os.path.lexists(target) else None
+    known = [*existing.skipping(()).tasks, *existing.skipping(()).holdout] if existing else []
+    found, problems = survey(place, [Path(entry.path) for entry in known if entry.path])
+    if len(found) + len(known) > limits.TASKS:
         raise InputError(f"{folder}: it has {len(found):,} datasets; the limit is {limits.TASKS:,} tasks")
-    notes = {}
+    names, notes = _names(list(found), {entry.name for entry in known}), {}
     with showing_progress() as progress:
         for path in list(found):
             try:
-                found[path], notes[path] = _as_checked(path, found[path], progress)
+                found[path], notes[path] = _as_checked(names[path], found[path], existing, progress)
             except InputError as error:
                 problems += error.problems
                 del found[path]
     if not found:
-        raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
-    _write(target, _profile_text(found, target.absolute().parent))
+        if existing is None or problems:
+            raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
+        raise InputError(f"{folder}: no task found in it that {target} does not have already")
+    home = target.absolute().parent
+    if existing is None:
+        _write(target, _profile_text(found, names, home))
+    else:
+        _write(target, _with_tasks(read_text(target), found, names, home), replacing=True)
     for problem in problems:
         print(printable(f"left out: {problem}"), file=sys.stderr)
     for path, dataset in found.items():
-        print(printable(f"{path.name}: {_description(dataset)}"))
-        for note in notes[path]:
-            print(printable(f"{path.name}: {note}"))
-    print(printable(f"Wrote {target}\nNext: picca-tui check {shlex.quote(str(target))}", keep_lines=True))
+        for line in (_description(dataset), *notes[path]):
+            print(printable(f"{names[path]}: {line}"))
+    done, more = ("Added to", " --from LAST_RUN") if existing else ("Wrote", "")
+    print(printable(f"{done} {target}"))
+    print(printable(f"Next: picca-tui check {shlex.quote(str(target))}{more}"))
     return ExitCode.DONE
 
 
-def _as_checked(path: Path, dataset: Dataset, progress: Progress) -> tuple[Dataset, Sequence[str]]:
+def _benchmark_in(profile: Path) -> BenchmarkSettings:
+    run = RunFolder(profile.resolve().parent)
+    if run.is_run() and profile.resolve() == run.profile_file:
+        raise InputError(f"{profile}: it belongs to a run, and must stay as it is; {OTHER_FILE}")
+    try:
+        return load_profile(profile).benchmark
+    except InputError as error:
+        way_out = f"{profile}: it exists already, and tasks are added only to a valid profile; {OTHER_FILE}"
+        raise InputError(*error.problems, way_out) from None
+
+
+def _names(paths: Sequence[Path], taken: set[str]) -> dict[Path, str]:
+    """A second "jan" is named after its folder too, as in "2027-jan"."""
+    stems, names = Counter(map(_stem, paths)), {}
+    for path in paths:
+        own = (_stem(path) if stems[_stem(path)] == 1 else path.name) or "data"
+        choices = chain([own, f"{path.parent.name}-{own}"], (f"{number}-{own}" for number in count(2)))
+        names[path] = next(
+            name for one in choices if (name := printable(one)[: limits.NAME_LENGTH]) not in taken
+        )
+        taken.add(names[path])
+    return names
+
+
+def _as_checked(
+    name: str, dataset: Dataset, existing: BenchmarkSettings | None, progress: Progress
+) -> tuple[Dataset, Sequence[str]]:
     """The dataset and the notes that `check` would give, or the InputError that it would."""
-    entry = TaskSettings(name=printable(_stem(path))[: limits.NAME_LENGTH] or "data")
-    protocol = protocols_for(dataset.kind or "classes")[0]
-    benchmark = BenchmarkSettings.model_validate({"protocol": protocol, "tasks": [entry]})
+    entry = TaskSettings(name=name)
+    if existing is None:
+        protocol = protocols_for(dataset.kind or "classes")[0]
+        benchmark = BenchmarkSettings.model_validate({"protocol": protocol, "tasks": [entry]})
+    else:
+        benchmark = existing.model_copy(update={"tasks": [*existing.tasks, entry]})
     dataset = tidied(dataset, entry)
     return dataset, load_entry(entry, benchmark, progress, listed=dataset)[0].notes
 
@@ -93,40 +136,67 @@ def _target(place: Path, to: str | None) -> Path:
     return given / FILE_NAME if given.is_dir() else given
 
 
-def _write(target: Path, text: str) -> None:
+def _write(target: Path, text: str, *, replacing: bool = False) -> None:
     try:
         content = text.encode()
-        with target.open("xb") as file:
-            file.write(content)
+        if replacing:
+            # A rename would replace a read-only file too, and a link instead of what it points to.
+            target.open("ab").close()
+            mode = target.stat().st_mode
+            write_atomically(target.resolve(), content, private=True)
+            target.chmod(mode)
+        else:
+            with target.open("xb") as file:
+                file.write(content)
     except UnicodeEncodeError:
         raise InputError(f"{target}: a task's path is not UTF-8, which TOML needs; rename it") from None
-    except FileExistsError:
-        raise InputError(f"{target}: {EXISTS}") from None
     except OSError as error:
-        raise InputError(f"{target}: cannot be written: {error.strerror}; choose a file with --to") from None
+        raise InputError(f"{target}: cannot be written: {error.strerror}; {OTHER_FILE}") from None
 
 
-def _profile_text(found: dict[Path, Dataset], home: Path) -> str:
-    kind = Counter(dataset.kind for dataset in found.values()).most_common(1)[0][0]
-    protocol = protocols_for(kind or "classes")[0]
+def _profile_text(found: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
+    suited = {path: protocols_for(dataset.kind or "classes")[0] for path, dataset in found.items()}
+    protocol = Counter(suited.values()).most_common(1)[0][0]
     text = HEAD.format(
         fit=fit_line(found.values()),
         protocol=protocol,
         meaning=PROTOCOLS[protocol].meaning,
-        shots=SHOTS if kind == "classes" else "",
+        shots=SHOTS if any(dataset.classes for dataset in found.values()) else "",
     )
-    stems = Counter(_stem(path) for path in found)
-    for path, dataset in sorted(found.items(), key=lambda item: item[1].kind != kind):
-        name = _stem(path) if stems[_stem(path)] == 1 else path.name
-        where = path.relative_to(home) if path.is_relative_to(home) else path
+    for path in sorted(found, key=lambda path: suited[path] != protocol):
         table = (
-            "tasks]]" if dataset.kind == kind else f"holdout]]  # Scored only: {protocol} cannot train on it."
+            "tasks]]"
+            if suited[path] == protocol
+            else f"holdout]]  # Scored only: {protocol} cannot train on it."
         )
-        text += f"\n[[benchmark.{table}\n# {_description(dataset)}\n"
-        text += tomli_w.dumps({"name": name[: limits.NAME_LENGTH], "path": str(where)})
-        if dataset.kind == "classes":
-            example = tomli_w.dumps({printable(dataset.classes[0]): "better words"}).strip()
-            text += f'# class_names = {{ {example} }}\n# templates = ["a photo of a {{}}."]\n'
+        text += _table(table, _entry(names[path], path, home), found[path])
+    return text
+
+
+def _with_tasks(text: str, found: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
+    """All that the user wrote stays."""
+    entries, document = {path: _entry(names[path], path, home) for path in found}, tomlkit.parse(text)
+    listed = document.get("benchmark", {}).get("tasks")
+    if not isinstance(listed, Array):
+        added = (_table("tasks]]", entry, found[path]) for path, entry in entries.items())
+        return text.rstrip("\n") + "\n" + "".join(added)
+    # TOML lets no table follow a list that is written as `tasks = [...]`.
+    for entry in entries.values():
+        row = tomlkit.inline_table()
+        row.update(entry)
+        listed.append(row)
+    return tomlkit.dumps(document)
+
+
+def _entry(name: str, path: Path, home: Path) -> dict[str, str]:
+    return {"name": name, "path": str(path.relative_to(home) if path.is_relative_to(home) else path)}
+
+
+def _table(header: str, entry: dict[str, str], dataset: Dataset) -> str:
+    text = f"\n[[benchmark.{header}\n# {_description(dataset)}\n{tomli_w.dumps(entry)}"
+    if dataset.kind == "classes":
+        example = tomli_w.dumps({printable(dataset.classes[0]): "better words"}).strip()
+        text += f'# class_names = {{ {example} }}\n# templates = ["a photo of a {{}}."]\n'
     return text
 
 
