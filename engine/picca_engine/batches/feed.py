@@ -113,6 +113,8 @@ class Feed(TaskInputs):
     ) -> None:
         super().__init__(index, reader, profile)
         self.task, self.steps = task, steps
+        augment = profile.benchmark.entry_of(task.name).augment
+        self.augments = profile.train.augment if augment is None else augment
         self.size = min(profile.train.batch_size, len(task.train))
         if self.size < self.model.placement.world.size:
             raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
@@ -176,11 +178,7 @@ class Feed(TaskInputs):
         """Every training image after the frozen stage, if they fit and each is used at least once."""
         sources, cache = self.task.train.images, self.profile.cache
         size = len(sources) * self.model.image_bytes
-        if (
-            self.profile.train.augment
-            or size > cache.memory_gb * 1e9
-            or len(sources) > self.steps * self.size
-        ):
+        if self.augments or size > cache.memory_gb * 1e9 or len(sources) > self.steps * self.size:
             return None
         held, home = None, self.model.placement.home_for(size)
         for rows, features in self.reader.chunks(sources, "reading training images", cached=cache.training):
@@ -200,8 +198,8 @@ class Feed(TaskInputs):
         return self._epoch_order(epoch)[place * self.size : (place + 1) * self.size]
 
     def _order(self, step: int) -> Order:
-        rng, augment = self.rng("augment", step), self.profile.train.augment
-        order = [(int(index), draw_seed(rng) if augment else None) for index in self._indices(step)]
+        rng = self.rng("augment", step)
+        order = [(int(index), draw_seed(rng) if self.augments else None) for index in self._indices(step)]
         return order[self.model.placement.world.share(self.size)]
 
     def _batch(self, step: int, images: Tensor) -> Batch:

@@ -64,6 +64,7 @@ class TaskSettings(Section):
     steps: int | None = Field(None, ge=1, description="Overrides `train.steps`.")
     epochs: float | None = Field(None, gt=0, description="Overrides the length, as passes over the data.")
     learning_rate: float | None = Field(None, gt=0, description="Overrides `train.learning_rate`.")
+    augment: bool | None = Field(None, description="Overrides `train.augment`.")
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -163,6 +164,10 @@ class BenchmarkSettings(Section):
 
     def task_names(self) -> list[str]:
         return [name for task in self.tasks for name in task.part_names()]
+
+    def entry_of(self, task: str) -> TaskSettings:
+        """A task that is not listed overrides nothing."""
+        return next((entry for entry in self.tasks if task in entry.part_names()), TaskSettings(name=task))
 
     def holdout_names(self) -> list[str]:
         return [name for task in self.holdout for name in task.part_names()]

@@ -93,8 +93,9 @@ class Trainer:
         if index == 0 and self.prepared.checkpoint is None:
             self.learner.start(feed)
         self.learner.begin_task(feed)
-        entry = next(entry for entry in self.profile.benchmark.tasks if feed.task.name in entry.part_names())
-        peak = entry.learning_rate or self.profile.train.learning_rate
+        peak = (
+            self.profile.benchmark.entry_of(feed.task.name).learning_rate or self.profile.train.learning_rate
+        )
         rate = partial(learning_rate, self.profile.train, peak, steps=steps)
         self._training = training = TaskTraining(self.learner.method, rate, steps_done)
         if saved:
