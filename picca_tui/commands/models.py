@@ -25,6 +25,9 @@ After = Annotated[
 def export(
     run: options.RunName,
     to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
+    onnx: Annotated[
+        bool, typer.Option("--onnx", help="Also write both towers and the whole classifier for onnxruntime.")
+    ] = False,
     after: After = None,
     force: options.Force = False,
     logs: options.Logs = options.DEFAULT_LOGS,
@@ -33,7 +36,8 @@ def export(
 
     Beside it go a peft adapter, the certificate, the head if there is one, and a model card.
     """
-    raise typer.Exit(run_job("export", run=find_run(run, logs).path, to=to, after=after, force=force))
+    folder = find_run(run, logs).path
+    raise typer.Exit(run_job("export", run=folder, to=to, after=after, force=force, onnx=onnx))
 
 
 def predict(

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from safetensors import SafetensorError
 
+from picca_engine.api.labels import class_names
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
@@ -21,6 +23,7 @@ from picca_engine.contract.requirements import read_verdicts, refuse_if_missed
 from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 from picca_engine.data.task_records import read_task_records
 from picca_engine.errors import InputError, PiccaError, printable
+from picca_engine.protocols import METRICS, PROTOCOLS
 from picca_engine.settings.loading import to_table
 from picca_engine.stored import write_json
 
@@ -31,12 +34,14 @@ _FOLDERS = re.compile(r"(?<![^\s:])/(?!/).*/")
 
 
 def export(
-    run: PathName, to: PathName, *, after: int | str | None = None, force: bool = False
+    run: PathName, to: PathName, *, after: int | str | None = None, force: bool = False, onnx: bool = False
 ) -> dict[str, Any]:
     """Write a run's model to a new or empty folder. Returns what its export.json holds.
 
-    `force` takes a run that has missed a requirement.
+    `force` takes a run that has missed a requirement, and `onnx` adds files that need no torch.
     """
+    if onnx and not all(map(find_spec, ("onnx", "onnxruntime"))):
+        raise InputError('--onnx needs onnx and onnxruntime; add them with: pip install ".[onnx]"')
     asked = read_run(run).folder
     task_end = find_task_end(asked, after)
     if not task_end.tasks:
@@ -52,7 +57,7 @@ def export(
         from picca_engine.api.export_weights import write_weights
 
         verdicts = [verdict.model_dump(exclude={"time"}) for one in judged for verdict in read_verdicts(one)]
-        record = _describe(task_end) | write_weights(folder, task_end)
+        record = _describe(task_end) | write_weights(folder, task_end, onnx=onnx)
         record["verdicts"] = verdicts
         for key in ("base", "settings", "verdicts"):
             record[key] = _without_folders(record[key])
@@ -66,12 +71,14 @@ def export(
 
 
 def _describe(task_end: TaskEnd) -> dict[str, Any]:
-    profile = task_end.run.profile()
+    profile, parent = task_end.run.profile(), task_end.run.record().get("parent")
     return {
         "version": version("picca-tui"),
         "run": task_end.run.name,
         "method": profile.method.name.rpartition(":")[2],
+        "parent": parent and Path(parent).name,
         "tasks": task_end.tasks,
+        "classes": class_names(task_end.entries()),
         "sets": [
             {key: value for key, value in entry.to_json().items() if key in ABOUT_A_SET}
             for entry in read_task_records(task_end.run.path).values()
@@ -127,7 +134,8 @@ def model_card(record: dict[str, Any]) -> str:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"text": _text, "figure": _figure, "python": repr}
     template = files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(record) + "\n"
+    rules = PROTOCOLS[record["results"]["protocol"]]
+    return environment.from_string(template).render(record, rules=rules, metrics=METRICS) + "\n"
 
 
 def _text(text: str) -> str:
@@ -169,9 +177,9 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _publish(staging: Path, folder: Path) -> None:
-    # safetensors makes files that only their owner can read, and a server seldom runs as that user.
+    # safetensors and onnx make files that only their owner can read, and a server seldom runs as that user.
     mode = (staging / "README.md").stat().st_mode
-    for file in staging.rglob("*.safetensors"):
+    for file in filter(Path.is_file, staging.rglob("*")):
         file.chmod(mode)
     for path in list(staging.iterdir()):
         path.rename(folder / path.name)

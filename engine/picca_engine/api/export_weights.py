@@ -10,8 +10,8 @@ from peft import LoraConfig
 from PIL import Image
 from torch import nn
 
-from picca_engine.api.model import Model, read_head
-from picca_engine.api.restore import in_full_precision, restore_encoder
+from picca_engine.api.model import model_at, read_head
+from picca_engine.api.restore import in_full_precision
 from picca_engine.api.task_ends import TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE
 from picca_engine.errors import InputError
@@ -23,7 +23,7 @@ from picca_engine.stored import FORMAT
 
 
 @torch.no_grad()
-def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
+def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, Any]:
     """Returns its share of export.json."""
     profile, head = task_end.run.profile(), read_head(task_end)
     if profile.has_head and head is None:
@@ -31,10 +31,10 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
             f"{task_end.run.path}: it no longer keeps the head as it was after {task_end.tasks[-1]}; "
             "export its last finished task"
         )
-    encoder = restore_encoder(task_end, in_full_precision("cpu"))
-    backbone, adapters, model = encoder.backbone, encoder.adapters, profile.model
+    served = model_at(task_end, in_full_precision("cpu"))
+    encoder, model = served.encoder, profile.model
+    backbone, adapters = encoder.backbone, encoder.adapters
     # Raises if it has diverged, as a run of the first release could without failing.
-    served = Model(encoder)
     served.embed_texts("a photo.")
     served.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:
@@ -44,8 +44,16 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
     write_adapter(folder / ADAPTER_FOLDER, encoder, place if is_on_the_hub else None)
     if head is not None:
         safetensors.torch.save_file(dict(head.tensors), folder / HEAD_FILE, {"format": str(FORMAT)})
+    portable = None
+    if onnx:
+        from picca_engine.api.export_onnx import write_onnx
+
+        portable = write_onnx(folder, served, model.fit)
     changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
+    # A tower that this run did not train is its parent's.
+    trained = {tower for tower in changed if profile.lora.towers in (tower, "both")}
     return {
+        "onnx": portable,
         "library": backbone.library or None,
         "base": model.model_dump()
         | {
@@ -55,8 +63,9 @@ def write_weights(folder: Path, task_end: TaskEnd) -> dict[str, Any]:
             "notes": list(backbone.notes),
         },
         "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
-        "reindex_images": "image" in changed,
-        "reindex_texts": "text" in changed,
+        "reindex_images": "image" in trained,
+        "reindex_texts": "text" in trained,
+        "changed_towers": sorted(changed),
         "head": head
         and {"name": head.name, "classes": [list(pair) for pair in head.classes], "share": head.share},
     }
@@ -67,15 +76,14 @@ def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
 
     So there `folder` holds two, and is none itself: loading it alone must fail, not give half the model.
     """
-    adapters = encoder.adapters
-    updates = adapters.whole_updates()
+    updates = encoder.adapters.whole_updates()
     packed = _packed(updates, encoder.backbone.net)
     if packed:
         rank, names = _rank(packed), [f"{name}.in_proj_weight" for name in packed]
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
         _write(folder / "qkv", config, packed)
     for name, (up, down) in updates.items():
-        patch = adapters.layers[name].base_layer.weight.shape[1:]
+        patch = encoder.backbone.net.get_submodule(name).weight.shape[1:]
         updates[name] = up.reshape(*up.shape, *[1] * len(patch[1:])), down.reshape(-1, *patch)
     # The scale is in the factors already.
     config = lora_config(updates, _rank(updates), 1, base_model_name_or_path=base)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent
 from picca_engine.data.prompts import PLAIN
 from picca_engine.data.task_records import TaskRecord
-from picca_engine.data.tasks import class_key, fill
+from picca_engine.data.tasks import class_key, fill, label_space
 from picca_engine.errors import InputError
 from picca_engine.limits import text_fault
 
@@ -17,15 +17,28 @@ class Label(NamedTuple):
     prompts: list[str]
 
 
-def resolve_labels(names: Sequence[str], template: str | None, sets: Sequence[TaskRecord]) -> list[Label]:
-    """Where the labels are all classes of the run's sets, each gets the prompts that it was scored with."""
+def resolve_labels(
+    names: Sequence[str], template: str | None, sets: Sequence[TaskRecord], joined: Sequence[TaskRecord] = ()
+) -> list[Label]:
+    """Where the labels are all classes of the run's sets, each gets the prompts that it was scored with.
+
+    `joined` are those of the sets whose classes make up one label space.
+    """
     _check(names, template)
     wanted = [class_key(name) for name in names]
     # Sets may share a class name. The one that holds the most labels is meant, and of those the last.
-    by_fit = sorted(sets, key=lambda one: len(set(wanted) & set(map(class_key, one.classes))))
+    by_fit = sorted(
+        (one for one in sets if one not in joined),
+        key=lambda one: len(set(wanted) & set(map(class_key, one.classes))),
+    )
     prompts = {
         class_key(name): [fill(own, name) for own in one.templates] for one in by_fit for name in one.classes
     }
+    served = {class_key(label.name): label.prompts for label in label_space(joined)}
+    # A set outside the label space is scored alone, with its own prompts.
+    alone = [set(map(class_key, one.classes)) for one in by_fit]
+    if set(wanted) == set(served) or set(wanted) not in alone:
+        prompts |= served
     if template is None and all(key in prompts for key in wanted):
         return [Label(name, prompts[key]) for name, key in zip(names, wanted, strict=True)]
     return [Label(name, [fill(template or PLAIN[0], name)]) for name in names]
@@ -43,11 +56,11 @@ def sets_meant(
 
 def rule_for(image: Decoded, meant: Sequence[Sequence[TaskRecord]]) -> PixelRule:
     """That of the likeliest sets that have one for such an image. Raises ValueError if they differ."""
-    span = _agreed(meant, "range", None) if isinstance(image, Deep) else None
-    return PixelRule(span, _agreed(meant, "ground", WHITE) if is_transparent(image) else WHITE)
+    span = agreed_rule(meant, "range", None) if isinstance(image, Deep) else None
+    return PixelRule(span, agreed_rule(meant, "ground", WHITE) if is_transparent(image) else WHITE)
 
 
-def _agreed(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -> Any:
+def agreed_rule(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -> Any:
     for sets in meant:
         found = {getattr(one.pixel_rule, key): one.name for one in sets}
         found.pop(default, None)
@@ -65,7 +78,7 @@ def _agreed(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -> An
 
 
 def class_names(tasks: Sequence[TaskRecord]) -> list[str]:
-    return list({class_key(name): name for task in tasks for name in task.classes}.values())
+    return [label.name for label in label_space(tasks)]
 
 
 def _check(names: Sequence[str], template: str | None) -> None:

@@ -34,10 +34,11 @@ from picca_engine.data.pixels import Deep, as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, began_in_first_release, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
-from picca_engine.evaluation.heads import HEADS, Head
+from picca_engine.evaluation.heads import HEADS, Head, read_by
 from picca_engine.evaluation.scores import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.protocols import PROTOCOLS
 from picca_engine.settings.profile import FirstReleaseModel, ModelSettings
 
 AT_ONCE = 64
@@ -58,6 +59,8 @@ class Model:
     """Those that the run scored it on without training it on them."""
     base: Callable[[], DualEncoder] | None = None
     """Where the update is merged into `encoder`, this gives the encoder without it."""
+    joined: bool = False
+    """Whether its tasks' classes are one label space, in which equal names are one class."""
 
     @property
     def untrained(self) -> "Model":
@@ -71,7 +74,8 @@ class Model:
 
     def embed_images(self, images: Iterable[Picture], *, task: str | None = None) -> Tensor:
         """Unit-length rows, for files or Pillow images. `task` says whose range deep ones get."""
-        return self._embed_images(images, [self.trained], self._meant(task))[0]
+        rows = map(self._embed, self._features(images, self._meant(task)))
+        return torch.cat([torch.zeros(0, self.encoder.dim), *rows])
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Unit-length rows."""
@@ -85,21 +89,47 @@ class Model:
     def classify(
         self,
         images: Iterable[Picture],
-        labels: Sequence[str],
+        labels: Sequence[str] | None = None,
         template: str | None = None,
         *,
         task: str | None = None,
     ) -> Tensor:
-        """(images, labels): a softmax over the labels, blended with the head's scores if there is one."""
-        chosen = resolve_labels(labels, template, [*self.other_sets, *self.tasks])
+        """(images, labels): a softmax over the labels, by default `classes`, blended with any head."""
+        return self.classify_by([self], images, labels, template, task)[0]
+
+    def classify_by(
+        self,
+        versions: Sequence["Model"],
+        images: Iterable[Picture],
+        labels: Sequence[str] | None,
+        template: str | None = None,
+        task: str | None = None,
+    ) -> list[Tensor]:
+        """`classify` by this model or its untrained one, or by both with one pass through what they share."""
+        labels = self.classes if labels is None else labels
+        vectors = [version.label_vectors(labels, template) for version in versions]
+        found = [[torch.zeros(0, len(labels))] for _ in versions]
+        for features in self._features(images, self._meant(task, labels)):
+            for version, own, rows in zip(versions, vectors, found, strict=True):
+                rows.append(version.scores(version._embed(features), version._seen(features), own, labels))
+        return [torch.cat(rows) for rows in found]
+
+    def label_vectors(self, labels: Sequence[str], template: str | None = None) -> Tensor:
+        """(labels, d): the mean embedding of each label's prompts, at unit length."""
+        sets = [*self.other_sets, *self.tasks]
+        chosen = resolve_labels(labels, template, sets, self.tasks if self.joined else ())
         prompts = self.embed_texts(prompt for label in chosen for prompt in label.prompts)
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
-        versions = [self.trained, False] if self.head else [self.trained]
-        embedded = self._embed_images(images, versions, self._meant(task, labels))
-        logits = self.encoder.logit_scale * embedded[0] @ functional.normalize(torch.stack(means)).T
-        if self.head is None:
+        return functional.normalize(torch.stack(means))
+
+    def scores(
+        self, embeddings: Tensor, seen: Tensor | None, vectors: Tensor, labels: Sequence[str]
+    ) -> Tensor:
+        """From the images' embeddings, what the head has seen of them, and the labels' vectors."""
+        logits = self.encoder.logit_scale * embeddings @ vectors.T
+        if self.head is None or seen is None:
             return logits.softmax(dim=1)
-        return self.head.blend(logits, embedded[1], self.head.columns_for(labels))
+        return self.head.blend(logits, seen, self.head.columns_for(labels, joined=self.joined))
 
     def encoder_of(self, trained: bool) -> DualEncoder:
         return self.encoder if trained or self.base is None else self.base()
@@ -112,18 +142,23 @@ class Model:
             raise InputError(f"task is {task!r}; {suggest(task, sets) if sets else 'this model has none'}")
         return [[sets[task]]]
 
-    def _embed_images(self, images: Iterable[Picture], versions: list[bool], meant: Meant) -> list[Tensor]:
-        """For each of `versions`, with adapters or without. Each image is decoded once."""
-        rows = [[torch.zeros(0, self.encoder.dim)] for _ in versions]
+    def _features(self, images: Iterable[Picture], meant: Meant) -> Iterator[Tensor]:
+        """After the frozen stage. An update lies above it, so the untrained model's are the same."""
         for part in _parts(images):
             pixels = torch.stack([self.encoder.backbone.resizer(_decoded(image, meant)) for image in part])
-            # An update lies above the frozen stage, so all versions share it.
-            features = self.encoder.prepare_images(pixels)
-            for own, trained in zip(rows, versions, strict=True):
-                encoder = self.encoder_of(trained)
-                with encoder.adapters.merged() if trained else encoder.adapters.off():
-                    own.append(encoder.embed_images(features).cpu())
-        return [_finite(torch.cat(own)) for own in rows]
+            yield self.encoder.prepare_images(pixels)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        encoder = self.encoder_of(self.trained)
+        with encoder.adapters.merged() if self.trained else encoder.adapters.off():
+            return _finite(encoder.embed_images(features).cpu())
+
+    def _seen(self, features: Tensor) -> Tensor | None:
+        if self.head is None:
+            return None
+        encoder = self.encoder_of(False)
+        with encoder.adapters.off():
+            return read_by(self.head.name, encoder, features).cpu()
 
 
 def load_model(run: PathName, *, after: int | str | None = None, device: str = "auto") -> Model:
@@ -138,7 +173,11 @@ def model_at(task_end: TaskEnd, placement: Placement, progress: Progress = ignor
         warnings.warn(lost, stacklevel=3)
     task_records = read_task_records(task_end.run.path) if tasks else {}
     others = [entry for name, entry in task_records.items() if name not in task_end.tasks]
-    return Model(restore_encoder(task_end, placement, progress), tasks, head, other_sets=others)
+    encoder, joined = (
+        restore_encoder(task_end, placement, progress),
+        task_end.run.profile().benchmark.rules.grows,
+    )
+    return Model(encoder, tasks, head, other_sets=others, joined=joined)
 
 
 def read_head(task_end: TaskEnd) -> Head | None:
@@ -184,6 +223,7 @@ def open_model(
         exported_head(folder, record),
         other_sets=[one for one in sets if one.name not in record["tasks"]],
         base=cache(lambda: opened(-1 if is_merged else 0)),
+        joined=PROTOCOLS[record["results"]["protocol"]].grows,
     )
 
 

@@ -10,6 +10,7 @@ from picca_engine.stored import file_sha256, read_json
 
 RECORD_FILE, CARD_FILE = "export.json", "README.md"
 HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER = "head.safetensors", "certificate.safetensors", "adapter"
+ONNX_FOLDER = "onnx"
 WAY_OUT = "restore it from a copy, or export the run again"
 
 
@@ -40,7 +41,7 @@ def verify_export(place: Path) -> None:
         # An export of the first release has no hashes.
         for name, recorded in record.get("sha256", {}).items():
             # The model is often shipped without them.
-            is_extra = Path(name).parts[0] in (HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER)
+            is_extra = Path(name).parts[0] in (HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER, ONNX_FOLDER)
             if (folder / name).is_relative_to(place) and not (is_extra and place == folder):
                 _verify(folder / name, recorded, folder / RECORD_FILE)
         return

@@ -4,21 +4,23 @@ from picca_engine.api.export import export
 from picca_engine.errors import ExitCode, printable
 
 
-def main(run: str, to: str, after: str | None, force: bool) -> int:
-    record = export(run, to, after=after, force=force)
+def main(run: str, to: str, after: str | None, force: bool, onnx: bool = False) -> int:
+    record = export(run, to, after=after, force=force, onnx=onnx)
     library, scores = record["library"], record["results"]["scores"]
     parts = {
         f"the merged model for {library}": library,
         "the peft adapter": True,
         "the certificate": record["certificate"],
         "the head": record["head"],
+        "the ONNX files": record["onnx"],
     }
     tasks = sum(row["role"] != "held out" for row in scores)
+    indexer, must = record["parent"] or "the base model", "must" if record["reindex_images"] else "need not"
     lines = [
         f"{record['run']}, after {record['tasks'][-1]} (task {len(record['tasks'])} of {tasks})",
         f"{to} holds {', '.join(part for part, written in parts.items() if written)} and the model card.",
         *([] if library else ["There is no merged model, as no library holds bridge as one."]),
-        f"Images {'must' if record['reindex_images'] else 'need not'} be indexed again.",
+        f"Images {must} be indexed again, if {indexer} indexed them.",
         "README.md there has the results, and the lines that load it.",
     ]
     print(*map(printable, lines), sep="\n")

@@ -45,8 +45,8 @@ def main(
 
         model = model_at(task_end, in_full_precision(device))
         before, now = (
-            [_ranked(row, labels, top) for row in version.classify(files, labels, template).tolist()]
-            for version in (model.untrained, model)
+            [_ranked(row, labels, top) for row in scores.tolist()]
+            for scores in model.classify_by([model.untrained, model], files, labels, template)
         )
         rows = list(zip(files, before, now, strict=True))
         if as_json:

@@ -1,0 +1,158 @@
+"""What the ONNX files are fed: pixels as Pillow alone makes them, and tokens as `tokenizers` alone does."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer
+
+from picca_engine.api.labels import agreed_rule
+from picca_engine.data.pixels import WHITE
+from picca_engine.data.task_records import TaskRecord
+from picca_engine.errors import InputError
+from picca_engine.models import bridge
+from picca_engine.models.encoder import Backbone
+from picca_engine.models.sources import fetch
+from picca_engine.settings.profile import Fit
+
+# Each library rounds in its own way, and an image that is off by a pixel can change its class.
+SCALED_SIZE = {
+    "exact": "{width}, {height}",
+    "short side, down": "({width} * side // min(image.size) for side in image.size)",
+    "cover, nearest": "(round(side / min(image.width / {width}, image.height / {height})) for side in image.size)",  # noqa: E501
+    "within, nearest": "(max(1, round(side / max(image.width / {width}, image.height / {height}))) for side in image.size)",  # noqa: E501
+    "within, down": "(max(1, int(side * ({width} / max(image.size)))) for side in image.size)",
+}
+ROUNDED_OFFSET = {"half to even": "round", "towards zero": "int"}
+
+
+def preprocessing(
+    backbone: Backbone, saved: Path, fit: Fit | None, tasks: Sequence[TaskRecord]
+) -> dict[str, Any]:
+    """An image is scaled, and centred on a canvas. `saved` holds what the backbone's `save` wrote."""
+    size = list(backbone.resizer.size[::-1])
+    found = {"size": size, "scale_to": size, "scaling": "exact", "filter": "bicubic"}
+    found |= {"offset": "towards zero", "fill": [0, 0, 0]}
+    if backbone.library == "open_clip":
+        found |= _as_open_clip(open_clip.get_model_preprocess_cfg(backbone.net), size)
+    elif backbone.library == "transformers":
+        found |= _as_transformers(transformers.AutoProcessor.from_pretrained(saved).image_processor)
+    elif fit in ("crop", "pad"):
+        found["scaling"] = f"ImageOps.{'fit' if fit == 'crop' else 'pad'}"
+    for key, default in (("range", None), ("ground", WHITE)):
+        try:
+            found[key] = agreed_rule([tasks], key, default)
+        except ValueError:
+            found[key] = None
+    # The first release's rule depends on the file's type.
+    return found | {"range": list(found["range"]) if isinstance(found["range"], tuple) else None}
+
+
+def _as_open_clip(config: dict[str, Any], size: list[int]) -> dict[str, Any]:
+    scaling = {
+        "shortest": "short side, down" if size[0] == size[1] else "cover, nearest",
+        "longest": "within, nearest",
+        "squash": "exact",
+    }
+    fill, mode = config["fill_color"], config["resize_mode"]
+    return {
+        "scaling": scaling[mode],
+        "filter": "bilinear" if config["interpolation"] == "bilinear" else "bicubic",
+        "offset": "half to even" if mode == "shortest" else "towards zero",
+        "fill": np.broadcast_to(fill, 3).tolist(),
+    }
+
+
+def _as_transformers(processor: Any) -> dict[str, Any]:
+    size = processor.size
+    if side := size.get("shortest_edge"):
+        scaled = {"scaling": "short side, down", "scale_to": [side, side]}
+    elif side := size.get("max_height"):
+        scaled = {"scaling": "within, down", "scale_to": [side, side]}
+    elif size.get("height"):
+        scaled = {"scale_to": [size.get("width"), size.get("height")]}
+    else:
+        raise InputError(
+            f"--onnx: the model's processor resizes to {size}; set model.fit, or leave out --onnx"
+        )
+    return scaled | {"filter": Image.Resampling(processor.resample).name.lower()}
+
+
+def serving_lines(steps: dict[str, Any], *, classifies: bool) -> str:
+    """The card's. They hold numbers alone, and no user's text."""
+    lines = (
+        ["import json, pathlib, numpy as np, onnxruntime"]
+        if classifies
+        else ["import numpy as np, onnxruntime"]
+    )
+    lines += ["from PIL import Image, ImageOps", "", "def pixels(file):"]
+    lines += [f"    {line}" for line in (*_decoding(steps), *_fitting(steps))]
+    graph, output = ("classifier", "scores") if classifies else ("image", "embeddings")
+    run = f'session.run(["{output}"], {{"pixels": np.stack([pixels(file) for file in files])}})[0]'
+    lines += ["", f'session = onnxruntime.InferenceSession(f"{{folder}}/onnx/{graph}.onnx")']
+    if not classifies:
+        return "\n".join([*lines, "", "def embed_images(files):", f"    return {run}"])
+    lines += ['classes = json.loads(pathlib.Path(folder, "onnx/classes.json").read_bytes())', ""]
+    lines += ["def classify(files):", f"    return [classes[row.argmax()] for row in {run}]"]
+    return "\n".join(lines)
+
+
+def _decoding(steps: dict[str, Any]) -> list[str]:
+    """Pillow's own conversion would clip a deep image, and show what lies under a transparent one."""
+    lines = ["image = ImageOps.exif_transpose(Image.open(file))"]
+    if steps["range"]:
+        low, high = steps["range"]
+        values = f'(np.nan_to_num(np.asarray(image, "f"), nan={low}).clip({low}, {high}) - {low})'
+        scaled = f'({values} * {255 / (high - low)}).round().astype("uint8")'
+        lines.append(f'image = Image.fromarray({scaled}) if image.mode[0] in "IF" else image')
+    else:
+        lines.append('assert image.mode[0] not in "IF", "scale the image to eight bits first"')
+    if steps["ground"] is None:
+        return [*lines, 'assert not image.has_transparency_data, "lay the image on its ground first"']
+    ground = f'Image.new("RGBA", image.size, {(steps["ground"],) * 3})'
+    return [*lines, f'image = Image.alpha_composite({ground}, image.convert("RGBA"))']
+
+
+def _fitting(steps: dict[str, Any]) -> list[str]:
+    (width, height), size, rgb = steps["scale_to"], tuple(steps["size"]), 'image.convert("RGB")'
+    if steps["scaling"] not in SCALED_SIZE:
+        return [f"return np.asarray({steps['scaling']}({rgb}, {size}))"]
+    kind, rounded = f"Image.{steps['filter'].upper()}", ROUNDED_OFFSET[steps["offset"]]
+    if steps["scaling"] == "exact" and size == (width, height):
+        return [f"return np.asarray({rgb}.resize({size}, {kind}))"]
+    scaled = SCALED_SIZE[steps["scaling"]].format(width=width, height=height)
+    corner = f"({rounded}(({size[0]} - w) / 2), {rounded}(({size[1]} - h) / 2))"
+    return [
+        f"(w, h), canvas = {f'({scaled})' if scaled[0] != '(' else scaled}, "
+        f'Image.new("RGB", {size}, {tuple(steps["fill"])})',
+        f"canvas.paste({rgb}.resize((w, h), {kind}), {corner})",
+        "return np.asarray(canvas)",
+    ]
+
+
+def portable_tokenizer(
+    backbone: Backbone, saved: Path, texts: Sequence[str], ids: np.ndarray
+) -> Tokenizer | None:
+    """None unless it gives `ids` for `texts`, of which the first is padded.
+
+    SigLIP's tokenizers clean texts in Python, which no tokenizer.json does.
+    """
+    if not backbone.library:
+        tokenizer = Tokenizer.from_file(fetch(bridge.TEXT_MODEL, "tokenizer.json", lambda *_: None))
+    elif (saved / "tokenizer.json").exists():
+        tokenizer = Tokenizer.from_file(str(saved / "tokenizer.json"))
+    elif (saved / "tokenizer_config.json").exists():
+        return None
+    else:
+        own = open_clip.SimpleTokenizer()
+        start, end = (own.decoder[token] for token in (own.sot_token_id, own.eot_token_id))
+        special = {"bos_token": start, "eos_token": end, "unk_token": end, "pad_token": end}
+        tokenizer = transformers.CLIPTokenizer(own.encoder, list(own.bpe_ranks), **special).backend_tokenizer
+    padding = int(ids[0, -1])
+    tokenizer.enable_truncation(ids.shape[1])
+    tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding), length=ids.shape[1])
+    return tokenizer if [one.ids for one in tokenizer.encode_batch(list(texts))] == ids.tolist() else None
