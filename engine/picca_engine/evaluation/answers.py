@@ -52,39 +52,41 @@ class Answers:
         return found
 
     def figures(self, hits_before: np.ndarray | None = None) -> SetFigures:
-        """`hits_before` are another model's on the same images. It counts only the mistakes that occur."""
-        own, hits = set(self.own.tolist()), self.hits
-        mistakes: dict[int, list[Mistake]] = {}
-        answered_by: Counter[str] = Counter()
-        wrong = Counter(zip(self.truth[~hits].tolist(), self.served[~hits].tolist(), strict=True))
-        for (truth, served), count in wrong.most_common():
-            label = self.labels[served]
-            if served not in own:
-                answered_by[label.task] += count
-            if len(listed := mistakes.setdefault(truth, [])) < MOST_MISTAKES:
-                listed.append(Mistake(self.task if served in own else label.task, label.name, count))
-
-        def by_class(chosen: np.ndarray) -> Counter[int]:
-            return Counter(self.truth[chosen].tolist())
-
-        images, right = Counter(self.truth.tolist()), by_class(hits)
-        pairs = [] if hits_before is None else [by_class(hits_before & ~hits), by_class(~hits_before & hits)]
+        """`hits_before` are another model's on the same images."""
+        hits, (mistakes, answered_by) = self.hits, self._mistakes()
+        counted = [np.ones_like(hits), hits]
+        counted += [] if hits_before is None else [hits_before & ~hits, ~hits_before & hits]
+        present, of_image = np.unique(self.truth, return_inverse=True)
+        counts = (np.bincount(of_image[chosen], minlength=len(present)).tolist() for chosen in counted)
         return SetFigures(
             images=len(hits),
             hits=int(hits.sum()),
             hits_within=int((self.within == self.truth).sum()),
             answered_by=dict(answered_by.most_common()),
             classes=[
-                ClassFigures(
-                    self.labels[label].name,
-                    images[label],
-                    right[label],
-                    mistakes.get(label, []),
-                    *(counts[label] for counts in pairs),
-                )
-                for label in sorted(images)
+                ClassFigures(self.labels[label].name, images, right, mistakes.get(label, []), *paired)
+                for label, images, right, *paired in zip(present.tolist(), *counts, strict=True)
             ],
         )
+
+    def _mistakes(self) -> tuple[dict[int, list[Mistake]], Counter[str]]:
+        """For each label, and by the other task. Only pairs that occur are counted, never a whole matrix."""
+        pairs, counts = np.unique(
+            (self.truth * len(self.labels) + self.served)[~self.hits], return_counts=True
+        )
+        truths, answers = np.divmod(pairs, len(self.labels))
+        columns = np.stack([truths, answers, counts, np.isin(answers, self.own)])
+        mistakes: dict[int, list[Mistake]] = {}
+        answered_by: Counter[str] = Counter()
+        for truth, answer, count, is_own in zip(
+            *columns[:, np.lexsort((-counts, truths))].tolist(), strict=True
+        ):
+            label = self.labels[answer]
+            if not is_own:
+                answered_by[label.task] += count
+            if len(listed := mistakes.setdefault(truth, [])) < MOST_MISTAKES:
+                listed.append(Mistake(self.task if is_own else label.task, label.name, count))
+        return mistakes, answered_by
 
 
 class Classifier(NamedTuple):
