@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from picca_engine.data.tasks import class_key
 from picca_engine.devices.placement import generator
+from picca_engine.geometry.kernels import remembered
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.settings.profile import HeadSettings
 
@@ -95,7 +96,24 @@ class RidgeHead(Head):
         return torch.where(_picks_known(logits, labels), probabilities.lerp(own, self.share), probabilities)
 
 
-HEADS: dict[str, type[Head]] = {kind.name: kind for kind in (RidgeHead,)}
+class LadaHead(Head):
+    """Learned classes compete with their tuned vectors. If one wins, the memory has a say in which."""
+
+    name, TENSORS = "lada", ("vectors", "memory", "weights", "sharpness")
+
+    def _blend(
+        self, tensors: Mapping[str, Tensor], logits: Tensor, seen: Tensor, labels: Tensor, taken: Tensor
+    ) -> Tensor:
+        tuned = seen @ tensors["vectors"][taken].T
+        near = remembered(seen, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
+        gate, own = (
+            _by_label(scores, labels, logits, "amax", -torch.inf) for scores in (tuned, tuned + near)
+        )
+        gate = torch.where(gate.isfinite(), gate, logits)
+        return torch.where(_picks_known(gate, labels), own, gate).softmax(dim=1)
+
+
+HEADS: dict[str, type[Head]] = {kind.name: kind for kind in (RidgeHead, LadaHead)}
 
 
 class HeadFit(ABC):
@@ -111,10 +129,6 @@ class HeadFit(ABC):
     @abstractmethod
     def learned(self) -> int: ...
 
-    @abstractmethod
-    def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
-        """Add a task."""
-
     def served(self) -> dict[str, Tensor]:
         return {name: self.carried[name] for name in self.kind.TENSORS}
 
@@ -123,7 +137,30 @@ class HeadFit(ABC):
         return self.kind(self.served(), classes[: self.learned], self.settings.share)
 
 
-class RidgeFit(HeadFit):
+class LadaFit(HeadFit):
+    """Its method trains and carries it."""
+
+    kind = LadaHead
+
+    def __init__(self, settings: HeadSettings, trained: Callable[[], dict[str, Tensor]]) -> None:
+        super().__init__(settings)
+        self.carried, self._trained = {}, trained
+
+    @property
+    def learned(self) -> int:
+        return len(self._trained().get("vectors", ()))
+
+    def served(self) -> dict[str, Tensor]:
+        return self._trained()
+
+
+class ClosedFormFit(HeadFit):
+    @abstractmethod
+    def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
+        """Add a task, from what the head sees of its training images."""
+
+
+class RidgeFit(ClosedFormFit):
     """Its sums give exactly the ridge regression on all tasks at once."""
 
     kind = RidgeHead

@@ -1,5 +1,6 @@
 """What the training loop asks of a method, and the state and teachers that methods share."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Method:
 
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     trains: ClassVar[bool] = True
+    changes_model: ClassVar[bool] = True
+    """If not, all that it learns is in a head, and test sets are embedded only once."""
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings, self.context, self.model = settings, context, context.model
@@ -103,6 +106,10 @@ class Method:
         """Trained beside the adapters during the present task."""
         return {}
 
+    def trainable(self) -> Mapping[str, nn.Parameter]:
+        """All that the optimiser moves."""
+        return {**self.model.adapters.parameters(), **self.parameters()}
+
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Named, weighted scalars. The loop sums and logs them."""
         return {"task": batch.task_loss(batch.embed())}
@@ -121,7 +128,7 @@ class Method:
 class Frozen(Method):
     """The untouched model: a floor for the others, or the base of a head."""
 
-    trains = False
+    trains = changes_model = False
 
 
 class RemembersAdapters(Method):
@@ -147,6 +154,15 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def as_bytes(names: list[str]) -> Tensor:
+    """A method's state is tensors."""
+    return torch.frombuffer(bytearray(json.dumps(names).encode()), dtype=torch.uint8)
+
+
+def from_bytes(stored: Tensor) -> list[str]:
+    return list(json.loads(stored.cpu().numpy().tobytes()))
 
 
 class Teacher:

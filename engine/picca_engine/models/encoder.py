@@ -36,6 +36,9 @@ class Resizer:
     """Equal only for resizers that give equal pixels; part of cache keys."""
     keeps_whole: bool = False
     """Asked for by `model.fit`. Augmentation would crop a wide image to its centre, so it then comes last."""
+    least_area: float = 0.9
+    """Of an augmented image's crop."""
+    flips: bool = False
 
     @property
     def crops(self) -> bool:
@@ -48,8 +51,11 @@ class Resizer:
         if augment_seed is None:
             return pil_to_tensor(self.resize(image))
         with seeded(augment_seed):
-            crop = RandomResizedCrop(self.size, scale=(0.9, 1.0), interpolation=InterpolationMode.BICUBIC)
-            return pil_to_tensor(crop(self.resize(image) if self.keeps_whole else image))
+            crop = RandomResizedCrop(
+                self.size, (self.least_area, 1.0), interpolation=InterpolationMode.BICUBIC
+            )
+            pixels = pil_to_tensor(crop(self.resize(image) if self.keeps_whole else image))
+            return pixels.flip(-1) if self.flips and torch.rand(()) < 0.5 else pixels
 
 
 def plain_resizer(size: tuple[int, int], fit: Fit) -> Resizer:

@@ -107,7 +107,7 @@ def set_up_trainer(
     return Trainer(
         prepared,
         learner,
-        Evaluations(scorer, journal, prepared.task_records, trains=learner.method.trains),
+        Evaluations(scorer, journal, prepared.task_records, trains=learner.method.changes_model),
         checkpoints,
         controls,
     )

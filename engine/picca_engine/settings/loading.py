@@ -73,8 +73,32 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
         beneath = _merged(beneath, _inherited(parent, table))
     if os.environ.get("PICCA_DATA"):
         beneath = _merged(beneath, {"benchmark": {"root": from_here(os.environ["PICCA_DATA"])}})
-    profile = Profile.model_validate(_merged(beneath, table), context={"folder": folder})
-    return _with_task_paths(profile, folder)
+    whole = _with_recipe(_merged(beneath, table), _named(table, "method", parent))
+    return _with_task_paths(Profile.model_validate(whole, context={"folder": folder}), folder)
+
+
+def _with_recipe(table: Table, method: object) -> Table:
+    """Over its method's own settings. What the profile states in `[train]` holds for every task."""
+    if method not in list(BUILT_IN_METHODS):
+        return table
+    recipe = {name: dict(keys) for name, keys in (BUILT_IN_METHODS[str(method)].recipe or {}).items()}
+    by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))
+    if "steps" in stated:
+        stated.add("epochs")
+        recipe.get("train", {}).pop("epochs", None)
+    whole = copy.deepcopy(_merged(recipe, table))
+    entries = _inner(whole, "benchmark").get("tasks")
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict):
+            overruled = stated | ({"epochs"} if "steps" in entry else set())
+            own = by_task.get(str(entry.get("name")), {})
+            entry |= {key: value for key, value in own.items() if key not in overruled and key not in entry}
+    return whole
+
+
+def _inner(table: Table, name: str) -> Table:
+    """What is no table is left for validation to name."""
+    return found if isinstance(found := table.get(name), dict) else {}
 
 
 def stated_keys(name: str | Path, overrides: Sequence[str] = ()) -> frozenset[str]:

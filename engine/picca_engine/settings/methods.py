@@ -1,8 +1,9 @@
 """The `[method]` table: one class of settings for each method."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
@@ -224,11 +225,74 @@ class AprSettings(MethodSettings):
     teachers: int = Field(0, ge=0, description="Replay only this many latest models; 0 replays all.")
 
 
+class KeepLoraSettings(MethodSettings):
+    image_share: float = Field(
+        0.85,
+        ge=0,
+        le=1,
+        description="Share of an image layer's weight, by energy, whose inputs are protected.",
+    )
+    text_share: float = Field(0.2, ge=0, le=1, description="The same for a text layer.")
+    input_share: float = Field(
+        0.99, ge=0, le=1, description="Share of a task's inputs that is protected after it."
+    )
+
+
+class LadaSettings(MethodSettings):
+    bottleneck: int = Field(16, ge=1, le=1024, description="Width of the text adapter.")
+    memory: int = Field(16, ge=1, le=1024, description="Memory vectors for each class.")
+    alpha: float = Field(1.0, ge=0, description="Weight of the memory's score.")
+    beta: float = Field(1.0, gt=0, description="Sharpness of the memory's score.")
+    components: int = Field(4, ge=1, le=1024, description="Gaussians that stand for a finished class.")
+    replay: float = Field(64.0, ge=0, description="Weight of a finished class's samples, in images.")
+
+
+Recipe = Mapping[str, Mapping[str, Any]]
+"""Tables that lie beneath a profile. `tasks` holds keys for the catalogue's sets, by name."""
+
+# One cycle of the rate is a warm-up over three tenths of the steps, and then a cosine.
+KEEPLORA: Recipe = {
+    "lora": {"rank": 16, "scale": 1 / 16, "targets": "attention", "blocks": 0},
+    "train": {
+        "epochs": 10,
+        "learning_rate": 0.001,
+        "warmup": 0.3,
+        "weight_decay": 0.01,
+        "earlier_negatives": False,
+    },
+    "tasks": {"sun397": {"epochs": 5}},
+}
+LADA: Recipe = {
+    "lora": {"towers": "text", "targets": "attention", "blocks": 0},
+    "train": {
+        "epochs": 30,
+        "learning_rate": 0.001,
+        "warmup": 0.3,
+        "weight_decay": 0.0005,
+        "earlier_negatives": False,
+    }
+    | {"augment": True, "crop_area": 0.08, "flip": True},
+    "tasks": {
+        "aircraft": {"epochs": 40},
+        "caltech101": {"epochs": 10},
+        "eurosat": {"epochs": 100, "augment": False},
+        "food": {"epochs": 5},
+        "mnist": {"epochs": 200, "augment": False},
+        "pets": {"epochs": 10},
+        "sun397": {"epochs": 10},
+    },
+}
+
+
 class BuiltIn(NamedTuple):
     implementation: str
     """`module:Class` under `picca_engine.methods`. It is imported only in an engine, as it needs torch."""
     settings: type[MethodSettings] = MethodSettings
-    brings_head: bool = False
+    head: str | None = None
+    """The kind of head that it cannot do without."""
+    recipe: Recipe | None = None
+    kept_features: str | None = None
+    """What it keeps of single images."""
 
 
 BUILT_IN_METHODS = {
@@ -244,17 +308,30 @@ BUILT_IN_METHODS = {
     "c-clip": BuiltIn("c_clip:CClip", CClipSettings),
     "gift": BuiltIn("gift:Gift", GiftSettings),
     "apr": BuiltIn("apr:Apr", AprSettings),
-    "rail": BuiltIn("base:Frozen", brings_head=True),
+    "rail": BuiltIn("base:Frozen", head="ridge"),
+    "keeplora": BuiltIn("keeplora:KeepLora", KeepLoraSettings, recipe=KEEPLORA),
+    "lada": BuiltIn(
+        "lada:Lada",
+        LadaSettings,
+        "lada",
+        LADA,
+        "lada keeps features of single training images in its checkpoints and exports: a class's memory "
+        "starts as those very features, unless the class has more images than method.memory",
+    ),
 }
 
 
-def brings_head(name: str) -> bool:
-    return name in BUILT_IN_METHODS and BUILT_IN_METHODS[name].brings_head
+def own_head(name: str) -> str | None:
+    return BUILT_IN_METHODS[name].head if name in BUILT_IN_METHODS else None
+
+
+def kept_features(name: str) -> str | None:
+    return BUILT_IN_METHODS[name].kept_features if name in BUILT_IN_METHODS else None
 
 
 def method_label(name: str, head: object) -> str:
     """As lists of runs show a method: a custom one by its class, and with a head that was added to it."""
-    return name.rpartition(":")[2] + ("+head" if head and not brings_head(name) else "")
+    return name.rpartition(":")[2] + ("+head" if head and not own_head(name) else "")
 
 
 def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:

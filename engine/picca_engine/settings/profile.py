@@ -13,8 +13,8 @@ from picca_engine.settings.methods import (
     CustomSettings,
     MethodSettings,
     PiccaSettings,
-    brings_head,
     is_custom,
+    own_head,
 )
 from picca_engine.settings.section import Section, absolute
 from picca_engine.stored import FORMAT
@@ -65,7 +65,8 @@ class LoraSettings(Section):
     rank: int = Field(16, ge=1, le=1024, description="Columns in each low-rank factor.")
     scale: float = Field(2.0, gt=0, description="Factor on the update (peft's alpha divided by the rank).")
     towers: Literal["both", "image", "text"] = Field(
-        "both", description="The towers that are adapted; the other stays frozen."
+        "both",
+        description="The towers that are trained; the other stays as it is. It may change under `--from`.",
     )
     targets: Literal["attention", "all"] = Field(
         "attention", description="A block's q, k, v and o, or those and its MLP."
@@ -91,8 +92,14 @@ class TrainSettings(Section):
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay.")
     label_smoothing: float = Field(0.0, ge=0, lt=1, description="Smoothing of the task loss's targets.")
     clip_norm: float = Field(1.0, gt=0, description="Largest gradient norm.")
-    augment: bool = Field(False, description="Random resized crops (area 0.9 to 1); stops image caching.")
-    earlier_negatives: bool = Field(True, description="Under `xtail`, train against earlier class names too.")
+    augment: bool = Field(False, description="Random resized crops; stops image caching.")
+    crop_area: float = Field(
+        0.9, gt=0, le=1, description="With `augment`, the least share of an image in a crop."
+    )
+    flip: bool = Field(False, description="With `augment`, mirror half of the images.")
+    earlier_negatives: bool = Field(
+        True, description="Under `incremental` and `xtail`, train against earlier class names too."
+    )
     max_prompts: int = Field(
         512,
         ge=2,
@@ -197,7 +204,7 @@ class Profile(Section):
         if self.has_head and self.benchmark.rules.kind != "classes":
             key = (
                 f"method.name is {self.method.name!r}"
-                if brings_head(self.method.name)
+                if own_head(self.method.name)
                 else "head.name is 'ridge'"
             )
             way_out = " or ".join(protocols_for("classes"))
@@ -209,7 +216,7 @@ class Profile(Section):
     @property
     def head_name(self) -> str | None:
         """The kind of head that the run has, if any."""
-        return "ridge" if self.head.name == "ridge" or brings_head(self.method.name) else None
+        return own_head(self.method.name) or (None if self.head.name == "none" else self.head.name)
 
     @property
     def has_head(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Feed
-from picca_engine.evaluation.heads import HeadFit, RidgeFit
+from picca_engine.evaluation.heads import ClosedFormFit, HeadFit, LadaFit, RidgeFit
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
 from picca_engine.stored import FORMAT
@@ -23,16 +23,22 @@ def dump(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(copies, {"format": str(FORMAT)})
 
 
+def _head_for(method: Method) -> HeadFit | None:
+    profile, model = method.context.profile, method.model
+    match profile.head_name:
+        case "ridge":
+            return RidgeFit(profile.head, model.dim, profile.train.seed, model.placement.device)
+        case "lada":
+            return LadaFit(profile.head, lambda: under("head.", method.carried))
+    return None
+
+
 class Learner:
     """Each `feed` is the kind of `TaskInputs` that the method's hooks take."""
 
     def __init__(self, method: Method) -> None:
-        self.method, self.model, profile = method, method.model, method.context.profile
-        self.head: HeadFit | None = None
-        if profile.has_head:
-            self.head = RidgeFit(
-                profile.head, self.model.dim, profile.train.seed, self.model.placement.device
-            )
+        self.method, self.model = method, method.model
+        self.head = _head_for(method)
 
     @torch.no_grad()
     def start(self, feed: Any) -> None:
@@ -52,7 +58,7 @@ class Learner:
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         feed.release()
-        if self.head is not None and feed.task.kind == "classes":
+        if isinstance(self.head, ClosedFormFit) and feed.task.kind == "classes":
             self._fit_head(self.head, feed)
 
     def state(self) -> dict[str, Tensor]:
@@ -92,7 +98,7 @@ class Learner:
             files["head.safetensors"] = dump(prefixed("head.", self.head.served()))
         return files
 
-    def _fit_head(self, head: HeadFit, feed: Feed) -> None:
+    def _fit_head(self, head: ClosedFormFit, feed: Feed) -> None:
         train = feed.task.train
         with self.model.adapters.off():
             embeddings = feed.reader.embed(

@@ -25,8 +25,7 @@ class TaskTraining:
 
     def __init__(self, method: Method, rate: Callable[[int], float], steps_done: int = 0) -> None:
         self.method, self.rate, self.steps_done = method, rate, steps_done
-        parameters = {**method.model.adapters.parameters(), **method.parameters()}
-        self.optimiser = Optimiser(parameters, method.context.profile.train, method.model.placement)
+        self.optimiser = Optimiser(method.trainable(), method.context.profile.train, method.model.placement)
         self.is_between_steps = True
         """False while a step has changed only a part of the state."""
 

@@ -1,25 +1,19 @@
 """What `picca` takes from a task to the next, none of which grows with its images."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from picca_engine.batches.feed import Feed
-from picca_engine.batches.texts import TextBank
-from picca_engine.devices.placement import World, sample, without_autocast
+from picca_engine.devices.placement import World, sample
 from picca_engine.geometry.cca import moment, with_ridge
-from picca_engine.methods.base import RunningState, prefixed, under
-from picca_engine.methods.picca.terms import input_name
+from picca_engine.methods.base import RunningState, as_bytes, from_bytes, prefixed, under
+from picca_engine.methods.layer_inputs import input_name, watching_inputs
 from picca_engine.models.adapters import Adapters, with_rank
-from picca_engine.models.encoder import DualEncoder
 
 OVERSAMPLING = 16
 POWER_STEPS = 1
@@ -59,33 +53,12 @@ class SecondMoment:
         return (basis @ (vectors * values.clamp(min=0).sqrt()))[:, -rank:].flip(-1).contiguous()
 
 
-TEXTS_AT_ONCE = 256
-
-
 @contextmanager
 def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
     """Collects the inputs of every adapted layer, with each token or patch a row."""
     moments: dict[str, SecondMoment] = defaultdict(SecondMoment)
-
-    def record(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        rows, base = inputs[0], layer.base_layer
-        if isinstance(base, nn.Conv2d):
-            rows = functional.unfold(rows, base.kernel_size, base.dilation, base.padding, base.stride).mT  # type: ignore[arg-type]
-        with without_autocast(rows.device):
-            moments[name].add(rows.flatten(end_dim=-2))
-
-    with ExitStack() as hooks, torch.no_grad():
-        for name, layer in {input_name(name): layer for name, layer in adapters.layers.items()}.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+    with watching_inputs(adapters, lambda name, inputs: moments[name].add(inputs.flatten(0, 1))):
         yield moments
-
-
-def show_texts(model: DualEncoder, bank: TextBank, indices: np.ndarray) -> None:
-    """Pass texts through the model, those of one length together, so that no padding is recorded."""
-    for part in np.split(indices, range(TEXTS_AT_ONCE, len(indices), TEXTS_AT_ONCE)):
-        texts = bank.take(part)
-        for length in np.unique(texts.lengths):
-            model.embed_texts(texts.rows(np.flatnonzero(texts.lengths == length)))
 
 
 def input_roots(
@@ -162,13 +135,11 @@ def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
 
 def read_prompts(stored: Tensor | None) -> list[str]:
     """Finished tasks' class prompts. They are names, so they keep nothing of any image."""
-    return [] if stored is None else json.loads(stored.cpu().numpy().tobytes())
+    return [] if stored is None else from_bytes(stored)
 
 
 def add_prompts(stored: Tensor | None, prompts: Sequence[str]) -> Tensor:
-    """As the bytes of a JSON list, since a method's state is tensors."""
-    listed = json.dumps(list(dict.fromkeys([*read_prompts(stored), *prompts])))
-    return torch.frombuffer(bytearray(listed.encode()), dtype=torch.uint8)
+    return as_bytes(list(dict.fromkeys([*read_prompts(stored), *prompts])))
 
 
 # Step t counts as t to this power, which is about the last third of a task of any length.

@@ -15,6 +15,7 @@ from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, Teacher, prefixed, under
+from picca_engine.methods.layer_inputs import show_texts
 from picca_engine.methods.picca import memory
 from picca_engine.methods.picca.issuing import Certified
 from picca_engine.methods.picca.terms import Boundary, Guard, Move, TransportedLosses, tether
@@ -122,7 +123,7 @@ class Picca(Certified, RemembersAdapters):
         if self.settings.guard:
             chosen = sample(feed.rng("guarded anchors"), len(self.anchors), GUARDED_ANCHORS)
             with memory.recording_inputs(self.model.adapters) as moments:
-                memory.show_texts(self.model, self.anchors, chosen)
+                show_texts(self.model, self.anchors, chosen)
             self._widen_guard(moments, feed)
 
     def measure(self, feed: TaskInputs) -> Certificate:
@@ -173,7 +174,7 @@ class Picca(Certified, RemembersAdapters):
         with memory.recording_inputs(self.model.adapters) as moments:
             for features in feed.some_images(images, what):
                 self.model.embed_images(features)
-            memory.show_texts(self.model, feed.phrases.plain, phrases)
+            show_texts(self.model, feed.phrases.plain, phrases)
         return moments
 
     def _aim(self, feed: TaskInputs) -> None:

@@ -1,6 +1,5 @@
 """What PI-CCA adds to a task's loss: the certificate's three, the tethers, the guard and the boundary."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -27,6 +26,7 @@ from picca_engine.geometry.cca import (
 )
 from picca_engine.geometry.certificate import Certificate, Target, Transport, Transported
 from picca_engine.methods.base import RunningState, prefixed, under
+from picca_engine.methods.layer_inputs import input_name
 from picca_engine.models.adapters import Adapters, squared_change
 from picca_engine.settings.methods import CertificateSettings, PiccaSettings
 
@@ -165,14 +165,6 @@ class TransportedLosses:
         moves = {group: Move(before, after[group]) for group, before in under("before.", inputs).items()}
         losses = self.evaluate(moves, running, step)
         return torch.stack(list(losses.values())), (list(losses), running.proposed)
-
-
-SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
-
-
-def input_name(layer: str) -> str:
-    """q, k and v read the same input, so they share a root."""
-    return SAME_INPUT.sub(".qkv", layer)
 
 
 class _Group(NamedTuple):

@@ -54,7 +54,8 @@ class PooledTower:
             return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
         if not self.cut and is_hooked([self._transformer]):
             return _read(self._transformer(hidden, attn_mask=self._mask_for(hidden)), lengths)
-        if self.whole or is_hooked(last.modules()) or not is_standard(last):
+        # An MLP takes each token alone, so a hook there cannot tell.
+        if self.whole or is_hooked([last, last.ln_1, *last.attn.modules()]) or not is_standard(last):
             return _read(self._through(range(self.cut, count), hidden), lengths)
         return self._call(_one_token, last, self._through(range(self.cut, count - 1), hidden), lengths)
 

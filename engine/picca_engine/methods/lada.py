@@ -1,0 +1,207 @@
+"""`lada`: class vectors from a throwaway text adapter, and a memory of image features."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+from torch import Tensor, nn
+from torch.nn import functional
+
+from picca_engine.batches.feed import Batch, Feed
+from picca_engine.data.tasks import class_key
+from picca_engine.devices.placement import draw_seed, seeded
+from picca_engine.errors import InputError
+from picca_engine.geometry.kernels import remembered
+from picca_engine.methods.base import Method, as_bytes, from_bytes, prefixed, under
+from picca_engine.models.adapters import ATTENTION, BLOCK, adaptable_layers
+from picca_engine.models.encoder import DualEncoder
+from picca_engine.settings.methods import LadaSettings
+from picca_engine.settings.profile import LoraSettings
+
+BRANCH_SCALE = 0.1
+
+
+def text_mlps(model: DualEncoder, blocks: int) -> list[tuple[nn.Module, nn.Module]]:
+    """The first and the last layer of the MLP in each of the text tower's last blocks."""
+    net, mlps = model.backbone.net, defaultdict(list)
+    for name in adaptable_layers(net, model.backbone.text_tower, LoraSettings(targets="all", blocks=blocks)):
+        if not ATTENTION.search(name):
+            layer = re.sub(r"\.(base_layer|lora_[AB]\.default)$", "", name)
+            mlps[BLOCK.findall(name)[0]].append(net.get_submodule(layer))
+    if not mlps:
+        raise InputError("model.name: its text tower has no MLP for lada's adapter; choose another method")
+    return [(layers[0], layers[-1]) for layers in mlps.values()]
+
+
+class Branch(nn.Sequential):
+    """Runs beside an MLP, and adds nothing at first."""
+
+    def __init__(self, width: int, bottleneck: int) -> None:
+        up = nn.Linear(bottleneck, width)
+        super().__init__(nn.LayerNorm(width), nn.Linear(width, bottleneck), nn.ReLU(), up)
+        for parameter in up.parameters():
+            nn.init.zeros_(parameter)
+
+    def attach(self, first: nn.Module, last: nn.Module, hooks: ExitStack) -> None:
+        read: list[Tensor] = []
+        hooks.enter_context(first.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])))
+        hooks.enter_context(
+            last.register_forward_hook(lambda _, __, out: out + BRANCH_SCALE * self(read.pop()))
+        )
+
+
+def _padded(rows: np.ndarray, count: int) -> Tensor:
+    """A class with few images has fewer vectors than the others."""
+    padding = [(0, count - len(rows)), *[(0, 0)] * (rows.ndim - 1)]
+    return torch.from_numpy(np.pad(rows, padding)).float()
+
+
+def _centres(features: np.ndarray, count: int, seed: int) -> np.ndarray:
+    if len(features) <= count:
+        return features
+    return np.asarray(KMeans(count, n_init=1, random_state=seed).fit(features).cluster_centers_)
+
+
+def _mixture(features: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The means, variances and weights of spherical Gaussians."""
+    if len(features) <= count:
+        return features, np.zeros(len(features)), np.ones(len(features)) / max(len(features), 1)
+    fit = GaussianMixture(count, covariance_type="spherical", random_state=seed).fit(features.astype(float))
+    return fit.means_, fit.covariances_, fit.weights_
+
+
+class Lada(Method):
+    Settings = LadaSettings
+    settings: LadaSettings
+    changes_model = False
+
+    def start(self, feed: Feed) -> None:
+        settings, d, zeros = self.settings, self.model.dim, self.model.backbone.pixel_mean.new_zeros
+        head = {"vectors": (0, d), "memory": (0, settings.memory, d), "weights": (0, settings.memory)}
+        mixture = (0, settings.components)
+        replay = {"means": (*mixture, d), "variances": mixture, "weights": mixture}
+        self.carried = prefixed("head.", {name: zeros(shape) for name, shape in head.items()})
+        self.carried |= prefixed("replay.", {name: zeros(shape) for name, shape in replay.items()})
+        self.carried |= {"head.sharpness": zeros(()) + settings.beta, "classes": as_bytes([])}
+
+    def begin_task(self, feed: Feed) -> None:
+        settings, model, self.feed = self.settings, self.model, feed
+        self._mlps, self._hooks = text_mlps(model, feed.profile.lora.blocks), ExitStack()
+        with seeded(draw_seed(feed.rng("branches"))):
+            branches = [Branch(int(first.in_features), settings.bottleneck) for first, _ in self._mlps]  # type: ignore[arg-type]
+        self.branches = nn.ModuleList(branches).to(model.placement.device)
+        self.memory = nn.Parameter(torch.zeros(0, settings.memory, model.dim, device=model.placement.device))
+        if feed.task.kind != "classes":
+            return
+        self._features = self._raw_features(feed)
+        self._units = functional.normalize(self._features)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            centres = [_centres(own, settings.memory, self._seed) for own in self._by_class(self._units)]
+        self.memory.data = self._stacked(centres, settings.memory)
+        self._weights = settings.alpha * self._stacked(
+            [np.ones(len(own)) for own in centres], settings.memory
+        )
+        # A class that is taught again must not be its own rival.
+        again = set(map(class_key, feed.task.classes)) if feed.profile.benchmark.rules.grows else set()
+        rivals = [place for place, key in enumerate(from_bytes(self.carried["classes"])) if key not in again]
+        self._earlier = {name: tensor[rivals] for name, tensor in self.carried.items() if tensor.ndim > 1}
+
+    def parameters(self) -> Mapping[str, nn.Parameter]:
+        own = dict(self.branches.named_parameters(prefix="branches"))
+        return own | {"memory": self.memory} if len(self.memory) else own
+
+    def trainable(self) -> Mapping[str, nn.Parameter]:
+        return self.parameters()
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        # They stay until `after_step`, as the backward pass may run the tower again.
+        self._attach()
+        if batch.kind != "classes":
+            return {"task": batch.task_loss(batch.embed())}
+        put, earlier = self.model.placement.put, under("head.", self._earlier)
+        with self.model.adapters.off():
+            images = batch.embed_images() if self.feed.augments else self._units[put(batch.indices)]
+        samples, classes, weights = self._replayed()
+        rows = torch.cat([images, samples])
+        logits = rows @ torch.cat([earlier["vectors"], self._vectors()]).T
+        with self.model.placement.autocast():
+            memories = [(earlier["memory"], earlier["weights"]), (self.memory, self._weights)]
+            near = [remembered(rows, *memory, self.settings.beta) for memory in memories]
+        targets = torch.cat([len(earlier["vectors"]) + put(batch.phrases), classes])
+        errors = functional.cross_entropy(logits + torch.cat(near, dim=1), targets, reduction="none") / len(
+            rows
+        )
+        return {"task": errors[: len(images)].sum(), "replay": errors[len(images) :] @ weights}
+
+    def after_step(self, batch: Batch) -> None:
+        self._hooks.close()
+
+    def end_task(self, feed: Feed) -> None:
+        if feed.task.kind != "classes":
+            return
+        self._attach()
+        with self._hooks:
+            new = {"head.vectors": self._vectors(), "head.memory": self.memory, "head.weights": self._weights}
+        count = self.settings.components
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            mixtures = [_mixture(own, count, self._seed) for own in self._by_class(self._features)]
+        for name, parts in zip(("means", "variances", "weights"), zip(*mixtures, strict=True), strict=True):
+            new[f"replay.{name}"] = self._stacked(list(parts), count)
+        self.carried |= {name: torch.cat([self.carried[name], tensor]) for name, tensor in new.items()}
+        keys = [*from_bytes(self.carried["classes"]), *map(class_key, feed.task.classes)]
+        self.carried["classes"] = as_bytes(keys)
+        del self._features, self._units
+
+    @property
+    def _seed(self) -> int:
+        return draw_seed(self.feed.rng("clusters")) % 2**32
+
+    def _attach(self) -> None:
+        self._hooks.close()
+        for branch, mlp in zip(self.branches, self._mlps, strict=True):
+            branch.attach(*mlp, self._hooks)  # type: ignore[operator]
+
+    def _vectors(self) -> Tensor:
+        prompts = self.feed.phrases.plain
+        return self.model.logit_scale * self.model.embed_texts(
+            prompts.take(np.arange(len(prompts))), shared=True
+        )
+
+    def _replayed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """One sample of every stored Gaussian, with its class and its weight."""
+        replay = under("replay.", self._earlier)
+        means = replay["means"]
+        samples = means + replay["variances"].sqrt()[..., None] * torch.randn_like(means)
+        classes = torch.arange(len(means), device=means.device).repeat_interleave(means.shape[1])
+        return (
+            functional.normalize(samples.flatten(0, 1)),
+            classes,
+            self.settings.replay * replay["weights"].flatten(),
+        )
+
+    def _raw_features(self, feed: Feed) -> Tensor:
+        """Of every training image, before they are brought to unit length."""
+        model, images = self.model, feed.task.train.images
+        features = torch.zeros(len(images), model.dim, device=model.placement.device)
+        chunks = feed.reader.chunks(
+            images, "embedding training images", cached=feed.profile.cache.training, shared=True
+        )
+        with model.adapters.off():
+            for rows, chunk in chunks:
+                with model.placement.autocast():
+                    features[rows] = model.backbone.embed_images(chunk).float()
+        return model.placement.world.sum(features)
+
+    def _by_class(self, features: Tensor) -> list[np.ndarray]:
+        labels, rows = np.array(self.feed.task.train.labels), features.cpu().numpy()
+        return [rows[labels == label] for label in range(len(self.feed.task.classes))]
+
+    def _stacked(self, by_class: list[np.ndarray], count: int) -> Tensor:
+        return self.model.placement.put(torch.stack([_padded(own, count) for own in by_class]))

@@ -1,0 +1,50 @@
+"""What the adapted layers read, for methods that protect those inputs."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from picca_engine.batches.texts import TextBank
+from picca_engine.devices.placement import without_autocast
+from picca_engine.models.adapters import Adapters
+from picca_engine.models.encoder import DualEncoder
+
+SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
+TEXTS_AT_ONCE = 256
+
+
+def input_name(layer: str) -> str:
+    """q, k and v read the same input, so they share a name."""
+    return SAME_INPUT.sub(".qkv", layer)
+
+
+@contextmanager
+def watching_inputs(adapters: Adapters, notice: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """`notice` gets each input's name, and (images or texts, tokens or patches, width) of it."""
+
+    def record(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        rows, base = inputs[0], layer.base_layer
+        if isinstance(base, nn.Conv2d):
+            rows = functional.unfold(rows, base.kernel_size, base.dilation, base.padding, base.stride).mT  # type: ignore[arg-type]
+        with without_autocast(rows.device):
+            notice(name, rows.reshape(len(rows), -1, rows.shape[-1]))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, layer in {input_name(name): layer for name, layer in adapters.layers.items()}.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+        yield
+
+
+def show_texts(model: DualEncoder, bank: TextBank, indices: np.ndarray) -> None:
+    """Pass texts through the model, those of one length together, so that no padding is recorded."""
+    for part in np.split(indices, range(TEXTS_AT_ONCE, len(indices), TEXTS_AT_ONCE)):
+        texts = bank.take(part)
+        for length in np.unique(texts.lengths):
+            model.embed_texts(texts.rows(np.flatnonzero(texts.lengths == length)))
