@@ -75,6 +75,17 @@ def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
 
+def tapped_depths(blocks: int) -> list[int]:
+    """After how many blocks a head reads an image tower: in the middle, and before the last block."""
+    return sorted({blocks // 2, blocks - 1} - {0})
+
+
+def mean_patch(hidden: Tensor) -> Tensor:
+    """Of (n, 1 + patches, width), as a unit vector whose entries sum to zero."""
+    mean = hidden[:, 1:].float().mean(dim=1)
+    return functional.normalize(mean - mean.mean(dim=1, keepdim=True))
+
+
 class Backbone(nn.Module, ABC):
     """A dual encoder whose towers each have two stages.
 
@@ -128,6 +139,10 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def embed_images(self, features: Tensor) -> Tensor: ...
+
+    def describe_images(self, features: Tensor) -> list[Tensor]:
+        """The embedding and then, where the tower's inside is known, the `mean_patch` at each tap."""
+        return [self.embed_images(features)]
 
     @abstractmethod
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -332,6 +347,17 @@ class DualEncoder:
         else:
             embeddings = self._in_pieces(embed, features)
         return embeddings if total is None else self.placement.world.gather(embeddings, total)
+
+    @torch.no_grad()
+    def describe_images(self, features: Tensor) -> Tensor:
+        """(n, d or more): the embedding and inner layers' features side by side, each of unit length."""
+
+        def describe(piece: Tensor) -> Tensor:
+            with self.placement.autocast():
+                embedding, *inner = self.backbone.describe_images(piece)
+            return torch.cat([functional.normalize(embedding.float()), *inner], dim=1)
+
+        return self._in_pieces(describe, features)
 
     def embed_texts(self, texts: Texts, *, shared: bool = False) -> Tensor:
         """(n, d). If `shared`, every rank must call it with the same texts, and each embeds a part."""

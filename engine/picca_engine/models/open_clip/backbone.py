@@ -71,7 +71,7 @@ class OpenClipBackbone(Backbone):
         towers = [tower for tower in (self._images, self._texts) if tower]
         for tower in towers:
             tower.tune(adapters, placement, recorder, adapted)
-        self.frozen_stage = f"all but {adapted} blocks" if any(tower.cut for tower in towers) else ""
+        self.frozen_stage = f"tapped, all but {adapted} blocks" if any(one.cut for one in towers) else ""
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return self._images.lower(self._patches(pixels)) if self._images and self._images.cut else pixels
@@ -82,6 +82,13 @@ class OpenClipBackbone(Backbone):
             return self.net.encode_image(self.normalised(features))
         token = tower.upper(features if tower.cut else self._patches(features))
         return _projected(token, visual.ln_post, visual.proj)
+
+    def describe_images(self, features: Tensor) -> list[Tensor]:
+        visual, tower = self.net.visual, self._images
+        if not tower:
+            return super().describe_images(features)
+        token, *means = tower.tapped(features if tower.cut else self._patches(features))
+        return [_projected(token, visual.ln_post, visual.proj), *means]
 
     def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         if not (self._texts and self._texts.cut):

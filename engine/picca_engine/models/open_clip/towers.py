@@ -1,6 +1,7 @@
 """An open_clip transformer of which one token is read: an image's first, or a text's last."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
+from picca_engine.models.encoder import mean_patch, tapped_depths
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
 
 
@@ -24,15 +26,16 @@ class PooledTower:
         self._recorder: Recorder | None = None
         self.cut = 0
         """How many blocks belong to the frozen stage."""
+        self._taps = [] if mask else tapped_depths(len(self._blocks))
 
     def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
         """Once the adapters are in. All but the last `adapted` blocks join the frozen stage, unless 0."""
         count, self._modules = len(self._blocks), list(self._transformer.modules())
         self.cut = max(count - adapted, 0) if adapted else 0
-        spans = [range(count)] if placement.saves_launches else [range(self.cut), range(self.cut, count - 1)]
+        spans = [range(count)] if placement.saves_launches else self._pieces(0, count - 1)
         fuses = placement.saves_launches or placement.precision != "fp32"
         self._recorder, self._fused = recorder, {}
-        for span in filter(None, spans) if fuses and all(map(is_standard, self._blocks)) else ():
+        for span in spans if fuses and all(map(is_standard, self._blocks)) else ():
             blocks = [self._blocks[place] for place in span]
             # Prompts share their first tokens, and with them bf16's rounding: no batch averages it out.
             fine = self._mask and placement.precision == "bf16" and hasattr(blocks[-1].attn.q_proj, "lora_A")
@@ -44,25 +47,56 @@ class PooledTower:
         return self._usable(range(len(self._blocks)))
 
     def lower(self, hidden: Tensor) -> Tensor:
-        return self._through(range(self.cut), hidden)
+        """The frozen stage. The mean patch at each tap inside it follows as a further row."""
+        means = []
+        for span in self._pieces(0, self.cut):
+            means += [mean_patch(hidden)[:, None]] if span.start in self._taps else []
+            hidden = self._through(span, hidden)
+        return torch.cat([hidden, *means], dim=1) if means else hidden
 
     def upper(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
         """(n, L, width) -> (n, width)"""
-        count, last, recompute = len(self._blocks), self._blocks[-1], self._transformer.grad_checkpointing
+        hidden, recompute = self._unpacked(hidden)[0], self._transformer.grad_checkpointing
         if lengths is None and (whole := self.whole):
             recorder = None if recompute else self._recorder
             return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
         if not self.cut and is_hooked([self._transformer]):
             return _read(self._transformer(hidden, attn_mask=self._mask_for(hidden)), lengths)
-        # An MLP takes each token alone, so a hook there cannot tell.
-        if self.whole or is_hooked([last, last.ln_1, *last.attn.modules()]) or not is_standard(last):
-            return _read(self._through(range(self.cut, count), hidden), lengths)
-        return self._call(_one_token, last, self._through(range(self.cut, count - 1), hidden), lengths)
+        if self.whole:
+            return _read(self._through(range(len(self._blocks)), hidden), lengths)
+        for span in self._pieces(self.cut, len(self._blocks) - 1):
+            hidden = self._through(span, hidden)
+        return self._last(hidden, lengths)
+
+    def tapped(self, hidden: Tensor) -> list[Tensor]:
+        """What `upper` gives, and then the mean patch at each tap."""
+        hidden, means = self._unpacked(hidden)
+        means += [mean_patch(hidden)] if self.cut in self._taps else []
+        for span in self._pieces(self.cut, len(self._blocks) - 1):
+            hidden = self._through(span, hidden)
+            means.append(mean_patch(hidden))
+        return [self._last(hidden, None), *means]
 
     def packed(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Rows of several texts each, which `mask` keeps apart. Only where the tower is `whole`."""
         fused = self._fused[range(len(self._blocks))]
         return fused(hidden, mask=mask, recompute=self._transformer.grad_checkpointing)
+
+    def _pieces(self, start: int, stop: int) -> list[range]:
+        """These blocks, cut at the taps and at the end of the frozen stage."""
+        ends = sorted(end for end in {start, stop, self.cut, *self._taps} if start <= end <= stop)
+        return [range(*pair) for pair in pairwise(ends)]
+
+    def _unpacked(self, hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
+        rows = sum(tap < self.cut for tap in self._taps)
+        return (hidden[:, :-rows], list(hidden[:, -rows:].unbind(1))) if rows else (hidden, [])
+
+    def _last(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
+        last = self._blocks[-1]
+        # An MLP takes each token alone, so a hook there cannot tell.
+        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()]):
+            return _read(self._call(last, hidden, attn_mask=self._mask_for(hidden)), lengths)
+        return self._call(_one_token, last, hidden, lengths)
 
     def _usable(self, span: range) -> FusedBlocks | None:
         fused = self._fused.get(span)
