@@ -1,6 +1,7 @@
 """From a profile to a model with adapters, on its device."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def build_model(profile: Profile, placement: Placement, progress: Progress = ign
         backbone = load_backbone(profile.model, profile.lora, DiskCache(profile.cache), progress)
         weights_hash = _hash_weights(backbone.net)
         adapters = Adapters(backbone, profile.lora)
+    backbone.resizer = replace(backbone.resizer, least_area=profile.train.crop_area, flips=profile.train.flip)
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
     # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
