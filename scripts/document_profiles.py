@@ -93,8 +93,8 @@ def _methods() -> Iterator[str]:
         f"## `[method]`\n\n{_table(MethodSettings.model_fields, {})}\n"
         "[Methods](methods.md) that are not listed below have no further keys.\n"
     )
-    for name, (_, section, _) in BUILT_IN_METHODS.items():
-        fields = {key: field for key, field in section.model_fields.items() if key != "name"}
+    for name, method in BUILT_IN_METHODS.items():
+        fields = {key: field for key, field in method.settings.model_fields.items() if key != "name"}
         if fields:
             yield f"### `{name}`\n\n{_table(fields, model_defaults('bridge', name).get('method', {}))}"
 

@@ -21,7 +21,7 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
         begin_task(learner, feed)
 
     def watch_gradients(optimiser, total):
-        parameters = learners[-1].model.adapters.parameters()
+        parameters = learners[-1].method.trainable()
         found = torch.autograd.grad(total, list(parameters.values()), retain_graph=True)
         reached.update(name for name, one in zip(parameters, found, strict=True) if one.any())
         return gradients(optimiser, total)
@@ -34,12 +34,17 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
 
     model = learners[-1].model
     adapters = model.adapters
-    assert reached == (set(adapters.parameters()) if built_in_method(method).trains else set())
+    trained = {
+        "keeplora": {name for name in adapters.parameters() if "lora_B" in name},
+        "lada": set(learners[-1].method.parameters()),
+    }.get(method, set(learners[-1].method.trainable()))
+    assert reached == (trained if built_in_method(method).trains else set())
+    assert method in ("keeplora", "lada") or set(adapters.parameters()) <= trained
     assert run.summary()["skipped_steps"] == 0
     net = model.backbone.net
     assert all(".lora_" in name for name, weight in net.named_parameters() if weight.requires_grad)
     # These fold adapters into the weights by design, and keep the first ones for `off`.
-    with adapters.off() if method in ("picca", "c-clip", "apr") else torch.no_grad():
+    with adapters.off() if method in ("picca", "c-clip", "apr", "keeplora") else torch.no_grad():
         frozen = {
             name.replace(".base_layer", ""): one
             for name, one in net.state_dict().items()
