@@ -390,6 +390,9 @@ class DualEncoder:
 
     def _in_pieces(self, compute: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """For a pass without gradients, which a GPU takes whole until its memory runs out."""
+        if torch.jit.is_tracing():
+            # An ONNX graph takes any number of images, and so has no fixed pieces.
+            return compute(images)
         if self.placement.on_cpu and not self.placement.saves_launches:
             return _joined([compute(piece) for piece in images.split(CPU_IMAGES_WITHOUT_GRADIENTS)])
         while True:

@@ -119,8 +119,9 @@ class OpenClipBackbone(Backbone):
 
     def _patches(self, pixels: Tensor) -> Tensor:
         visual = self.net.visual
-        patches = visual.conv1(self.normalised(pixels)).flatten(2).mT.float()
-        first = visual.class_embedding.expand(len(patches), 1, -1)
+        patches = visual.conv1(self.normalised(pixels)).flatten(2).transpose(1, 2).float()
+        # Not len(), which an ONNX trace would take for a constant.
+        first = visual.class_embedding.expand(patches.shape[0], 1, -1)
         return visual.ln_pre(torch.cat([first, patches], dim=1) + visual.positional_embedding)
 
     def _words(self, tokens: Tensor) -> Tensor:

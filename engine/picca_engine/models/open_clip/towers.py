@@ -130,7 +130,7 @@ def is_hooked(modules: Iterable[nn.Module]) -> bool:
 def _read(hidden: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return hidden[:, 0]
-    return hidden[torch.arange(len(hidden), device=hidden.device), lengths - 1]
+    return hidden[torch.arange(hidden.shape[0], device=hidden.device), lengths - 1]
 
 
 def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
@@ -146,7 +146,7 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
             _weight(layer).unflatten(0, (attention.heads, -1))
             for layer in (attention.k_proj, attention.v_proj)
         )
-        scores = torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys) @ normed.mT
+        scores = torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys) @ normed.transpose(1, 2)
         if lengths is not None:
             padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
             scores = scores.masked_fill(padding, -torch.inf)
