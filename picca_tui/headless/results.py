@@ -8,10 +8,12 @@ from statistics import stdev
 
 import typer
 
+from picca_engine.contract.class_gates import Gates, gate_names, is_gate
 from picca_engine.contract.launching import run_job
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.new_run import PlannedRun
 from picca_engine.contract.requirements import (
+    CLASS,
     SCORED,
     Requirement,
     Verdict,
@@ -80,14 +82,15 @@ def _by_seed(title: str, entries: Sequence[QueuedRun], metrics: Sequence[str], k
 
 def _by_set(finished: list[Summary]) -> Table:
     rows: list[list[Cell]] = []
+    metrics = finished[0]["metric_of"]
+    mixed = len(set(metrics.values())) > 1
     for seeds in zip(*map(single_scores, finished), strict=True):
         kind, name = seeds[0][:2]
         before, after = mean_of_all([seed[2] for seed in seeds]), mean_of_all([seed[3] for seed in seeds])
-        rows.append(
-            [name, "held out" if kind == "holdout" else kind, before, after, difference(after, before)]
-        )
+        words = [name, "held out" if kind == "holdout" else kind, *[metrics.get(name)] * mixed]
+        rows.append([*words, before, after, difference(after, before)])
     columns = [
-        *word_columns("Set", "Kind"),
+        *word_columns("Set", "Kind", *["Metric"] * mixed),
         Column("before", "Parent" if finished[0]["parent"] else "Zero-shot", 1),
         Column("after", "With head" if finished[0]["head"] else "Final", 1),
         Column("change", "Change", 1, signed=True),
@@ -115,7 +118,7 @@ def requirements_for(plans: Sequence[PlannedRun], texts: Sequence[str]) -> list[
     requirements: list[Requirement] = []
     for plan in {plan.source: plan for plan in plans}.values():
         try:
-            requirements = parse_requirements(texts, figure_names(plan.profile))
+            requirements = parse_requirements(texts, [*figure_names(plan.profile), *gate_names(plan.profile)])
         except InputError as error:
             raise InputError(*(f"{plan.source}: {problem}" for problem in error.problems)) from None
     return requirements
@@ -147,20 +150,37 @@ class Judge:
             raise InputError(*error.problems) from None
 
     def check_evidence(self, entries: Sequence[QueuedRun]) -> None:
-        """Stored scores answer for the data of today only if that is the data that they were measured on."""
+        """Stored scores answer for the data of today only if that is the data that they were measured on.
+
+        A misspelt class is found out here too, and not after hours of training.
+        """
         asked = [
             {"run": str(entry.run.path), "benchmark": entry.plan.profile.benchmark.model_dump(), "sets": sets}
             for entry in entries
             if entry.run and (sets := self._sets_behind(entry))
         ]
-        if asked and (code := run_job("evidence", runs=asked)):
+        keys = [one.key for one in self.requirements if one.key.startswith(CLASS)]
+        plans = [
+            {
+                "source": entry.plan.source,
+                "benchmark": entry.plan.profile.benchmark.model_dump_json(),
+                "run": entry.run.path if entry.run and entry.run.has_progress() else entry.plan.parent,
+            }
+            for entry in (entries if keys else ())
+        ]
+        if (asked or plans) and (code := run_job("evidence", runs=asked, plans=plans, class_keys=keys)):
             raise typer.Exit(code)
 
     def _sets_behind(self, entry: QueuedRun) -> list[str]:
-        if (summary := entry.summary) is None:
+        if (summary := entry.summary) is None or entry.run is None:
             return []
-        cells = [cell for one in self.requirements for cell in cells_behind(summary, one.key)]
-        return sorted({cell.name for cell in cells if cell.score is not None} - set(summary["unscored"]))
+        gates, names = Gates(entry.run), set[str]()
+        for key in (one.key for one in self.requirements):
+            if is_gate(key):
+                names.update(gates.sets_behind(key))
+            else:
+                names.update(cell.name for cell in cells_behind(summary, key) if cell.score is not None)
+        return sorted(names - set(summary["unscored"]))
 
     def on_end(self, entry: QueuedRun) -> None:
         # Now, as the batch may be killed long before its last run ends.
@@ -190,8 +210,13 @@ class Judge:
         return batch.exit_code or (ExitCode.DONE if met else ExitCode.REQUIREMENT_MISSED)
 
     def _verdicts(self, entry: QueuedRun) -> list[Verdict]:
-        finished = entry.summary if entry.status == "finished" else None
-        return judge_run(self.requirements, finished) if finished else []
+        if entry.run is None or entry.summary is None or entry.status != "finished":
+            return []
+        gates = Gates(entry.run)
+        return [
+            gates.judge(one) if is_gate(one.key) else judge_run([one], entry.summary)[0]
+            for one in self.requirements
+        ]
 
     def _append_markdown(self, text: str) -> None:
         try:

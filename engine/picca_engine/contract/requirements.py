@@ -30,6 +30,8 @@ class Verdict(BaseModel):
     value: Score
     holds: bool
     message: str
+    interval: list[float] | None = None
+    """The 95% confidence interval of a class's change."""
     time: float = 0.0
 
 
@@ -67,7 +69,9 @@ def refuse_if_missed(run: RunFolder) -> None:
         )
 
 
-SCORED = "scored."
+SCORED, CLASS = "scored.", "class."
+ANY_CLASS = f"{CLASS}NAME"
+"""Among the keys, it stands for classes, whose names are known only once the data has been read."""
 MOST_NAMED_CELLS = 12
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
@@ -77,7 +81,9 @@ COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
 }
 # A key may hold any character, so the last comparison in the text is the one that counts.
-_CONDITION = re.compile(r"(.+?)\s*(<=|>=|==|<|>)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)%?")
+_CONDITION = re.compile(
+    r"(.+?)\s*(<=|>=|==|<|>|≤|≥)\s*([-+−]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+−]?[0-9]+)?)\s*%?"
+)
 _AS_TYPESET = str.maketrans({"≤": "<=", "≥": ">=", "−": "-"})
 
 
@@ -193,19 +199,21 @@ def _keys_of(kind: str, name: str) -> tuple[str, str]:
 
 
 def _parse(text: str, keys: Collection[str]) -> Requirement:
-    found = _CONDITION.fullmatch(text.strip()) or _CONDITION.fullmatch(text.strip().translate(_AS_TYPESET))
-    if not found or not math.isfinite(float(found[3])):
+    found = _CONDITION.fullmatch(text.strip())
+    if not found or not math.isfinite(bound := float(found[3].translate(_AS_TYPESET))):
         raise InputError(
             f"--require {text}: write a key, one of {' '.join(COMPARISONS)} and a number, "
             'in quotes so that the shell leaves it alone, as in --require "forgetting<=5.5"'
         )
     key = found[1]
-    if key not in keys:
+    if key not in keys and not (key.startswith(CLASS) and ANY_CLASS in keys):
         raise InputError(f"--require {text}: there is no figure named {key}; {_way_out(key, keys)}")
     if list(keys).count(key) > 1:
         raise InputError(f"--require {text}: {key} names both a score and a change; rename one of the sets")
-    return Requirement(key, found[2], float(found[3]))
+    return Requirement(key, found[2].translate(_AS_TYPESET), bound)
 
 
 def _way_out(key: str, keys: Collection[str]) -> str:
+    if ANY_CLASS in keys and key.lower().startswith("class"):
+        return f"for a class, write {ANY_CLASS} or {ANY_CLASS}.change"
     return suggest(key, [valid for valid in keys if valid.partition(".")[2] == key] or keys)

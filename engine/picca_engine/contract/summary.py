@@ -50,7 +50,8 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "seed": start.seed,
         "model": start.model,
         "head": plan.head,
-        "metric": plan.metric,
+        "metric": " / ".join(task_metrics(state)) or plan.metric,
+        "metric_of": metric_names(state),
         "split": plan.split,
         "gallery": plan.gallery,
         "tasks": start.tasks,
@@ -74,6 +75,17 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "skipped_steps": state.skipped_steps,
         "message": state.end.message if state.end else "",
     }
+
+
+def metric_names(state: RunState) -> dict[str, str]:
+    """What each set is scored by. Earlier releases did not record it for held-out sets."""
+    return dict.fromkeys(state.tasks, state.plan.metric) | state.plan.metrics if state.plan else {}
+
+
+def task_metrics(state: RunState) -> list[str]:
+    """Several where tasks of labels and of captions share a run."""
+    names = metric_names(state)
+    return list(dict.fromkeys(names[task] for task in state.tasks if names.get(task)))
 
 
 def only_scored(summary: Summary) -> dict[str, Score]:

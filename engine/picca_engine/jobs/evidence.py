@@ -1,66 +1,104 @@
-"""Before a finished run is judged again: are the images that it was scored on still those on disk?"""
+"""Before `--require` is judged: are a run's scored images still on disk, and do the named classes exist?"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import Any
 
+from picca_engine.contract.class_gates import class_meant
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.data.stream import load_scored
+from picca_engine.data.stream import load_scored, scored_readings
 from picca_engine.data.task_records import TaskRecord, read_task_records
-from picca_engine.errors import ExitCode, InputError
+from picca_engine.data.tasks import Task
+from picca_engine.errors import ExitCode, InputError, Progress, ignore_progress
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
 
-def main(runs: list[dict[str, Any]]) -> int:
-    """Each run comes with its benchmark and the names of the sets to look at."""
-    problems = []
+def main(runs: list[dict[str, Any]], plans: list[dict[str, Any]], class_keys: list[str]) -> int:
+    """Each finished run comes with its benchmark and the sets to look at. `plans` must know `class_keys`."""
+    problems = [problem for plan in plans for problem in _unknown_classes(class_keys, **plan)]
     for asked in runs:
-        run = RunFolder(Path(asked["run"]))
+        run, benchmark = RunFolder(Path(asked["run"])), BenchmarkSettings.model_validate(asked["benchmark"])
         problems += [
-            f"{run.path}: --require has no evidence, as {problem}. Put the data back as it was, say where "
+            f"{run.path}: --require has no evidence, as {reason}. Put the data back as it was, say where "
             "it lies now with --set, or train again"
-            for problem in _problems(run, BenchmarkSettings.model_validate(asked["benchmark"]), asked["sets"])
+            for reason in sets_as_scored(run, benchmark, asked["sets"])[1]
         ]
     if problems:
-        raise InputError(*problems)
+        raise InputError(*dict.fromkeys(problems))
     return ExitCode.DONE
 
 
-def _problems(run: RunFolder, benchmark: BenchmarkSettings, names: list[str]) -> Iterator[str]:
-    task_records, plan = read_task_records(run.path), run.state().plan
-    scored_on = {name: entry.test_sha256 for name, entry in task_records.items()}
-    scored_on |= plan.scored_sha256 if plan else {}
-    for entry in (*benchmark.tasks, *benchmark.holdout):
-        if not (parts := [task_records[name] for name in entry.part_names() if name in names]):
-            continue
-        # An inherited set was read as its own run had read it.
-        roots = [benchmark.root, *[parts[0].root] * parts[0].inherited]
-        ways = [benchmark.missing, *["skip", "refuse"] * parts[0].inherited]
-        reasons, stored = [], json.dumps([task_records[name].to_json() for name in entry.part_names()])
-        for root, missing in dict.fromkeys(product(roots, ways)):
-            settings = benchmark.model_copy(update={"root": root, "missing": missing})
-            try:
-                now = _as_it_is(entry.model_dump_json(), settings.model_dump_json(), stored)
-            except InputError as error:
-                reasons.append(f"the scored images of {entry.name} cannot be read ({error.problems[0]})")
-                continue
-            if all(
-                part.same_classes(now[part.name]) and now[part.name].test_sha256 == scored_on[part.name]
-                for part in parts
-            ):
-                break
-            reasons.append(f"the scored images or labels of {entry.name} have changed since it was scored")
+def _unknown_classes(keys: list[str], source: str, benchmark: str, run: str | None) -> Iterator[str]:
+    """`run` has read some of the tasks already: it is the parent, or the run that goes on."""
+    records = read_task_records(Path(run)) if run else {}
+    names: list[str] = []
+    for entry in BenchmarkSettings.model_validate_json(benchmark).tasks:
+        if set(entry.part_names()) <= records.keys():
+            names += [name for part in entry.part_names() for name in records[part].classes]
+        elif (own := _classes_of(entry.model_dump_json(), benchmark)) is None:
+            # The run will refuse this data itself, and say more about it.
+            return
         else:
-            yield reasons[0]
+            names += own
+    for key in keys:
+        try:
+            class_meant(key, names)
+        except InputError as error:
+            yield f"{source}: --require {key}: {error}"
 
 
 @cache
-def _as_it_is(entry: str, benchmark: str, record: str) -> dict[str, TaskRecord]:
-    """The seeds of one experiment share their data."""
-    records = {one["name"]: TaskRecord.from_json(one) for one in json.loads(record)}
+def _classes_of(entry: str, benchmark: str) -> list[str] | None:
     settings = TaskSettings.model_validate_json(entry), BenchmarkSettings.model_validate_json(benchmark)
-    found = load_scored(*settings, records=records)
-    return {task.name: TaskRecord.of(task) for task in found}
+    with suppress(InputError):
+        return [name for task in load_scored(*settings) for name in task.classes]
+    return None
+
+
+def sets_as_scored(
+    run: RunFolder, benchmark: BenchmarkSettings, names: Collection[str], progress: Progress = ignore_progress
+) -> tuple[dict[str, Task], list[str]]:
+    """Those of the named sets that are just as the run scored them, and why the others are not."""
+    records, plan = read_task_records(run.path), run.state().plan
+    scored_on = {name: entry.test_sha256 for name, entry in records.items()}
+    scored_on |= plan.scored_sha256 if plan else {}
+    found, reasons = {}, []
+    for entry in (*benchmark.tasks, *benchmark.holdout):
+        if wanted := tuple((name, scored_on[name]) for name in entry.part_names() if name in names):
+            stored = json.dumps([records[name].to_json() for name in entry.part_names()])
+            read = _as_scored(entry.model_dump_json(), benchmark.model_dump_json(), stored, wanted, progress)
+            if isinstance(read, str):
+                reasons.append(read)
+            else:
+                found |= read
+    return found, reasons
+
+
+@cache
+def _as_scored(
+    entry_json: str,
+    benchmark: str,
+    stored: str,
+    wanted: tuple[tuple[str, str | None], ...],
+    progress: Progress,
+) -> dict[str, Task] | str:
+    """Or why they are not. Cached, as the seeds of one experiment share their data."""
+    records = {one["name"]: TaskRecord.from_json(one) for one in json.loads(stored)}
+    entry, reasons = TaskSettings.model_validate_json(entry_json), []
+    for _, read in scored_readings(
+        entry, BenchmarkSettings.model_validate_json(benchmark), records, progress
+    ):
+        if isinstance(read, InputError):
+            reasons.append(f"the scored images of {entry.name} cannot be read ({read.problems[0]})")
+            continue
+        tasks = {task.name: task for task in read}
+        now = {name: TaskRecord.of(tasks[name]) for name, _ in wanted}
+        if all(
+            records[name].same_classes(now[name]) and now[name].test_sha256 == sha for name, sha in wanted
+        ):
+            return {name: tasks[name] for name in now}
+        reasons.append(f"the scored images or labels of {entry.name} have changed since it was scored")
+    return reasons[0]

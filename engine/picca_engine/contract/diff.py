@@ -1,0 +1,224 @@
+"""Two models on one run's sets: what changed for each set and each class. Gates and viewers all read this."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, SetFigures, read_breakdown
+from picca_engine.contract.events import IndexRecall
+from picca_engine.contract.metrics import Score, difference, mean_of_known
+from picca_engine.contract.paired import Change
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import holdout_score, metric_names
+from picca_engine.host.text import class_key
+
+
+class Flip(BaseModel):
+    """An image that one model has right and the other wrong. No run folder holds any."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    path: str
+    label: str
+    before: str
+    after: str
+    broke: bool
+    thumbnail: str | None = None
+    """A JPEG in base64."""
+
+
+class SetChange(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    name: str
+    held_out: bool = False
+    inherited: bool = False
+    metric: str | None = None
+    before: Score = None
+    after: Score = None
+    was: SetFigures | None = None
+    now: SetFigures | None = None
+    index: IndexRecall | None = None
+    flips: list[Flip] | None = None
+    """None unless both models have just labelled its images."""
+
+    @property
+    def points(self) -> Score:
+        return difference(self.after, self.before)
+
+    @property
+    def points_within(self) -> Score:
+        """The part of `points` that would remain if only the set's own classes competed."""
+        return difference(score_within(self.now), score_within(self.was))
+
+    @property
+    def points_taken(self) -> Score:
+        """The rest: negative where other tasks' classes take more images than they did."""
+        return difference(self.points, self.points_within)
+
+    @property
+    def change(self) -> Change | None:
+        return _paired(self.now.classes) if self.now else None
+
+
+def score_within(figures: SetFigures | None) -> Score:
+    return 100 * figures.hits_within / figures.images if figures else None
+
+
+class ClassChange(NamedTuple):
+    name: str
+    sets: list[str]
+    images: int
+    before: Score
+    after: float
+    change: Change | None
+    """None unless the two models' answers were paired image by image."""
+    mistakes: list[tuple[str, str, int]]
+    """(task, class, images), most often first."""
+
+    @property
+    def points(self) -> Score:
+        return difference(self.after, self.before)
+
+
+def class_changes(sets: Sequence[SetChange]) -> list[ClassChange]:
+    """The largest fall first. Equal names in several sets are one class."""
+    gathered: dict[str, list[tuple[str, ClassFigures, int | None]]] = {}
+    for one in sets:
+        earlier = {(old.name, old.images): old.hits for old in one.was.classes} if one.was else {}
+        for own in one.now.classes if one.now else ():
+            hits = earlier.get((own.name, own.images)) if own.hits_before is None else own.hits_before
+            gathered.setdefault(class_key(own.name), []).append((one.name, own, hits))
+    found = [_pooled(*zip(*parts, strict=True)) for parts in gathered.values()]
+    return sorted(found, key=lambda one: (round(one.points or 0, 9), one.after, -one.images))
+
+
+def _pooled(sets: Sequence[str], parts: Sequence[ClassFigures], before: Sequence[int | None]) -> ClassChange:
+    images = sum(part.images for part in parts)
+    counts: Counter[str] = Counter()
+    named: dict[str, tuple[str, str]] = {}
+    for task, name, count in (mistake for part in parts for mistake in part.mistakes):
+        counts[class_key(name)] += count
+        named[class_key(name)] = task, name
+    return ClassChange(
+        parts[-1].name,
+        list(dict.fromkeys(sets)),
+        images,
+        None if None in before else 100 * sum(filter(None, before)) / images,
+        100 * sum(part.hits for part in parts) / images,
+        _paired(parts),
+        [(*named[key], count) for key, count in counts.most_common(MOST_MISTAKES)],
+    )
+
+
+def _paired(parts: Sequence[ClassFigures]) -> Change | None:
+    if not parts or any(part.hits_before is None for part in parts):
+        return None
+    counts = [(part.images, part.broken or 0, part.fixed or 0) for part in parts]
+    return Change(*map(sum, zip(*counts, strict=True)))
+
+
+class Diff(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    model: str
+    before: str
+    after: str
+    sets: list[SetChange]
+    notes: list[str] = []
+    """What cannot be shown, and why."""
+
+    @property
+    def tasks(self) -> list[SetChange]:
+        return [one for one in self.sets if not one.held_out]
+
+    @property
+    def indexed(self) -> list[SetChange]:
+        """The sets that `index` is a mean over. A gain on new tasks would hide a loss on the earlier ones."""
+        continues = any(one.inherited for one in self.sets)
+        return [one for one in self.sets if one.index and (one.inherited or one.held_out or not continues)]
+
+    @property
+    def index(self) -> dict[str, Score]:
+        return {
+            key: mean_of_known(getattr(one.index, key) for one in self.indexed)
+            for key in IndexRecall.model_fields
+        }
+
+
+class Side(NamedTuple):
+    """A run's model after its task `row`; -1 is the untrained one."""
+
+    run: RunFolder
+    state: RunState
+    row: int
+
+    @property
+    def tasks(self) -> list[str]:
+        return self.state.tasks[: self.row + 1]
+
+    @property
+    def is_start(self) -> bool:
+        """Whether it is the model that its run began with, against which the run pairs its answers."""
+        return self.row == (self.state.start.inherited if self.state.start else 0) - 1
+
+    @property
+    def start(self) -> "Side":
+        return self._replace(row=(self.state.start.inherited if self.state.start else 0) - 1)
+
+    @property
+    def label(self) -> str:
+        if self.row < 0:
+            return "the untrained model"
+        if self.is_start and self.state.start and self.state.start.parent:
+            return Path(self.state.start.parent).name
+        return self.run.name + f" after {self.tasks[-1]}" * (self.tasks != self.state.tasks)
+
+    def score(self, name: str) -> Score:
+        if name in self.state.tasks:
+            return self.state.row(self.row)[self.state.tasks.index(name)]
+        return holdout_score(self.state, self.row, name)
+
+    def figures(self) -> dict[str, SetFigures]:
+        breakdown = read_breakdown(self.run, self.row)
+        return breakdown.sets if breakdown else {}
+
+    def scored_on(self, name: str) -> str | None:
+        return self.state.plan.scored_sha256.get(name) if self.state.plan else None
+
+
+def final_side(run: RunFolder, state: RunState | None = None) -> Side:
+    state = state or run.state()
+    return Side(run, state, len(state.tasks) - 1)
+
+
+def stored_diff(after: Side, before: Side | None = None) -> Diff:
+    """From what the runs stored alone. By default against the parent, or else the untrained model."""
+    before, state = before or after.start, after.state
+    one_run = before.run.path == after.run.path
+    paired = one_run and before.is_start
+    was, now, metrics = before.figures(), after.figures(), metric_names(state)
+    evaluation = state.evaluations.get(after.row)
+    sets = []
+    for name in (*state.tasks, *(state.start.holdout if state.start else ())):
+        same_images = one_run or (after.scored_on(name) or "") == before.scored_on(name)
+        score = before.score(name) if same_images else None
+        sets.append(
+            SetChange(
+                name=name,
+                held_out=name not in state.tasks,
+                inherited=name in before.tasks,
+                metric=metrics.get(name),
+                before=score,
+                after=after.score(name),
+                was=None if score is None else was.get(name),
+                now=now[name].unpaired() if name in now and not paired else now.get(name),
+                index=evaluation.index.get(name) if evaluation and paired else None,
+            )
+        )
+    model = state.start.model if state.start else ""
+    return Diff(model=model, before=before.label, after=after.label, sets=sets)
