@@ -21,6 +21,7 @@ COMMANDS = {
     "runs": ("runs", "List the runs and their status."),
     "stop": ("runs", "Make a run save and stop."),
     "compare": ("results", "Set runs' results and settings side by side."),
+    "diff": ("results", "Show which classes and images a run broke or fixed, and why."),
     "check": ("check", "Show a profile's tasks and what is missing; --download fetches it."),
     "init": ("init", "Write a profile for a folder of your own tasks."),
     "predict": ("models", "Try a run's model on images, before and after training."),

@@ -1,18 +1,22 @@
-"""The commands that show results: `compare` and `report`."""
+"""The commands that show results: `compare`, `diff` and `report`."""
 
 import sys
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from picca_engine.contract.diff import Diff
+from picca_engine.contract.launching import Job
+from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
 from picca_tui.output import has_terminal, open_console, print_json, say
 from picca_tui.reports.compare import as_csv, as_document, as_json
 from picca_tui.reports.comparison import Comparison, Member, find_runs
+from picca_tui.reports.diff import diff_as_json, print_diff
 from picca_tui.reports.document import as_markdown, print_document
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
@@ -61,6 +65,61 @@ def compare(
         print(as_csv(comparison) if format is Format.CSV else as_markdown(document), end="")
 
 
+Stored = Annotated[
+    bool, typer.Option("--stored", help="Use the stored figures alone: at once, and with no single image.")
+]
+Device = Annotated[str, typer.Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
+
+
+def diff(
+    run: options.RunName,
+    other: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[OTHER]",
+            help="The run to compare it with. Default: its parent, or else the untrained model.",
+            autocompletion=options.complete_run,
+        ),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option("--since", metavar="TASK", help="Against its own model, or OTHER's, after this task."),
+    ] = None,
+    after: Annotated[
+        str | None,
+        typer.Option("--after", metavar="TASK", help="RUN after this task. Default: the last finished one."),
+    ] = None,
+    top: Annotated[int, typer.Option("--top", metavar="N", min=1, help="Rows shown of each list.")] = 15,
+    stored: Stored = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Where data lies now, as in benchmark.root=DIR."),
+    ] = None,
+    device: Device = "auto",
+    json: Annotated[
+        bool, typer.Option("--json", help="Print all of it on stdout as a line of JSON.")
+    ] = False,
+    logs: options.Logs = options.DEFAULT_LOGS,
+) -> None:
+    """Show what a run changed: for each task, class and image, and for a vector index of the old model.
+
+    Both models label RUN's test images again. Where those are gone, the stored figures are shown.
+    """
+    models = {"other": None if other is None else find_run(other, logs).path, "since": since, "after": after}
+    found = _diff_of(find_run(run, logs), **models, stored=stored, overrides=overrides or [], device=device)
+    if json:
+        print_json(diff_as_json(found))
+    else:
+        print_diff(open_console(sys.stdout), found, top)
+
+
+def _diff_of(run: RunFolder, **arguments: Any) -> Diff:
+    with Job("diff", {"run": run.path, **arguments}) as job:
+        if code := job.wait():
+            raise typer.Exit(code)
+        return Diff.model_validate(job.result())
+
+
 def report(
     runs: Annotated[
         list[str],
@@ -73,10 +132,15 @@ def report(
     to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
     title: Annotated[str | None, typer.Option("--title", metavar="TEXT", help="The page's title.")] = None,
     each: Annotated[bool, typer.Option("--each", help="Show each run alone: do not group seeds.")] = False,
+    stored: Stored = False,
+    device: Device = "auto",
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
-    """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV."""
-    from picca_tui.reports.folder import write_report
+    """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV.
+
+    The page of a single run shows thumbnails of the test images that it broke and fixed.
+    """
+    from picca_tui.reports.folder import check_room, write_report
     from picca_tui.reports.of_runs import runs_document
     from picca_tui.studies.running import study_document
     from picca_tui.studies.study import find_study
@@ -92,6 +156,13 @@ def report(
         raise InputError(
             f"{', '.join(runs)}: no run has finished yet; `picca-tui runs` shows each one's status"
         )
-    document = study_document(studies[0], in_full=True) if studies else runs_document(groups)
+    check_room(to)
+    finished = [member.run for group in groups for member in group.finished]
+    if studies:
+        document = study_document(studies[0], in_full=True)
+    elif len(finished) == 1 and not stored:
+        document = runs_document(groups, _diff_of(finished[0], device=device, thumbnails=True))
+    else:
+        document = runs_document(groups)
     page = write_report(replace(document, title=title or document.title), to)
     say(open_console(sys.stdout), str(page))

@@ -75,9 +75,18 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Gallery:
+    """Only the page shows it."""
+
+    title: str
+    pictures: Sequence[tuple[str, Sequence[str], str]]
+    """(a JPEG in base64, the lines of its caption, its path)"""
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
-    items: Sequence[Table | Figure]
+    items: Sequence[Table | Figure | Gallery]
     text: Sequence[str] = ()
 
 

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from picca_engine.contract.metrics import Score, by_task, difference, mean_of_all
 from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import metric_names, task_metrics
 from picca_tui.reports.comparison import METRIC_TITLES, Group
 from picca_tui.reports.tables import Cell, Column, Table
 
@@ -76,7 +77,17 @@ def by_dataset(groups: Sequence[Group]) -> Iterator[Table]:
         ]
         rows = [*_zero_shot_rows(own), *(row for metric in BLOCKS for row in _block(metric, own))]
         title = f"{own[0].finished[0].summary['metric']} by dataset" + f", {protocol}" * (len(streams) > 1)
-        yield Table("by-dataset" + f"-{number}" * (number > 1), title, columns, rows, stub=2)
+        note = mixed_metrics(own[0].finished[0].state)
+        yield Table("by-dataset" + f"-{number}" * (number > 1), title, columns, rows, note, stub=2)
+
+
+def mixed_metrics(state: RunState) -> str:
+    """Which tasks are scored by another metric than the first, if any."""
+    names, metrics = metric_names(state), task_metrics(state)
+    return " ".join(
+        f"{metric} is the score of {', '.join(task for task in state.tasks if names[task] == metric)}."
+        for metric in metrics[1:]
+    )
 
 
 def _zero_shot_rows(groups: Sequence[Group]) -> Iterator[list[Cell]]:

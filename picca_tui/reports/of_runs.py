@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from picca_engine.contract.diff import Diff, final_side, stored_diff
 from picca_engine.contract.state import RunState
-from picca_engine.contract.summary import drift_figures
+from picca_engine.contract.summary import drift_figures, task_metrics
 from picca_tui.drawing.numbers import counted
 from picca_tui.reports.comparison import (
     METRIC_TITLES,
@@ -14,6 +15,7 @@ from picca_tui.reports.comparison import (
     spelt,
     unlike_scoring,
 )
+from picca_tui.reports.diff import diff_section
 from picca_tui.reports.document import (
     NOT_CLIP,
     Document,
@@ -36,13 +38,19 @@ BANDS = "Lines are means over seeds, and bands span the lowest and the highest s
 Points = list[tuple[float, float]]
 
 
-def runs_document(groups: list[Group]) -> Document:
+def runs_document(groups: list[Group], diff: Diff | None = None) -> Document:
+    """`diff` is that of a lone run, with its images. Without it, what the runs stored is shown."""
     if len({group.label for group in groups}) < len(groups):
         groups = [Group(group.letter, f"{group.letter}: {group.label}", group.members) for group in groups]
     labels = [group.label for group in groups]
     title = ", ".join(labels) if len(labels) <= 3 else counted(len(labels), "experiment")
     subtitle = f"{describe(groups)}; {counted(sum(len(group.members) for group in groups), 'run')}"
-    return Document(title, subtitle, run_sections(groups), [*run_notes(groups), *_doubts(groups)])
+    # Seeds do not break the same images, so the first stands for its experiment.
+    firsts = [group.finished[0] for group in groups if group.finished][:MOST_DRAWN]
+    diffs = [diff] if diff else [stored_diff(final_side(one.run, one.state)) for one in firsts]
+    changes = [diff_section(one, number) for number, one in enumerate(diffs, 1)]
+    results, *others = run_sections(groups)
+    return Document(title, subtitle, [results, *changes, *others], [*run_notes(groups), *_doubts(groups)])
 
 
 def _doubts(groups: list[Group]) -> Iterator[str]:
@@ -100,7 +108,9 @@ def results_table(groups: Sequence[Group]) -> Table:
     keys = headline_metrics(groups)
     columns = [Column("experiment", "Experiment"), Column("n", "n", 0), *map(metric_column, keys)]
     rows = [[group.label, len(group.finished), *map(group.spread, keys)] for group in groups]
-    metrics = dict.fromkeys(member.summary["metric"] for group in groups for member in group.finished)
+    metrics = dict.fromkeys(
+        name for group in groups for one in group.finished for name in task_metrics(one.state)
+    )
     note = SPREAD + " Change is that of the held-out sets over the run." * ("holdout_change" in keys)
     return Table("results", " / ".join(metrics) or "Results", columns, rows, note)
 

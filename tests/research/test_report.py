@@ -1,8 +1,11 @@
+import base64
 import csv
+import io
 import re
 from html.parser import HTMLParser
 
 import pytest
+from PIL import Image
 
 from tests.resume.streams import write_stream
 from tests.support.commands import completed
@@ -65,3 +68,14 @@ def test_every_figure_is_a_pdf_and_a_png_and_the_results_are_the_summary_s(repor
 
 def test_no_published_figure_stands_beside_another_model_s(reported):
     assert "quoted" not in (reported[1] / "report.html").read_text().lower()
+
+
+def test_thumbnails_go_into_the_report_and_nothing_of_an_image_into_the_run(reported):
+    run, out = reported
+    page = (out / "report.html").read_text()
+    shown = re.findall(r'title="([^"]+)" src="data:image/jpeg;base64,([^"]+)"', page)
+    assert shown and "Now mistaken for" in page
+    for path, jpeg in shown:
+        assert Image.open(io.BytesIO(base64.b64decode(jpeg))).size == Image.open(path).size
+    stored = [file.read_bytes() for file in run.path.rglob("*") if file.is_file()]
+    assert not any(re.search(rb"/\d+\.png", content) for content in stored)

@@ -158,7 +158,7 @@ def _measure(
         before = view_sets(base_model, stream, names, profile, progress)
     with _about(tuned):
         after = view_sets(tuned_model, stream, names, profile, progress)
-    views = zip(sets, before, after, strict=True)
+    views = zip(sets, before.values(), after.values(), strict=True)
     return {
         "device": placement.describe(),
         "sets": [compare_views(*each, directions) for each in views],

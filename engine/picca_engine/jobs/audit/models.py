@@ -16,7 +16,9 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress
+from picca_engine.evaluation.answers import Answers
 from picca_engine.evaluation.scorer import Scorer
+from picca_engine.evaluation.scores import EmbeddedSet
 from picca_engine.geometry.cca import centred
 from picca_engine.geometry.drift import Probe
 from picca_engine.jobs.audit.request import Subject
@@ -74,16 +76,17 @@ ANGLE_DIGITS, DIGITS = 3, 6
 class View(NamedTuple):
     """What one model makes of one set."""
 
+    embedded: EmbeddedSet
     images: Tensor
     texts: Tensor
     """One row for each class or distinct caption."""
-    own_texts: list[int]
     score: Score
+    answers: Answers | None
 
 
 def view_sets(
     model: Model, stream: Stream, names: Sequence[str], profile: Profile, progress: Progress
-) -> list[View]:
+) -> dict[str, View]:
     """Of the named sets, scored as a run of that stream scores them, with the model's head if it has one."""
 
     def scorer_of(trained: bool) -> Scorer:
@@ -95,19 +98,33 @@ def view_sets(
     embedded = scorer.embed(wanted, untouched=not model.trained)
     if model.head is not None:
         base = scorer_of(False)
-        for place in wanted:
+        for place in (place for place in wanted if scorer.sets[place].task.classes):
             embedded[place] = embedded[place]._replace(untouched_images=base.untouched_images(place))
-    row, views = scorer.score_with(model.head, embedded, wanted), []
+    row, views = scorer.score_with(model.head, embedded, wanted, _row_of(model, stream)), {}
     for name, place in zip(names, wanted, strict=True):
         found, score = embedded[place], row.scores[place] if place < scorer.tasks else row.holdout[name]
         assert found.images is not None and found.texts is not None
-        views.append(View(found.images.cpu(), found.texts.cpu(), found.set.own_texts(), score))
+        found = EmbeddedSet(found.set, images := found.images.cpu(), texts := found.texts.cpu())
+        views[name] = View(found, images, texts, score, row.answers.get(name))
     return views
 
 
+def _row_of(model: Model, stream: Stream) -> int | None:
+    """Where labels grow, a model from the middle of the stream meets those of its time, and others all."""
+    learned = [task.name for task in model.tasks]
+    if not model.trained:
+        return -1
+    return (
+        len(learned) - 1
+        if learned and learned == [task.name for task in stream.tasks[: len(learned)]]
+        else None
+    )
+
+
 def compare_views(task: Task, base: View, tuned: View, directions: int) -> dict[str, Any]:
-    probe = Probe(base.images, base.texts[base.own_texts], directions)
-    moved = probe.measure(tuned.images, tuned.texts[tuned.own_texts])
+    own_texts = base.embedded.set.own_texts()
+    probe = Probe(base.images, base.texts[own_texts], directions)
+    moved = probe.measure(tuned.images, tuned.texts[own_texts])
     return {
         "name": task.name,
         "pairs": len(task.test),
