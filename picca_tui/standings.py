@@ -31,6 +31,15 @@ def at(scores: Sequence[Score], task: int) -> Score:
     return scores[task] if 0 <= task < len(scores) else None
 
 
+def row_of(frame: Frame) -> int:
+    """The task that it was taken during or after."""
+    return frame.task if isinstance(frame, events.Estimate) else frame.row
+
+
+def set_names(state: RunState) -> list[str]:
+    return [*state.tasks, *(state.start.holdout if state.start else ())]
+
+
 def current_task(state: RunState) -> int | None:
     task = state.recent_steps[-1].task if state.recent_steps else -1
     return task if 0 <= task < len(state.tasks) else None
@@ -41,7 +50,7 @@ def last_row(state: RunState) -> int:
     return max((row for row in state.evaluations if row < len(state.tasks)), default=-1)
 
 
-def _fresh_estimate(state: RunState) -> events.Estimate | None:
+def fresh_estimate(state: RunState) -> events.Estimate | None:
     """The newest estimate, unless a full evaluation is as new."""
     evaluation = state.evaluations.get(last_row(state))
     if state.estimates and (evaluation is None or state.estimates[-1].step > evaluation.step):
@@ -50,7 +59,7 @@ def _fresh_estimate(state: RunState) -> events.Estimate | None:
 
 
 def task_standings(state: RunState) -> list[Standing]:
-    row, estimate, zero_shot = last_row(state), _fresh_estimate(state), state.row(-1)
+    row, estimate, zero_shot = last_row(state), fresh_estimate(state), state.row(-1)
     matrix = [state.row(after) for after in range(row + 1)]
     newest = state.row(row)
     drops = metrics.forgetting_by_task(matrix)
@@ -72,7 +81,7 @@ def holdout_standings(state: RunState) -> list[Standing]:
     if state.start is None:
         return []
     first, newest = (state.evaluations.get(row) for row in (state.start.inherited - 1, last_row(state)))
-    estimate = _fresh_estimate(state)
+    estimate = fresh_estimate(state)
     standings = []
     for name in state.start.holdout:
         start, scored = (

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
 
+from picca_engine.contract.breakdown import Breakdown, read_breakdown
 from picca_engine.contract.event_reader import Moment, as_of, moments, task_ends
 from picca_engine.contract.events import End, Status
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS
@@ -38,6 +39,7 @@ class WatchedRun:
         self._was_alive = False
         self._earlier_end: End | None = None
         self._log: tuple[int, list[str]] = (-1, [])
+        self._breakdowns: dict[Hashable, Breakdown | None] = {}
         self.poll()
 
     @property
@@ -165,6 +167,15 @@ class WatchedRun:
 
     def is_asked_to(self, request: Request) -> bool:
         return self.status == "running" and os.path.exists(self.run.requests / request)  # noqa: PTH110
+
+    def breakdown(self, row: int, *, live: bool) -> Breakdown | None:
+        """Read again only when there are new scores. Raises InputError if it is damaged."""
+        key = (row, live, self.scores_stamp)
+        if key not in self._breakdowns:
+            # A page shows two at a time, and with many classes each is large.
+            self._breakdowns = dict(list(self._breakdowns.items())[-1:])
+            self._breakdowns[key] = read_breakdown(self.run, row, live=live)
+        return self._breakdowns[key]
 
     def log(self) -> list[str]:
         with suppress(OSError):

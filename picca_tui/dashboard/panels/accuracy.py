@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from picca_engine.contract.events import Estimate
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import metric_names, task_metrics
+from picca_engine.protocols import METRICS
 from picca_tui.drawing import numbers
 from picca_tui.drawing.bars import sparkline
 from picca_tui.drawing.chart import Curve, Point, chart, legend
@@ -20,6 +21,7 @@ from picca_tui.standings import (
     holdout_standings,
     known,
     last_row,
+    row_of,
     score_frames,
     step_axes,
     task_standings,
@@ -29,7 +31,16 @@ LEAST_TREND = 10
 
 
 def metric_name(state: RunState) -> str:
-    return state.plan.metric if state.plan and state.plan.metric else "Accuracy"
+    first, *others = task_metrics(state) or ["Accuracy"]
+    return "Score" if others else first
+
+
+def metric_mark(state: RunState, name: str) -> str:
+    """Short, for a set that is not scored by accuracy among sets that are, or the other way round."""
+    names = metric_names(state)
+    if name not in names or names[name] == metric_name(state):
+        return ""
+    return {METRICS["captions"]: "R@1", METRICS["concepts"]: "pairs"}.get(names[name], "acc")
 
 
 def table_height(state: RunState) -> int:
@@ -38,7 +49,10 @@ def table_height(state: RunState) -> int:
     return max(3 + len(state.tasks) + held_out + bool(held_out), 5)
 
 
-def accuracy_table(state: RunState, room: Room, *, training: bool = False) -> Drawing:
+def accuracy_table(
+    state: RunState, room: Room, *, training: bool = False, chosen: int | None = None
+) -> Drawing:
+    """`chosen` is the set under the cursor, once the user has moved that."""
     if not state.tasks:
         return waiting(metric_name(state), "Waiting for the engine.", room)
     tasks, held_out = task_standings(state), holdout_standings(state)
@@ -52,11 +66,16 @@ def accuracy_table(state: RunState, room: Room, *, training: bool = False) -> Dr
         for task, one in enumerate(tasks)
     ]
     names += [[(" ", ""), (one.name, "")] for one in held_out]
-    head, *rows = table(_columns(names, [*tasks, *held_out]), room.width, least=18)
+    first, *others = _columns(names, [*tasks, *held_out])
+    marks = [[(metric_mark(state, one.name), "muted")] for one in (*tasks, *held_out)]
+    marked = [Column("", marks, "<")] * any(mark[0][0] for mark in marks)
+    head, *rows = table([first, *marked, *others], room.width, least=18 - 6 * len(marked))
     if (spare := room.width - width_of(head) - 2) >= LEAST_TREND:
         head.append(("  trend", "muted"))
         for row, trend in zip(rows, _trends(state, replace(room, width=spare)), strict=True):
             row += trend
+    if chosen is not None and chosen < len(rows):
+        rows[chosen] = [(text, "reverse") for text, _ in rows[chosen]]
     if held_out:
         rows.insert(len(tasks), [(" held out", "muted italic")])
     estimated = any(one.estimated for one in tasks)
@@ -69,7 +88,7 @@ def accuracy_table(state: RunState, room: Room, *, training: bool = False) -> Dr
         figures=[*figures, [("forgot ", "muted"), *lost] if lost else []],
         notes=[[("~ on a sample of the test set", "muted")]] if estimated else [],
         head=[head],
-        follow=current,
+        follow=current if chosen is None else chosen + (chosen >= len(tasks)),
     )
 
 
@@ -155,10 +174,10 @@ def _curve_for_each(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
 
 def _mean_curves(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
     def mean_curve(name: str, ink: str, part: Callable[[list[Score], int], list[Score]]) -> Curve:
-        tasks = [frame.task if isinstance(frame, Estimate) else frame.row for frame in frames]
-        pairs = zip(frames, tasks, strict=True)
         return Curve(
-            name, ink, known((frame.step, mean_of_known(part(frame.scores, task))) for frame, task in pairs)
+            name,
+            ink,
+            known((frame.step, mean_of_known(part(frame.scores, row_of(frame)))) for frame in frames),
         )
 
     return [

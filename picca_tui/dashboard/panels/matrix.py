@@ -6,7 +6,7 @@ from pathlib import Path
 from picca_engine.contract.metrics import Score, difference
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import summarise
-from picca_tui.dashboard.panels.accuracy import metric_name
+from picca_tui.dashboard.panels.accuracy import metric_mark, metric_name
 from picca_tui.drawing import numbers
 from picca_tui.drawing.lines import (
     Drawing,
@@ -114,6 +114,7 @@ def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
         figures=[[(view.values.replace("_", " "), "warn")] if view.values else [], _readout(state, view)],
         notes=[
             key_hint("arrows", "cell"),
+            key_hint("enter", "why"),
             key_hint("v", "values"),
             _scale(view, width, room),
             [(shown, "muted")] if shown else [],
@@ -201,7 +202,13 @@ def _readout(state: RunState, view: MatrixView) -> Line:
     row, column = min(view.row, len(state.tasks) - 1), min(view.column, len(state.tasks) - 1)
     when = f"after {shorten(state.tasks[row], 16)}" if row >= 0 else "zero-shot"
     value = numbers.score(_values(state, row, view)[column])
-    return [(shorten(state.tasks[column], 16), ""), (f" {when} ", "muted"), (value, "bold")]
+    mark = metric_mark(state, state.tasks[column])
+    return [
+        (shorten(state.tasks[column], 16), ""),
+        (f" {when} ", "muted"),
+        (value, "bold"),
+        (mark and f" {mark}", "muted"),
+    ]
 
 
 def _scale(view: MatrixView, width: int, room: Room) -> Line:

@@ -7,7 +7,7 @@ from functools import partial
 from textual.geometry import Region
 
 from picca_engine.contract.state import RunState
-from picca_tui.dashboard.panels import accuracy, geometry, matrix, texts
+from picca_tui.dashboard.panels import accuracy, breakdown, geometry, matrix, texts
 from picca_tui.dashboard.panels.steps import gauge, gauges_of, losses, speed_figures, step_spread, step_time
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, rows, top_and_rest
@@ -36,6 +36,10 @@ class Pages:
     watched: WatchedRun
     view: matrix.MatrixView
     wanted: str
+    chosen: int | None = None
+    """The set under the overview's cursor, or that of the breakdown."""
+    row: int | None = None
+    """The breakdown's row of the matrix; None for the present."""
 
     def _of_scores(self, name: str, region: Region, painter: StatePainter) -> Tile:
         return self._tile(name, region, painter, self.watched.scores_stamp)
@@ -46,7 +50,9 @@ class Pages:
     def _tile(self, name: str, region: Region, painter: StatePainter, stamp: Hashable) -> Tile:
         if region.area > LARGE_PANEL:
             stamp = self.watched.paced(stamp, LARGE_PANEL_SECONDS)
-        return Tile(name, region, lambda room: painter(self.watched.shown, room), (stamp, self.view))
+        return Tile(
+            name, region, lambda room: painter(self.watched.shown, room), (stamp, self.view, self.chosen)
+        )
 
     def overview(self, area: Region) -> list[Tile]:
         watched, tiles = self.watched, []
@@ -54,7 +60,7 @@ class Pages:
             why, area = post_mortem_above(watched, area)
             tiles.append(why)
         upper, lower = top_and_rest(
-            area, area.height - (max(7, area.height * 3 // 10) if area.height >= 17 else 0)
+            area, area.height - (max(6, area.height * 3 // 10) if area.height >= 17 else 0)
         )
         left, right = columns(upper, *((54, 46) if area.width < 100 else (1, 1)))
         losses_at, step_at = columns(lower, left.width, right.width)
@@ -71,7 +77,9 @@ class Pages:
         training = watched.status == "running" or watched.moment is not None
         return [
             *tiles,
-            self._of_scores("accuracy", table_at, partial(accuracy.accuracy_table, training=training)),
+            self._of_scores(
+                "accuracy", table_at, partial(accuracy.accuracy_table, training=training, chosen=self.chosen)
+            ),
             self._of_scores("curves", curves_at, accuracy.accuracy_curves),
             self._of_scores("spectrum", spectrum_at, geometry.spectrum),
             self._of_scores("drift", drift_at, geometry.subspace_drift),
@@ -97,6 +105,14 @@ class Pages:
             self._of_scores("metrics", metrics_at, partial(matrix.matrix_metrics, view=self.view)),
             self._of_scores("curves", curves_at, accuracy.accuracy_curves),
         ]
+
+    def breakdown(self, area: Region) -> list[Tile]:
+        watched, place, row = self.watched, self.chosen or 0, self.row
+        why = partial(breakdown.why, watched, place=place, row=row)
+        why_at, classes_at = top_and_rest(area, len(why(Room(area.width - 4, 1)).lines) + 2)
+        classes = partial(breakdown.by_class, watched, place=place, row=row, wanted=self.wanted)
+        stamp = (watched.scores_stamp, place, row, self.wanted)
+        return [Tile("classes", classes_at, classes, stamp), Tile("reason", why_at, why, stamp)]
 
     def geometry(self, area: Region) -> list[Tile]:
         if area.width >= WIDE:

@@ -9,13 +9,14 @@ from textual.geometry import Region
 from picca_engine.contract.events import Estimate, Saved
 from picca_engine.contract.run_folder import Request
 from picca_tui.dashboard.keys import bindings
-from picca_tui.dashboard.panels import status
+from picca_tui.dashboard.panels import breakdown, status
 from picca_tui.dashboard.panels.matrix import MEANINGS, MatrixView, choices_of_values
 from picca_tui.dashboard.screens.board import Board
 from picca_tui.dashboard.screens.pages import Pages
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Tile
 from picca_tui.drawing.lines import Line, Room, join, key_hint, width_of
+from picca_tui.standings import current_task, last_row, set_names
 
 Choice = TypeVar("Choice")
 ASKED = {
@@ -39,6 +40,9 @@ class RunScreen(Board):
         self.watched = watched
         self.page = "overview"
         self.view = MatrixView()
+        self._set: int | None = None
+        """The one that the user has chosen, among the tasks and then the held-out sets."""
+        self._opened_from = ("overview", self._set)
         self._alerts_seen = 0.0
         self._alarms = self._present_alarms()
         self._awaited: dict[Request, Answer | None] = {}
@@ -50,10 +54,27 @@ class RunScreen(Board):
             status.title_line(watched, room, readonly),
             status.progress_line(watched, room),
             *status.banners(watched, room, alerts_seen=self._alerts_seen, readonly=readonly),
+            *self._forgetting(room),
         ]
 
+    def _forgetting(self, room: Room) -> list[Line]:
+        """From the second task on, and then always, so that the panels do not jump as losses come and go."""
+        state = self.watched.shown
+        could_forget = max(last_row(state), current_task(state) or 0) > 0 or self._set is not None
+        if self.page != "overview" or not could_forget or self._place_chosen >= len(set_names(state)):
+            return []
+        return [breakdown.kind_of_forgetting(breakdown.course_of(state, self._place_chosen), room)]
+
+    @property
+    def _place_chosen(self) -> int:
+        return breakdown.most_forgotten(self.watched.shown) if self._set is None else self._set
+
     def tiles(self, area: Region) -> list[Tile]:
-        return list(getattr(Pages(self.watched, self.view, self.wanted), self.page)(area))
+        row = self.view.row if self._opened_from[0] == "matrix" else None
+        # The row of the task in training has no scores yet, but the live sample has.
+        is_live = row == current_task(self.watched.shown) and row not in self.watched.shown.evaluations
+        pages = Pages(self.watched, self.view, self.wanted, self._set, None if is_live else row)
+        return list(getattr(pages, self.page)(area))
 
     def footer(self, room: Room) -> tuple[list[Line], list[Line]]:
         pages = self.hints(*"omgtlc")
@@ -123,11 +144,23 @@ class RunScreen(Board):
         return self.watched.can_resume if action == "resume" else True
 
     def action_page(self, page: str) -> None:
+        if self.page == "breakdown" and self._opened_from[0] == "matrix":
+            self._set = self._opened_from[1]
         self.page, self.zoomed, self.wanted = page, False, ""
         self.choose("")
 
+    def action_explain(self) -> None:
+        if self.page != "breakdown":
+            self._opened_from = (self.page, self._set)
+            self._set = self.view.column if self.page == "matrix" else self._place_chosen
+            self.action_page("breakdown")
+
+    def _choose_set(self, further: int) -> None:
+        self._set = max(min(self._place_chosen + further, len(set_names(self.watched.shown)) - 1), 0)
+        self.paint()
+
     async def action_filter(self) -> None:
-        if self.page not in ("log", "config"):
+        if self.page not in ("log", "config", "breakdown"):
             self.action_page("log")
         await super().action_filter()
 
@@ -140,7 +173,9 @@ class RunScreen(Board):
         self.paint()
 
     def leave(self) -> None:
-        if self.watched.moment:
+        if self.page == "breakdown":
+            self.action_page(self._opened_from[0])
+        elif self.watched.moment:
             self.action_now()
         elif self.page != "overview":
             self.action_page("overview")
@@ -165,12 +200,16 @@ class RunScreen(Board):
     def action_move(self, lines: int, pages: bool = False) -> None:
         if self.page == "matrix":
             self._show_matrix(replace(self.view, row=self.view.row + lines * (10 if pages else 1)))
+        elif self.chosen and self.chosen.id == "accuracy":
+            self._choose_set(lines * (self.chosen.page if pages else 1))
         else:
             super().action_move(lines, pages)
 
     def action_sideways(self, direction: int) -> None:
         if self.page == "matrix":
             self._show_matrix(replace(self.view, column=self.view.column + direction))
+        elif self.page == "breakdown":
+            self._choose_set(direction)
         else:
             self.action_travel(direction, False)
 

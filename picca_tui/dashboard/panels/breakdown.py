@@ -1,0 +1,276 @@
+"""Why a set's score moved: confusion within it, or images taken by other tasks; and class by class."""
+
+from dataclasses import dataclass
+
+from picca_engine.contract.breakdown import SetFigures
+from picca_engine.contract.diff import ClassChange, SetChange, class_changes
+from picca_engine.contract.events import Estimate
+from picca_engine.contract.metrics import Score, difference
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import metric_names
+from picca_engine.errors import InputError
+from picca_engine.protocols import METRICS, PROTOCOLS
+from picca_tui.dashboard.watched_run import WatchedRun
+from picca_tui.drawing import numbers
+from picca_tui.drawing.lines import (
+    Column,
+    Drawing,
+    Line,
+    Room,
+    apart,
+    key_hint,
+    shorten,
+    table,
+    waiting,
+    wrap,
+)
+from picca_tui.reports.diff import mistaken_for
+from picca_tui.standings import Frame, at, fresh_estimate, last_row, row_of, set_names, task_standings
+
+MOST_CLASSES = 500
+# In points. Less is not worth a reason.
+LEAST_LOSS = 0.05
+
+
+@dataclass(frozen=True)
+class Course:
+    """One set between two moments, both on the live sample or both on the whole test set."""
+
+    state: RunState
+    place: int
+    """Among the tasks, then the held-out sets."""
+    then: Frame | None
+    now: Frame | None
+
+    @property
+    def name(self) -> str:
+        return set_names(self.state)[self.place]
+
+    @property
+    def estimated(self) -> bool:
+        return isinstance(self.now, Estimate)
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether other tasks' classes compete for its images."""
+        rules = PROTOCOLS.get(self.state.start.protocol) if self.state.start else None
+        return bool(rules and rules.joint_labels) and self.place < len(self.state.tasks) and self.has_classes
+
+    @property
+    def has_classes(self) -> bool:
+        return metric_names(self.state).get(self.name, METRICS["classes"]) == METRICS["classes"]
+
+    def score(self, frame: Frame | None) -> Score:
+        if frame is None:
+            return None
+        return (
+            at(frame.scores, self.place)
+            if self.place < len(self.state.tasks)
+            else frame.holdout.get(self.name)
+        )
+
+    def within(self, frame: Frame | None) -> Score:
+        return at(frame.within, self.place) if frame and self.has_rivals else self.score(frame)
+
+    @property
+    def lost(self) -> Score:
+        return difference(self.score(self.then), self.score(self.now))
+
+    @property
+    def lost_within(self) -> Score:
+        return difference(self.within(self.then), self.within(self.now))
+
+    @property
+    def taken(self) -> Score:
+        return difference(self.lost, self.lost_within)
+
+    def when(self, frame: Frame) -> str:
+        task = row_of(frame)
+        if task < 0:
+            return "untrained"
+        name = shorten(self.state.tasks[min(task, len(self.state.tasks) - 1)], 20)
+        return f"in {name}, step {frame.step:,}" if frame is self.now and self.estimated else f"after {name}"
+
+
+def course_of(state: RunState, place: int, row: int | None = None) -> Course:
+    """Up to a row of the matrix, or the present. From a learned task's best, or else the run's start."""
+    estimate = fresh_estimate(state) if row is None else None
+    now = estimate or state.evaluations.get(last_row(state) if row is None else row)
+    course = Course(state, place, None, now)
+    if now is None:
+        return course
+    ends: dict[int, Frame] = {
+        row_of(one): one for one in (state.estimates if estimate else state.evaluations.values())
+    }
+    earlier = {
+        task: one for task, one in ends.items() if task < row_of(now) and course.score(one) is not None
+    }
+    learned = [earlier[task] for task in sorted(earlier, reverse=True) if task >= place]
+    start = earlier.get((state.start.inherited if state.start else 0) - 1) or earlier.get(-1)
+    return Course(state, place, max(learned, key=lambda one: course.score(one) or 0, default=start), now)
+
+
+def most_forgotten(state: RunState) -> int:
+    losses = [one.lost or 0.0 for one in task_standings(state)]
+    return max(range(len(losses)), key=losses.__getitem__, default=0)
+
+
+def kind_of_forgetting(course: Course, room: Room) -> Line:
+    """The overview's line."""
+    lost, within, taken = course.lost, course.lost_within, course.taken
+    words: Line = [
+        (" has no earlier score to compare with" if lost is None else " has lost nothing", "muted")
+    ]
+    if lost is not None and lost >= LEAST_LOSS:
+        words = [(" ", ""), *numbers.loss_of_points(lost)]
+        if course.has_classes and within is not None and taken is not None:
+            kind = "images taken by other tasks' classes" if taken > within else "confusion within the task"
+            words.append((f", {'all' if min(taken, within) < LEAST_LOSS else 'mostly'} from {kind}", ""))
+    name = shorten(course.name, max(room.width - 68, 12))
+    return apart([(f" {name}", "bold"), *words], [(" ", ""), *key_hint("enter", "why ")], room.width)
+
+
+def _figures(watched: WatchedRun, course: Course, frame: Frame | None) -> SetFigures | None:
+    if frame is None:
+        return None
+    live = isinstance(frame, Estimate)
+    found = watched.breakdown(row_of(frame), live=live)
+    # Each estimate's file replaces that of the one before, which a replay may be showing.
+    return (
+        None
+        if found is None or (live and watched.moment and found.step != frame.step)
+        else found.sets.get(course.name)
+    )
+
+
+def why(watched: WatchedRun, room: Room, place: int, row: int | None) -> Drawing:
+    if place >= len(set_names(watched.shown)):
+        return waiting("Breakdown", "Waiting for the engine.", room)
+    course = course_of(watched.shown, place, row)
+    title, keys = shorten(course.name, 30), [key_hint("left right", "other sets"), key_hint("esc", "back")]
+    if course.now is None or course.score(course.now) is None:
+        return Drawing(title, waiting(title, "It has not been scored at this point.", room).lines, notes=keys)
+    try:
+        figures = _figures(watched, course, course.now)
+    except InputError:
+        figures = None
+    about = [
+        metric_names(course.state).get(course.name, ""),
+        numbers.counted(figures.images, "image") if figures else "",
+    ]
+    lines = [*wrap(_in_words(course, figures), room.width), [], *_split(course, course.now, room)]
+    notes = [*keys, [("~ on a sample of the test set", "muted")] if course.estimated else []]
+    return Drawing(title, lines, figures=[[(part, "muted")] for part in about if part], notes=notes)
+
+
+def _in_words(course: Course, figures: SetFigures | None) -> str:
+    before, after, within = (
+        numbers.score(value, course.estimated)
+        for value in (course.score(course.then), course.score(course.now), course.within(course.now))
+    )
+    name, lost, taken = shorten(course.name, 30), course.lost, course.taken
+    if lost is None or abs(lost) < LEAST_LOSS:
+        words = f"{name} scores {after}"
+    else:
+        words = f"{name} {'fell' if lost > 0 else 'rose'} from {before} to {after}"
+    fell = lost is not None and lost >= LEAST_LOSS and taken is not None and course.has_classes
+    by_others = fell and (taken or 0) > (course.lost_within or 0)
+    if fell and not by_others:
+        words += ", mostly from confusion" if (taken or 0) >= LEAST_LOSS else " from confusion"
+        words += " among its own classes"
+    if figures and figures.answered_by:
+        gone, (first, *others) = sum(figures.answered_by.values()), figures.answered_by
+        share = "every image" if gone == figures.images else f"{gone:,} of its {figures.images:,} images"
+        whose = (
+            f"other tasks' labels, most to {shorten(first, 20)}'s"
+            if others
+            else f"{shorten(first, 20)}'s labels"
+        )
+        words += f" because {share}" if by_others else f". {share.capitalize()}"
+        words += f" went to {whose}"
+    elif by_others:
+        words += " because other tasks' labels took its images"
+    if course.has_rivals and course.within(course.now) is not None and within != after:
+        words += f". Within its own classes it {'still ' * by_others}scores {within}"
+    return f"{words}."
+
+
+def _split(course: Course, now: Frame, room: Room) -> list[Line]:
+    """The score, and the two parts that it is the difference of."""
+
+    def taken(frame: Frame | None) -> Score:
+        return difference(course.within(frame), course.score(frame))
+
+    rows = [("score", course.score, course.lost)]
+    if course.has_rivals and course.within(now) is not None:
+        rows += [("within its own classes", course.within, course.lost_within)]
+        rows += [("taken by other tasks", taken, course.taken)]
+    columns = [
+        Column(
+            course.when(frame),
+            [[(numbers.score(value(frame), course.estimated), "")] for _, value, _ in rows],
+        )
+        for frame in (course.then, now)
+        if frame
+    ]
+    names = Column("", [[(label, "")] for label, _, _ in rows])
+    return table(
+        [names, *columns, Column("lost", [numbers.loss_of_points(lost) for *_, lost in rows])], room.width
+    )
+
+
+def by_class(watched: WatchedRun, room: Room, place: int, row: int | None, wanted: str) -> Drawing:
+    title = "Classes"
+    if place >= len(set_names(watched.shown)):
+        return Drawing(title)
+    course = course_of(watched.shown, place, row)
+    try:
+        was, now = (_figures(watched, course, frame) for frame in (course.then, course.now))
+    except InputError as error:
+        return waiting(title, str(error), room)
+    if now is None:
+        return waiting(title, _why_no_classes(watched, course), room)
+    found = class_changes([SetChange(name=course.name, was=was, now=now.unpaired())])
+    shown = [one for one in found if wanted.casefold() in one.name.casefold()]
+    head, *lines = table(
+        _class_columns(shown[:MOST_CLASSES], room), room.width, least=min(room.width // 4, 30)
+    )
+    more = [[(f"and {len(shown) - MOST_CLASSES:,} more; / finds them", "muted")]] * (
+        len(shown) > MOST_CLASSES
+    )
+    count = (
+        f"{len(shown):,} of {len(found):,} match {wanted}"
+        if wanted
+        else f"{len(found):,}, the largest fall first"
+    )
+    notes = [key_hint("/", "filter"), [("picca-tui diff lists the images", "muted")]]
+    return Drawing(title, [*lines, *more], figures=[[(count, "muted")]], head=[head], notes=notes)
+
+
+def _why_no_classes(watched: WatchedRun, course: Course) -> str:
+    if not course.has_classes:
+        return "It has no classes."
+    if course.score(course.now) is None:
+        return ""
+    if course.estimated and watched.moment:
+        return "Classes are kept for the newest estimate and for each task's end; { and } go there."
+    return "No figures by class are stored here; picca-tui diff measures them."
+
+
+def _class_columns(classes: list[ClassChange], room: Room) -> list[Column]:
+    names = min(max((len(one.name) for one in classes), default=0), max(room.width // 4, 12))
+    space = max(room.width - max(names, 5) - 34, 16)
+    return [
+        Column("class", [[(one.name, "")] for one in classes]),
+        Column("images", [[(f"{one.images:,}", "muted")] for one in classes]),
+        Column("before", [[(numbers.score(one.before), "")] for one in classes]),
+        Column("  now", [[(numbers.score(one.after), "bold")] for one in classes]),
+        Column("   lost", [numbers.loss_of_points(difference(one.before, one.after)) for one in classes]),
+        Column("mistaken for", [[(_mistakes(one, space), "")] for one in classes], "<"),
+    ]
+
+
+def _mistakes(one: ClassChange, width: int) -> str:
+    """As many as fit whole."""
+    texts = [mistaken_for(one, most) for most in (3, 2, 1)]
+    return shorten(next((text for text in texts if len(text) <= width), texts[-1]), width)
