@@ -103,6 +103,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         return {
             "group": group.letter,
             "label": group.label,
+            "kept_features": group.members[0].kept_features,
             "n": len(group.finished),
             "scores": {key: spread and spread._asdict() for key, spread in spreads.items()},
             "runs": runs,

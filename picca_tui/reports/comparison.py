@@ -19,7 +19,7 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten
-from picca_engine.settings.methods import method_label
+from picca_engine.settings.methods import kept_features, method_label
 from picca_tui.reports.document import NOT_CLIP
 from picca_tui.reports.tables import Column, Spread, spread_of
 
@@ -108,6 +108,8 @@ METRIC_TITLES = {
     "last_t2i_r1": "Last, t2i",
 }
 LONGEST_LABEL = 40
+# In the label and not in a footnote, so that it stays with a row that is pasted elsewhere.
+KEEPS = " (keeps image features)"
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,10 @@ class Member:
     @property
     def seed(self) -> int | None:
         return self.settings.get("train.seed")
+
+    @property
+    def kept_features(self) -> str | None:
+        return kept_features(str(self.settings.get("method.name")))
 
     @cached_property
     def scores(self) -> dict[str, Score]:
@@ -170,7 +176,7 @@ class Comparison:
             key = experiment_of(member.settings) if group_seeds else member.run.path
             gathered.setdefault(key, []).append(member)
         self.groups = [
-            Group(_letter(number), self._label(runs) if group_seeds else runs[0].run.name, runs)
+            Group(_letter(number), self._label(runs, group_seeds), runs)
             for number, runs in enumerate(gathered.values())
         ]
         known = dict.fromkeys(
@@ -183,7 +189,11 @@ class Comparison:
     def headline_metrics(self) -> dict[str, str]:
         return {key: title for key, title in METRIC_TITLES.items() if key in self.metrics}
 
-    def _label(self, runs: Sequence[Member]) -> str:
+    def _label(self, runs: Sequence[Member], group_seeds: bool) -> str:
+        name = self._experiment_name(runs) if group_seeds else runs[0].run.name
+        return name + KEEPS * bool(runs[0].kept_features)
+
+    def _experiment_name(self, runs: Sequence[Member]) -> str:
         """The method, and the settings that tell the experiment apart if they are few."""
         settings = runs[0].settings
         method = method_label(str(settings.get("method.name", "")), None)
@@ -201,6 +211,7 @@ class Comparison:
     def _notes(self) -> Iterator[str]:
         if any(member.settings.get("model.name") == "bridge" for member in self.members):
             yield NOT_CLIP
+        yield from what_is_kept(self.members)
         yield from unlike_scoring(self.settings)
         for group in self.groups:
             for member in group.members:
@@ -212,6 +223,10 @@ class Comparison:
         for member in self.members:
             for caveat in member.summary["caveats"]:
                 yield f"Not comparable with published results: {caveat}"
+
+
+def what_is_kept(members: Sequence[Member]) -> list[str]:
+    return list(dict.fromkeys(f"{one.kept_features}." for one in members if one.kept_features))
 
 
 def unlike_scoring(differing: Sequence[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from picca_tui.reports.comparison import (
     metric_column,
     spelt,
     unlike_scoring,
+    what_is_kept,
 )
 from picca_tui.reports.diff import diff_section
 from picca_tui.reports.document import (
@@ -48,6 +49,8 @@ def runs_document(groups: list[Group], diff: Diff | None = None) -> Document:
     # Seeds do not break the same images, so the first stands for its experiment.
     firsts = [group.finished[0] for group in groups if group.finished][:MOST_DRAWN]
     diffs = [diff] if diff else [stored_diff(final_side(one.run, one.state)) for one in firsts]
+    for stored in () if diff else diffs:
+        stored.notes.append("Single images are shown only in the report of one run.")
     changes = [diff_section(one, number) for number, one in enumerate(diffs, 1)]
     results, *others = run_sections(groups)
     return Document(title, subtitle, [results, *changes, *others], [*run_notes(groups), *_doubts(groups)])
@@ -80,6 +83,7 @@ def run_notes(groups: Sequence[Group]) -> list[str]:
     """What a reader must know before any figure."""
     members = [member for group in groups for member in group.members]
     notes = [NOT_CLIP] * any(one.settings.get("model.name") == "bridge" for one in members)
+    notes += what_is_kept(members)
     for member in members:
         if member.state.status != "finished":
             reason = "; ".join(member.summary["message"].splitlines()[:1])

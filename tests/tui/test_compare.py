@@ -8,7 +8,9 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from picca_tui.cli import app
-from picca_tui.reports.tables import Column, Table, print_table
+from picca_tui.reports.comparison import Comparison, Member, find_runs
+from picca_tui.reports.of_runs import runs_document
+from picca_tui.reports.tables import Column, Table, print_table, to_latex
 from picca_tui.standings import over_seeds
 from tests.support.recorded import record_run, write_profile
 from tests.support.simulated import Simulation
@@ -93,6 +95,20 @@ def test_two_matrices_are_subtracted_cell_by_cell(two, logs):
     Simulation(steps=1).record(logs, "other-tasks")
     unlike = json.loads(compare("--json", "one", "other-tasks"))
     assert (len(unlike["by_dataset"]), unlike["matrix_differences"]) == (2, [])
+
+
+def test_a_method_that_keeps_features_of_single_images_says_so_in_every_table(two, logs, tmp_path):
+    rows = ([31, 22], [80, 22], [80, 70])
+    record_run(tmp_path / "profile.toml", logs, ["method.name=lada"], name="three", rows=rows)
+    found = json.loads(compare("--json", "one", "three"))
+    assert [bool(group["kept_features"]) for group in found["groups"]] == [False, True]
+    for form in ("markdown", "csv"):
+        assert "lada (keeps image features)" in compare("--format", form, "one", "three")
+    assert "keeps" not in compare("one", "two")
+    report = runs_document(Comparison([Member.of(run) for run in find_runs(["one", "three"], logs)]).groups)
+    assert any("features of single training images" in note for note in report.notes)
+    tables = {table.name: to_latex(table, []) for table in report.tables}
+    assert [tables[name].count("(keeps image features)") for name in ("results", "by-dataset")] == [1, 3]
 
 
 def test_a_wide_table_comes_in_parts_and_no_figure_is_broken():
