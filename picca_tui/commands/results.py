@@ -132,6 +132,10 @@ def report(
     to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
     title: Annotated[str | None, typer.Option("--title", metavar="TEXT", help="The page's title.")] = None,
     each: Annotated[bool, typer.Option("--each", help="Show each run alone: do not group seeds.")] = False,
+    since: Annotated[
+        str | None,
+        typer.Option("--since", metavar="TASK", help="For a single run: its changes since this task ended."),
+    ] = None,
     stored: Stored = False,
     device: Device = "auto",
     logs: options.Logs = options.DEFAULT_LOGS,
@@ -158,10 +162,13 @@ def report(
         )
     check_room(to)
     finished = [member.run for group in groups for member in group.finished]
+    if since is not None and (studies or len(finished) != 1):
+        raise InputError(f"--since {since}: it takes a single finished run; name one, or leave it out")
     if studies:
         document = study_document(studies[0], in_full=True)
-    elif len(finished) == 1 and not stored:
-        document = runs_document(groups, _diff_of(finished[0], device=device, thumbnails=True))
+    elif len(finished) == 1:
+        changes = _diff_of(finished[0], since=since, stored=stored, device=device, thumbnails=True)
+        document = runs_document(groups, changes)
     else:
         document = runs_document(groups)
     page = write_report(replace(document, title=title or document.title), to)

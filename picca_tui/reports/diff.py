@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
+from picca_engine.contract.breakdown import MOST_MISTAKES
 from picca_engine.contract.diff import ClassChange, Diff, Flip, SetChange, class_changes, score_within
 from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.paired import Change
@@ -27,7 +28,7 @@ def print_diff(console: Console, diff: Diff, top: int) -> None:
         )
         if len(table.rows) > top
         else table
-        for table in _class_tables(diff, "")
+        for table in _class_tables(diff, "", mistakes=1 if console.width < 120 else 2)
     ]
     section = Section("", [_sets_table(diff, ""), *tables, *_index_table(diff, "")])
     notes = [*[NOT_CLIP] * (diff.model == "bridge"), *_gaps(diff)]
@@ -37,8 +38,7 @@ def print_diff(console: Console, diff: Diff, top: int) -> None:
         cut = f": {top:,} of {len(flips):,} (--top N)" if flips[top:] else f": {len(flips):,}"
         say(console, f"\n{title}{cut}", "bold")
         for flip in flips[:top]:
-            said = f"{flip.before} -> {flip.after}"
-            say(console, f"{flip.path}  {said}".replace("\n", " "))
+            say(console, f"{flip.path}  {flip.before} -> {flip.after}".replace("\n", " "))
 
 
 def diff_section(diff: Diff, number: int) -> Section:
@@ -60,10 +60,7 @@ def diff_section(diff: Diff, number: int) -> Section:
         rows = [[flip.path, flip.label, flip.before, flip.after] for flip in flips]
         columns = word_columns("Path", "Class", "Before", "After")
         items += [Table(name + end, f"{title}, by path", columns, rows, folded=True)] if rows else []
-    text = _gaps(diff)
-    if found is None and not diff.notes and any(one.now for one in diff.sets):
-        text.append("Single images are shown only in the report of one run, without --stored.")
-    return Section(f"{diff.after} against {diff.before}", items, text)
+    return Section(f"{diff.after} against {diff.before}", items, _gaps(diff))
 
 
 def _gaps(diff: Diff) -> list[str]:
@@ -110,7 +107,7 @@ def _goes_to(one: SetChange) -> str:
     return ", ".join(f"{task} {images / one.now.images:.0%}" for task, images in takers)
 
 
-def _class_tables(diff: Diff, end: str) -> Iterator[Table]:
+def _class_tables(diff: Diff, end: str, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
     columns = [Column("class", "Class"), Column("images", "Images", 0), *SCORES]
     columns.append(Column("mistaken_for", "Now mistaken for"))
     lists = [("classes", "Classes", diff.tasks)]
@@ -118,11 +115,11 @@ def _class_tables(diff: Diff, end: str) -> Iterator[Table]:
         lists.append((f"held-out-{number}-classes", f"Classes of {one.name}", [one]))
     for name, title, sets in lists:
         rows: list[list[Cell]] = [
-            [one.name, one.images, one.before, one.after, _with_interval(one), mistaken_for(one, 2)]
+            [one.name, one.images, one.before, one.after, _with_interval(one), mistaken_for(one, mistakes)]
             for one in class_changes(sets)
         ]
         if rows:
-            note = "Brackets hold a change's paired 95% interval. If it spans 0, chance can explain it."
+            note = "Brackets hold the paired 95% interval. If it spans 0, chance can explain it."
             paired = any(isinstance(row[4], Interval) and row[4].low is not None for row in rows)
             yield Table(name + end, f"{title}, the largest fall first", columns, rows, note * paired)
 
@@ -157,7 +154,7 @@ def _index_table(diff: Diff, end: str) -> Iterator[Table]:
         )
         rows.append([f"({over})", *diff.index.values()])
     if rows:
-        note = "New on old is what a vector index gives if it is kept, and new on new if it is built again."
+        note = "New on old: a vector index that is kept. New on new: one that is built again."
         yield Table(f"index{end}", "Index: recall of text queries on image embeddings", columns, rows, note)
 
 

@@ -138,9 +138,15 @@ def _parts(table: Table, width: int) -> Iterator[Table]:
 
 def _print_grid(console: Console, table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        title = Text(as_written(column.title, console))
-        grid.add_column(title, justify="left" if column.digits is None else "right", overflow="fold")
+    intervals = {place for row in table.rows for place, cell in enumerate(row) if isinstance(cell, Interval)}
+    for place, column in enumerate(table.columns):
+        grid.add_column(
+            Text(as_written(column.title, console)),
+            justify="left" if column.digits is None else "right",
+            overflow="fold",
+            # Several unbroken intervals might not fit, and would then be cropped.
+            no_wrap=intervals == {place} and console.width >= 80,
+        )
     for row in shown_rows(table):
         grid.add_row(*(Text(as_written(cell, console)) for cell in row))
     with suppress(OSError):  # The terminal has hung up.

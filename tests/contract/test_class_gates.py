@@ -7,6 +7,7 @@ import pytest
 
 from picca_engine.contract.breakdown import Breakdown, ClassFigures, SetFigures, write_breakdown
 from picca_engine.contract.class_gates import Gates, class_meant, gate_names
+from picca_engine.contract.diff import final_side, stored_diff
 from picca_engine.contract.paired import Change
 from picca_engine.contract.requirements import parse_requirements
 from picca_engine.errors import InputError
@@ -139,3 +140,11 @@ def test_a_run_without_a_breakdown_meets_no_gate(tmp_path):
     texts = ("class.cat>=0", "worst_class_change>=-100", "index>=0")
     verdicts = map(Gates(run).judge, parse_requirements(texts, gate_names(run.profile())))
     assert [(one.holds, one.value) for one in verdicts] == [(False, None)] * 3
+
+
+def test_a_fall_that_the_untrained_model_hides_is_pointed_to(tmp_path):
+    end = final_side(record_run(write_profile(tmp_path), tmp_path, rows=([30, 20], [90, 20], [65, 70])))
+    (note,) = stored_diff(end).notes
+    assert "a has lost 25.0 points" in note and f"diff {end.run.name} --since a" in note
+    since = stored_diff(end, end._replace(row=0))
+    assert (since.tasks[0].points, since.notes) == (-25, [])

@@ -78,6 +78,7 @@ async def test_a_cell_of_the_matrix_opens_its_own_row(logs):
         assert "dtd rose from 44.0 to 66.0" in user.text
         await user.press("escape", "down", "enter")
         assert "mostly from confusion among its own classes. 4 of its 100 images went to" in said(user)
+        assert "but 2 of those would be wrong anyway" in said(user) and "diff --since dtd" in user.text
 
 
 @pytest.mark.parametrize("keys", [["enter"], ["m", "end", "enter"]])

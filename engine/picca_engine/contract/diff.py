@@ -1,5 +1,6 @@
 """Two models on one run's sets: what changed for each set and each class. Gates and viewers all read this."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import holdout_score, metric_names
 from picca_engine.host.text import class_key
+
+LEAST_HIDDEN_LOSS = 1.0
 
 
 class Flip(BaseModel):
@@ -221,4 +224,20 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
             )
         )
     model = state.start.model if state.start else ""
-    return Diff(model=model, before=before.label, after=after.label, sets=sets)
+    notes = _loss_in_between(before, after) if one_run else []
+    return Diff(model=model, before=before.label, after=after.label, sets=sets, notes=notes)
+
+
+def _loss_in_between(before: Side, after: Side) -> list[str]:
+    """A task that was learned and then forgotten between the two models may even show a gain."""
+    losses = []
+    for row in range(max(before.row, after.start.row) + 1, after.row):
+        for task, score in zip(after.tasks[: row + 1], after.state.row(row), strict=False):
+            lost, shown = (difference(one, after.score(task)) for one in (score, before.score(task)))
+            if lost is not None and lost >= max(shown or 0, 0) + LEAST_HIDDEN_LOSS:
+                losses.append((lost, task, after.tasks[row]))
+    if not losses:
+        return []
+    lost, task, since = max(losses)
+    command = shlex.join(["picca-tui", "diff", after.run.name, "--since", since])
+    return [f"{task} has lost {lost:.1f} points since the end of {since}; `{command}` shows why."]

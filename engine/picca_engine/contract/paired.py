@@ -22,10 +22,8 @@ class Change(NamedTuple):
 
     def interval(self, among: int = 1) -> tuple[float, float]:
         """Tango's 95% score interval in points, widened for a pick from `among` changes."""
-        z = _critical(among)
-        return _lowest(self.images, self.broken, self.fixed, z), -_lowest(
-            self.images, self.fixed, self.broken, z
-        )
+        (images, broken, fixed), z = self, _critical(among)
+        return _lowest(images, broken, fixed, z), -_lowest(images, fixed, broken, z)
 
     def is_beyond_chance(self, among: int = 1) -> bool:
         """McNemar's test, which holds just where `interval` leaves out 0."""

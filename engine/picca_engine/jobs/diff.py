@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from picca_engine.api.task_ends import find_task_end
 from picca_engine.contract.diff import Diff, Flip, Side, stored_diff
+from picca_engine.contract.metrics import difference
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.stream import rivals
 from picca_engine.data.task_records import read_task_records
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from picca_engine.evaluation.answers import Answers
 
 MOST_THUMBNAILS, THUMBNAIL_SIDE = 48, 160
+LEAST_GAP = 0.05
 STORED_ALONE = "Only stored figures are shown, and no single image"
 
 
@@ -78,9 +80,8 @@ def _earlier(new: Side, other: str | None, since: str | None) -> Side:
         return new.start if new.start.row < new.row else new._replace(row=-1)
     old = _side(RunFolder(Path(other)) if other else new.run, since, "--since")
     # The run has scored its parent itself, and has paired their answers.
-    is_parent = str(old.run.path) == new.run.record().get("parent") and old.run.id == new.run.record().get(
-        "parent_id"
-    )
+    record = new.run.record()
+    is_parent = (str(old.run.path), old.run.id) == (record.get("parent"), record.get("parent_id"))
     return new.start if is_parent and old.row == new.start.row else old
 
 
@@ -140,14 +141,22 @@ def _label_again(
     except InputError as error:
         diff.notes.append(f"{STORED_ALONE}, as a model cannot be opened: {error.problems[0]}.")
         return
+    unlike = []
     for one in (one for one in diff.sets if one.name in sets):
         was, now = (view[one.name] for view in views)
+        gaps = (difference(was.score, one.before), difference(now.score, one.after))
+        unlike += [one.name] * any(abs(gap or 0) >= LEAST_GAP for gap in gaps)
         one.before, one.after, one.metric = was.score, now.score, METRICS[sets[one.name].kind]
         if was.answers and now.answers:
             one.was, one.now = was.answers.figures(), now.answers.figures(was.answers.hits)
             one.flips = list(_flips(sets[one.name].test.images, was.answers, now.answers))
         if was.images.shape == now.images.shape:
             one.index = index_recall(was.embedded, now.embedded)
+    if unlike:
+        diff.notes.append(
+            f"The stored scores of {', '.join(unlike)} differ from these, which are measured in fp32 on "
+            "this run's labels. Requirements are judged on the stored ones."
+        )
     if any(views[0][name].images.shape != views[1][name].images.shape for name in sets):
         diff.notes.append(
             "The two models' embeddings differ in size, so neither can query the other's index."

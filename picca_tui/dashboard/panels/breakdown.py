@@ -1,5 +1,6 @@
 """Why a set's score moved: confusion within it, or images taken by other tasks; and class by class."""
 
+import shlex
 from dataclasses import dataclass
 
 from picca_engine.contract.breakdown import SetFigures
@@ -188,6 +189,9 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
         )
         words += f" because {share}" if by_others else f". {share.capitalize()}"
         words += f" went to {whose}"
+        # Or the table's small share for other tasks would seem to contradict it.
+        if not by_others and (wrong_anyway := gone - figures.taken) > 0:
+            words += f", but {wrong_anyway:,} of those would be wrong anyway"
     elif by_others:
         words += " because other tasks' labels took its images"
     if course.has_rivals and course.within(course.now) is not None and within != after:
@@ -243,8 +247,16 @@ def by_class(watched: WatchedRun, room: Room, place: int, row: int | None, wante
         if wanted
         else f"{len(found):,}, the largest fall first"
     )
-    notes = [key_hint("/", "filter"), [("picca-tui diff lists the images", "muted")]]
+    notes = [key_hint("/", "filter"), [(f"{_diff_command(course)} lists the images", "muted")]]
     return Drawing(title, [*lines, *more], figures=[[(count, "muted")]], head=[head], notes=notes)
+
+
+def _diff_command(course: Course) -> str:
+    """`diff` begins at the run's start unless it is told otherwise, and would then hide a task's fall."""
+    state = course.state
+    since = row_of(course.then) if course.then else -1
+    is_start = since < (state.start.inherited if state.start else 0)
+    return "picca-tui diff" + ("" if is_start else f" --since {shlex.quote(state.tasks[since])}")
 
 
 def _why_no_classes(watched: WatchedRun, course: Course) -> str:
