@@ -146,7 +146,8 @@ class Picca(Certified, RemembersAdapters):
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running, self.terms.iterates)
         self._recall_names(feed)
         self.boundary, sums = None, under("boundary.", self.carried)
-        if self.bounded and sums and len(self.names):
+        # Captions are no labels, so they take no class's images.
+        if self.bounded and sums and len(self.names) and feed.phrases.template is not None:
             self.boundary = Boundary(sums, self._learned_names, self.model.logit_scale)
         # It prepares the texts, so that no step pays for that.
         self.draw_texts(feed.rng("warm-up"))
@@ -155,7 +156,7 @@ class Picca(Certified, RemembersAdapters):
         memory.adopt_average(self.model.adapters, self.running)
         if self.settings.guard:
             self._widen_guard(self._inputs(feed, self.settings.guard_images, "widening the guard"), feed)
-        if self.bounded and isinstance(feed, Feed):
+        if self.bounded and isinstance(feed, Feed) and feed.task.kind == "classes":
             self.carried |= prefixed(
                 "boundary.", memory.boundary_sums(under("boundary.", self.carried), feed)
             )
@@ -190,6 +191,10 @@ class Picca(Certified, RemembersAdapters):
         own = set(feed.phrases.plain.texts)
         earlier = memory.read_prompts(self.carried.get("prompts")) if self.keeps_names else []
         earlier = [prompt for prompt in earlier if prompt not in own]
+        if isinstance(feed, Feed) and feed.profile.benchmark.rules.grows:
+            # A class that came again in other words would be its own rival.
+            served = {label.prompts[0] for label in feed.earlier}
+            earlier = [prompt for prompt in earlier if prompt in served]
         chosen = np.sort(sample(feed.rng("recalled names"), len(earlier), MOST_KEPT))
         self.names = TextBank(self.model, [earlier[index] for index in chosen])
         if len(self.names):
