@@ -40,14 +40,14 @@ from tests.support.tiny import write_tiny_clip, write_tiny_profile
 def check(tmp_path, capsys):
     """Checks a profile of these tasks under tmp_path/root; gives (exit code, stdout, stderr)."""
 
-    def call(*tasks, download=False, model=None, **benchmark):
+    def call(*tasks, download=False, model=None, overrides=(), **benchmark):
         entries = [{"name": task} if isinstance(task, str) else task for task in tasks]
         profile = {
             "model": model or write_tiny_clip(tmp_path / "model"),
             "benchmark": {"root": "root", "tasks": entries, **benchmark},
         }
         file = write_text(tmp_path / "ours.toml", tomli_w.dumps(profile))
-        code = perform("check", {"profile": str(file), "overrides": [], "download": download})
+        code = perform("check", {"profile": str(file), "overrides": [*overrides], "download": download})
         return code, *capsys.readouterr()
 
     return call
@@ -369,3 +369,10 @@ def test_tasks_that_share_a_class_are_pointed_to_incremental(check, tmp_path, pr
     code, out, _ = check(*({"name": name, "path": name} for name in ("jan", "feb")), protocol=protocol)
     pointed = "'sea lion' in jan and feb" in out and 'protocol = "incremental"' in out
     assert (code, pointed) == (0, protocol != "incremental")
+
+
+@pytest.mark.parametrize("method", ["lada", "lora"])
+def test_a_method_that_keeps_features_of_single_images_says_so(check, tmp_path, method):
+    write_class_folders(tmp_path / "jan", ["cat", "dog"])
+    code, out, _ = check({"name": "jan", "path": "jan"}, overrides=[f"method.name={method}"])
+    assert (code, "features of single training images" in out) == (0, method == "lada")

@@ -25,6 +25,7 @@ from picca_engine.data.task_records import read_task_records
 from picca_engine.errors import InputError, PiccaError, printable
 from picca_engine.protocols import METRICS, PROTOCOLS
 from picca_engine.settings.loading import to_table
+from picca_engine.settings.methods import kept_features
 from picca_engine.stored import write_json
 
 SETTINGS = ("lora", "method", "head", "train")
@@ -76,6 +77,7 @@ def _describe(task_end: TaskEnd) -> dict[str, Any]:
         "version": version("picca-tui"),
         "run": task_end.run.name,
         "method": profile.method.name.rpartition(":")[2],
+        "kept_features": kept_features(profile.method.name),
         "parent": parent and Path(parent).name,
         "tasks": task_end.tasks,
         "classes": class_names(task_end.entries()),

@@ -23,6 +23,7 @@ from picca_engine.host.text import class_key
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.changes import added_sets
+from picca_engine.settings.methods import kept_features
 from picca_engine.settings.presence import as_typed, fetched_copy, is_missing, is_remote
 from picca_engine.training.preparation import inherited_sets
 
@@ -63,6 +64,8 @@ def main(
         console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
         console.print(_table(tasks, plan, wide=console.width >= WIDE))
     _say(*notes, *(note for task in tasks for note in _notes(task)), *_shared_names(tasks, plan))
+    if kept := kept_features(plan.profile.method.name):
+        _say(kept)
     with showing_progress() as progress:
         notes, model_problems, loaded = _check_model(plan, tasks, download, preview, progress)
     _say(*notes)
