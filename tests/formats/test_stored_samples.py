@@ -56,6 +56,18 @@ def test_a_finished_run_continues(samples, tmp_path):
     assert later["before"][:2] == finished.summary()["matrix"][-1]
 
 
+def test_a_finished_run_continues_as_one_served_model(samples, tmp_path):
+    finished, _ = samples
+    write_digit_task(tmp_path / "high", (1, 7))
+    (tmp_path / "later.toml").write_text("[[benchmark.tasks]]\nname = 'high'\npath = 'high'")
+    later = train(tmp_path / "later.toml", "benchmark.protocol=incremental", parent=finished.path)
+    model, photos = picca_engine.load_model(later.path), sorted(tmp_path.glob("data/low/test/*/*.png"))
+    answers = [model.classes[best] for best in model.classify(photos).argmax(dim=1)]
+    hits = sum(answer == photo.parent.name for answer, photo in zip(answers, photos, strict=True))
+    assert later.summary()["matrix"][2][0] == pytest.approx(100 * hits / len(photos))
+    assert model.classes.count("one") == 1
+
+
 def test_a_finished_run_exports_what_its_release_did(release, samples, tmp_path):
     finished, _ = samples
     stored = unpack(release / "export", tmp_path)

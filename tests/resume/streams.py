@@ -20,7 +20,9 @@ def choosing(method, profile):
     """Overrides that keep a method small, and make its periodic work fall inside a task."""
     known = BUILT_IN_METHODS[method].settings.model_fields
     small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2, "alpha": 0.01}
-    small |= {"replay": profile.parent / "data" / "rest", "pairs_per_step": 8, "attack_steps": 2}
+    small |= {"pairs_per_step": 8, "attack_steps": 2}
+    if method == "gift":
+        small |= {"replay": profile.parent / "data" / "rest"}
     if method == "zscl":
         small |= {"reference": profile.parent / "data" / "rest", "snapshots": 2}
     head = ["head.features=64"] if method == "rail" else []
