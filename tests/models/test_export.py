@@ -130,6 +130,7 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
     assert f"| rest | held out | {summary['holdout']['rest']['before']:.1f} |" in card
     assert f"| average | {summary['metrics']['average']:.1f} |" in card
     assert "Images must be indexed again" in card
+    assert "| low | one; two; zero | a photo of a " in card
     assert read_json(tmp_path / "export.json") == {"format": 1, **record}
     assert load_certificate(str(tmp_path / "certificate.safetensors")).reference.vv.shape == (32, 32)
     assert len({file.stat().st_mode for file in tmp_path.rglob("*") if file.is_file()}) == 1
@@ -242,13 +243,16 @@ def test_what_cannot_be_exported_is_refused_and_leaves_nothing(damage, after, me
 def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, photos, tmp_path):
     """It downloads, so it runs only where the real data is at hand."""
     run = train(profile_of(CLIP), "model.name=bridge", "method.name=lora", "train.steps=1")
-    assert picca_engine.export(run.path, tmp_path)["library"] is None
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "adapter", "export.json"]
+    assert picca_engine.export(run.path, tmp_path, onnx=True)["library"] is None
+    assert {path.name for path in tmp_path.iterdir()} == {"README.md", "adapter", "export.json", "onnx"}
     card, names = (tmp_path / "README.md").read_text(), {"folder": str(tmp_path)}
     assert "It is not CLIP" in card
     served = (picca_engine.load_checkpoint(tmp_path), picca_engine.load_model(run.path))
     assert_close(*(embeddings(model, photos) for model in served), atol=1e-4, rtol=0)
-    exec(python_blocks(card)[0], names)
+    for block in python_blocks(card):
+        exec(block, names)
+    texts = torch.from_numpy(names["embed_texts"](plain_user.TEXTS))
+    assert_close(texts, served[1].embed_texts(plain_user.TEXTS))
     assert_close(
         names["model"].state_dict(), picca_engine.load_model(run.path).encoder.adapters.merged_state()
     )
