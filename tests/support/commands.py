@@ -6,6 +6,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -25,9 +26,10 @@ class Result:
 
 
 class Command:
-    def __init__(self, arguments, cwd, environment, scratch):
+    def __init__(self, arguments, cwd, environment, scratch, fork_jobs):
         self._out, self._err = Path(scratch, "out"), Path(scratch, "err")
-        self.process = fork(picca_tui, *arguments, cwd=cwd, output=self._out, errors=self._err, **environment)
+        target = partial(picca_tui, fork_jobs=fork_jobs)
+        self.process = fork(target, *arguments, cwd=cwd, output=self._out, errors=self._err, **environment)
 
     def signal(self, number):
         os.kill(self.process.pid, number)
@@ -45,10 +47,10 @@ def wait_for(condition, seconds=PATIENCE_SECONDS):
 
 
 @contextmanager
-def started(*arguments, cwd, **environment):
+def started(*arguments, cwd, fork_jobs=False, **environment):
     """Whatever happens in the test, neither the command nor its engines outlive it."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = Command(arguments, cwd, environment, scratch)
+        command = Command(arguments, cwd, environment, scratch, fork_jobs)
         try:
             yield command
         finally:

@@ -47,12 +47,13 @@ def exit_code(process):
     return process.exitcode
 
 
-def picca_tui(*arguments):
+def picca_tui(*arguments, fork_jobs=False):
     """A target: the command, whose engines are forked from it where they would be started afresh."""
     from picca_engine.contract import launching
     from picca_tui import cli
 
-    launching.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _popen_without_exec})
+    popen = partial(_popen_without_exec, fork_jobs=fork_jobs)
+    launching.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": popen})
     sys.argv = ["picca-tui", *map(str, arguments)]
     cli.main()
 
@@ -81,10 +82,26 @@ def _engine(path, mishap, options=()):
     runpy.run_module("picca_engine", run_name="__main__")
 
 
-def _popen_without_exec(command, **options):
+def _popen_without_exec(command, fork_jobs, **options):
+    if fork_jobs and "picca_engine.jobs" in command:
+        return subprocess.Popen(command, preexec_fn=partial(_job, *command[-2:]), **options)
     if "picca_engine" not in command:
         return subprocess.Popen(command, **options)
     return subprocess.Popen(command, preexec_fn=partial(_in_place_of_exec, command, options), **options)
+
+
+def _job(name, folder):
+    from picca_engine.jobs.__main__ import main
+
+    code = 1
+    try:
+        os.closerange(3, 4096)
+        code = main(name, folder)
+        sys.stdout.flush()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
 
 
 def _in_place_of_exec(command, options):
