@@ -2,8 +2,13 @@
 
 from torch import Tensor
 
+from picca_engine.devices.placement import without_autocast
+
 
 def remembered(images: Tensor, memory: Tensor, weights: Tensor, sharpness: Tensor | float) -> Tensor:
     """(n, classes): Σ weight · exp(−sharpness (1 − image · vector)) over a (classes, k, d) memory."""
-    cosines = (images @ memory.flatten(0, 1).T).float().unflatten(1, memory.shape[:2])
-    return (weights * (sharpness * (cosines - 1)).exp()).sum(dim=2)
+    # Thousands of rows meet thousands of vectors, so each pass over their product counts.
+    products = memory.flatten(0, 1) @ (sharpness * images).T
+    with without_autocast(images.device):
+        kernel = products.float().sub_(sharpness).exp_().unflatten(0, memory.shape[:2])
+        return (weights[:, None] @ kernel)[:, 0].T

@@ -212,7 +212,7 @@ def lay_out(lengths: np.ndarray) -> TextRows:
 
 # A CPU gains from little padding, and from pieces that stay in its cache; a GPU, from large products.
 CPU_TEXT_TOKENS, GPU_TEXT_TOKENS = 512, 65_536
-CPU_IMAGES_WITHOUT_GRADIENTS = 4
+CPU_IMAGES_WITHOUT_GRADIENTS, CPU_IMAGES_FOR_ONE_TOKEN = 4, 32
 # Under `micro_batch`, this many tokens of text take about the room of one image.
 TOKENS_PER_IMAGE = 256
 # cuDNN's attention builds a plan for each new shape, and texts come in many.
@@ -269,6 +269,7 @@ class DualEncoder:
         self.compiler: Compiler | None = None
         self.warn: Callable[[str], None] = print
         self._images_without_gradients = 0
+        self._reads_one_token = adapted_blocks == 1 and backbone.library == "open_clip"
         backbone.tune(adapters, placement, self.recorder, adapted_blocks)
 
     def record_graphs(self) -> None:
@@ -345,7 +346,7 @@ class DualEncoder:
                 [embed(chunk) for chunk in features.split(self.micro_batch or len(features))]
             )
         else:
-            embeddings = self._in_pieces(embed, features)
+            embeddings = self._in_pieces(embed, features, light=self._reads_one_token)
         return embeddings if total is None else self.placement.world.gather(embeddings, total)
 
     @torch.no_grad()
@@ -357,7 +358,7 @@ class DualEncoder:
                 embedding, *inner = self.backbone.describe_images(piece)
             return torch.cat([functional.normalize(embedding.float()), *inner], dim=1)
 
-        return self._in_pieces(describe, features)
+        return self._in_pieces(describe, features, light=self._reads_one_token)
 
     def embed_texts(self, texts: Texts, *, shared: bool = False) -> Tensor:
         """(n, d). If `shared`, every rank must call it with the same texts, and each embeds a part."""
@@ -388,13 +389,14 @@ class DualEncoder:
         tokens = texts.features[put(rows[layout.texts]), positions]
         return self._run(self.backbone.embed_text_rows, tokens, positions, put(layout.ends), text=True)
 
-    def _in_pieces(self, compute: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    def _in_pieces(self, compute: Callable[[Tensor], Tensor], images: Tensor, light: bool = False) -> Tensor:
         """For a pass without gradients, which a GPU takes whole until its memory runs out."""
         if torch.jit.is_tracing():
             # An ONNX graph takes any number of images, and so has no fixed pieces.
             return compute(images)
         if self.placement.on_cpu and not self.placement.saves_launches:
-            return _joined([compute(piece) for piece in images.split(CPU_IMAGES_WITHOUT_GRADIENTS)])
+            size = CPU_IMAGES_FOR_ONE_TOKEN if light else CPU_IMAGES_WITHOUT_GRADIENTS
+            return _joined([compute(piece) for piece in images.split(size)])
         while True:
             size = min(self._images_without_gradients or len(images), len(images))
             try:

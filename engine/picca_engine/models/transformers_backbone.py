@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.functional import to_pil_image
 
 from picca_engine.errors import InputError, Progress
-from picca_engine.models.encoder import Backbone, Resizer, thick_enough
+from picca_engine.models.encoder import Backbone, Resizer, mean_patch, tapped_depths, thick_enough
 from picca_engine.models.peft_folders import base_of, merge_adapter
 from picca_engine.models.sources import (
     ADAPTER_FILE,
@@ -103,6 +103,11 @@ class TransformersBackbone(Backbone):
 
     def embed_images(self, features: Tensor) -> Tensor:
         return self.net.get_image_features(pixel_values=self.normalised(features)).pooler_output
+
+    def describe_images(self, features: Tensor) -> list[Tensor]:
+        found = self.net.get_image_features(pixel_values=self.normalised(features), output_hidden_states=True)
+        taps = tapped_depths(self.net.config.vision_config.num_hidden_layers)
+        return [found.pooler_output, *(mean_patch(found.hidden_states[depth]) for depth in taps)]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         # CLIP's causal mask hides the padding from the token that is pooled.
