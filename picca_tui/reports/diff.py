@@ -227,7 +227,7 @@ def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
         for one in sets
         for flip in one.flips or ()
     }
-    paths = {key: flips and [flip.path for flip in flips] for key, flips in found.items()}
+    paths = {key: None if flips is None else [one.path for one in flips] for key, flips in found.items()}
     return {"classes": classes, **paths, "answers": answers}
 
 

@@ -71,6 +71,13 @@ async def test_one_key_explains_a_fall_to_another_task_at_80_by_24(logs):
         assert "dtd fell" in user.text
 
 
+async def test_two_causes_of_like_size_are_both_named(logs):
+    async with opened(record(logs, textures(0, 30, taken=100))) as user:
+        assert "dtd ▼ 66.0, from both confusion and other tasks' classes" in user.text
+        await user.press("enter")
+        assert "went to eurosat's labels, and within its own classes it fell from 66.0 to 30.0." in said(user)
+
+
 async def test_a_cell_of_the_matrix_opens_its_own_row(logs):
     async with opened(record(logs, textures(40, 42, taken=4))) as user:
         assert "dtd ▼ 26.0, mostly from confusion within the task" in user.text

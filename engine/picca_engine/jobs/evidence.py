@@ -65,7 +65,8 @@ def sets_as_scored(
     records, plan = read_task_records(run.path), run.state().plan
     scored_on = {name: entry.test_sha256 for name, entry in records.items()}
     scored_on |= plan.scored_sha256 if plan else {}
-    found, reasons = {}, []
+    found: dict[str, Task] = {}
+    reasons = []
     for entry in (*benchmark.tasks, *benchmark.holdout):
         if wanted := tuple((name, scored_on[name]) for name in entry.part_names() if name in names):
             stored = json.dumps([records[name].to_json() for name in entry.part_names()])

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
+from typing import Literal
 
 from picca_engine.contract.breakdown import SetFigures
 from picca_engine.contract.diff import ClassChange, SetChange, class_changes
@@ -31,6 +32,11 @@ from picca_tui.standings import Frame, at, fresh_estimate, last_row, row_of, set
 MOST_CLASSES = 500
 # In points. Less is not worth a reason.
 LEAST_LOSS = 0.05
+CAUSES = {
+    "confusion": "confusion within the task",
+    "others": "images taken by other tasks' classes",
+    "both": "both confusion and other tasks' classes",
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,16 @@ class Course:
     def taken(self) -> Score:
         return difference(self.lost, self.lost_within)
 
+    @property
+    def cause(self) -> Literal["confusion", "others", "both"] | None:
+        """None unless it has lost points that can be split."""
+        within, taken = self.lost_within, self.taken
+        if within is None or taken is None or within + taken < LEAST_LOSS or not self.has_classes:
+            return None
+        if 2 * min(within, taken) >= max(within, taken):
+            return "both"
+        return "others" if taken > within else "confusion"
+
     def when(self, frame: Frame) -> str:
         task = row_of(frame)
         if task < 0:
@@ -124,9 +140,9 @@ def kind_of_forgetting(course: Course, room: Room) -> Line:
     ]
     if lost is not None and lost >= LEAST_LOSS:
         words = [(" ", ""), *numbers.loss_of_points(lost)]
-        if course.has_classes and within is not None and taken is not None:
-            kind = "images taken by other tasks' classes" if taken > within else "confusion within the task"
-            words.append((f", {'all' if min(taken, within) < LEAST_LOSS else 'mostly'} from {kind}", ""))
+        if course.cause:
+            share = "all " if min(taken or 0, within or 0) < LEAST_LOSS else "mostly "
+            words.append((f", {share * (course.cause != 'both')}from {CAUSES[course.cause]}", ""))
     name = shorten(course.name, max(room.width - 68, 12))
     return apart([(f" {name}", "bold"), *words], [(" ", ""), *key_hint("enter", "why ")], room.width)
 
@@ -165,38 +181,43 @@ def why(watched: WatchedRun, room: Room, place: int, row: int | None) -> Drawing
 
 
 def _in_words(course: Course, figures: SetFigures | None) -> str:
-    before, after, within = (
-        numbers.score(value, course.estimated)
-        for value in (course.score(course.then), course.score(course.now), course.within(course.now))
+    before, after, was_within, within = (
+        numbers.score(value(frame), course.estimated)
+        for value in (course.score, course.within)
+        for frame in (course.then, course.now)
     )
-    name, lost, taken = shorten(course.name, 30), course.lost, course.taken
+    name, lost, gone = shorten(course.name, 30), course.lost, _where_images_went(figures)
     if lost is None or abs(lost) < LEAST_LOSS:
         words = f"{name} scores {after}"
     else:
         words = f"{name} {'fell' if lost > 0 else 'rose'} from {before} to {after}"
-    fell = lost is not None and lost >= LEAST_LOSS and taken is not None and course.has_classes
-    by_others = fell and (taken or 0) > (course.lost_within or 0)
-    if fell and not by_others:
-        words += ", mostly from confusion" if (taken or 0) >= LEAST_LOSS else " from confusion"
-        words += " among its own classes"
-    if figures and figures.answered_by:
-        gone, (first, *others) = sum(figures.answered_by.values()), figures.answered_by
-        share = "every image" if gone == figures.images else f"{gone:,} of its {figures.images:,} images"
-        whose = (
-            f"other tasks' labels, most to {shorten(first, 20)}'s"
-            if others
-            else f"{shorten(first, 20)}'s labels"
+    reason = gone or "other tasks' labels took its images"
+    if course.cause == "others":
+        return f"{words} because {reason}. Within its own classes it still scores {within}."
+    if course.cause == "both":
+        return (
+            f"{words} for two reasons: {reason}, "
+            f"and within its own classes it fell from {was_within} to {within}."
         )
-        words += f" because {share}" if by_others else f". {share.capitalize()}"
-        words += f" went to {whose}"
+    if course.cause == "confusion":
+        words += f"{', mostly' * ((course.taken or 0) >= LEAST_LOSS)} from confusion among its own classes"
+    if figures and gone:
+        words += f". {gone[0].upper()}{gone[1:]}"
         # Or the table's small share for other tasks would seem to contradict it.
-        if not by_others and (wrong_anyway := gone - figures.taken) > 0:
-            words += f", but {wrong_anyway:,} of those would be wrong anyway"
-    elif by_others:
-        words += " because other tasks' labels took its images"
+        if wrong_anyway := sum(figures.answered_by.values()) - figures.taken:
+            words += f", but {f'{wrong_anyway:,}' if figures.taken else 'all'} of those would be wrong anyway"
     if course.has_rivals and course.within(course.now) is not None and within != after:
-        words += f". Within its own classes it {'still ' * by_others}scores {within}"
+        words += f". Within its own classes it scores {within}"
     return f"{words}."
+
+
+def _where_images_went(figures: SetFigures | None) -> str:
+    if figures is None or not figures.answered_by:
+        return ""
+    gone, (first, *others) = sum(figures.answered_by.values()), figures.answered_by
+    share = "every image" if gone == figures.images else f"{gone:,} of its {figures.images:,} images"
+    whose = f"{shorten(first, 20)}'s"
+    return f"{share} went to " + (f"other tasks' labels, most to {whose}" if others else f"{whose} labels")
 
 
 def _split(course: Course, now: Frame, room: Room) -> list[Line]:

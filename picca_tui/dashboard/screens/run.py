@@ -42,7 +42,7 @@ class RunScreen(Board):
         self.view = MatrixView()
         self._set: int | None = None
         """The one that the user has chosen, among the tasks and then the held-out sets."""
-        self._opened_from = ("overview", self._set)
+        self._opened_from: tuple[str, int | None] = ("overview", None)
         self._alerts_seen = 0.0
         self._alarms = self._present_alarms()
         self._awaited: dict[Request, Answer | None] = {}
