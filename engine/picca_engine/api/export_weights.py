@@ -83,7 +83,8 @@ def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
         _write(folder / "qkv", config, packed)
     for name, (up, down) in updates.items():
-        patch = encoder.backbone.net.get_submodule(name).weight.shape[1:]
+        layer: Any = encoder.backbone.net.get_submodule(name)
+        patch = layer.weight.shape[1:]
         updates[name] = up.reshape(*up.shape, *[1] * len(patch[1:])), down.reshape(-1, *patch)
     # The scale is in the factors already.
     config = lora_config(updates, _rank(updates), 1, base_model_name_or_path=base)

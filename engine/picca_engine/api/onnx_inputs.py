@@ -35,7 +35,7 @@ def preprocessing(
 ) -> dict[str, Any]:
     """An image is scaled, and centred on a canvas. `saved` holds what the backbone's `save` wrote."""
     size = list(backbone.resizer.size[::-1])
-    found = {"size": size, "scale_to": size, "scaling": "exact", "filter": "bicubic"}
+    found: dict[str, Any] = {"size": size, "scale_to": size, "scaling": "exact", "filter": "bicubic"}
     found |= {"offset": "towards zero", "fill": [0, 0, 0]}
     if backbone.library == "open_clip":
         found |= _as_open_clip(open_clip.get_model_preprocess_cfg(backbone.net), size)
