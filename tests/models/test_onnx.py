@@ -88,10 +88,11 @@ def with_head(head):
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_head_costs_neither_a_second_tower_nor_a_second_pass_below_the_adapters(
-    head, run_of, exported, odd_photos
+    head, run_of, exported, odd_photos, capfd
 ):
     folder, _, model = exported(run_of(CLIP, *with_head(head)))
     assert_close(outputs(by_the_card(folder), odd_photos)[0], model.classify(odd_photos), rtol=0, atol=1e-4)
+    assert "onnxruntime" not in capfd.readouterr().err
     assert ("features of single training images" in (folder / "README.md").read_text()) == (head == "lada")
     tower, whole = (
         onnx.load(folder / f"onnx/{name}.onnx", load_external_data=False).graph

@@ -239,7 +239,12 @@ def _traced(
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise PiccaError(f"this model cannot be written as ONNX ({reason}); {WAY_OUT}") from error
-        return onnx.load(file)
+        traced = onnx.load(file)
+    # The exporter gives a branch's results wrong shapes, of which onnxruntime would warn at every call.
+    for branch in (one.g for node in traced.graph.node for one in node.attribute):
+        for value in (*branch.output, *branch.value_info):
+            value.type.tensor_type.ClearField("shape")
+    return traced
 
 
 def _probe_files() -> list[BytesIO]:
