@@ -76,7 +76,8 @@ def _flattened(sample: Seen, rule: PixelRule) -> str:
 def _blank(sample: Seen, resizer: Resizer) -> str:
     """Even images of different colours can be told apart, and are not blank."""
     # Before padding, whose bars would count as something to see.
-    shown = [resizer.resize(image) if resizer.crops else image for _, image in sample]
+    crops = resizer.crops
+    shown = [resizer.resize(image) if crops else image for _, image in sample]
     colours = Counter(
         tuple(np.asarray(image)[0, 0] // (4 * UNSEEN)) for image in shown if contrast(image) <= UNSEEN
     )
