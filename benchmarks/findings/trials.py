@@ -27,6 +27,7 @@ from picca_tui.studies.study import Variant
 
 LOGS = Path("logs")
 SEEDS = (0, 1, 2)
+METRICS = ("transfer", "average", "last", "forgetting", "holdout", "holdout_change")
 TEXTS_AT_ONCE, MOST_TEXTS = 32, 60_000
 Figures = dict[str, Any]
 
@@ -71,7 +72,7 @@ def train(plan: PlannedRun) -> RunFolder:
 def figures_of(run: RunFolder) -> Figures:
     summary = run.summary()
     return {
-        **{name: round(value, 3) for name, value in summary["metrics"].items() if value is not None},
+        **{name: round(value, 3) for name in METRICS if (value := summary["metrics"].get(name)) is not None},
         **{name: summary[name] for name in ("zero_shot", "matrix", "drift", "skipped_steps")},
         "code": run.record()["code"],
     }
@@ -85,6 +86,7 @@ def sharing_frozen_work() -> ExitStack:
     """
     stack = ExitStack()
     stack.enter_context(patch.object(factory, "load_backbone", _loading_once(factory.load_backbone)))
+    stack.enter_context(patch.object(factory, "_hash_weights", _hashing_once(factory._hash_weights)))
     stack.enter_context(patch.object(DualEncoder, "prepare_images", _images_once(DualEncoder.prepare_images)))
     stack.enter_context(patch.object(DualEncoder, "prepare_texts", _texts_once(DualEncoder.prepare_texts)))
     return stack
@@ -102,6 +104,16 @@ def _loading_once(load: Callable[..., Any]) -> Callable[..., Any]:
         return copy.deepcopy(backbones[0])
 
     return loading
+
+
+def _hashing_once(digest: Callable[[torch.nn.Module], str]) -> Callable[[torch.nn.Module], str]:
+    known: list[str] = []
+
+    def hashing(net: torch.nn.Module) -> str:
+        known[:] = known or [digest(net)]
+        return known[0]
+
+    return hashing
 
 
 def _images_once(prepare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -1,0 +1,81 @@
+"""Searches `picca-paper`'s readings and weights on the validation splits of clip.toml.
+
+    PICCA_DATA=XTAIL python -m benchmarks.findings.search COCO/val2017
+
+It trains what search.jsonl lacks, and prints every setting's scores.
+"""
+
+import itertools
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.findings.trials import SEEDS, Stored, sharing_frozen_work, trial
+
+HERE = Path(__file__).parent
+PROFILE, STORED = HERE / "clip.toml", Stored(HERE / "search.jsonl")
+VALIDATION = "benchmark.split=val"
+READINGS = ("first-task", "coco", "anchors")
+# A weight of 0 would be the ablation's, so each part stays on.
+VALUES = {
+    "alpha": (0.0001, 0.01, 0.1),
+    "beta": (0.001, 0.01, 0.05, 0.5, 1.0),
+    "lambda1": (0.01, 0.1, 1.0, 10.0),
+    "lambda2": (0.001, 0.01, 0.1, 1.0),
+    "lambda3": (0.0005, 0.005, 0.05, 0.5),
+}
+FINALISTS = 3
+
+
+class Setting(NamedTuple):
+    reading: str
+    lambda1: float = 1.0
+    lambda2: float = 0.1
+    lambda3: float = 0.05
+    alpha: float = 0.001
+    beta: float = 0.05
+
+    def scaled(self, factor: float) -> "Setting":
+        weights = (float(f"{factor * weight:.3g}") for weight in self[1:4])
+        return Setting(self.reading, *weights, *self[4:])
+
+
+class Search:
+    def __init__(self, coco: str) -> None:
+        self.coco = coco
+        self.tried: dict[Setting, dict[int, float]] = {}
+
+    def score(self, setting: Setting, seed: int = 0) -> float:
+        """The mean of Average and Last."""
+        overrides = [VALIDATION, *(f"method.{key}={value}" for key, value in setting._asdict().items())]
+        # Reference pairs take the place of either other reading.
+        paths = ["method.reading=anchors", f"method.reference={self.coco}"] * (setting.reading == "coco")
+        figures = trial(STORED, PROFILE, overrides, seed, *paths)
+        self.tried.setdefault(setting, {})[seed] = (figures["average"] + figures["last"]) / 2
+        return self.tried[setting][seed]
+
+    def run(self) -> Setting:
+        """Each reading at four strengths, then one key at a time, then the leaders with more seeds."""
+        starts = itertools.product(READINGS, (0.01, 0.1, 1, 10))
+        best = max((Setting(reading).scaled(factor) for reading, factor in starts), key=self.score)
+        for key, values in VALUES.items():
+            best = max([best, *(best._replace(**{key: value}) for value in values)], key=self.score)
+        rivals = [best._replace(reading=reading) for reading in READINGS]
+        leaders = sorted([*self.tried, *rivals], key=self.score, reverse=True)
+        finalists = list(dict.fromkeys([*list(dict.fromkeys(leaders))[:FINALISTS], *rivals]))
+        return max(finalists, key=lambda one: fmean(self.score(one, seed) for seed in SEEDS))
+
+
+def main(coco: str) -> None:
+    search = Search(coco)
+    with sharing_frozen_work():
+        plain = [trial(STORED, PROFILE, [VALIDATION, "method.name=lora"], seed) for seed in SEEDS]
+        best = search.run()
+    print("lora", *(f"{(one['average'] + one['last']) / 2:.1f}" for one in plain))
+    for setting, scores in search.tried.items():
+        print(setting, *(f"{score:.1f}" for score in scores.values()), "best" * (setting == best))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
