@@ -4,6 +4,7 @@ A run lies under logs/ as `picca-tui study` would have made it, so that command 
 """
 
 import copy
+import gc
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -64,6 +65,8 @@ def train(plan: PlannedRun) -> RunFolder:
     with run.liveness.held():
         if run_engine(run):
             raise SystemExit(f"{run.path}: {run.summary()['message']}")
+    # A run's model is held by cycles.
+    gc.collect()
     scores = {name: round(one, 1) for name, one in run.summary()["scored"].items() if one is not None}
     print(f"{run.name} {' '.join(plan.overrides)} {scores} {time.process_time() - began:.0f} s", flush=True)
     return run

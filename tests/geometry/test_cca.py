@@ -118,3 +118,13 @@ def test_the_distance_between_updates_needs_only_their_factors():
         squared_change(now, before), (now[0] @ now[1] - before[0] @ before[1]).square().sum()
     )
     assert squared_change(now, now) == 0
+
+
+def test_long_columns_of_low_rank_have_a_basis_and_a_finite_gradient():
+    """As ten classes give against a certificate of 64 directions."""
+    torch.manual_seed(0)
+    basis = torch.linalg.qr(torch.randn(256, 9)).Q
+    spanning = (basis @ (3 * torch.randn(9, 64))).requires_grad_()
+    found = projector(orthonormal(spanning))
+    torch.testing.assert_close(found @ basis, basis, atol=1e-3, rtol=0)
+    assert torch.autograd.grad(found[0].sum(), spanning)[0].isfinite().all()

@@ -117,7 +117,10 @@ def random_sketch(kind: Literal["gaussian", "hadamard"], d: int, h: int, rng: np
 
 def orthonormal(spanning: Tensor) -> Tensor:
     """A basis of the columns' span, by Cholesky, which neither waits on the host nor minds ties."""
-    factor = torch.linalg.cholesky_ex(with_ridge(spanning.mT @ spanning, JITTER)).L
+    gram = spanning.mT @ spanning
+    # Rounding grows with the columns, and a frame held from one small batch can make them ten times longer.
+    size = torch.linalg.matrix_norm(gram.detach(), keepdim=True)
+    factor = torch.linalg.cholesky_ex(with_ridge(gram, (JITTER / 4 * size).clamp(min=JITTER))).L
     return torch.linalg.solve_triangular(factor.mT, spanning, upper=True, left=False)
 
 
