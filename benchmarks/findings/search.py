@@ -5,7 +5,6 @@
 It trains what search.jsonl lacks, and prints every setting's scores.
 """
 
-import itertools
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -16,11 +15,16 @@ from benchmarks.findings.trials import SEEDS, Stored, sharing_frozen_work, trial
 HERE = Path(__file__).parent
 PROFILE, STORED = HERE / "clip.toml", Stored(HERE / "search.jsonl")
 VALIDATION = "benchmark.split=val"
-READINGS = ("first-task", "coco", "anchors")
+# Factors on all three weights. The last two readings do harm sooner.
+STRENGTHS = {
+    "first-task": (0.01, 0.1, 1, 10),
+    "anchors": (0.001, 0.01, 0.1, 1),
+    "coco": (0.001, 0.01, 0.1, 1),
+}
 # A weight of 0 would be the ablation's, so each part stays on.
 VALUES = {
     "alpha": (0.0001, 0.01, 0.1),
-    "beta": (0.001, 0.01, 0.05, 0.5, 1.0),
+    "beta": (0.001, 0.01, 0.3, 1.0),
     "lambda1": (0.01, 0.1, 1.0, 10.0),
     "lambda2": (0.001, 0.01, 0.1, 1.0),
     "lambda3": (0.0005, 0.005, 0.05, 0.5),
@@ -57,13 +61,13 @@ class Search:
 
     def run(self) -> Setting:
         """Each reading at four strengths, then one key at a time, then the leaders with more seeds."""
-        starts = itertools.product(READINGS, (0.01, 0.1, 1, 10))
-        best = max((Setting(reading).scaled(factor) for reading, factor in starts), key=self.score)
+        starts = [Setting(reading).scaled(one) for reading, own in STRENGTHS.items() for one in own]
+        best = max(starts, key=self.score)
         for key, values in VALUES.items():
             best = max([best, *(best._replace(**{key: value}) for value in values)], key=self.score)
-        rivals = [best._replace(reading=reading) for reading in READINGS]
-        leaders = sorted([*self.tried, *rivals], key=self.score, reverse=True)
-        finalists = list(dict.fromkeys([*list(dict.fromkeys(leaders))[:FINALISTS], *rivals]))
+        leaders = sorted(self.tried, key=self.score, reverse=True)[:FINALISTS]
+        # Or a default would be given up for one seed's luck.
+        finalists = dict.fromkeys([Setting("first-task"), *leaders])
         return max(finalists, key=lambda one: fmean(self.score(one, seed) for seed in SEEDS))
 
 

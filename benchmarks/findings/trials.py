@@ -18,9 +18,10 @@ import torch
 import xxhash
 from torch.nn.utils.rnn import pad_sequence
 
+from picca_engine.batches.images import CPU_CHUNK
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.models import factory
+from picca_engine.models import encoder, factory
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.process.engine import run_engine
 from picca_tui.studies.planning import plan_arms
@@ -29,7 +30,7 @@ from picca_tui.studies.study import Variant
 LOGS = Path("logs")
 SEEDS = (0, 1, 2)
 METRICS = ("transfer", "average", "last", "forgetting", "holdout", "holdout_change")
-TEXTS_AT_ONCE, MOST_TEXTS = 32, 60_000
+IMAGES_AT_ONCE, TEXTS_AT_ONCE, MOST_TEXTS = 4, 32, 60_000
 Figures = dict[str, Any]
 
 
@@ -92,6 +93,8 @@ def sharing_frozen_work() -> ExitStack:
     stack.enter_context(patch.object(factory, "_hash_weights", _hashing_once(factory._hash_weights)))
     stack.enter_context(patch.object(DualEncoder, "prepare_images", _images_once(DualEncoder.prepare_images)))
     stack.enter_context(patch.object(DualEncoder, "prepare_texts", _texts_once(DualEncoder.prepare_texts)))
+    # With one adapted block, reading its weights costs more than a few images do.
+    stack.enter_context(patch.object(encoder, "CPU_IMAGES_WITHOUT_GRADIENTS", CPU_CHUNK))
     return stack
 
 
@@ -125,7 +128,8 @@ def _images_once(prepare: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
     def preparing(model: DualEncoder, pixels: torch.Tensor) -> torch.Tensor:
         keys = [xxhash.xxh3_128_intdigest(image.numpy().tobytes()) for image in pixels]
         if new := {key: image for key, image in zip(keys, pixels, strict=True) if key not in known}:
-            known.update(zip(new, prepare(model, torch.stack(list(new.values()))), strict=True))
+            parts = [prepare(model, part) for part in torch.stack(list(new.values())).split(IMAGES_AT_ONCE)]
+            known.update(zip(new, torch.cat(parts), strict=True))
         return torch.stack([known[key] for key in keys])
 
     return preparing
