@@ -29,7 +29,7 @@ from picca_tui.studies.study import Variant
 
 LOGS = Path("logs")
 SEEDS = (0, 1, 2)
-METRICS = ("transfer", "average", "last", "forgetting", "holdout", "holdout_change")
+METRICS = ("transfer", "average", "last", "last_t2i_r1", "forgetting", "holdout", "holdout_change")
 IMAGES_AT_ONCE, TEXTS_AT_ONCE, MOST_TEXTS = 4, 32, 60_000
 Figures = dict[str, Any]
 
@@ -63,6 +63,8 @@ def trial(stored: Stored, profile: Path, overrides: Sequence[str], seed: int, *p
 def train(plan: PlannedRun) -> RunFolder:
     run, began = RunFolder(LOGS / plan.label), time.process_time()
     run = run if run.is_run() else plan.create(LOGS)
+    if run.state().status == "finished":
+        return run
     with run.liveness.held():
         if run_engine(run):
             raise SystemExit(f"{run.path}: {run.summary()['message']}")
