@@ -53,7 +53,7 @@ class Search:
     def score(self, setting: Setting, seed: int = 0) -> float:
         """The mean of Average and Last."""
         overrides = [VALIDATION, *(f"method.{key}={value}" for key, value in setting._asdict().items())]
-        # Reference pairs take the place of either other reading.
+        # In a key, "coco" stands for reference pairs, which take the place of either other reading.
         paths = ["method.reading=anchors", f"method.reference={self.coco}"] * (setting.reading == "coco")
         figures = trial(STORED, PROFILE, overrides, seed, *paths)
         self.tried.setdefault(setting, {})[seed] = (figures["average"] + figures["last"]) / 2

@@ -86,10 +86,10 @@ class CertificateSettings(MethodSettings):
 
 
 class PaperSettings(CertificateSettings):
-    reading: Literal["first-task", "coco", "anchors"] = Field(
+    reading: Literal["first-task", "anchors"] = Field(
         "first-task",
         description="What the certificate is made from, unless `reference` or `certificate` is set: the "
-        "first task's pairs, coco/val2017 under the data root, or anchor prompts with no images.",
+        "first task's pairs, or anchor prompts with no images.",
     )
     anchors: LocalPath | None = Field(
         None, description="For that reading, a text file of names. Default: ImageNet's class names."
