@@ -22,7 +22,6 @@ from picca_engine.api.onnx_inputs import portable_tokenizer, preprocessing, serv
 from picca_engine.contract.export_record import ONNX_FOLDER
 from picca_engine.data.decoding import upright
 from picca_engine.errors import PiccaError
-from picca_engine.evaluation.heads import read_by
 from picca_engine.models.adapters import Factors
 from picca_engine.models.encoder import Backbone
 from picca_engine.settings.profile import Fit
@@ -92,21 +91,18 @@ def _write_image_tower(folder: Path, model: Model, pixels: Tensor) -> ModelProto
 def _classifier(tower: ModelProto, model: Model, pixels: Tensor) -> ModelProto:
     """Grows the image tower into it, so that both read one file of weights."""
     encoder, head, graph = model.encoder, model.head, tower.graph
-    vectors, given = model.label_vectors(model.classes), {"embeddings": torch.zeros(1, encoder.dim)}
+    given = {"embeddings": torch.zeros(1, encoder.dim)}
     if head is not None:
 
         def read(pixels: Tensor) -> Tensor:
-            return read_by(head.name, encoder, encoder.backbone.image_features(pixels.permute(0, 3, 1, 2)))
+            return head.read(encoder, encoder.backbone.image_features(pixels.permute(0, 3, 1, 2)))
 
         with encoder.adapters.off():
             given["seen"] = read(pixels)
             untouched = _traced(read, {"pixels": pixels}, "seen", encoder.backbone, weights=False)
         _graft(graph, untouched.graph, "untouched/", _take_out(graph, encoder.adapters.whole_updates()))
 
-    def score(embeddings: Tensor, seen: Tensor | None = None) -> Tensor:
-        return model.scores(embeddings, seen, vectors, model.classes)
-
-    scoring = _traced(score, given, "scores").graph
+    scoring = _traced(model.scorer(model.classes), given, "scores").graph
     graph.output.insert(0, scoring.output[0])
     _graft(graph, scoring, "classifier/", {})
     return tower

@@ -34,7 +34,7 @@ from picca_engine.data.pixels import Deep, as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, began_in_first_release, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
-from picca_engine.evaluation.heads import HEADS, Head, read_by
+from picca_engine.evaluation.heads import HEADS, Asked, Head, untouched_logits
 from picca_engine.evaluation.scores import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
@@ -107,11 +107,11 @@ class Model:
     ) -> list[Tensor]:
         """`classify` by this model or its untrained one, or by both with one pass through what they share."""
         labels = self.classes if labels is None else labels
-        vectors = [version.label_vectors(labels, template) for version in versions]
+        scorers = [version.scorer(labels, template) for version in versions]
         found = [[torch.zeros(0, len(labels))] for _ in versions]
         for features in self._features(images, self._meant(task, labels)):
-            for version, own, rows in zip(versions, vectors, found, strict=True):
-                rows.append(version.scores(version._embed(features), version._seen(features), own, labels))
+            for version, score, rows in zip(versions, scorers, found, strict=True):
+                rows.append(score(version._embed(features), version._seen(features)))
         return [torch.cat(rows) for rows in found]
 
     def label_vectors(self, labels: Sequence[str], template: str | None = None) -> Tensor:
@@ -122,14 +122,19 @@ class Model:
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
         return functional.normalize(torch.stack(means))
 
-    def scores(
-        self, embeddings: Tensor, seen: Tensor | None, vectors: Tensor, labels: Sequence[str]
-    ) -> Tensor:
-        """From the images' embeddings, what the head has seen of them, and the labels' vectors."""
-        logits = self.encoder.logit_scale * embeddings @ vectors.T
-        if self.head is None or seen is None:
-            return logits.softmax(dim=1)
-        return self.head.blend(logits, seen, self.head.columns_for(labels, joined=self.joined))
+    def scorer(self, labels: Sequence[str], template: str | None = None) -> Callable[..., Tensor]:
+        """Gives the labels' scores from images' embeddings, and from what the head has seen of them."""
+        head, scale, vectors = self.head, self.encoder.logit_scale, self.label_vectors(labels, template)
+        columns = head.columns_for(labels, joined=self.joined) if head else ()
+        before = self.untrained.label_vectors(labels, template) if head and head.reads_more else None
+
+        def score(embeddings: Tensor, seen: Tensor | None = None) -> Tensor:
+            logits = scale * embeddings @ vectors.T
+            if head is None or seen is None:
+                return logits.softmax(dim=1)
+            return head.blend(Asked(logits, seen, untouched_logits(seen, before, scale)), columns)
+
+        return score
 
     def encoder_of(self, trained: bool) -> DualEncoder:
         return self.encoder if trained or self.base is None else self.base()
@@ -158,7 +163,7 @@ class Model:
             return None
         encoder = self.encoder_of(False)
         with encoder.adapters.off():
-            return read_by(self.head.name, encoder, features).cpu()
+            return self.head.read(encoder, features).cpu()
 
 
 def load_model(run: PathName, *, after: int | str | None = None, device: str = "auto") -> Model:

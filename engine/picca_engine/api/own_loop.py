@@ -133,7 +133,6 @@ class PiccaLoss:
             total = sum(losses.values(), before.new_zeros(()))
             with torch.no_grad():
                 method.running.commit(total.isfinite())
-                method.follow_average(self._step)
                 self._feed.notice(features, self._step)
         self._step += 1
         self.terms = {name: loss.detach() for name, loss in losses.items()}
@@ -181,7 +180,7 @@ def _profile(overrides: Mapping[str, Any]) -> Profile:
             raise InputError(
                 f"{key} has no meaning in your own loop; set lora.*, method.*, {', '.join(OTHER_KEYS)}"
             )
-    table: dict[str, Any] = {"benchmark": {"tasks": [{"name": "own", "path": "."}]}}
+    table: dict[str, Any] = {"head": {"name": "none"}, "benchmark": {"tasks": [{"name": "own", "path": "."}]}}
     apply_overrides(table, as_assignments(overrides))
     try:
         return build_profile(table, Path.cwd())

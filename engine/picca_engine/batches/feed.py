@@ -51,6 +51,8 @@ class Batch:
     library_seed: int
     """For the global generators."""
     label_smoothing: float = 0.0
+    negatives: int = 0
+    """How many of the last `texts` are earlier tasks' class prompts."""
 
     def __len__(self) -> int:
         return len(self.phrases)
@@ -150,18 +152,23 @@ class Feed(TaskInputs):
             images = (self._take_held(self._indices(step)[mine]) for step in steps)
         return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
 
-    @torch.no_grad()
     def embed_held_images(self) -> Tensor | None:
         """Every rank must call it."""
+        rows = np.arange(len(self.task.train))
+        return None if self._held is None else self.embed_training_images(rows, "embedding training images")
+
+    def embed_training_images(self, rows: np.ndarray, what: str, *, inner: bool = False) -> Tensor:
+        """As `ImageReader.embed`, for these rows of the training split."""
         if self._held is None:
-            return None
-        placement, count = self.model.placement, len(self._held)
-        embeddings = torch.zeros(count, self.model.dim, device=placement.device)
-        for span in self.reader.spans(count, shared=True):
-            self.reader.progress("embedding training images", span.start, count)
-            rows = slice(span.start, span.stop)
-            embeddings[rows] = self.model.embed_images(placement.put(self._held[rows]))
-        return placement.world.sum(embeddings)
+            sources = [self.task.train.images[row] for row in rows]
+            return self.reader.embed(sources, what, cached=self.profile.cache.training, inner=inner)
+
+        def chunks() -> Iterator[tuple[slice, Tensor]]:
+            for span in self.reader.spans(len(rows), shared=True):
+                self.reader.progress(what, span.start, len(rows))
+                yield slice(span.start, span.stop), self._take_held(rows[span])
+
+        return self.reader.embed_chunks(chunks(), len(rows), inner=inner)
 
     def release(self) -> None:
         vars(self).pop("_held", None)
@@ -206,6 +213,9 @@ class Feed(TaskInputs):
         indices, rng, put = self._indices(step), self.rng("texts", step), self.model.placement.put
         choose_texts = self._class_prompts if self.task.kind == "classes" else self._captions
         phrases, texts, matches = choose_texts(indices, rng)
+        negatives = min(len(self._negatives), self.profile.train.max_prompts - len(texts))
+        if negatives := max(negatives, 0) * (self.task.kind == "classes"):
+            texts = Texts.join([texts, self._negatives.take(sample(rng, len(self._negatives), negatives))])
         return Batch(
             model=self.model,
             kind=self.task.kind,
@@ -218,6 +228,7 @@ class Feed(TaskInputs):
             indices=indices,
             library_seed=draw_seed(self.rng("libraries", step)),
             label_smoothing=self.profile.train.label_smoothing,
+            negatives=negatives,
         )
 
     def _class_prompts(
@@ -229,12 +240,7 @@ class Feed(TaskInputs):
             present = np.unique(labels)
             absent = np.setdiff1d(classes, present)
             classes = np.union1d(present, absent[sample(rng, len(absent), max(most - len(present), 0))])
-        texts = self.phrases.plain.take(classes)
-        if len(self._negatives) and len(classes) < most:
-            texts = Texts.join(
-                [texts, self._negatives.take(sample(rng, len(self._negatives), most - len(classes)))]
-            )
-        return labels, texts, np.searchsorted(classes, labels)
+        return labels, self.phrases.plain.take(classes), np.searchsorted(classes, labels)
 
     def _captions(
         self, indices: np.ndarray, rng: np.random.Generator

@@ -87,12 +87,23 @@ class ImageReader:
         # The writer must be idle by the next step, which may be recorded as a CUDA graph.
         self.cache.flush()
 
+    def embed(
+        self, sources: Sequence[ImageSource], what: str, *, cached: bool, inner: bool = False
+    ) -> Tensor:
+        """(n, d) under the adapters as they stand, or with `inner` features too. Every rank must call it."""
+        chunks = self.chunks(sources, what, cached=cached, shared=True)
+        return self.embed_chunks(chunks, len(sources), inner=inner)
+
     @torch.no_grad()
-    def embed(self, sources: Sequence[ImageSource], what: str, *, cached: bool) -> Tensor:
-        """(n, d) under the adapters as they stand. Every rank must call it."""
-        embeddings = torch.zeros(len(sources), self.model.dim, device=self.model.placement.device)
-        for rows, features in self.chunks(sources, what, cached=cached, shared=True):
-            embeddings[rows] = self.model.embed_images(features)
+    def embed_chunks(self, chunks: Iterable[tuple[slice, Tensor]], images: int, *, inner: bool) -> Tensor:
+        """From this rank's chunks of so many images."""
+        model = self.model
+        width, embed = (
+            (model.described_dim, model.describe_images) if inner else (model.dim, model.embed_images)
+        )
+        embeddings = torch.zeros(images, width, device=model.placement.device)
+        for rows, features in chunks:
+            embeddings[rows] = embed(features)
         return self.model.placement.world.sum(embeddings)
 
     def _decode_spans(self, sources: Sequence[ImageSource], spans: list[range]) -> Iterator[Tensor]:

@@ -12,11 +12,11 @@ from torch import Tensor
 from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, Mistake, SetFigures
 from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
 from picca_engine.data.tasks import Label, every_class, label_space
-from picca_engine.evaluation.heads import Columns, Head
+from picca_engine.evaluation.heads import Asked, Columns, Head, untouched_logits
 from picca_engine.evaluation.scores import MAIN, EmbeddedSet, percent
 from picca_engine.host.text import class_key
 
-IMAGES_AT_ONCE = 2048
+IMAGES_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +100,7 @@ class Classifier(NamedTuple):
     """For each label, the first that has the same prompts."""
     head: Head | None
     columns: Columns
+    untouched_vectors: Tensor | None
 
     @classmethod
     def of(cls, sets: Sequence[EmbeddedSet], head: Head | None, *, merged: bool, joint: bool) -> "Classifier":
@@ -126,7 +127,9 @@ class Classifier(NamedTuple):
         elif head is not None:
             # As a user is served who gives these names as the labels.
             columns = head.columns_for([label.name for label in labels], joined=merged)
-        return cls(labels, own, vectors, torch.tensor(tied).to(vectors.device), head, columns)
+        untouched = [one.untouched_texts for one in sets if one.untouched_texts is not None]
+        before = torch.cat(untouched)[source] if untouched else None
+        return cls(labels, own, vectors, torch.tensor(tied).to(vectors.device), head, columns, before)
 
     def answer(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
         """For one of its sets. Of labels with equal prompts the first wins."""
@@ -140,7 +143,9 @@ class Classifier(NamedTuple):
             # A copied column makes the tie exact: equal texts embedded apart can differ in their last bits.
             scores = cosines = (scored.images[rows] @ self.vectors.T)[:, self.tied]
             if head is not None and seen is not None:
-                scores = head.blend(logit_scale * cosines, seen[rows], self.columns)
+                untouched = untouched_logits(seen[rows], self.untouched_vectors, logit_scale)
+                untouched = None if untouched is None else untouched[:, self.tied]
+                scores = head.blend(Asked(logit_scale * cosines, seen[rows], untouched), self.columns)
             # Where the own classes' probabilities have all underflowed, the cosines still rank them.
             ours = scores[:, among]
             best = cosines[:, among].masked_fill(ours < ours.amax(dim=1, keepdim=True), -torch.inf)

@@ -69,7 +69,11 @@ class LiveSamples:
         """Under the adapters as they stand, or `saved` ones."""
         with self.model.adapters.merged(saved):
             found = self._embed(self.scored)
-        return [one._replace(untouched_images=self._untouched.get(place)) for place, one in enumerate(found)]
+        seen, texts = self._untouched, self.scorer.untouched_texts
+        return [
+            one._replace(untouched_images=seen.get(place), untouched_texts=texts(place))
+            for place, one in enumerate(found)
+        ]
 
     def within(self, whole: Sequence[EmbeddedSet]) -> list[EmbeddedSet]:
         """The samples' embeddings, for nothing where a full evaluation has just made them."""
@@ -92,7 +96,7 @@ class LiveSamples:
         texts = [found.texts[found.set.own_texts()] for found in probed if found.texts is not None]
         return torch.cat(images), torch.cat(texts)
 
-    def _embed(self, wanted: Sequence[int]) -> list[EmbeddedSet]:
+    def _embed(self, wanted: Sequence[int], *, inner: bool = False) -> list[EmbeddedSet]:
         """The images come from the disk cache each time, so that memory does not grow with the tasks."""
         began, reader, embedded = time.monotonic(), copy.copy(self.scorer.reader), []
 
@@ -104,7 +108,9 @@ class LiveSamples:
         for place, found in enumerate(self.sets):
             images = texts = None
             if place in wanted:
-                images = reader.embed(found.split.images, f"sampling {found.task.name}", cached=True)
+                images = reader.embed(
+                    found.split.images, f"sampling {found.task.name}", cached=True, inner=inner
+                )
             if place in wanted or (found.task.kind == "classes" and wanted is self.scored):
                 texts = found.pooled(self._banks[place].embed_all())
             embedded.append(EmbeddedSet(found, images, texts))
@@ -115,7 +121,8 @@ class LiveSamples:
         if self.scorer.head is None:
             return {}
         with self.model.adapters.off():
-            return {place: found.images for place, found in enumerate(self._embed(self.scored))}
+            embedded = self._embed(self.scored, inner=self.scorer.reads_more)
+        return {place: found.images for place, found in enumerate(embedded)}
 
 
 def _texts_vary(scorer: Scorer, places: Sequence[int]) -> bool:

@@ -58,8 +58,10 @@ class Scorer:
         self.banks = [TextBank(self.model, found.texts) for found in self.sets]
         self.keeps_untouched = head is not None
         """Whether every row needs the untouched model's embeddings, which then are made only once."""
+        self.reads_more = head is not None and head.kind.reads_more
         self._classes = [(task.name, name) for task in stream.tasks for name in task.classes]
         self._untouched: dict[int, Tensor] = {}
+        self._untouched_texts: dict[int, Tensor] = {}
 
     def wanted(self, row: int, *, always: bool = False) -> set[int]:
         """The sets that are scored after task `row`. `always` overrides `evaluation.every`."""
@@ -79,10 +81,10 @@ class Scorer:
         if self.profile.gallery == "pooled":
             wanted = {*wanted, *self.wanted(-1)}
         plain = [
-            self.untouched_images(place) if place in wanted and self._has_head(place) else None
+            self.seen_by_head(place) if place in wanted and self._has_head(place) else None
             for place in range(len(self.sets))
         ]
-        embedded = []
+        before, embedded = [self.untouched_texts(place) for place in range(len(self.sets))], []
         with self.model.adapters.off() if untouched else self.model.adapters.merged(saved):
             for place, found in enumerate(self.sets):
                 images = None
@@ -91,18 +93,29 @@ class Scorer:
                 rival = self.rules.joint_labels and place not in self.held_out and bool(found.task.classes)
                 competes = images is not None or rival
                 texts = found.pooled(self.banks[place].embed_all()) if competes else None
-                embedded.append(EmbeddedSet(found, images, texts, plain[place]))
+                embedded.append(EmbeddedSet(found, images, texts, plain[place], before[place]))
         require_finite(embedded)
         return embedded
 
     def untouched_images(self, place: int) -> Tensor:
+        return self.seen_by_head(place)[:, : self.model.dim].contiguous()
+
+    def seen_by_head(self, place: int) -> Tensor:
+        """The untouched model's embeddings, and whatever else the head reads."""
         if place in self._untouched:
             return self._untouched[place]
         with self.model.adapters.off():
-            images = self._images(place)
+            images = self._images(place, inner=self.reads_more and bool(self.sets[place].task.classes))
         if self.keeps_untouched:
             self._untouched[place] = images
         return images
+
+    def untouched_texts(self, place: int) -> Tensor | None:
+        """That set's class vectors, if the head reads them."""
+        if self.reads_more and self.sets[place].task.classes and place not in self._untouched_texts:
+            with self.model.adapters.off():
+                self._untouched_texts[place] = self.sets[place].pooled(self.banks[place].embed_all())
+        return self._untouched_texts.get(place)
 
     def score(self, embedded: Sequence[EmbeddedSet], wanted: Collection[int], row: int | None = None) -> Row:
         """With the head as it stands. The untrained model, of row -1, has none."""
@@ -182,6 +195,6 @@ class Scorer:
         learned = {class_key(name) for _, name in self._classes}
         return not learned.isdisjoint(map(class_key, self.sets[place].task.classes))
 
-    def _images(self, place: int) -> Tensor:
+    def _images(self, place: int, *, inner: bool = False) -> Tensor:
         found = self.sets[place]
-        return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True)
+        return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True, inner=inner)

@@ -61,7 +61,9 @@ class EmbeddedSet(NamedTuple):
     images: Tensor | None
     texts: Tensor | None
     untouched_images: Tensor | None = None
-    """For the head."""
+    """What the head has seen of them."""
+    untouched_texts: Tensor | None = None
+    """Its classes' vectors, for a head that `reads_more`."""
 
     @property
     def is_finite(self) -> bool:
@@ -75,7 +77,7 @@ class EmbeddedSet(NamedTuple):
         images, untouched = (
             None if found is None else found[rows] for found in (self.images, self.untouched_images)
         )
-        return EmbeddedSet(sample, images, texts, untouched)
+        return EmbeddedSet(sample, images, texts, untouched, self.untouched_texts)
 
 
 def are_unit_rows(embeddings: Tensor) -> bool:

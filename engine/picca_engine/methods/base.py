@@ -27,8 +27,6 @@ class RunningState:
     def __init__(self) -> None:
         self.values: dict[str, Tensor] = {}
         self.proposed: dict[str, Tensor | Average] = {}
-        self.counted = torch.tensor(True)
-        """Whether the last step was finite, for `after_step`."""
 
     def propose(self, name: str, value: Tensor | Average) -> None:
         """It counts if the step does. A value that is not set yet counts as zero."""
@@ -41,7 +39,7 @@ class RunningState:
                 self.values[name] = value.counting_only_if(finite).formed()
             else:
                 self.values[name] = torch.where(finite, value, self.values.get(name, 0))
-        self.values, self.proposed, self.counted = as_saved(self.values), {}, finite
+        self.values, self.proposed = as_saved(self.values), {}
 
     def averages(self, group: str, rate: float, device: torch.device) -> Smooth:
         return _Averages(self, group, rate, device)

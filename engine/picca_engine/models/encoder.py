@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -303,6 +303,11 @@ class DualEncoder:
     @property
     def logit_scale(self) -> float:
         return self.backbone.logit_scale
+
+    @cached_property
+    def described_dim(self) -> int:
+        blank = torch.zeros(1, 3, *self.backbone.resizer.size, dtype=torch.uint8)
+        return self.describe_images(self.prepare_images(blank)).shape[1]
 
     @property
     def features_key(self) -> list[str]:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from picca_engine import limits
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
+from picca_engine.protocols import protocols_for
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
@@ -46,7 +47,7 @@ def find_profile(name: str | Path) -> Path:
 def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profile | None = None) -> Profile:
     """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
-    table = _read_table(path)
+    table = _migrated(_read_table(path))
     overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
     try:
@@ -82,6 +83,8 @@ def _with_recipe(table: Table, method: object) -> Table:
     if method not in list(BUILT_IN_METHODS):
         return table
     recipe = {name: dict(keys) for name, keys in (BUILT_IN_METHODS[str(method)].recipe or {}).items()}
+    if _inner(table, "benchmark").get("protocol", "mtil") not in protocols_for("classes"):
+        recipe.pop("head", None)
     by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))
     if "steps" in stated:
         stated.add("epochs")
@@ -150,6 +153,13 @@ def _read_table(path: Path) -> Table:
         raise InputError(f"{path}: not a profile that can be read: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    return table
+
+
+def _migrated(table: Table) -> Table:
+    """A profile that a run wrote has a format number, and holds every key that its release had."""
+    if "format" in table and _inner(table, "method").get("name") == "picca":
+        table["method"].pop("averaging", None)
     return table
 
 

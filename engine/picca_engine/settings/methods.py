@@ -137,9 +137,6 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     aim: Annotated[bool, Switch("aim")] = Field(
         True, description="Start a fresh adapter on the inputs that its task uses and the guard does not."
     )
-    averaging: Annotated[bool, Switch("averaging")] = Field(
-        False, description="End a task with the adapter's average over its last steps."
-    )
     kept_adapters: Annotated[int, Switch("kept adapters")] = Field(
         12,
         ge=0,
@@ -250,6 +247,7 @@ class LadaSettings(MethodSettings):
 Recipe = Mapping[str, Mapping[str, Any]]
 """Tables that lie beneath a profile. `tasks` holds keys for the catalogue's sets, by name."""
 
+PICCA: Recipe = {"head": {"name": "gaussian"}}
 # One cycle of the rate is a warm-up over three tenths of the steps, and then a cosine.
 KEEPLORA: Recipe = {
     "lora": {"rank": 16, "scale": 1 / 16, "targets": "attention", "blocks": 0},
@@ -296,7 +294,7 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_IN_METHODS = {
-    "picca": BuiltIn("picca.method:Picca", PiccaSettings),
+    "picca": BuiltIn("picca.method:Picca", PiccaSettings, recipe=PICCA),
     "picca-paper": BuiltIn("picca.paper:PiccaPaper", PaperSettings),
     "zero-shot": BuiltIn("base:Frozen"),
     "lora": BuiltIn("base:Method"),
@@ -325,13 +323,19 @@ def own_head(name: str) -> str | None:
     return BUILT_IN_METHODS[name].head if name in BUILT_IN_METHODS else None
 
 
+def usual_head(name: str) -> str | None:
+    """Its own, or the one that it has unless the profile says otherwise."""
+    recipe = BUILT_IN_METHODS[name].recipe if name in BUILT_IN_METHODS else None
+    return own_head(name) or (recipe or {}).get("head", {}).get("name")
+
+
 def kept_features(name: str) -> str | None:
     return BUILT_IN_METHODS[name].kept_features if name in BUILT_IN_METHODS else None
 
 
 def method_label(name: str, head: object) -> str:
     """As lists of runs show a method: a custom one by its class, and with a head that was added to it."""
-    return name.rpartition(":")[2] + ("+head" if head and not own_head(name) else "")
+    return name.rpartition(":")[2] + ("+head" if head and head != usual_head(name) else "")
 
 
 def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:

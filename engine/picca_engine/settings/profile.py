@@ -1,5 +1,6 @@
 """Every key of a profile, declared once. Defaults suit CLIP; `model_defaults` has `bridge`'s."""
 
+import math
 import os
 from typing import Any, ClassVar, Literal, Self
 
@@ -20,6 +21,7 @@ from picca_engine.settings.section import Section, absolute
 from picca_engine.stored import FORMAT
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".npz")
+STEPS_PER_ROOT = 5
 Fit = Literal["crop", "pad", "squash"]
 
 
@@ -75,14 +77,22 @@ class LoraSettings(Section):
 
 
 class HeadSettings(Section):
-    name: Literal["none", "ridge"] = Field("none", description="A closed-form classifier beside the model.")
-    features: int = Field(15_000, ge=1, description="Width of the head's random features.")
-    ridge: float = Field(0.1, gt=0, description="Ridge of the head's regression.")
-    share: float = Field(0.8, ge=0, le=1, description="The head's share of a learned class's score.")
+    name: Literal["none", "gaussian", "ridge"] = Field(
+        "none", description="A closed-form classifier beside the model. On labels, `picca` takes `gaussian`."
+    )
+    weight: float = Field(0.35, ge=0, description="`gaussian`: its weight beside the model's logits.")
+    gate: bool = Field(
+        True, description="`gaussian`: favour learned labels for images that look like theirs."
+    )
+    features: int = Field(15_000, ge=1, description="`ridge`: width of the random features.")
+    ridge: float = Field(0.1, gt=0, description="`ridge`: the regression's ridge.")
+    share: float = Field(0.8, ge=0, le=1, description="`ridge`: its share of a learned class's score.")
 
 
 class TrainSettings(Section):
-    steps: int = Field(500, ge=1, description="Steps for each task.")
+    steps: int | None = Field(
+        None, ge=1, description=f"Steps for each task. Default: {STEPS_PER_ROOT} × the root of its images."
+    )
     epochs: float | None = Field(None, gt=0, description="Passes over each task; replaces `steps`.")
     batch_size: int = Field(64, ge=2, description="Images in a step, over all devices.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random in training.")
@@ -126,6 +136,10 @@ class TrainSettings(Section):
     workers: int | None = Field(
         None, ge=0, description="Image loader processes. Default: up to 16 with a GPU, else none."
     )
+
+    def steps_for(self, images: int) -> int:
+        """Unless epochs are given. A small task needs more passes than a large one."""
+        return self.steps or math.ceil(STEPS_PER_ROOT * math.sqrt(images))
 
 
 class EvaluationSettings(Section):
@@ -205,7 +219,7 @@ class Profile(Section):
             key = (
                 f"method.name is {self.method.name!r}"
                 if own_head(self.method.name)
-                else "head.name is 'ridge'"
+                else f"head.name is {self.head.name!r}"
             )
             way_out = " or ".join(protocols_for("classes"))
             raise ValueError(f"{key}, which needs class labels, and {protocol} has none; use {way_out}")

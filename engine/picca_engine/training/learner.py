@@ -6,12 +6,13 @@ The engine's `Trainer` and a user's `PiccaLoss` both take a method through its t
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Feed
-from picca_engine.evaluation.heads import ClosedFormFit, HeadFit, LadaFit, RidgeFit
+from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
 from picca_engine.stored import FORMAT
@@ -26,6 +27,8 @@ def dump(tensors: Mapping[str, Tensor]) -> bytes:
 def _head_for(method: Method) -> HeadFit | None:
     profile, model = method.context.profile, method.model
     match profile.head_name:
+        case "gaussian":
+            return GaussianFit(profile.head, model.described_dim, model.placement.device)
         case "ridge":
             return RidgeFit(profile.head, model.dim, profile.train.seed, model.placement.device)
         case "lada":
@@ -57,9 +60,9 @@ class Learner:
         self.model.recorder.drop()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
-        feed.release()
         if isinstance(self.head, ClosedFormFit) and feed.task.kind == "classes":
             self._fit_head(self.head, feed)
+        feed.release()
 
     def state(self) -> dict[str, Tensor]:
         """What steps change."""
@@ -99,9 +102,8 @@ class Learner:
         return files
 
     def _fit_head(self, head: ClosedFormFit, feed: Feed) -> None:
-        train = feed.task.train
+        rows = head.chosen(np.array(feed.task.train.labels), feed.rng("head"))
         with self.model.adapters.off():
-            embeddings = feed.reader.embed(
-                train.images, "fitting the head", cached=feed.profile.cache.training
-            )
-        head.learn(embeddings, torch.tensor(train.labels).to(embeddings.device), len(feed.task.classes))
+            seen = feed.embed_training_images(rows, "fitting the head", inner=head.kind.reads_more)
+        labels = torch.tensor(feed.task.train.labels)[rows].to(seen.device)
+        head.learn(seen, labels, len(feed.task.classes))

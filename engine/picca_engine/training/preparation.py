@@ -202,7 +202,7 @@ def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
         return 0
     epochs = entry.epochs or (None if entry.steps else train.epochs)
     if epochs is None:
-        return entry.steps or train.steps
+        return entry.steps or train.steps_for(images)
     return math.ceil(epochs * (images // min(train.batch_size, images)))
 
 

@@ -98,8 +98,10 @@ def view_sets(
     embedded = scorer.embed(wanted, untouched=not model.trained)
     if model.head is not None:
         base = scorer_of(False)
-        for place in (place for place in wanted if scorer.sets[place].task.classes):
-            embedded[place] = embedded[place]._replace(untouched_images=base.untouched_images(place))
+        base.reads_more = model.head.reads_more
+        for place, one in enumerate(embedded):
+            seen = base.seen_by_head(place) if place in wanted and one.set.task.classes else None
+            embedded[place] = one._replace(untouched_images=seen, untouched_texts=base.untouched_texts(place))
     row, views = scorer.score_with(model.head, embedded, wanted, _row_of(model, stream)), {}
     for name, place in zip(names, wanted, strict=True):
         found, score = embedded[place], row.scores[place] if place < scorer.tasks else row.holdout[name]

@@ -119,7 +119,7 @@ def count_step(folder: Path, progress: Progress) -> dict[str, float]:
 
     for index, task in enumerate(tasks):
         progress("counting X-TAIL's step", index, len(tasks))
-        feed = Feed(task, index, profile.train.steps, tasks[:index], reader, profile)
+        feed = Feed(task, index, profile.train.steps_for(len(task.train)), tasks[:index], reader, profile)
         if not index:
             learner.start(feed)
         learner.begin_task(feed)

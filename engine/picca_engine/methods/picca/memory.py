@@ -11,7 +11,7 @@ from torch import Tensor
 from picca_engine.batches.feed import Feed
 from picca_engine.devices.placement import World, sample
 from picca_engine.geometry.cca import moment, with_ridge
-from picca_engine.methods.base import RunningState, as_bytes, from_bytes, prefixed, under
+from picca_engine.methods.base import as_bytes, from_bytes
 from picca_engine.methods.layer_inputs import input_name, watching_inputs
 from picca_engine.models.adapters import Adapters, with_rank
 
@@ -117,13 +117,9 @@ MOST_BOUNDARY_IMAGES = 8192
 
 def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     """A task counts by its classes, however many images it has. Every rank must call it."""
-    train, images = feed.task.train, feed.embed_held_images()
-    if images is None:
-        train = train.take(np.sort(sample(feed.rng("boundary"), len(train), MOST_BOUNDARY_IMAGES)).tolist())
-        images = feed.reader.embed(
-            train.images, "embedding training images", cached=feed.profile.cache.training
-        )
-    prompts = feed.phrases.plain.embed_all()[feed.model.placement.put(np.array(train.labels))]
+    rows = np.sort(sample(feed.rng("boundary"), len(feed.task.train), MOST_BOUNDARY_IMAGES))
+    images = feed.embed_training_images(rows, "embedding training images")
+    prompts = feed.phrases.plain.embed_all()[feed.model.placement.put(np.array(feed.task.train.labels)[rows])]
     own = {
         "tt": moment(prompts, prompts),
         "tv": moment(prompts, images),
@@ -140,27 +136,6 @@ def read_prompts(stored: Tensor | None) -> list[str]:
 
 def add_prompts(stored: Tensor | None, prompts: Sequence[str]) -> Tensor:
     return as_bytes(list(dict.fromkeys([*read_prompts(stored), *prompts])))
-
-
-# Step t counts as t to this power, which is about the last third of a task of any length.
-RECENCY = 4
-
-
-def average_in(adapters: Adapters, running: RunningState, step: int) -> None:
-    if not (mean := under("mean.", running.values)):
-        running.values |= prefixed("mean.", adapters.snapshot())
-        return
-    now = adapters.parameters()
-    moves = torch._foreach_sub([now[name] for name in mean], list(mean.values()))
-    torch._foreach_mul_(moves, running.counted * ((RECENCY + 1) / (step + RECENCY + 1)))
-    torch._foreach_add_(list(mean.values()), moves)
-
-
-def adopt_average(adapters: Adapters, running: RunningState) -> None:
-    if mean := under("mean.", running.values):
-        adapters.load_state_dict(mean)
-    for name in prefixed("mean.", mean):
-        del running.values[name]
 
 
 def fold(adapters: Adapters, rank: int, seed: int) -> None:

@@ -1,6 +1,7 @@
 """`picca`: the certificate's losses on transported covariances, with the tethers, guard and boundary."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,16 +56,17 @@ class Picca(Certified, RemembersAdapters):
         super().check(settings, profile)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        groups = self.draw_texts(batch.rng)
+        groups, rivals = self.draw_texts(batch.rng), self._learned_names[:0]
+        if batch.negatives and len(self.names):
+            # Earlier prompts are to stay where they are, so the tower need not embed them again.
+            own = Texts(batch.texts.features[: -batch.negatives], batch.texts.lengths[: -batch.negatives])
+            batch, rivals = replace(batch, texts=own), self._learned_names
         embedded = batch.embed(*(group.texts for group in groups.values()))
         images = Move(self.untouched.images(batch), embedded.images)
-        losses = {"task": batch.task_loss(embedded)} | self.protection(
-            batch.step, images, groups, embedded.extra
-        )
+        losses = {"task": batch.task_loss(embedded._replace(texts=torch.cat([embedded.texts, rivals])))}
+        losses |= self.protection(batch.step, images, groups, embedded.extra)
         if self.boundary:
-            losses["boundary"] = self.settings.boundary * self.boundary.loss(
-                embedded.texts[: len(self.phrases)]
-            )
+            losses["boundary"] = self.settings.boundary * self.boundary.loss(embedded.texts)
         return losses
 
     def draw_texts(self, rng: np.random.Generator) -> dict[str, TextGroup]:
@@ -110,13 +112,6 @@ class Picca(Certified, RemembersAdapters):
             losses["names"] = settings.tether_names * tether(texts["earlier names"])
         return losses
 
-    def after_step(self, batch: Batch) -> None:
-        self.follow_average(batch.step)
-
-    def follow_average(self, step: int) -> None:
-        if self.settings.averaging:
-            memory.average_in(self.model.adapters, self.running, step)
-
     def start(self, feed: TaskInputs) -> None:
         RemembersAdapters.start(self, feed)
         Certified.start(self, feed)
@@ -153,7 +148,6 @@ class Picca(Certified, RemembersAdapters):
         self.draw_texts(feed.rng("warm-up"))
 
     def end_task(self, feed: TaskInputs) -> None:
-        memory.adopt_average(self.model.adapters, self.running)
         if self.settings.guard:
             self._widen_guard(self._inputs(feed, self.settings.guard_images, "widening the guard"), feed)
         if self.bounded and isinstance(feed, Feed) and feed.task.kind == "classes":
@@ -197,6 +191,7 @@ class Picca(Certified, RemembersAdapters):
             earlier = [prompt for prompt in earlier if prompt in served]
         chosen = np.sort(sample(feed.rng("recalled names"), len(earlier), MOST_KEPT))
         self.names = TextBank(self.model, [earlier[index] for index in chosen])
+        self._learned_names = torch.zeros(0, self.model.dim, device=self.model.placement.device)
         if len(self.names):
             with self.model.adapters.as_of(self.previous):
                 self._learned_names = self.names.embed_all()

@@ -1,0 +1,202 @@
+"""The default head: a Gaussian for each class, and a gate between learned labels and all others.
+
+Among learned labels, a discriminant with one shared covariance is added to the model's logits. The winner
+then meets the other labels in the untouched model, with a bonus for an image that is usual for its class.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from picca_engine.devices.placement import seeded
+from picca_engine.evaluation.heads.base import Asked, ClosedFormFit, Columns, Head, by_label
+from picca_engine.geometry.cca import mean_variance, with_ridge
+from picca_engine.settings.profile import HeadSettings
+
+# The mean of one image would be that image's own feature.
+FEWEST_IMAGES = 2
+MOST_IMAGES, LEAST_CAP = 32_768, 16
+# In units of the mean variance.
+SHRINKAGE = 0.4
+# Tasks count alike in the covariance, unless they have fewer degrees of freedom than about this.
+ENOUGH_FREEDOM = 100
+GATE_RANK, FOLDS, ROWS_FOR_ONE_FOLD = 32, 4, 500
+# In logits: for a usual image, and for each standard deviation of its log distance and of its cosine.
+BONUS, SLOPES = 7.75, (-3.5, 1.25)
+GATHERED_ROWS = 256
+LEAST_SPREAD, TINY = 0.05, 1e-9
+
+
+class Domain(NamedTuple):
+    """Tasks' own metrics, each of which discounts the directions in which that task's classes vary most."""
+
+    centres: Tensor
+    """(tasks, D)"""
+    bases: Tensor
+    """(tasks, rank, D). A squared length is ‖x‖² − ‖basis x‖²."""
+    owners: Tensor
+    """The task of each class."""
+    pointers: Tensor
+    """(classes, D): from the centre to a class's mean, times the metric."""
+    lengths: Tensor
+    """That vector's squared length."""
+
+    @classmethod
+    def of(cls, seen: Tensor, labels: Tensor, classes: int) -> Self:
+        means, counts = _class_means(seen, labels, classes)
+        residuals, basis = seen - means[labels], seen.new_zeros(GATE_RANK, seen.shape[1])
+        if rank := min(GATE_RANK, (len(seen) - int(counts.count_nonzero())) // 3, seen.shape[1] // 2):
+            with seeded(0):
+                _, sizes, directions = torch.svd_lowrank(residuals.cpu(), rank + 8)
+            floor = residuals.square().mean().item() + TINY
+            left = floor / (floor + sizes[:rank].square() / len(seen))
+            basis[:rank] = (directions[:, :rank] * (1 - left.square()).sqrt()).T
+        centre = seen.sum(dim=0) / max(len(seen), 1)
+        offsets = (means - centre) * (counts > 0)[:, None]
+        pointers = offsets - offsets @ basis.T @ basis
+        owners = labels.new_zeros(classes)
+        return cls(centre[None], basis[None], owners, pointers, (offsets * pointers).sum(dim=1))
+
+    def measure(self, seen: Tensor, classes: Tensor) -> Tensor:
+        """(n, 2): each image's log distance to its one of `classes`, and its cosine with that class."""
+        owners, pointers, lengths = self.owners[classes], self.pointers[classes], self.lengths[classes]
+        offsets = seen - self.centres[owners]
+        discounted = (self.bases[owners] @ offsets[:, :, None]).square().sum(dim=(1, 2))
+        reach, along = offsets.square().sum(dim=1) - discounted, (offsets * pointers).sum(dim=1)
+        distances = (reach - 2 * along + lengths).clamp(min=TINY)
+        return torch.stack([distances.log(), along / (reach * lengths).clamp(min=TINY).sqrt()], dim=1)
+
+
+class GaussianHead(Head):
+    name, reads_more = "gaussian", True
+    TENSORS = ("means", "weights", "counts", "noise", "gates", *Domain._fields)
+
+    def blend(self, asked: Asked, columns: Columns) -> Tensor:
+        """A class that has had no image is not learned."""
+        counts = self.tensors["counts"].tolist()
+        if not any(counts[column] >= FEWEST_IMAGES for own in columns for column in own):
+            return asked.logits.softmax(dim=1)
+        return super().blend(asked, [[column for column in own if counts[column]] for own in columns])
+
+    def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
+        logits, seen, untouched = asked
+        assert untouched is not None
+        counts = tensors["counts"][taken] * (tensors["counts"][taken] >= FEWEST_IMAGES)
+        apart, pooled = _discriminants(tensors, seen, labels, taken, counts, logits)
+        # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
+        own = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
+        # The model alone ranks a class of one image against the best of the others.
+        best = own.gather(1, (logits + own).argmax(dim=1, keepdim=True))
+        is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
+        scores = torch.where(is_learned, logits + torch.where(own > -torch.inf, own - best, 0), -torch.inf)
+
+        top, winner = scores.max(dim=1, keepdim=True)
+        column = taken[torch.where(labels == winner, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
+        domain = Domain(*(tensors[name] for name in Domain._fields))
+        gates = tensors["gates"][column]
+        bonus = gates[:, :1] + (gates[:, 1:] * domain.measure(seen, column)).sum(dim=1, keepdim=True)
+        return torch.where(is_learned, scores - top, untouched - untouched.gather(1, winner) - bonus).softmax(
+            1
+        )
+
+
+def _discriminants(
+    tensors: Mapping[str, Tensor], seen: Tensor, labels: Tensor, taken: Tensor, counts: Tensor, like: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of each taken column, and of each label's columns as one. Minus infinity where there is no mean."""
+    means, weights, noise = (tensors[name][taken] for name in ("means", "weights", "noise"))
+
+    def summed(rows: Tensor) -> Tensor:
+        empty = rows.new_zeros(like.shape[1], rows.shape[1])
+        return empty.scatter_add(0, labels[:, None].expand_as(rows), rows)
+
+    totals = summed(counts[:, None])[:, 0]
+    shares, products = counts / totals[labels].clamp(min=1), seen @ weights.T
+    # The mean of few images lies further from the class's others than the true one, by its `noise`.
+    apart = products + (noise - (means * weights).sum(dim=1)) / 2
+    squares = (summed(shares[:, None] * means) * summed(shares[:, None] * weights)).sum(dim=1)
+    offsets = (summed((shares.square() * noise)[:, None])[:, 0] - squares) / 2
+    pooled = by_label(shares * products, labels, like, "sum", 0) + offsets
+    return torch.where(counts > 0, apart, -torch.inf), torch.where(totals > 0, pooled, -torch.inf)
+
+
+class GaussianFit(ClosedFormFit):
+    kind = GaussianHead
+
+    def __init__(self, settings: HeadSettings, dim: int, device: torch.device) -> None:
+        super().__init__(settings)
+        shapes: dict[str, tuple[int, ...]] = {"scatter": (dim, dim), "tasks": (), "centres": (0, dim)}
+        shapes |= {"bases": (0, GATE_RANK, dim)}
+        shapes |= dict.fromkeys(("means", "weights", "pointers"), (0, dim)) | {"gates": (0, 3)}
+        shapes |= dict.fromkeys(("counts", "spreads", "noise", "lengths"), (0,))
+        self.carried = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
+        self.carried["owners"] = torch.zeros(0, dtype=torch.long, device=device)
+
+    @property
+    def learned(self) -> int:
+        return len(self.carried["counts"])
+
+    def chosen(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Further images would hardly move a mean."""
+        cap, order = max(LEAST_CAP, MOST_IMAGES // len(np.unique(labels))), rng.permutation(len(labels))
+        return np.sort(order[_places_in_class(labels[order]) < cap])
+
+    def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
+        state, counts = self.carried, labels.bincount(minlength=classes)
+        usable = counts[labels] >= FEWEST_IMAGES
+        seen, labels = seen[usable], labels[usable]
+        means, used = _class_means(seen, labels, classes)
+        residuals, freedom = seen - means[labels], len(seen) - int(used.count_nonzero())
+        state["scatter"] = state["scatter"].addmm(
+            residuals.T, residuals, alpha=1 / (freedom + ENOUGH_FREEDOM)
+        )
+        state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
+        domain = Domain.of(seen, labels, classes)
+        gate = _gate(seen, labels, classes) if self.settings.gate and freedom else seen.new_zeros(3)
+        new = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
+            "means": means,
+            "counts": counts.float(),
+            "spreads": (residuals.square().sum() / max(freedom, 1)).expand(classes),
+            "gates": gate * (used > 0)[:, None],
+        }
+        state |= {name: torch.cat([state[name], tensor]) for name, tensor in new.items()}
+        self._solve()
+
+    def _solve(self) -> None:
+        state = self.carried
+        covariance = state["scatter"] / state["tasks"].clamp(min=TINY)
+        ridge = (SHRINKAGE * mean_variance(covariance)).clamp(min=TINY)
+        precision = torch.cholesky_inverse(torch.linalg.cholesky(with_ridge(covariance, ridge)))
+        # Squared distances grow with the number of features.
+        precision *= self.settings.weight * 512 / len(covariance)
+        state["weights"] = state["means"] @ precision
+        per_spread = (precision * covariance).sum() / covariance.trace().clamp(min=TINY)
+        state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
+
+
+def _class_means(seen: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    # On the host, where the order of the sum is fixed.
+    sums = torch.zeros(classes, seen.shape[1]).index_add_(0, labels.cpu(), seen.cpu()).to(seen.device)
+    counts = labels.bincount(minlength=classes)
+    return sums / counts.clamp(min=1)[:, None], counts
+
+
+def _places_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have its label."""
+    order = np.argsort(labels, kind="stable")
+    return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[np.argsort(order)]
+
+
+def _gate(seen: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """The bonus's constant and its two slopes, from what is usual for images that the fit has not seen."""
+    folds = torch.from_numpy(_places_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
+    found = []
+    for fold in range(1 if len(seen) > ROWS_FOR_ONE_FOLD else FOLDS):
+        domain, held = Domain.of(seen[folds != fold], labels[folds != fold], classes), folds == fold
+        found += map(domain.measure, seen[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS))
+    measured = torch.cat(found)
+    slopes = seen.new_tensor(SLOPES) / measured.std(dim=0).clamp(min=LEAST_SPREAD)
+    return torch.cat([BONUS - slopes[None] @ measured.quantile(0.5, dim=0), slopes])

@@ -1,0 +1,41 @@
+"""LADA's head: tuned class vectors, and a memory of image features."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from picca_engine.evaluation.heads.base import Asked, Head, HeadFit, by_label, picks_known
+from picca_engine.geometry.kernels import remembered
+from picca_engine.settings.profile import HeadSettings
+
+
+class LadaHead(Head):
+    """Learned classes compete with their tuned vectors. If one wins, the memory has a say in which."""
+
+    name, TENSORS = "lada", ("vectors", "memory", "weights", "sharpness")
+
+    def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
+        logits, seen, _ = asked
+        tuned = seen @ tensors["vectors"][taken].T
+        near = remembered(seen, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
+        gate, own = (by_label(scores, labels, logits, "amax", -torch.inf) for scores in (tuned, tuned + near))
+        gate = torch.where(gate.isfinite(), gate, logits)
+        return torch.where(picks_known(gate, labels), own, gate).softmax(dim=1)
+
+
+class LadaFit(HeadFit):
+    """Its method trains and carries it."""
+
+    kind = LadaHead
+
+    def __init__(self, settings: HeadSettings, trained: Callable[[], dict[str, Tensor]]) -> None:
+        super().__init__(settings)
+        self.carried, self._trained = {}, trained
+
+    @property
+    def learned(self) -> int:
+        return len(self._trained().get("vectors", ()))
+
+    def served(self) -> dict[str, Tensor]:
+        return self._trained()
