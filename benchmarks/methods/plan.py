@@ -1,104 +1,70 @@
-"""Which runs the comparison consists of."""
+"""What is compared, on which data and with which settings."""
 
-from trials import Trial, Trials
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-STREAMS = ("A", "B")
-SEEDS = (0, 1, 2)
-FOLDS = (0, 1, 2)
-VALIDATION = ("benchmark.split=val", "benchmark.folds=3")
-SEARCHED_STREAM = "B"
-# CLIP's own defaults, at the size of `bridge`'s runs.
-CLIP_LAST_BLOCK = (
-    "model.name=ViT-B-16-quickgelu",
-    "lora.blocks=1",
-    "benchmark.prompts=plain",
-    "train.steps=60",
-    "train.batch_size=32",
-    "head.features=4096",
-)
+RIVALS = ("rail", "lada", "keeplora")
+Overrides = tuple[str, ...]
 
 
-def _values(key: str, *values: float) -> dict[str, tuple[str, ...]]:
-    return {f"{key} {value:g}": (f"method.{key}={value}",) for value in values}
+class Stream(NamedTuple):
+    profile: str
+    overrides: Overrides = ()
+    tasks: Sequence[str] = ()
+    """Instead of the profile's."""
 
 
-def _paper_weights(factor: float) -> tuple[str, ...]:
-    return tuple(f"method.lambda{n}={factor * weight:g}" for n, weight in ((1, 1), (2, 0.1), (3, 0.05)))
-
-
-SEARCHES = {
-    "lwf-anchors": _values("weight", 0.3, 1, 3),
-    "lwf": _values("weight", 0.3, 1, 3),
-    "wise-ft": _values("weight", 0.3, 0.5, 0.8),
-    "zscl": _values("consolidation", 0.001, 0.03, 1),
-    "mod-x": _values("weight", 20, 200, 2000),
-    "c-clip": _values("weight", 0.3, 1, 3),
-    "picca-paper": {f"λ × {factor:g}": _paper_weights(factor) for factor in (0.01, 0.1, 1)},
+SPECIALIST = ("plantvillage", "steel")
+SHORT = ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)
+STREAMS = {
+    "order I": Stream("xtail"),
+    "order II": Stream("xtail-order2"),
+    "tuning": Stream("xtail", ("benchmark.split=val",), SHORT),
+    "short": Stream("xtail", (), SHORT),
+    "depth": Stream("xtail", ("benchmark.split=val", "evaluation.every=2"), ("eurosat", "steel")),
 }
+EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
+# What a CPU can afford: the last blocks alone, and images that pass the frozen ones only once.
+ECONOMY = ("train.precision=bf16", "lora.blocks=1", "train.augment=false")
 
-
-def searched(trials: Trials, method: str) -> dict[str, float]:
-    """For each value tried, the mean of Average and Last on a validation fold."""
-    scores = {}
-    for label, overrides in SEARCHES[method].items():
-        found = trials.figures(Trial(SEARCHED_STREAM, 0, (f"method.name={method}", *overrides, *VALIDATION)))
-        scores[label] = (found["average"] + found["last"]) / 2
-    return scores
-
-
-def tuned(trials: Trials, method: str) -> tuple[str, ...]:
-    if method not in SEARCHES:
-        return (f"method.name={method}",)
-    scores = searched(trials, method)
-    return (f"method.name={method}", *SEARCHES[method][max(scores, key=scores.__getitem__)])
-
-
-HEADLESS = (
-    "zero-shot",
-    "lora",
-    "wise-ft",
-    "lwf",
-    "mod-x",
-    "c-clip",
-    "zscl",
-    "lwf-anchors",
-    "picca-paper",
-    "picca",
-)
-CLIP_METHODS = ("zero-shot", "lora", "wise-ft", "c-clip", "lwf-anchors", "picca-paper", "picca")
-WITH_HEAD = {"rail": ("method.name=rail",), "picca": ("method.name=picca", "head.name=ridge")}
-PROTOCOLS = {"mtil": (), "xtail": ("benchmark.protocol=xtail",)}
-
-
-def _off(*keys: str) -> tuple[str, ...]:
-    return tuple(f"method.{key}=0" for key in keys)
-
-
-WITHOUT = {
-    "nothing": (),
-    "spectral term": _off("lambda1"),
-    "subspace term": _off("lambda2"),
-    "prompt term": _off("lambda3"),
-    "all three": _off("lambda1", "lambda2", "lambda3"),
-    "guard": _off("guard"),
-    "image tether": _off("tether_image"),
-    "anchor tether": _off("tether_text"),
-    "name tether": _off("tether_names"),
-    "fresh adapters": _off("kept_adapters"),
-    "aiming": ("method.aim=false",),
-    "nothing, plus averaging": ("method.averaging=true",),
+SEARCHES: dict[str, list[Overrides]] = {
+    "rail": [(), ("head.ridge=0.03",)],
+    "lada": [(), ("train.learning_rate=0.004",), ("method.alpha=3",)],
+    "keeplora": [
+        (),
+        ("train.learning_rate=0.01",),
+        ("train.learning_rate=0.01", "train.earlier_negatives=true"),
+        ("train.learning_rate=0.05",),
+    ],
 }
-WITHOUT_UNDER_XTAIL = {"nothing": (), "boundary": _off("boundary"), "name tether": _off("tether_names")}
-# One fold would leave it open whether these belong in the default.
-ON_EVERY_FOLD = ("nothing", "aiming", "name tether")
+"""The first is the published recipe."""
+CHOSEN: dict[str, Overrides] = {}
+"""The best of each search, by the mean of Average and Last."""
 
 
-def tested(stream: str, overrides: tuple[str, ...]) -> list[Trial]:
-    return [Trial(stream, seed, overrides) for seed in SEEDS]
+class Data(NamedTuple):
+    root: Path
+    held_out: Path | None = None
+    specialist: Path | None = None
+
+    def overrides(self, stream: Stream) -> list[str]:
+        """Those that name this machine's folders."""
+        found = [f"benchmark.root={self.root}"]
+        if stream.tasks:
+            found.append(f"benchmark.tasks=[{', '.join(map(self._entry, stream.tasks))}]")
+        if self.held_out and "benchmark.split=val" not in stream.overrides:
+            found.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out)}]")
+        return found
+
+    def _entry(self, task: str) -> str:
+        if task not in SPECIALIST:
+            return f'{{name="{task}"}}'
+        if self.specialist is None:
+            raise SystemExit(f"this needs --specialist, a folder that holds {' and '.join(SPECIALIST)}")
+        return _at(task, self.specialist / task)
 
 
-def cross_validated(stream: str, overrides: tuple[str, ...], folds: int) -> list[Trial]:
-    """Each fold with a seed of its own."""
-    return [
-        Trial(stream, fold, (*overrides, *VALIDATION, f"benchmark.fold={fold}")) for fold in FOLDS[:folds]
-    ]
+def _at(name: str, path: Path) -> str:
+    return f"{{name={json.dumps(name)}, path={json.dumps(str(path), ensure_ascii=False)}}}"

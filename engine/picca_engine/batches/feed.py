@@ -117,6 +117,8 @@ class Feed(TaskInputs):
         self.task, self.steps = task, steps
         augment = profile.benchmark.entry_of(task.name).augment
         self.augments = profile.train.augment if augment is None else augment
+        self.with_images = True
+        """A method that has embedded the images beforehand turns it off, and its batches hold none."""
         self.size = min(profile.train.batch_size, len(task.train))
         if self.size < self.model.placement.world.size:
             raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
@@ -145,7 +147,10 @@ class Feed(TaskInputs):
         """Caches are filled before this returns, so that no step pays for them."""
         self.phrases.plain.warm_up()
         steps = range(first_step, self.steps)
-        if self._held is None:
+        images: Iterator[Tensor]
+        if not self.with_images:
+            images = (torch.zeros(0) for _ in steps)
+        elif self._held is None:
             images = self.reader.decode(self.task.train.images, map(self._order, steps), len(steps))
         else:
             mine = self.model.placement.world.share(self.size)

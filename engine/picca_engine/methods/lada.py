@@ -100,7 +100,7 @@ class Lada(Method):
         self.memory = nn.Parameter(torch.zeros(0, settings.memory, model.dim, device=model.placement.device))
         if feed.task.kind != "classes":
             return
-        self._features = self._raw_features(feed)
+        self._features, feed.with_images = self._raw_features(feed), feed.augments
         self._units = functional.normalize(self._features)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             centres = [_centres(own, settings.memory, self._seed) for own in self._by_class(self._units)]

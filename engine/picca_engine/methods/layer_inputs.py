@@ -14,7 +14,7 @@ from torch.nn import functional
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.placement import without_autocast
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.encoder import DualEncoder, Onlooker
 
 SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
 TEXTS_AT_ONCE = 256
@@ -26,8 +26,13 @@ def input_name(layer: str) -> str:
 
 
 @contextmanager
-def watching_inputs(adapters: Adapters, notice: Callable[[str, Tensor], None]) -> Iterator[None]:
-    """`notice` gets each input's name, and (images or texts, tokens or patches, width) of it."""
+def watching_inputs(
+    adapters: Adapters, notice: Callable[[str, Tensor], None], *, every_token: bool = True
+) -> Iterator[None]:
+    """`notice` gets each input's name, and (images or texts, tokens or patches, width) of it.
+
+    Without `every_token`, a tower's last block may show only what reaches the embedding.
+    """
 
     def record(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         rows, base = inputs[0], layer.base_layer
@@ -38,7 +43,8 @@ def watching_inputs(adapters: Adapters, notice: Callable[[str, Tensor], None]) -
 
     with ExitStack() as hooks, torch.no_grad():
         for name, layer in {input_name(name): layer for name, layer in adapters.layers.items()}.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+            hook = (partial if every_token else Onlooker)(record, name)
+            hooks.enter_context(layer.register_forward_pre_hook(hook))
         yield
 
 

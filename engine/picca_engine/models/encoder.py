@@ -75,6 +75,10 @@ def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
 
+class Onlooker(partial[None]):
+    """A hook that changes nothing, and needs only the inputs that reach the embedding."""
+
+
 def tapped_depths(blocks: int) -> list[int]:
     """After how many blocks a head reads an image tower: in the middle, and before the last block."""
     return sorted({blocks // 2, blocks - 1} - {0})

@@ -57,7 +57,9 @@ class SecondMoment:
 def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
     """Collects the inputs of every adapted layer, with each token or patch a row."""
     moments: dict[str, SecondMoment] = defaultdict(SecondMoment)
-    with watching_inputs(adapters, lambda name, inputs: moments[name].add(inputs.flatten(0, 1))):
+    with watching_inputs(
+        adapters, lambda name, inputs: moments[name].add(inputs.flatten(0, 1)), every_token=False
+    ):
         yield moments
 
 

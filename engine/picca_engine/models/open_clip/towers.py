@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import mean_patch, tapped_depths
+from picca_engine.models.encoder import Onlooker, mean_patch, tapped_depths
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
 
 
@@ -94,7 +94,7 @@ class PooledTower:
     def _last(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
         last = self._blocks[-1]
         # An MLP takes each token alone, so a hook there cannot tell.
-        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()]):
+        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()], but=Onlooker):
             return _read(self._call(last, hidden, attn_mask=self._mask_for(hidden)), lengths)
         return self._call(_one_token, last, hidden, lengths)
 
@@ -122,9 +122,12 @@ class PooledTower:
         return block(*inputs, **keywords)
 
 
-def is_hooked(modules: Iterable[nn.Module]) -> bool:
-    """A hook, such as the guard's, expects to be called, and with every token."""
-    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+def is_hooked(modules: Iterable[nn.Module], but: type | tuple[()] = ()) -> bool:
+    """A hook expects to be called, and with every token."""
+    kinds = (
+        hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks) if hooks
+    )
+    return any(not isinstance(hook, but) for hooks in kinds for hook in hooks.values())
 
 
 def _read(hidden: Tensor, lengths: Tensor | None) -> Tensor:
@@ -150,7 +153,11 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
         if lengths is not None:
             padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
             scores = scores.masked_fill(padding, -torch.inf)
-        attended = torch.einsum("nhw,hdw->nhd", scores.softmax(dim=-1) @ normed, values)
+        gathered = scores.softmax(dim=-1) @ normed
+        if is_hooked([attention.v_proj]):
+            # For an onlooker: what q reads, and what each head passes through v.
+            attention.v_proj(torch.cat([_read(normed, lengths)[:, None], gathered], dim=1))
+        attended = torch.einsum("nhw,hdw->nhd", gathered, values)
         token = _read(hidden, lengths) + attention.out_proj(attended.flatten(1) + attention.v_proj.bias)
         return token + block.mlp(block.ln_2(token))
 
