@@ -101,7 +101,7 @@ def figures_of(run: RunFolder) -> Figures:
         **{name: round(value, 3) for name in METRICS if (value := summary["metrics"].get(name)) is not None},
         **{name: summary[name] for name in ("zero_shot", "matrix", "drift", "skipped_steps")},
         "without_head": summary["further"].get("without_head", {}).get("matrix"),
-        "tasks": summary["tasks"],
+        **{name: summary[name] for name in ("tasks", "holdout_without_head")},
         "code": run.record()["code"],
     }
 

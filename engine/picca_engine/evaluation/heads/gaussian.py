@@ -25,7 +25,7 @@ SHRINKAGE = 0.4
 ENOUGH_FREEDOM = 100
 GATE_RANK, FOLDS, ROWS_FOR_ONE_FOLD = 32, 4, 500
 # In logits: for a usual image, and for each standard deviation of its log distance and of its cosine.
-BONUS, SLOPES = 7.75, (-3.5, 1.25)
+BONUS, SLOPES = 7.0, (-3.5, 1.25)
 GATHERED_ROWS = 256
 LEAST_SPREAD, TINY = 0.05, 1e-9
 
