@@ -31,7 +31,13 @@ ECONOMY = ("train.precision=bf16", "lora.blocks=1", "train.augment=false")
 
 SEARCHES: dict[str, list[Overrides]] = {
     "rail": [(), ("head.ridge=0.03",)],
-    "lada": [(), ("train.learning_rate=0.004",), ("method.alpha=3",)],
+    "lada": [
+        (),
+        ("train.learning_rate=0.004",),
+        ("method.alpha=3",),
+        ("train.learning_rate=0.004", "method.alpha=3"),
+        ("train.learning_rate=0.012",),
+    ],
     "keeplora": [
         (),
         ("train.learning_rate=0.01",),

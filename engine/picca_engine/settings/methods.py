@@ -104,7 +104,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         1.0, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
     lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        0.3, ge=0, description="Weight of the prompt term; 0 turns it off."
+        0.0, ge=0, description="Weight of the prompt term; 0 turns it off."
     )
     alpha: Annotated[float, Switch("certificate refresh")] = Field(
         0.0, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."

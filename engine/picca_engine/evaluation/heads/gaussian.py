@@ -25,7 +25,7 @@ SHRINKAGE = 0.4
 ENOUGH_FREEDOM = 100
 GATE_RANK, FOLDS, ROWS_FOR_ONE_FOLD = 32, 4, 500
 # In logits: for a usual image, and for each standard deviation of its log distance and of its cosine.
-BONUS, SLOPES = 7.0, (-3.5, 1.25)
+BONUS, SLOPES = 6.75, (-3.5, 1.25)
 GATHERED_ROWS = 256
 LEAST_SPREAD, TINY = 0.05, 1e-9
 
@@ -97,7 +97,8 @@ class GaussianHead(Head):
         column = taken[torch.where(labels == winner, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
         domain = Domain(*(tensors[name] for name in Domain._fields))
         gates = tensors["gates"][column]
-        bonus = gates[:, :1] + (gates[:, 1:] * domain.measure(seen, column)).sum(dim=1, keepdim=True)
+        # Never a penalty: in a new domain, a learned name does as well as it did untrained.
+        bonus = (gates[:, :1] + (gates[:, 1:] * domain.measure(seen, column)).sum(1, keepdim=True)).relu()
         return torch.where(is_learned, scores - top, untouched - untouched.gather(1, winner) - bonus).softmax(
             1
         )
