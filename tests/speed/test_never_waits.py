@@ -86,7 +86,7 @@ def test_only_refresh_steps_decompose(tiny, method):
     [
         *((method, []) for method in TRAINED_METHODS if method not in ("zscl", "gift")),
         ("picca", ["train.augment=true", "train.micro_batch=24", "benchmark.protocol=xtail"]),
-        ("picca", ["method.averaging=true"]),
+        ("picca", ["method.lambda1=0", "method.lambda2=0", "method.lambda3=0"]),
     ],
 )
 def test_a_step_reads_nothing_back(tiny, method, overrides):

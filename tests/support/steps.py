@@ -21,6 +21,8 @@ from picca_engine.training.step import TaskTraining
 
 TRAINED_METHODS = [name for name in BUILT_IN_METHODS if built_in_method(name).trains]
 STEPS = 1000
+# They are off by default, and have the most ways to go wrong.
+PAPERS_TERMS = ["method.lambda1=30", "method.lambda2=1", "method.lambda3=0.3"]
 
 
 class AsOnGpu(Placement):
@@ -37,6 +39,8 @@ def quickly(file, method="picca"):
         overrides += [f"method.anchors={folder / 'anchors.txt'}"]
     if "anchors_per_step" in BUILT_IN_METHODS[method].settings.model_fields:
         overrides.append("method.anchors_per_step=9")
+    if method == "picca":
+        overrides += PAPERS_TERMS
     if method == "gift":
         overrides += [f"method.replay={folder / 'data' / 'rest'}", "method.pairs_per_step=9"]
     if method == "zscl":

@@ -42,7 +42,7 @@ def write_tiny_profile(folder, tasks=("low", "mid", "high"), **tables):
     ]
     profile = {
         "model": write_tiny_clip(folder / "model"),
-        "lora": {"rank": 4},
+        "lora": {"rank": 4, "blocks": 0, "targets": "attention"},
         "benchmark": {"tasks": entries[:-1], "holdout": entries[-1:]},
         "train": {"steps": 4, "batch_size": 8, "learning_rate": 0.01, "device": "cpu"},
     }

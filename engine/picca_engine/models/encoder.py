@@ -377,7 +377,7 @@ class DualEncoder:
         mine = order[world.share(len(texts))] if shared else order
         tokens = (
             CPU_TEXT_TOKENS
-            if self.placement.on_cpu and not self.placement.saves_launches
+            if self.placement.on_cpu and not (self.placement.saves_launches or self._reads_one_token)
             else GPU_TEXT_TOKENS
         )
         if self.micro_batch and torch.is_grad_enabled():

@@ -157,9 +157,11 @@ def _read_table(path: Path) -> Table:
 
 
 def _migrated(table: Table) -> Table:
-    """A profile that a run wrote has a format number, and holds every key that its release had."""
-    if "format" in table and _inner(table, "method").get("name") == "picca":
-        table["method"].pop("averaging", None)
+    """A run's own profile holds every key that its release had. The first had averaging, and no score term."""
+    method = _inner(table, "method")
+    if "format" in table and method.get("name") == "picca" and "averaging" in method:
+        del method["averaging"]
+        table["method"] = {"score_image": 0.0, "score_text": 0.0} | method
     return table
 
 

@@ -98,13 +98,13 @@ class PaperSettings(CertificateSettings):
 
 class PiccaSettings(CertificateSettings, AnchorSettings):
     lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
-        30.0, ge=0, description="Weight of the spectral term; 0 turns it off."
+        0.0, ge=0, description="Weight of the spectral term; 30 turns it on."
     )
     lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
-        1.0, ge=0, description="Weight of the subspace term; 0 turns it off."
+        0.0, ge=0, description="Weight of the subspace term; 1 turns it on."
     )
     lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        0.0, ge=0, description="Weight of the prompt term; 0 turns it off."
+        0.0, ge=0, description="Weight of the prompt term; 0.3 turns it on."
     )
     alpha: Annotated[float, Switch("certificate refresh")] = Field(
         0.0, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
@@ -114,16 +114,22 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     )
     perturbed_anchors: int = Field(12, ge=2, description="Anchors in each perturbation.")
     perturbed_names: int = Field(20, ge=0, description="Most current names in each perturbation.")
+    score_image: Annotated[float, Switch("score term")] = Field(
+        10.0, ge=0, description="Weight of the change in images' scores with the certificate's texts."
+    )
+    score_text: Annotated[float, Switch("score term")] = Field(
+        3.0, ge=0, description="Weight of the change in anchors' scores with the batch's images."
+    )
     guard: Annotated[float, Switch("guard")] = Field(
         400.0, ge=0, description="Weight of the guard's mean over layers; 0 turns it off."
     )
     guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
-    guard_images: int = Field(128, ge=1, description="Training images that a task adds to the guard.")
+    guard_images: int = Field(256, ge=1, description="Training images that a task adds to the guard.")
     tether_image: Annotated[float, Switch("tether")] = Field(
-        3.0, ge=0, description="Weight of the images' tether; 0 turns it off."
+        1.0, ge=0, description="Weight of the images' tether; 0 turns it off."
     )
     tether_text: Annotated[float, Switch("tether")] = Field(
-        30.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
+        20.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
     )
     tether_names: Annotated[float, Switch("tether")] = Field(
         30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
@@ -132,7 +138,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     boundary: Annotated[float, Switch("boundary", needs_joint_labels=True)] = Field(
         1.0,
         ge=0,
-        description="Under `xtail`, weight of keeping new prompts off earlier images; 0 turns it off.",
+        description="Under `incremental` and `xtail`, weight of keeping new prompts off earlier images.",
     )
     aim: Annotated[bool, Switch("aim")] = Field(
         True, description="Start a fresh adapter on the inputs that its task uses and the guard does not."
@@ -247,7 +253,7 @@ class LadaSettings(MethodSettings):
 Recipe = Mapping[str, Mapping[str, Any]]
 """Tables that lie beneath a profile. `tasks` holds keys for the catalogue's sets, by name."""
 
-PICCA: Recipe = {"head": {"name": "gaussian"}}
+PICCA: Recipe = {"head": {"name": "gaussian"}, "train": {"learning_rate": 0.002}}
 # One cycle of the rate is a warm-up over three tenths of the steps, and then a cosine.
 KEEPLORA: Recipe = {
     "lora": {"rank": 16, "scale": 1 / 16, "targets": "attention", "blocks": 0},

@@ -71,9 +71,9 @@ class LoraSettings(Section):
         description="The towers that are trained; the other stays as it is. It may change under `--from`.",
     )
     targets: Literal["attention", "all"] = Field(
-        "attention", description="A block's q, k, v and o, or those and its MLP."
+        "all", description="A block's q, k, v and o, or those and its MLP."
     )
-    blocks: int = Field(0, ge=0, description="Adapt only this many last blocks of a tower; 0 adapts all.")
+    blocks: int = Field(1, ge=0, description="Adapt only this many last blocks of a tower; 0 adapts all.")
 
 
 class HeadSettings(Section):
@@ -255,7 +255,7 @@ def method_settings_class(name: object) -> type[MethodSettings]:
 Table = dict[str, Any]
 
 BRIDGE: Table = {
-    "lora": {"rank": 8, "targets": "all", "blocks": 1},
+    "lora": {"rank": 8},
     "head": {"features": 4096},
     "benchmark": {"prompts": "plain"},
     "train": {"steps": 60, "batch_size": 32, "learning_rate": 0.002, "schedule": "constant", "warmup": 0.0},

@@ -1,4 +1,4 @@
-"""`picca`: the certificate's losses on transported covariances, with the tethers, guard and boundary."""
+"""`picca`: moves are priced by the certificate, and held by the tethers, the guard and the boundary."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,15 @@ from picca_engine.methods.base import Context, RemembersAdapters, Teacher, prefi
 from picca_engine.methods.layer_inputs import show_texts
 from picca_engine.methods.picca import memory
 from picca_engine.methods.picca.issuing import Certified
-from picca_engine.methods.picca.terms import Boundary, Guard, Move, TransportedLosses, tether
+from picca_engine.methods.picca.terms import (
+    Boundary,
+    Guard,
+    Move,
+    TransportedLosses,
+    image_score_change,
+    tether,
+    text_score_change,
+)
 from picca_engine.models.encoder import Texts
 from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import Profile
@@ -102,6 +110,10 @@ class Picca(Certified, RemembersAdapters):
             after = [pool.after.unflatten(0, (settings.perturbations, -1)) for pool in pools]
             moves["perturbed"] = Move(torch.cat([pool.before for pool in pools]), torch.cat(after, dim=1))
         losses = self.geometry(moves, step, self.model.recorder)
+        if settings.score_image or settings.score_text:
+            of_images = image_score_change(images, self.terms.issued.reference.tt)
+            of_anchors = text_score_change(texts["anchors"], images.before)
+            losses["score"] = settings.score_image * of_images + settings.score_text * of_anchors
         if settings.guard and (penalty := self.guard.penalty()) is not None:
             losses["guard"] = settings.guard * penalty
         if settings.tether_image or settings.tether_text:

@@ -1,4 +1,4 @@
-"""What PI-CCA adds to a task's loss: the certificate's three, the tethers, the guard and the boundary."""
+"""What PI-CCA adds to a task's loss: the certificate's terms, the tethers, the guard and the boundary."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -47,6 +47,24 @@ STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.
 
 def tether(move: Move) -> Tensor:
     return (move.after - move.before).square().sum(dim=1).mean()
+
+
+def image_score_change(images: Move, text_covariance: Tensor) -> Tensor:
+    """The variance, over the certificate's texts, of the change in an image's score with them.
+
+    A tether pays for a move in any direction. This leaves free the directions that those texts do not read,
+    and an adapter that learns to use them moves images that it has never seen in them too.
+    Both are equal for a move in a random direction.
+    """
+    moved = images.after - images.before
+    return ((moved @ text_covariance) * moved).sum(dim=1).mean() / mean_variance(text_covariance).clamp(
+        min=1e-9
+    )
+
+
+def text_score_change(texts: Move, images: Tensor) -> Tensor:
+    """The same for moved texts, and these images. A move that all texts share changes no ranking."""
+    return images.shape[1] * (images @ centred(texts.after - texts.before).T).square().mean()
 
 
 class CertificateLosses:
