@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from picca_engine.errors import InputError
 from picca_engine.methods.anchors import anchor_names
-from picca_engine.methods.picca.memory import RECENCY, read_prompts
+from picca_engine.methods.picca.memory import read_prompts
+from picca_engine.methods.picca.terms import Move, image_score_change, tether, text_score_change
 from picca_engine.models.adapters import with_rank
-from tests.support.steps import Stepper
+from tests.support.steps import PAPERS_TERMS, Stepper
 from tests.support.tiny import DIGITS
 
-ALL_TERMS = {"task", "spec", "sub", "pi", "guard", "tether", "names"}
+ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "tether", "names"}
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def bench(workbench, anchors):
 
 @pytest.mark.parametrize("protocol", ["mtil", "xtail"])
 def test_the_state_is_as_large_after_20_tasks_as_after_2(bench, protocol):
-    ours = bench("train.steps=2", "lora.blocks=1", f"benchmark.protocol={protocol}")
+    ours = bench("train.steps=2", "lora.blocks=1", f"benchmark.protocol={protocol}", "head.name=none")
     ours.tasks = [ours.tasks[index % 3] for index in range(20)]
     shapes = []
     for index in range(20):
@@ -40,10 +41,10 @@ def taught(ours):
 
 
 def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench):
-    ours = bench()
+    ours = bench(*PAPERS_TERMS)
     losses = ours.method.losses(ours.begin(0))
     assert losses.keys() == ALL_TERMS - {"names"}
-    for name in ("spec", "sub", "guard", "tether"):
+    for name in ("spec", "sub", "score", "guard", "tether"):
         assert losses[name].item() == pytest.approx(0, abs=2e-3), name
     assert losses["pi"] > 0
 
@@ -55,6 +56,7 @@ def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench):
         (["lambda1"], {"spec"}),
         (["lambda2"], {"sub"}),
         (["lambda3"], {"pi"}),
+        (["score_image", "score_text"], {"score"}),
         (["guard"], {"guard"}),
         (["tether_image", "tether_text"], {"tether"}),
         (["tether_names"], {"names"}),
@@ -67,7 +69,7 @@ def test_each_term_has_its_switch(tiny, keys, gone):
 
 
 def test_with_everything_off_it_is_lora(bench, workbench):
-    weights = ("lambda1", "lambda2", "lambda3", "guard", "tether_image", "tether_text", "tether_names")
+    weights = ("score_image", "score_text", "guard", "tether_image", "tether_text", "tether_names")
     ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.aim=false")
     plain = workbench("lora")
     for index in range(2):
@@ -76,20 +78,27 @@ def test_with_everything_off_it_is_lora(bench, workbench):
     torch.testing.assert_close(ours.updates(), plain.updates(), atol=1e-4, rtol=1e-3)
 
 
-def test_a_task_ends_at_the_weighted_mean_of_its_steps_and_the_next_begins_afresh(bench):
-    ours = bench("method.averaging=true")
+def test_the_next_task_begins_afresh_from_what_the_last_one_taught(bench):
+    ours = bench()
     ours.begin(0)
-    snapshots = ours.take_steps()
+    last = ours.take_steps()[-1]
     ours.learner.end_task(ours.feed)
-    weights = torch.stack(
-        [torch.arange(step + 1.0, step + RECENCY + 1).prod() for step in range(len(snapshots))]
-    )
-    mean = {
-        name: sum(weight * one[name] for weight, one in zip(weights / weights.sum(), snapshots, strict=True))
-        for name in snapshots[0]
-    }
-    torch.testing.assert_close(ours.updates(), ours.updates(mean))
+    torch.testing.assert_close(ours.updates(), ours.updates(last))
     assert not any(update.any() for update in ours.updates(ours.adapters.snapshot()).values())
+
+
+def test_the_score_term_is_the_variance_of_the_changes_in_scores_and_frees_what_no_text_reads():
+    draws = torch.Generator().manual_seed(0)
+    texts = torch.randn(50, 6, generator=draws) * torch.tensor([3.0, 1, 1, 1, 1, 0])
+    images, moves = torch.randn(2, 4, 6, generator=draws)
+    covariance, moved = texts.T.cov(correction=0), Move(images, images + moves)
+    expected = (moves @ texts.T).var(dim=1, correction=0).mean() / covariance.diagonal().mean()
+    torch.testing.assert_close(image_score_change(moved, covariance), expected)
+    unread = Move(images, images + torch.eye(6)[5])
+    assert (image_score_change(unread, covariance), tether(unread)) == pytest.approx((0, 1))
+
+    expected = 6 * (images @ moves.T).var(dim=1, correction=0).mean()
+    torch.testing.assert_close(text_score_change(Move(texts[:4], texts[:4] + moves), images), expected)
 
 
 def test_the_name_tether_frees_a_class_that_is_taught_again(bench):

@@ -15,14 +15,14 @@ from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method, built_in_method
 from picca_engine.models.factory import build_model
 from picca_engine.settings.loading import load_profile
-from picca_engine.settings.methods import BUILT_IN_METHODS
+from picca_engine.settings.methods import BUILT_IN_METHODS, TRANSPORTED_TERMS
 from picca_engine.training.learner import Learner
 from picca_engine.training.step import TaskTraining
 
 TRAINED_METHODS = [name for name in BUILT_IN_METHODS if built_in_method(name).trains]
 STEPS = 1000
 # They are off by default, and have the most ways to go wrong.
-PAPERS_TERMS = ["method.lambda1=30", "method.lambda2=1", "method.lambda3=0.3"]
+PAPERS_TERMS = [f"method.{key}={weight}" for key, weight in TRANSPORTED_TERMS.items()]
 
 
 class AsOnGpu(Placement):

@@ -157,7 +157,7 @@ def _read_table(path: Path) -> Table:
 
 
 def _migrated(table: Table) -> Table:
-    """A run's own profile holds every key that its release had. The first had averaging, and no score term."""
+    """A run's own profile holds all of its release's keys. The first had averaging, and no score term."""
     method = _inner(table, "method")
     if "format" in table and method.get("name") == "picca" and "averaging" in method:
         del method["averaging"]

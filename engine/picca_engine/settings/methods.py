@@ -22,7 +22,7 @@ class Switch:
     off: float = 0
     needs_joint_labels: bool = False
     is_term: bool = False
-    """Whether it is one of the certificate's three losses."""
+    """Whether it is one of the losses that read the certificate."""
 
 
 class MethodSettings(Section):
@@ -96,6 +96,10 @@ class PaperSettings(CertificateSettings):
     )
 
 
+TRANSPORTED_TERMS = {"lambda1": 30.0, "lambda2": 1.0, "lambda3": 0.3}
+"""Weights that suit `picca`'s form of the paper's three terms. On CLIP they add cost and nothing else."""
+
+
 class PiccaSettings(CertificateSettings, AnchorSettings):
     lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
         0.0, ge=0, description="Weight of the spectral term; 30 turns it on."
@@ -114,10 +118,10 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     )
     perturbed_anchors: int = Field(12, ge=2, description="Anchors in each perturbation.")
     perturbed_names: int = Field(20, ge=0, description="Most current names in each perturbation.")
-    score_image: Annotated[float, Switch("score term")] = Field(
+    score_image: Annotated[float, Switch("score term", is_term=True)] = Field(
         10.0, ge=0, description="Weight of the change in images' scores with the certificate's texts."
     )
-    score_text: Annotated[float, Switch("score term")] = Field(
+    score_text: Annotated[float, Switch("score term", is_term=True)] = Field(
         3.0, ge=0, description="Weight of the change in anchors' scores with the batch's images."
     )
     guard: Annotated[float, Switch("guard")] = Field(
@@ -342,6 +346,12 @@ def kept_features(name: str) -> str | None:
 def method_label(name: str, head: object) -> str:
     """As lists of runs show a method: a custom one by its class, and with a head that was added to it."""
     return name.rpartition(":")[2] + ("+head" if head and head != usual_head(name) else "")
+
+
+def turned_on(settings: CertificateSettings, key: str) -> float:
+    """A value for one of the paper's parts that these settings have off."""
+    own = TRANSPORTED_TERMS if isinstance(settings, PiccaSettings) else {}
+    return own.get(key, CertificateSettings.model_fields[key].default)
 
 
 def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:

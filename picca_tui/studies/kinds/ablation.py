@@ -2,7 +2,7 @@
 
 import json
 
-from picca_engine.settings.methods import CertificateSettings, Switch, switches
+from picca_engine.settings.methods import CertificateSettings, Switch, switches, turned_on
 from picca_tui.reports.comparison import metric_column
 from picca_tui.reports.document import Dots, Figure, Section
 from picca_tui.reports.of_runs import headline_metrics
@@ -28,7 +28,7 @@ def variants(request: StudyOptions) -> list[Variant]:
     found = [Variant(settings.name)]
     for part, keys in papers.items():
         # A part that the profile has off is tried the other way round.
-        published = [f"method.{key}={CertificateSettings.model_fields[key].default}" for key in keys]
+        published = [f"method.{key}={turned_on(settings, key)}" for key in keys]
         found.append(
             Variant(f"no {part.part}", without(part))
             if is_on(part)
@@ -36,8 +36,8 @@ def variants(request: StudyOptions) -> list[Variant]:
         )
     if own := [part for part in parts if part not in papers and is_on(part)]:
         found += [Variant(f"no {part.part}", without(part)) for part in own]
-        found.append(Variant("no certificate", without(*(part for part in papers if part.is_term))))
-        found.append(Variant("certificate alone", without(*own)))
+        found.append(Variant("no certificate", without(*(part for part in parts if part.is_term))))
+        found.append(Variant("certificate alone", without(*(part for part in own if not part.is_term))))
     return [*found, Variant("plain LoRA", ["method.name=lora"])]
 
 

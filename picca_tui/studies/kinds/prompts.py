@@ -9,7 +9,7 @@ from typing import Any
 from picca_engine.contract.launching import run_job
 from picca_engine.errors import ExitCode, InputError
 from picca_engine.protocols import PROTOCOLS
-from picca_engine.settings.methods import CertificateSettings
+from picca_engine.settings.methods import turned_on
 from picca_engine.stored import read_json
 from picca_tui.reports.comparison import Group, Member
 from picca_tui.reports.document import Figure, Plot, Section, Trace, mean_trace
@@ -36,7 +36,7 @@ def variants(request: StudyOptions) -> list[Variant]:
             f"study prompts: benchmark.protocol is {protocol!r}, whose captions have no templates; "
             "use a profile with mtil or xtail"
         )
-    papers = [f"method.lambda3={CertificateSettings.model_fields['lambda3'].default}"]
+    papers = [f"method.lambda3={turned_on(settings, 'lambda3')}"]
     return [
         Variant("with prompt term", [] if settings.lambda3 else papers),
         Variant("no prompt term", ["method.lambda3=0"]),

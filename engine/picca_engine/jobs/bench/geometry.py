@@ -18,7 +18,7 @@ from picca_engine.geometry.certificate import Certificate, anchor_covariances, c
 from picca_engine.jobs.bench.clock import Clock, alternate, ratio
 from picca_engine.methods.base import RunningState
 from picca_engine.methods.picca.terms import Move, Moves, TransportedLosses
-from picca_engine.settings.methods import PiccaSettings
+from picca_engine.settings.methods import TRANSPORTED_TERMS, PiccaSettings
 from picca_engine.settings.profile import Profile
 
 ANCHORS = 1000
@@ -107,6 +107,8 @@ def time_geometry(
     """One of our rounds is a whole refresh interval, the refresh included."""
     settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
     assert isinstance(settings, PiccaSettings)
+    if not (settings.lambda1 or settings.lambda2 or settings.lambda3):
+        settings = settings.model_copy(update=TRANSPORTED_TERMS)
     ours = Geometry(settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs)
     literal = LiteralGeometry(settings, dim, batch, placement)
     interval, refreshes = settings.refresh_every, []

@@ -1,0 +1,108 @@
+"""The default head, against scikit-learn's discriminant and on images that it has not met."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+from picca_engine.evaluation.heads import Asked, GaussianFit, gaussian
+from picca_engine.settings.loading import load_profile
+from picca_engine.settings.profile import HeadSettings
+
+D = 24
+CENTRES = torch.randn(8, D, generator=torch.Generator().manual_seed(0))
+
+
+def drawn(classes, each, seed=1):
+    labels = torch.arange(len(classes)).repeat_interleave(torch.tensor(each).expand(len(classes)))
+    noise = torch.randn(len(labels), D, generator=torch.Generator().manual_seed(seed))
+    return CENTRES[classes][labels] + noise * torch.linspace(0.1, 0.6, D), labels
+
+
+def fitted(*tasks, **settings):
+    fit = GaussianFit(HeadSettings(**settings), D, torch.device("cpu"))
+    for seen, labels, *classes in tasks:
+        fit.learn(seen, labels, *(classes or [int(labels.max()) + 1]))
+    return fit
+
+
+def scores(fit, seen, columns, logits=0.0, untouched=0.0):
+    full = [torch.tensor(one).expand(len(seen), len(columns)) for one in (logits, untouched)]
+    return fit.fitted([("task", "class")] * fit.learned).blend(Asked(full[0], seen, full[1]), columns)
+
+
+def test_among_learned_labels_it_is_a_shrunk_discriminant_added_to_the_model_s_logits():
+    (seen, labels), (asked, _) = drawn([0, 1, 2], 20), drawn([0, 1, 2, 3], 2, seed=2)
+    share, logits = gaussian.SHRINKAGE / (1 + gaussian.SHRINKAGE), [0.0, 2.0, -1.0]
+    theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=share).fit(seen.double(), labels)
+    # Theirs divides by the images and not the degrees of freedom, and keeps the covariance's trace.
+    factor = 0.002 * 512 / D * (57 / 60) / (1 + gaussian.SHRINKAGE)
+    expected = torch.tensor(factor * theirs.decision_function(asked.double()) + logits).softmax(dim=1)
+    found = scores(fitted((seen, labels), weight=0.002), asked, [[0], [1], [2]], logits)
+    torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-3)
+
+
+def test_a_class_that_comes_again_is_pooled_and_still_known_after_it_has_moved():
+    asked, truth = drawn([0, 1], 30, seed=5)
+    halves, whole = [drawn([0, 1], 20, seed) for seed in (1, 2)], [[0, 2], [1, 3]]
+    fit = fitted(*halves, weight=0.0005)
+    together = scores(fit, asked, whole)
+    assert torch.equal(together.argmax(dim=1), truth)
+    assert not torch.allclose(together, scores(fit, asked, [[0], [1]]), atol=1e-4)
+
+    # Class 0 comes again where class 4 lay, and class 1 lies midway between the two.
+    seen, labels = drawn([0, 1], 20)
+    seen[labels == 1] += (CENTRES[0] + 3 * CENTRES[4]) / 4 - CENTRES[1]
+    moved = fitted((seen, labels), drawn([4], 20))
+    assert not scores(moved, drawn([0, 4], 10, seed=3)[0], [[0, 2], [1]]).argmax(dim=1).any()
+
+
+def test_the_gate_wins_back_usual_images_and_leaves_others_to_the_untouched_model():
+    task, columns, untouched = drawn([0, 1, 2], 16), [[0], [1], [2], []], [0.0, 0.0, 0.0, 2.0]
+    (usual, truth), (strange, _) = drawn([0, 1, 2], 20, seed=2), drawn([5, 6, 7], 20)
+    # The trained model, which would draw every image in, has no say in this.
+    trained = [50.0, 50.0, 50.0, 0.0]
+    found = scores(fitted(task), usual, columns, trained, untouched).argmax(dim=1)
+    assert (found == truth).float().mean() > 0.8
+    assert (scores(fitted(task), strange, columns, trained, untouched).argmax(dim=1) == 3).all()
+    assert (scores(fitted(task), strange, columns, trained, [0.1, 0.1, 0.1, 0.0]).argmax(dim=1) < 3).all()
+    assert (scores(fitted(task, gate=False), usual, columns, trained, untouched).argmax(dim=1) == 3).all()
+
+
+def test_nothing_is_kept_of_a_class_s_only_image_and_the_model_ranks_that_class():
+    seen, labels = drawn([0, 1, 2], [9, 1, 9])
+    other = seen.clone()
+    other[labels == 1] += 1
+    fit = fitted((seen, labels, 4))
+    torch.testing.assert_close(fit.carried, fitted((other, labels, 4)).carried, atol=0, rtol=0)
+    columns, unlikely = [[0], [1], [2], [3]], [0.0, 0.0, 0.0, -1.0]
+    assert scores(fit, seen[:1], columns, [0.0, 1.0, 0.0, 9.0], unlikely).argmax() == 1
+    assert scores(fit, seen[:1], columns, [1.0, 0.0, 0.0, 9.0], unlikely).argmax() == 0
+
+
+@pytest.mark.parametrize("each", [[1, 1], [2], [2, 2], [3, 1]])
+@pytest.mark.parametrize("alike", [False, True])
+def test_tiny_tasks_and_equal_images_give_finite_scores(each, alike):
+    seen, labels = drawn(list(range(len(each))), each)
+    fit = fitted((CENTRES[labels] if alike else seen, labels))
+    assert all(tensor.isfinite().all() for tensor in fit.carried.values())
+    assert scores(fit, seen, [[0], []]).isfinite().all()
+
+
+def test_a_large_task_is_sampled_by_class():
+    labels = np.repeat([0, 1, 2], [50_000, 5, 20_000])
+    rows = fitted().chosen(labels, np.random.default_rng(0))
+    assert np.bincount(labels[rows]).tolist() == [gaussian.MOST_IMAGES // 3, 5, gaussian.MOST_IMAGES // 3]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "head"),
+    [
+        ([], "gaussian"),
+        (["head.name=none"], None),
+        (["method.name=lora"], None),
+        (["benchmark.protocol=retrieval"], None),
+    ],
+)
+def test_picca_has_it_wherever_there_are_labels(overrides, head):
+    assert load_profile("xtail", overrides).head_name == head
