@@ -51,16 +51,18 @@ class Stored:
             file.write(json.dumps({"key": key, "figures": figures}) + "\n")
 
 
-def trial(stored: Stored, profile: Path, overrides: Sequence[str], seed: int, *paths: str) -> Figures:
+def trial(
+    stored: Stored, profile: Path, overrides: Sequence[str], seed: int, *paths: str, name: str = ""
+) -> Figures:
     """Trains it unless it is stored. `paths` are overrides that name this machine's folders."""
-    if (figures := stored.get(profile.stem, seed, overrides)) is None:
+    if (figures := stored.get(name or profile.stem, seed, overrides)) is None:
         given = [*overrides, *paths]
         (arm,) = plan_arms(plan_run(profile, given), given, [Variant("trial")], [seed], LOGS)
         with _timing_steps() as seconds:
             figures = figures_of(train(arm.plans[0]))
         if seconds:
             figures |= {"step_ms": round(1000 * float(np.mean(seconds)), 1), "steps": len(seconds)}
-        stored.put(figures, profile.stem, seed, overrides)
+        stored.put(figures, name or profile.stem, seed, overrides)
     return figures
 
 
@@ -106,8 +108,8 @@ def figures_of(run: RunFolder) -> Figures:
     }
 
 
-def sharing_frozen_work() -> ExitStack:
-    """Runs then share the loaded model, and the frozen blocks' output for each image and text.
+def sharing_frozen_work(*, images: bool = True) -> ExitStack:
+    """Runs then share the loaded model, and the frozen blocks' output for texts and for `images`.
 
     They must all have the same model, `lora.blocks` and precision. The last bits of a feature may
     differ from those that it has in another batch.
@@ -115,7 +117,9 @@ def sharing_frozen_work() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(patch.object(factory, "load_backbone", _loading_once(factory.load_backbone)))
     stack.enter_context(patch.object(factory, "_hash_weights", _hashing_once(factory._hash_weights)))
-    stack.enter_context(patch.object(DualEncoder, "prepare_images", _images_once(DualEncoder.prepare_images)))
+    if images:
+        once = _images_once(DualEncoder.prepare_images)
+        stack.enter_context(patch.object(DualEncoder, "prepare_images", once))
     stack.enter_context(patch.object(DualEncoder, "prepare_texts", _texts_once(DualEncoder.prepare_texts)))
     return stack
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.findings.tables import print_comparison
-from benchmarks.findings.trials import (
+from benchmarks.tables import print_comparison
+from benchmarks.trials import (
     LOGS,
     SEEDS,
     Figures,

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.findings.trials import SEEDS, Stored, sharing_frozen_work, trial
+from benchmarks.trials import SEEDS, Stored, sharing_frozen_work, trial
 
 HERE = Path(__file__).parent
 PROFILE, STORED = HERE / "clip.toml", Stored(HERE / "search.jsonl")

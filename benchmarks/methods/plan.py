@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.trials import Figures, Stored, trial
+from picca_engine.settings.loading import find_profile
+from picca_engine.settings.methods import TRANSPORTED_TERMS
+
 RIVALS = ("rail", "lada", "keeplora")
 Overrides = tuple[str, ...]
 
@@ -17,12 +21,14 @@ class Stream(NamedTuple):
 
 
 SPECIALIST = ("plantvillage", "steel")
-SHORT = ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
-    "tuning": Stream("xtail", ("benchmark.split=val",), SHORT),
-    "short": Stream("xtail", (), SHORT),
+    "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
+    "parts": Stream(
+        "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
+    ),
+    "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream("xtail", ("benchmark.split=val", "evaluation.every=2"), ("eurosat", "steel")),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
@@ -46,13 +52,28 @@ SEARCHES: dict[str, list[Overrides]] = {
     ],
 }
 """The first is the published recipe."""
-CHOSEN: dict[str, Overrides] = {}
+CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": SEARCHES["keeplora"][2]}
 """The best of each search, by the mean of Average and Last."""
+
+
+PARTS: dict[str, Overrides] = {
+    "score term": ("method.score_image=0", "method.score_text=0"),
+    "tethers on images and anchors": ("method.tether_image=0", "method.tether_text=0"),
+    "tether on names": ("method.tether_names=0",),
+    "guard": ("method.guard=0",),
+    "boundary": ("method.boundary=0",),
+    "aiming": ("method.aim=false",),
+    "fresh adapters": ("method.kept_adapters=0",),
+    "gate": ("head.gate=false",),
+}
+"""What turns each off."""
+PAPERS_TERMS = tuple(f"method.{key}={weight}" for key, weight in TRANSPORTED_TERMS.items())
 
 
 class Data(NamedTuple):
     root: Path
     held_out: Path | None = None
+    """With class folders under test/, and under train/, which streams of validation splits score."""
     specialist: Path | None = None
 
     def overrides(self, stream: Stream) -> list[str]:
@@ -60,8 +81,9 @@ class Data(NamedTuple):
         found = [f"benchmark.root={self.root}"]
         if stream.tasks:
             found.append(f"benchmark.tasks=[{', '.join(map(self._entry, stream.tasks))}]")
-        if self.held_out and "benchmark.split=val" not in stream.overrides:
-            found.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out)}]")
+        if self.held_out:
+            split = "train" if "benchmark.split=val" in stream.overrides else "test"
+            found.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out / split)}]")
         return found
 
     def _entry(self, task: str) -> str:
@@ -70,6 +92,18 @@ class Data(NamedTuple):
         if self.specialist is None:
             raise SystemExit(f"this needs --specialist, a folder that holds {' and '.join(SPECIALIST)}")
         return _at(task, self.specialist / task)
+
+
+class Trials(NamedTuple):
+    stored: Stored
+    data: Data
+    economy: Overrides = ECONOMY
+
+    def run(self, stream: str, method: str, overrides: Overrides = (), seed: int = 0) -> Figures:
+        own = STREAMS[stream]
+        given = [*EVERY_RUN, *self.economy, *own.overrides, f"method.name={method}", *overrides]
+        profile, paths = find_profile(own.profile), self.data.overrides(own)
+        return trial(self.stored, profile, given, seed, *paths, name=stream)
 
 
 def _at(name: str, path: Path) -> str:

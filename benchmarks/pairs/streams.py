@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.findings.claims import replayed
-from benchmarks.findings.tables import print_comparison
-from benchmarks.findings.trials import SEEDS, Figures, Stored, sharing_frozen_work, trial
+from benchmarks.tables import print_comparison
+from benchmarks.trials import SEEDS, Figures, Stored, sharing_frozen_work, trial
 
 HERE = Path(__file__).parent
 STORED = Stored(HERE / "figures.jsonl")

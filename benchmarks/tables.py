@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
-from benchmarks.findings.trials import METRICS, Figures
+from benchmarks.trials import METRICS, Figures
 from picca_tui.studies.statistics import mean_interval, verdict
 
 # (a method, the one that it is held against)
