@@ -29,7 +29,11 @@ STREAMS = {
         "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
     ),
     "specialist": Stream("xtail", (), SPECIALIST),
-    "depth": Stream("xtail", ("benchmark.split=val", "evaluation.every=2"), ("eurosat", "steel")),
+    "depth": Stream(
+        "xtail",
+        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16"),
+        ("eurosat", "steel"),
+    ),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
 # What a CPU can afford: the last blocks alone, and images that pass the frozen ones only once.
@@ -68,6 +72,12 @@ PARTS: dict[str, Overrides] = {
 }
 """What turns each off."""
 PAPERS_TERMS = tuple(f"method.{key}={weight}" for key, weight in TRANSPORTED_TERMS.items())
+
+DEPTHS = [("lora.blocks=1",), *((f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12))]
+SIZES = (
+    *("lora.rank=4", "lora.rank=64", "lora.targets=attention"),
+    *("train.learning_rate=0.0005", "train.learning_rate=0.008", "train.steps=20", "train.steps=180"),
+)
 
 
 class Data(NamedTuple):
