@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu lint results
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ test: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
+
+results: install
+	$(if $(DATA),,$(error give the folder of X-TAIL's sets, as in: make results DATA=~/data))
+	$(BIN)/python -m benchmarks.methods.results "$(DATA)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,42 +1,46 @@
-"""Methods' figures over seeds, and their differences seed by seed, as Markdown."""
+"""Figures over seeds, and their differences seed by seed, as Markdown."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 
-from benchmarks.trials import METRICS, Figures
-from picca_tui.studies.statistics import mean_interval, verdict
+from benchmarks.trials import Figures
+from picca_tui.studies.statistics import mean_interval
 
-# (a method, the one that it is held against)
-PAIRS = [
-    *(("picca-paper", rival) for rival in ("lora", "c-clip", "rail", "gift")),
-    *((method, "lora") for method in ("gift", "apr")),
-    *(("picca", rival) for rival in ("lora", "c-clip", "mod-x", "gift", "apr", "picca-paper")),
-]
+ROOT = Path(__file__).parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+Runs = Sequence[Figures]
 
 
-def print_comparison(title: str, runs: Mapping[str, Sequence[Figures]]) -> None:
-    keys = [key for key in METRICS if all(key in one for own in runs.values() for one in own)]
-    rows = [[method, *(_spread([one[key] for one in own]) for key in keys)] for method, own in runs.items()]
-    _print_table([title, *keys], rows)
-    _print_table(
-        ["difference, with its 95% interval", *keys],
-        (
-            [f"{ours} less {theirs}", *(_difference(runs[ours], runs[theirs], key) for key in keys)]
-            for ours, theirs in PAIRS
-            if {ours, theirs} <= runs.keys()
-        ),
-    )
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> str:
+    """The columns after the first `words` hold numbers."""
+    rule = ["---"] * words + ["--:"] * (len(header) - words)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
-def _spread(values: Sequence[float]) -> str:
-    return f"{fmean(values):z.1f}" + (f" ± {stdev(values):.1f}" if values[1:] else "")
+def spread(runs: Runs, key: str, digits: int = 1) -> str:
+    """The mean, and the sample standard deviation if there are several."""
+    if not (values := [one[key] for one in runs if key in one]):
+        return ""
+    return f"{fmean(values):z.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
 
 
-def _difference(ours: Sequence[Figures], theirs: Sequence[Figures], key: str) -> str:
-    changes = [one[key] - other[key] for one, other in zip(ours, theirs, strict=True)]
-    value, low, high = mean_interval(changes)
-    return f"{value:+z.1f} [{low:+z.1f}, {high:+z.1f}] {verdict(changes, -1 if key == 'forgetting' else 1)}"
+def changes(ours: Runs, theirs: Runs, key: str) -> list[float]:
+    return [one[key] - other[key] for one, other in zip(ours, theirs, strict=True)]
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print("", *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), sep="\n")
+def difference(ours: Runs, theirs: Runs, key: str) -> str:
+    """With its 95% interval, and bold where that does not hold 0."""
+    value, low, high = mean_interval(changes(ours, theirs, key))
+    text = f"{value:+z.1f}" if low * high <= 0 else f"**{value:+z.1f}**"
+    return f"{text} [{low:+z.1f}, {high:+z.1f}]"
+
+
+def publish(tables: Mapping[str, str]) -> None:
+    """Each goes between `<!-- NAME -->` and `<!-- end -->`, wherever the manual has those."""
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for name, table in tables.items():
+            text = re.sub(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table, text, flags=re.DOTALL)
+        page.write_text(text, encoding="utf-8")

@@ -1,82 +1,113 @@
-"""Tests the PI-CCA paper's claims on the test splits of clip.toml, over three seeds.
+"""Tests the PI-CCA paper's claims, and compares the methods on captions and on concepts.
 
-    PICCA_DATA=XTAIL python -m benchmarks.findings.claims
+    python -m benchmarks.findings.claims XTAIL PAIRS
 
-It trains what claims.jsonl lacks, and prints each study's tables and the comparisons with rivals.
-A study's runs are those of `picca-tui study KIND benchmarks/findings/clip.toml`, with `--orders 3`.
+PAIRS holds COCO, Flickr8k, UCM and SugarCrepe. It trains what figures.jsonl lacks, and rewrites the manual's tables.
 """
 
-import os
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from benchmarks.tables import print_comparison
-from benchmarks.trials import (
-    LOGS,
-    SEEDS,
-    Figures,
-    Stored,
-    figures_of,
-    sharing_frozen_work,
-    train,
-    trial,
+from benchmarks.findings.runs import Findings
+from benchmarks.tables import changes, difference, markdown, publish, spread
+from benchmarks.trials import sharing_frozen_work
+from picca_tui.reports.tables import Interval
+from picca_tui.studies.statistics import mean_interval
+
+# The paper's figures, from a summary of it.
+ABLATION = {"spectral term": -2.5, "subspace term": -2.2, "prompt term": -1.5}
+ABLATION |= {"certificate refresh": -1.2, "smoothing": -2.7}
+LEADS = (
+    ("C-CLIP's Average on MTIL", 1.6, "clip", "c-clip", "average", ()),
+    ("RAIL's Average on X-TAIL", 0.7, "clip", "rail", "average", ("benchmark.protocol=xtail",)),
+    ("GIFT's image-to-text R@1 on VLCL", 1.3, "captions", "gift", "last", ()),
+    ("GIFT's final accuracy on ConStruct-VL", 1.3, "concepts", "gift", "last", ()),
 )
-from picca_engine.contract.new_run import plan_run
-from picca_engine.jobs import prompts as prompts_job
-from picca_tui.commands.study import DEFAULT_DRAWS
-from picca_tui.studies.kinds import KINDS, prompts
-from picca_tui.studies.planning import plan_arms, plan_study
-from picca_tui.studies.running import study_document, study_json
-from picca_tui.studies.study import StudyOptions
-
-HERE = Path(__file__).parent
-PROFILE, STORED = HERE / "clip.toml", Stored(HERE / "claims.jsonl")
-STUDIES, ORDERS = ("ablation", "prompts", "drift", "orders"), 3
-RIVALS = {"mtil": ("picca-paper", "lora", "c-clip", "gift", "apr"), "xtail": ("picca-paper", "rail")}
-# As many as a batch has images, which is GIFT's own proportion.
-OWN = {"gift": ["method.pairs_per_step=32"]}
+METHODS = ("zero-shot", "lora", "c-clip", "mod-x", "gift", "apr", "picca-paper", "picca")
 
 
-def replayed(method: str, xtail: str) -> list[str]:
-    """Photographs under their class prompts stand in for GIFT's drawn ones. No stream has this set."""
-    return [f"method.replay={Path(xtail, 'caltech101', 'val').absolute()}"] * (method == "gift")
+def judged(found: Interval, sign: float, size: float | None = None) -> str:
+    """A claim does not hold where the interval leaves out its sign, or holds 0 and leaves out its size."""
+    low, high = sorted(end * (1 if sign > 0 else -1) for end in found[1:])
+    if low > 0:
+        return "Holds"
+    return "Does not hold" if high < abs(size or 0) else "Within noise"
 
 
-def compared(protocol: str, method: str) -> list[Figures]:
-    overrides = [f"benchmark.protocol={protocol}", f"method.name={method}", *OWN.get(method, [])]
-    paths = replayed(method, os.environ["PICCA_DATA"])
-    return [trial(STORED, PROFILE, overrides, seed, *paths) for seed in SEEDS]
+def _row(claim: str, found: Interval, sign: float, command: str, size: float | None = None) -> list[str]:
+    digits = 2 if command == "`study drift`" else 1
+    value, low, high = (f"{one:+z.{digits}f}" for one in found)
+    return [claim, f"{value} [{low}, {high}]", judged(found, sign, size), command]
 
 
-def studied(kind: str) -> dict[str, Any]:
-    """The study's tables. Until they are stored, it resumes from its runs."""
-    if (tables := STORED.get(kind)) is not None:
-        return tables
-    base = plan_run(PROFILE)
-    arms = plan_arms(base, [], KINDS[kind].variants(StudyOptions(base.profile, orders=ORDERS)), SEEDS, LOGS)
-    study = plan_study(kind, str(PROFILE), arms, LOGS, name=None, metric=None, draws=DEFAULT_DRAWS)
-    study.write()
-    for variant, plans in arms:
-        for seed, plan in zip(SEEDS, plans, strict=True):
-            if STORED.get(kind, variant.label, seed) != (figures := figures_of(train(plan))):
-                STORED.put(figures, kind, variant.label, seed)
-    # In this process, which has the frozen blocks' output already.
-    with patch.object(prompts, "run_job", lambda _, **arguments: prompts_job.main(**arguments)):
-        if (measure := KINDS[kind].measure) and measure(study, None):
-            raise SystemExit(f"study {kind} could not be scored")
-    STORED.put(tables := study_json(study, study_document(study, in_full=False))["tables"], kind)
-    return tables
+def _interval(record: Mapping[str, Any], key: str) -> Interval:
+    return Interval(record[key], record[f"{key}.low"], record[f"{key}.high"])
 
 
-def main() -> None:
+def claims(findings: Findings) -> Iterator[list[str]]:
+    ablation = {row["variant"]: _interval(row, "change") for row in findings.study("ablation")["ablation"]}
+    for part, size in ABLATION.items():
+        claim = f"Without the {part}, Average falls by {-size}"
+        yield _row(claim, ablation[f"no {part}"], size, "`study ablation`", size)
+    for row in findings.study("prompts")["prompt-term"]:
+        if row["measure"] == "decline from 0 to 0.6":
+            claim = f"The prompt term lessens the decline under perturbed, {row['templates']} templates"
+            yield _row(claim, _interval(row, "difference"), -1, "`study prompts`")
+    for row in findings.study("drift")["correlations"]:
+        if row["drift"].startswith(("Mean", "Spectral")):
+            claim = f"{row['drift'].removesuffix(' (°)')} correlates with {row['lost'].lower()} (Pearson)"
+            yield _row(claim, _interval(row, "pearson"), 1, "`study drift`")
+    last = next(row for row in findings.study("orders")["order-spread"] if row["metric"] == "Last")
+    yield [
+        "The order of tasks matters little",
+        f"Last's s.d. is {last['orders_sd']:.1f} over orders, {last['seeds_sd']:.1f} over seeds",
+        "Holds" if last["orders_sd"] <= last["seeds_sd"] else "Does not hold",
+        "`study orders --orders 3`",
+    ]
+    for what, size, stream, rival, key, more in LEADS:
+        ours, theirs = (findings.runs(stream, method, *more) for method in ("picca-paper", rival))
+        found = mean_interval(changes(ours, theirs, key))
+        yield _row(f"It is {size} above {what}", found, size, f"`batch {stream}.toml`", size)
+
+
+def against_lora(findings: Findings) -> str:
+    lora, keys = findings.runs("clip", "lora"), ("average", "last", "forgetting", "holdout_change")
+
+    def row(method: str) -> list[str]:
+        runs = findings.runs("clip", method)
+        less = difference(runs, lora, "forgetting") if method not in ("zero-shot", "lora") else ""
+        return [f"`{method}`", *(spread(runs, key) for key in keys), less]
+
+    header = ["Method", "Average", "Last", "Forgetting", "Held out, change", "Forgetting less `lora`'s"]
+    return markdown(header, (row(method) for method in METHODS if method != "mod-x"))
+
+
+def pairs(findings: Findings) -> str:
+    def cells(stream: str, method: str) -> list[str]:
+        runs, ours = findings.runs(stream, method), findings.runs(stream, "picca")
+        lead = difference(ours, runs, "last") if method not in ("zero-shot", "picca") else ""
+        return [spread(runs, "last"), spread(runs, "forgetting"), lead]
+
+    header = [
+        title
+        for name in ("Captions", "SugarCrepe")
+        for title in (f"{name}: Last", "Forgetting", "`picca`'s lead")
+    ]
+    rows = ([f"`{method}`", *cells("captions", method), *cells("concepts", method)] for method in METHODS)
+    return markdown(["Method", *header], rows)
+
+
+def main(xtail: str, root: str) -> None:
+    findings = Findings(Path(xtail).absolute(), Path(root).absolute())
     with sharing_frozen_work():
-        for kind in STUDIES:
-            for name, rows in studied(kind).items():
-                print(f"\n{kind}: {name}", *rows, sep="\n")
-        for protocol, methods in RIVALS.items():
-            print_comparison(protocol, {method: compared(protocol, method) for method in methods})
+        tables = {"pairs": pairs(findings), "against-lora": against_lora(findings)}
+        header = ["The paper finds (quoted from a summary)", "Measured", "Verdict", "Command"]
+        tables["claims"] = markdown(header, claims(findings), words=4)
+    print(*tables.values(), sep="\n")
+    publish(tables)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -107,11 +107,18 @@ class Data(NamedTuple):
 class Trials(NamedTuple):
     stored: Stored
     data: Data
-    economy: Overrides = ECONOMY
+    whole: bool = False
+    """Whether the sets are the published benchmark's."""
 
     def run(self, stream: str, method: str, overrides: Overrides = (), seed: int = 0) -> Figures:
         own = STREAMS[stream]
-        given = [*EVERY_RUN, *self.economy, *own.overrides, f"method.name={method}", *overrides]
+        given = [
+            *EVERY_RUN,
+            *(() if self.whole else ECONOMY),
+            *own.overrides,
+            f"method.name={method}",
+            *overrides,
+        ]
         profile, paths = find_profile(own.profile), self.data.overrides(own)
         return trial(self.stored, profile, given, seed, *paths, name=stream)
 

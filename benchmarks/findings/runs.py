@@ -1,0 +1,59 @@
+"""The runs behind the claims and the streams of pairs, three seeds of each."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from benchmarks.tables import Runs
+from benchmarks.trials import LOGS, SEEDS, Stored, train, trial
+from picca_engine.contract.new_run import plan_run
+from picca_engine.jobs import prompts as prompts_job
+from picca_tui.commands.study import DEFAULT_DRAWS
+from picca_tui.studies.kinds import KINDS, prompts
+from picca_tui.studies.planning import plan_arms, plan_study
+from picca_tui.studies.running import study_document, study_json
+from picca_tui.studies.study import StudyOptions
+
+HERE = Path(__file__).parent
+STORED = Stored(HERE / "figures.jsonl")
+ORDERS = 3
+BATCHES = {"clip": 32, "captions": 16, "concepts": 16}
+# The paper's reach in a third of its steps, each of which takes a text through the whole tower.
+ATTACK = ["method.attack_steps=3", "method.attack_size=0.03"]
+
+
+class Findings(NamedTuple):
+    xtail: Path
+    pairs: Path
+
+    def runs(self, stream: str, method: str, *more: str) -> Runs:
+        """`stream` names a profile in this folder."""
+        overrides = [f"method.name={method}", *more, *ATTACK * (method == "apr")]
+        paths = [f"benchmark.root={self.xtail if stream == 'clip' else self.pairs}"]
+        if method == "gift":
+            # As many as a batch has images, which is GIFT's own proportion.
+            overrides.append(f"method.pairs_per_step={BATCHES[stream]}")
+            # Photographs under their class prompts stand in for drawn ones. No stream has this set.
+            paths.append(f"method.replay={self.xtail / 'caltech101' / 'val'}")
+        seeds = SEEDS[:1] if method == "zero-shot" else SEEDS
+        return [trial(STORED, HERE / f"{stream}.toml", overrides, seed, *paths) for seed in seeds]
+
+    def study(self, kind: str) -> dict[str, list[dict[str, Any]]]:
+        """The tables of `picca-tui study KIND clip.toml`. Until they are stored, it resumes from its runs."""
+        if (tables := STORED.get(kind)) is not None:
+            return tables
+        profile, paths = HERE / "clip.toml", [f"benchmark.root={self.xtail}"]
+        base = plan_run(profile, paths)
+        variants = KINDS[kind].variants(StudyOptions(base.profile, orders=ORDERS))
+        arms = plan_arms(base, paths, variants, SEEDS, LOGS)
+        study = plan_study(kind, str(profile), arms, LOGS, name=None, metric="average", draws=DEFAULT_DRAWS)
+        study.write()
+        for _, plans in arms:
+            for plan in plans:
+                train(plan)
+        # In this process, which has the frozen blocks' output already.
+        with patch.object(prompts, "run_job", lambda _, **arguments: prompts_job.main(**arguments)):
+            if (measure := KINDS[kind].measure) and measure(study, None):
+                raise SystemExit(f"study {kind} could not be scored")
+        STORED.put(tables := study_json(study, study_document(study, in_full=False))["tables"], kind)
+        return tables

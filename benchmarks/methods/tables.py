@@ -1,0 +1,138 @@
+"""The tables of docs/results.md on X-TAIL. Each trains the runs that it needs."""
+
+from collections.abc import Callable, Iterator
+from statistics import fmean
+
+from benchmarks.methods import plan
+from benchmarks.methods.plan import Trials
+from benchmarks.tables import Runs, difference, markdown, spread
+from benchmarks.trials import SEEDS, Figures
+from picca_engine.contract.zero_shot import PUBLISHED
+from picca_engine.settings.methods import kept_features
+
+SCORES = {"transfer": "Transfer", "average": "Average", "last": "Last", "forgetting": "Forgetting"}
+HELD_OUT = {"holdout_change": "Held out, change"}
+PLAIN = "picca, plain model"
+# The last row of the matrix in the README of LADA's repository.
+LADAS_LAST = dict(
+    zip(PUBLISHED["xtail"], (49.3, 93.7, 69.3, 86.9, 96.8, 86.9, 93.9, 93.6, 84.6, 76.0), strict=True)
+)
+
+
+def plain(run: Figures) -> Figures:
+    """The figures of its model without the head."""
+    found = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
+    if held := run["holdout_without_head"]:
+        found["holdout_change"] = fmean(one["after"] - one["before"] for one in held.values())
+    return run | found
+
+
+def compared(trials: Trials, stream: str) -> dict[str, Runs]:
+    def runs(method: str) -> Runs:
+        several = stream == "order I" and method not in ("zero-shot", "lora")
+        own = () if trials.whole else plan.CHOSEN.get(method, ())
+        return [trials.run(stream, method, own, seed) for seed in (SEEDS if several else SEEDS[:1])]
+
+    methods = ("zero-shot", *(["lora"] * (stream == "order I")), *plan.RIVALS, "picca")
+    found = {method: runs(method) for method in methods}
+    return found | {PLAIN: [plain(run) for run in found["picca"]]}
+
+
+def _label(method: str) -> str:
+    name, comma, rest = method.partition(",")
+    return f"`{name}`{comma}{rest}" + ", which keeps single images' features" * bool(kept_features(name))
+
+
+def _comparison(trials: Trials, stream: str) -> str:
+    columns = SCORES | (HELD_OUT if trials.data.held_out else {})
+    rows = [
+        [_label(method), *(spread(runs, key) for key in columns)]
+        for method, runs in compared(trials, stream).items()
+    ]
+    return markdown(["Method", *columns.values()], rows)
+
+
+def by_dataset(trials: Trials) -> str:
+    runs = dict(compared(trials, "order I"))
+    runs["lada, published recipe"] = [trials.run("order I", "lada")]
+    tasks = runs["picca"][0]["tasks"]
+    quoted = {"zero-shot": PUBLISHED["xtail"], "lada, published recipe": LADAS_LAST}
+
+    def rows() -> Iterator[list[str]]:
+        for method, own in runs.items():
+            last = [dict(zip(tasks, run["matrix"][-1], strict=True)) for run in own]
+            yield [_label(method), *(f"{fmean(run[task] for run in last):.1f}" for task in tasks)]
+            if method in quoted:
+                yield [
+                    "*The same, quoted for the whole sets*",
+                    *(f"*{quoted[method][t]:.1f}*" for t in tasks),
+                ]
+
+    return markdown(["Accuracy at the end", *tasks], rows())
+
+
+def searches(trials: Trials) -> str:
+    def cell(method: str, overrides: plan.Overrides) -> str:
+        run, mark = trials.run("tuning", method, overrides), "**" * (overrides == plan.CHOSEN[method])
+        return (
+            f"{_settings(overrides) or 'as published'}: {mark}{(run['average'] + run['last']) / 2:.1f}{mark}"
+        )
+
+    rows = [[f"`{name}`", "; ".join(cell(name, one) for one in own)] for name, own in plan.SEARCHES.items()]
+    return markdown(["Method", "Mean of Average and Last"], rows, words=2)
+
+
+def parts(trials: Trials) -> str:
+    def runs(overrides: plan.Overrides = ()) -> Runs:
+        return [trials.run("parts", "picca", overrides, seed) for seed in SEEDS]
+
+    def row(label: str, own: Runs, compare: Callable[[Runs, Runs, str], str]) -> list[str]:
+        alone = [plain(run) for run in own], [plain(run) for run in whole]
+        served = [compare(own, whole, key) for key in ("average", "last")]
+        return [label, *served, *(compare(*alone, key) for key in keys), spread(own, "step_ms", 0)]
+
+    whole, keys = runs(), ("transfer", "last", "holdout_change")
+    rows = [
+        row("`picca`", whole, lambda own, _, key: spread(own, key)),
+        row("Without the head", [run | _headless(run) for run in whole], difference),
+        *(row(f"Without the {part}", runs(off), difference) for part, off in plan.PARTS.items()),
+        row("With the paper's three terms", runs(plan.PAPERS_TERMS), difference),
+    ]
+    header = ["", "Average", "Last", "Plain: Transfer", "Plain: Last", "Plain: held out", "Step, ms"]
+    return markdown(header, rows)
+
+
+def _headless(run: Figures) -> Figures:
+    return {key: run[f"{key}_without_head"] for key in SCORES}
+
+
+def _tried(trials: Trials, stream: str, settings: list[plan.Overrides]) -> str:
+    def row(overrides: plan.Overrides) -> list[str]:
+        run = trials.run(stream, "picca", overrides)
+        alone = [spread([plain(run)], key) for key in ("last", "forgetting", "holdout_change")]
+        return [
+            _settings(overrides) or "The defaults",
+            spread([run], "last"),
+            *alone,
+            spread([run], "step_ms", 0),
+        ]
+
+    return markdown(
+        ["", "Last", "Plain: Last", "Plain: forgetting", "Plain: held out", "Step, ms"], map(row, settings)
+    )
+
+
+def _settings(overrides: plan.Overrides) -> str:
+    return ", ".join(f"`{one.partition('.')[2]}`" for one in overrides)
+
+
+TABLES: dict[str, Callable[[Trials], str]] = {
+    "main": lambda trials: _comparison(trials, "order I"),
+    "order2": lambda trials: _comparison(trials, "order II"),
+    "specialist": lambda trials: _comparison(trials, "specialist"),
+    "datasets": by_dataset,
+    "searches": searches,
+    "parts": parts,
+    "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS),
+    "sizes": lambda trials: _tried(trials, "parts", [(), *((one,) for one in plan.SIZES)]),
+}
