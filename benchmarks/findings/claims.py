@@ -2,7 +2,8 @@
 
     python -m benchmarks.findings.claims XTAIL PAIRS
 
-PAIRS holds COCO, Flickr8k, UCM and SugarCrepe. It trains what figures.jsonl lacks, and rewrites the manual's tables.
+PAIRS holds COCO, Flickr8k, UCM and SugarCrepe.
+It trains what figures.jsonl lacks, and rewrites the manual's tables.
 """
 
 import sys
