@@ -19,7 +19,8 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten
-from picca_engine.settings.methods import kept_features, method_label
+from picca_engine.settings.methods import kept_features, method_label, recipe_of
+from picca_engine.settings.profile import Profile
 from picca_tui.reports.document import NOT_CLIP
 from picca_tui.reports.tables import Column, Spread, spread_of
 
@@ -200,10 +201,27 @@ class Comparison:
         apart = [
             f"{key.rpartition('.')[2]}={spelt(settings[key])}"
             for key in self.settings
-            if key in settings and key != "method.name" and defines_experiment(key)
+            if key in settings
+            and key != "method.name"
+            and defines_experiment(key)
+            and not self._goes_with_method(key, settings)
         ]
         label = " ".join([method, *apart])
         return label if len(label) <= LONGEST_LABEL else method
+
+    def _goes_with_method(self, key: str, settings: Settings) -> bool:
+        """Whether it differs only because the methods bring recipes of their own."""
+        names = {str(one.settings.get("method.name")) for one in self.members}
+        recipes = {name: dict(flatten(recipe_of(name))) for name in names}
+        if not any(key in recipe for recipe in recipes.values()):
+            return False
+        name, (section, field) = str(settings.get("method.name")), key.split(".")
+        usual = recipes[name].get(
+            key, getattr(Profile.model_fields[section].get_default(call_default_factory=True), field)
+        )
+        return all(
+            one.settings.get(key) == usual for one in self.members if one.settings.get("method.name") == name
+        )
 
     def notes(self) -> list[str]:
         return list(dict.fromkeys(self._notes()))

@@ -54,9 +54,9 @@ def test_a_key_with_two_meanings_is_refused(tmp_path):
         parse_requirements(["task.a.change>0"], figure_names(run.profile()))
 
 
-@pytest.mark.parametrize("overrides", [[], ["head.name=ridge"], ["benchmark.protocol=retrieval"]])
+@pytest.mark.parametrize("overrides", [[], ["head.name=none"], ["benchmark.protocol=retrieval"]])
 def test_the_keys_promised_beforehand_are_those_of_the_result(overrides, tmp_path):
-    without_head = ROWS if "head.name=ridge" in overrides else None
+    without_head = None if overrides else ROWS
     run = record_run(write_profile(tmp_path), tmp_path, overrides, without_head=without_head)
     figures = figures_of(run.summary())
     assert list(figures) == figure_names(run.profile())

@@ -5,14 +5,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from picca_engine.api import runs
 from picca_engine.contract.new_run import plan_run
 from picca_engine.data.prompts import label_space
 from picca_engine.data.stream import load_stream, rivals
 from picca_engine.errors import InputError
-from picca_engine.evaluation import scores
+from picca_engine.evaluation.answers import Classifier
 from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.changes import asked_changes
 from picca_engine.settings.loading import load_profile
@@ -59,13 +58,13 @@ SKIP = "benchmark.missing=skip"
 
 
 def test_skipped_sets_leave_the_matrix_and_their_names_compete(profile, monkeypatch):
-    candidates, top1 = set(), scores._top1
+    candidates, answer = set(), Classifier.answer
 
-    def counting(scored, among, *rest):
-        candidates.add(len(torch.cat([one.texts for one in among])))
-        return top1(scored, among, *rest)
+    def counting(classifier, *rest):
+        candidates.add(len(classifier.vectors))
+        return answer(classifier, *rest)
 
-    monkeypatch.setattr(scores, "_top1", counting)
+    monkeypatch.setattr(Classifier, "answer", counting)
     summary = train(profile, SKIP).summary()
     assert candidates == {47 + 10 + 37}
     assert summary["tasks"] == ["dtd", "pets"]

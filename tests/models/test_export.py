@@ -126,7 +126,11 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
     run = run_of(CLIP)
     record, summary = picca_engine.export(run.path, tmp_path), run.summary()
     card = (tmp_path / "README.md").read_text()
-    assert f"| mid | trained | {summary['zero_shot'][1]:.1f} | {summary['matrix'][1][1]:.1f} |\n" in card
+    plain, served = summary["further"]["without_head"]["matrix"], summary["matrix"]
+    assert (
+        f"| mid | trained | {summary['zero_shot'][1]:.1f} | {plain[1][1]:.1f} | {served[1][1]:.1f} |\n"
+        in card
+    )
     assert f"| rest | held out | {summary['holdout']['rest']['before']:.1f} |" in card
     assert f"| average | {summary['metrics']['average']:.1f} |" in card
     assert "Images must be indexed again" in card
@@ -137,7 +141,7 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
 
     earlier = picca_engine.export(run.path, tmp_path / "earlier", after="low")["results"]
     assert [(row["role"], row["after"]) for row in earlier["scores"][:2]] == list(
-        zip(("trained", "not trained yet"), summary["matrix"][0], strict=True)
+        zip(("trained", "not trained yet"), plain[0], strict=True)
     )
     assert earlier["metrics"] is None
 
@@ -202,7 +206,8 @@ def test_a_full_disk_leaves_no_half_of_a_model(run_of, tmp_path, monkeypatch):
 def not_finite(run):
     file = task_folder(run / "checkpoints", 2) / "adapter.safetensors"
     tensors = {name: value * torch.nan for name, value in safetensors.torch.load_file(file).items()}
-    write_task_files(file.parent, {file.name: safetensors.torch.save(tensors, {"format": "1"})})
+    files = {one.name: one.read_bytes() for one in file.parent.glob("*.safetensors")}
+    write_task_files(file.parent, files | {file.name: safetensors.torch.save(tensors, {"format": "1"})})
 
 
 def never_begun(run):

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import picca_engine
 from picca_engine.api import export_onnx
 from picca_engine.api.onnx_inputs import preprocessing, serving_lines
+from picca_engine.data.images import FileImage
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError
 from picca_engine.evaluation.heads import HEADS
@@ -70,8 +71,13 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
     folder, record, model = exported(run_of(kind))
     names = by_the_card(folder)
     wanted = [model.classify(odd_photos), model.embed_images(odd_photos)]
+    ours = [model.encoder.backbone.resizer(FileImage(file).open()) for file in odd_photos]
+    pixels = torch.stack(ours).permute(0, 2, 3, 1).numpy()
+    gap = np.abs(np.stack([names["pixels"](file) for file in odd_photos]).astype(int) - pixels)
     # Pillow and torchvision round a few pixels differently.
-    assert_close(outputs(names, odd_photos), wanted, rtol=0, atol=1e-4 if "open_clip" in kind else 5e-3)
+    assert gap.mean(axis=(1, 2, 3)).max() <= (0 if "open_clip" in kind else 0.5)
+    found = [torch.from_numpy(one) for one in names["session"].run(None, {"pixels": pixels})]
+    assert_close(found, wanted, rtol=0, atol=1e-4)
     assert names["classify"](odd_photos) == [model.classes[best] for best in wanted[0].argmax(dim=1)]
     assert record["onnx"]["tokenizer"] == kind.endswith("-clip")
     if record["onnx"]["tokenizer"]:
@@ -82,7 +88,7 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
 
 def with_head(head):
     """keeplora folds its adapters into the weights, and the head must read the model without them."""
-    own = {"lada": ["method.name=lada"], "ridge": ["method.name=keeplora", "head.name=ridge"]}
+    own = {"lada": ["method.name=lada"], "ridge": ["method.name=keeplora", "lora.scale=4", "head.name=ridge"]}
     return *own.get(head, [f"head.name={head}"]), "head.features=64", "lora.blocks=1"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from picca_engine.batches import texts
 from picca_engine.errors import InputError
-from picca_engine.settings.methods import BUILT_IN_METHODS
+from picca_engine.settings.methods import BUILT_IN_METHODS, own_head
 from tests.support.datasets import caption_tasks
 from tests.support.engine import adapter_of, new_run, train
 from tests.support.tiny import write_tiny_profile
@@ -16,7 +16,7 @@ PAIRS = [
     (method, protocol)
     for protocol in ("xtail", "retrieval", "concepts")
     for method in BUILT_IN_METHODS
-    if method != "rail" or protocol == "xtail"
+    if not own_head(method) or protocol == "xtail"
 ]
 UNTRAINED = ("zero-shot", "rail")
 
@@ -74,7 +74,9 @@ def test_it_trains_and_fills_the_matrix(folder, profiles, method, protocol):
     # By the last step the model has moved, so each of the method's own terms has something to say.
     assert all(losses[-1].values()), losses[-1]
     first, second = adapter_of(run, 1), adapter_of(run, 2)
-    assert any(name not in first or not first[name].equal(second[name]) for name in second)
+    moved = any(name not in first or not first[name].equal(second[name]) for name in second)
+    # All that lada learns is in its head.
+    assert moved == (method != "lada")
 
 
 @pytest.mark.parametrize("method", ["picca", "picca-paper"])
@@ -83,12 +85,13 @@ def test_the_prompt_term_perturbs_captions(folder, profiles, monkeypatch, method
     monkeypatch.setattr(
         texts, "perturb_caption", lambda caption, *rest: changed.setdefault(caption, perturb(caption, *rest))
     )
-    run = train(profiles["retrieval"], *overrides_for(method, folder), "train.steps=1")
+    run = train(profiles["retrieval"], *overrides_for(method, folder), "train.steps=1", "method.lambda3=0.3")
     assert changed["red 0 thing"] and any(caption not in new for caption, new in changed.items())
     assert all(step["pi"] > 0 for step in losses_of(run))
 
 
+@pytest.mark.parametrize("method", ["rail", "lada"])
 @pytest.mark.parametrize("protocol", ["retrieval", "concepts"])
-def test_rail_is_refused_where_there_are_no_classes(profiles, protocol):
+def test_a_method_with_a_head_is_refused_where_there_are_no_classes(profiles, protocol, method):
     with pytest.raises(InputError, match="needs class labels"):
-        new_run(profiles[protocol], "method.name=rail")
+        new_run(profiles[protocol], f"method.name={method}")

@@ -80,11 +80,15 @@ def test_only_refresh_steps_decompose(tiny, method):
         stepper.step()
 
 
-# zscl and gift keep their own images on the host, and setting that up cannot be done on `meta`.
+# These read values back before a task's first step, which cannot be done on `meta`. Each with its terms.
+SET_UP_ON_THE_HOST = {"zscl": {"distil", "pull"}, "gift": {"distil", "pull", "align"}}
+SET_UP_ON_THE_HOST |= {"keeplora": set(), "lada": {"replay"}}
+
+
 @pytest.mark.parametrize(
     ("method", "overrides"),
     [
-        *((method, []) for method in TRAINED_METHODS if method not in ("zscl", "gift")),
+        *((method, []) for method in TRAINED_METHODS if method not in SET_UP_ON_THE_HOST),
         ("picca", ["train.augment=true", "train.micro_batch=24", "benchmark.protocol=xtail"]),
         ("picca", ["method.lambda1=0", "method.lambda2=0", "method.lambda3=0"]),
     ],
@@ -109,11 +113,12 @@ def test_a_step_reads_nothing_back(tiny, method, overrides):
         bool(finite)
 
 
-@pytest.mark.parametrize(("method", "more"), [("zscl", set()), ("gift", {"align"})])
-def test_a_step_on_further_images_calls_nothing_that_waits(tiny, method, more):
-    stepper = Stepper(tiny, method=method).in_second_task()
+@pytest.mark.parametrize(("method", "more"), SET_UP_ON_THE_HOST.items())
+def test_a_step_that_is_set_up_on_the_host_calls_nothing_that_waits(tiny, method, more):
+    # Crops are drawn on the host, which this mode cannot tell from the device.
+    stepper = Stepper(tiny, "train.augment=false", method=method).in_second_task()
     with NoWaiting():
-        assert stepper.step()[0].keys() == {"task", "distil", "pull", *more}
+        assert stepper.step()[0].keys() == {"task", *more}
 
 
 def test_logged_values_are_read_only_once_the_device_has_them():

@@ -49,8 +49,17 @@ def test_every_format_gives_the_mean_and_spread_of_the_finished_seeds(lasts):
         assert "picca-2 has no results: its status is crashed" in text
 
 
+def test_a_label_names_what_was_set_and_not_what_a_method_brings(logs):
+    experiments = [("lora", []), ("picca", []), ("c-clip", ["head.name=ridge"])]
+    for method, overrides in experiments:
+        Simulation(steps=2, method=method).record(logs, method, overrides)
+    labels = {group["label"] for group in json.loads(compare("--json"))["groups"]}
+    assert labels == {"lora", "picca", "c-clip name=ridge"}
+
+
 def test_only_the_settings_that_differ_are_listed(lasts):
-    assert set(json.loads(compare("--json", "lora-0", "picca-0"))["settings"]) == {"lora.rank", "method.name"}
+    differing = {"lora.rank", "method.name", "head.name", "train.learning_rate"}
+    assert set(json.loads(compare("--json", "lora-0", "picca-0"))["settings"]) == differing
     each = json.loads(compare("--json", "--each", "lora-0", "lora-1", "logs/lora-1"))
     assert set(each["settings"]) == {"train.seed", "monitor.samples"}
     assert [group["label"] for group in each["groups"]] == ["lora-0", "lora-1"]

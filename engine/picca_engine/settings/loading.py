@@ -15,7 +15,7 @@ from picca_engine import limits
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
 from picca_engine.protocols import protocols_for
-from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
+from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom, recipe_of
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
 from picca_engine.settings.profile import Profile, Table, model_defaults
@@ -80,9 +80,7 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
 
 def _with_recipe(table: Table, method: object) -> Table:
     """Over its method's own settings. What the profile states in `[train]` holds for every task."""
-    if method not in list(BUILT_IN_METHODS):
-        return table
-    recipe = {name: dict(keys) for name, keys in (BUILT_IN_METHODS[str(method)].recipe or {}).items()}
+    recipe = recipe_of(str(method))
     if _inner(table, "benchmark").get("protocol", "mtil") not in protocols_for("classes"):
         recipe.pop("head", None)
     by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))

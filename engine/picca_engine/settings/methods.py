@@ -333,10 +333,15 @@ def own_head(name: str) -> str | None:
     return BUILT_IN_METHODS[name].head if name in BUILT_IN_METHODS else None
 
 
+def recipe_of(name: str) -> dict[str, dict[str, Any]]:
+    """A copy of the tables that lie beneath a profile with this method."""
+    recipe = BUILT_IN_METHODS[name].recipe if name in BUILT_IN_METHODS else None
+    return {table: dict(keys) for table, keys in (recipe or {}).items()}
+
+
 def usual_head(name: str) -> str | None:
     """Its own, or the one that it has unless the profile says otherwise."""
-    recipe = BUILT_IN_METHODS[name].recipe if name in BUILT_IN_METHODS else None
-    return own_head(name) or (recipe or {}).get("head", {}).get("name")
+    return own_head(name) or recipe_of(name).get("head", {}).get("name")
 
 
 def kept_features(name: str) -> str | None:

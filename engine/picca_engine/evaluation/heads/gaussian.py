@@ -109,6 +109,9 @@ def _discriminants(
 ) -> tuple[Tensor, Tensor]:
     """Of each taken column, and of each label's columns as one. Minus infinity where there is no mean."""
     means, weights, noise = (tensors[name][taken] for name in ("means", "weights", "noise"))
+    # Images of one domain are much alike, and far from the origin their differences would drown in rounding.
+    origin = tensors["centres"].mean(dim=0)
+    seen, means = seen - origin, means - origin
 
     def summed(rows: Tensor) -> Tensor:
         empty = rows.new_zeros(like.shape[1], rows.shape[1])
@@ -173,7 +176,7 @@ class GaussianFit(ClosedFormFit):
         precision = torch.cholesky_inverse(torch.linalg.cholesky(with_ridge(covariance, ridge)))
         # Squared distances grow with the number of features.
         precision *= self.settings.weight * 512 / len(covariance)
-        state["weights"] = state["means"] @ precision
+        state["weights"] = (state["means"] - state["centres"].mean(dim=0)) @ precision
         per_spread = (precision * covariance).sum() / covariance.trace().clamp(min=TINY)
         state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
 
