@@ -47,6 +47,16 @@ def test_recorded_steps_are_the_eager_ones(tiny, more):
     assert distance(recorded.gradients(), eager.gradients()) < 1e-3
 
 
+def test_the_default_form_gives_the_cpu_s_losses(tiny):
+    """One block with its MLP, and none of the paper's terms, which the other tests turn on."""
+    default = ("lora.blocks=1", "lora.targets=all", *(f"method.lambda{term}=0" for term in (1, 2, 3)))
+    found, wanted = (
+        Stepper(tiny, *default, *device, "train.precision=fp32").in_second_task().losses(4)
+        for device in ([ON_GPU], ["train.device=cpu"])
+    )
+    assert_close(found, wanted, rtol=0.02, atol=1e-5, check_device=False)
+
+
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("cuda_graphs", ["false", "true"])
 def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):

@@ -18,10 +18,10 @@ from picca_engine.batches.feed import Batch, Feed
 from picca_engine.data.tasks import class_key
 from picca_engine.devices.placement import draw_seed, seeded
 from picca_engine.errors import InputError
-from picca_engine.geometry.kernels import remembered
 from picca_engine.methods.base import Method, as_bytes, from_bytes, prefixed, under
 from picca_engine.models.adapters import ATTENTION, BLOCK, adaptable_layers
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.lada_memory import remembered
 from picca_engine.settings.methods import LadaSettings
 from picca_engine.settings.profile import LoraSettings
 

@@ -197,7 +197,7 @@ def _places_in_class(labels: np.ndarray) -> np.ndarray:
 def _gate(seen: Tensor, labels: Tensor, classes: int) -> Tensor:
     """The bonus's constant and its two slopes, from what is usual for images that the fit has not seen."""
     folds = torch.from_numpy(_places_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
-    found = []
+    found: list[Tensor] = []
     for fold in range(1 if len(seen) > ROWS_FOR_ONE_FOLD else FOLDS):
         domain, held = Domain.of(seen[folds != fold], labels[folds != fold], classes), folds == fold
         found += map(domain.measure, seen[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.evaluation.heads.base import Asked, Head, HeadFit, by_label, picks_known
-from picca_engine.geometry.kernels import remembered
+from picca_engine.models.lada_memory import remembered
 from picca_engine.settings.profile import HeadSettings
 
 
