@@ -21,6 +21,7 @@ class Stream(NamedTuple):
 
 
 SPECIALIST = ("plantvillage", "steel")
+WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
@@ -31,7 +32,7 @@ STREAMS = {
     "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream(
         "xtail",
-        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16"),
+        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *WEAKER_SCORE),
         ("eurosat", "steel"),
     ),
 }

@@ -119,10 +119,10 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     perturbed_anchors: int = Field(12, ge=2, description="Anchors in each perturbation.")
     perturbed_names: int = Field(20, ge=0, description="Most current names in each perturbation.")
     score_image: Annotated[float, Switch("score term", is_term=True)] = Field(
-        10.0, ge=0, description="Weight of the change in images' scores with the certificate's texts."
+        15.0, ge=0, description="Weight of the change in images' scores with the certificate's texts."
     )
     score_text: Annotated[float, Switch("score term", is_term=True)] = Field(
-        3.0, ge=0, description="Weight of the change in anchors' scores with the batch's images."
+        10.0, ge=0, description="Weight of the change in anchors' scores with the batch's images."
     )
     guard: Annotated[float, Switch("guard")] = Field(
         400.0, ge=0, description="Weight of the guard's mean over layers; 0 turns it off."
