@@ -25,6 +25,7 @@ WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
+    "validation": Stream("xtail", ("benchmark.split=val",)),
     "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
     "parts": Stream(
         "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
@@ -61,9 +62,12 @@ CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": 
 """The best of each search, by the mean of Average and Last."""
 
 
+NO_SCORE = ("method.score_image=0", "method.score_text=0")
+NO_TETHERS = ("method.tether_image=0", "method.tether_text=0")
 PARTS: dict[str, Overrides] = {
-    "score term": ("method.score_image=0", "method.score_text=0"),
-    "tethers on images and anchors": ("method.tether_image=0", "method.tether_text=0"),
+    "score term": NO_SCORE,
+    "tethers on images and anchors": NO_TETHERS,
+    "score term and those tethers": (*NO_SCORE, *NO_TETHERS),
     "tether on names": ("method.tether_names=0",),
     "guard": ("method.guard=0",),
     "boundary": ("method.boundary=0",),

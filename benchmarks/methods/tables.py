@@ -133,6 +133,7 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "datasets": by_dataset,
     "searches": searches,
     "parts": parts,
+    "holding": lambda trials: _tried(trials, "validation", [(), plan.NO_SCORE, plan.NO_TETHERS]),
     "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS),
     "sizes": lambda trials: _tried(trials, "parts", [(), *((one,) for one in plan.SIZES)]),
 }
