@@ -1,6 +1,6 @@
 """Searches `picca-paper`'s readings and weights on the validation splits of clip.toml.
 
-    PICCA_DATA=XTAIL python -m benchmarks.findings.search COCO/val2017
+    python -m benchmarks.findings.search XTAIL COCO/val2017
 
 It trains what search.jsonl lacks, and prints every setting's scores.
 """
@@ -46,8 +46,8 @@ class Setting(NamedTuple):
 
 
 class Search:
-    def __init__(self, coco: str) -> None:
-        self.coco = coco
+    def __init__(self, root: str, coco: str) -> None:
+        self.root, self.coco = root, coco
         self.tried: dict[Setting, dict[int, float]] = {}
 
     def score(self, setting: Setting, seed: int = 0) -> float:
@@ -55,7 +55,7 @@ class Search:
         overrides = [VALIDATION, *(f"method.{key}={value}" for key, value in setting._asdict().items())]
         # In a key, "coco" stands for reference pairs, which take the place of either other reading.
         paths = ["method.reading=anchors", f"method.reference={self.coco}"] * (setting.reading == "coco")
-        figures = trial(STORED, PROFILE, overrides, seed, *paths)
+        figures = trial(STORED, PROFILE, overrides, seed, self.root, *paths)
         self.tried.setdefault(setting, {})[seed] = (figures["average"] + figures["last"]) / 2
         return self.tried[setting][seed]
 
@@ -74,10 +74,10 @@ class Search:
         return max(finalists, key=lambda one: fmean(self.score(one, seed) for seed in SEEDS))
 
 
-def main(coco: str) -> None:
-    search = Search(coco)
+def main(xtail: str, coco: str) -> None:
+    search = Search(root := f"benchmark.root={xtail}", coco)
     with sharing_frozen_work():
-        plain = [trial(STORED, PROFILE, [VALIDATION, "method.name=lora"], seed) for seed in SEEDS]
+        plain = [trial(STORED, PROFILE, [VALIDATION, "method.name=lora"], seed, root) for seed in SEEDS]
         best = search.run()
     print("lora", *(f"{(one['average'] + one['last']) / 2:.1f}" for one in plain))
     for setting, scores in search.tried.items():
