@@ -100,14 +100,17 @@ def pairs(findings: Findings) -> str:
     return markdown(["Method", *header], rows)
 
 
+def tables(findings: Findings) -> dict[str, str]:
+    header = ["The paper finds (quoted from a summary)", "Measured", "Verdict", "Command"]
+    made = {"pairs": pairs(findings), "against-lora": against_lora(findings)}
+    return made | {"claims": markdown(header, claims(findings), words=4)}
+
+
 def main(xtail: str, root: str) -> None:
-    findings = Findings(Path(xtail).absolute(), Path(root).absolute())
     with sharing_frozen_work():
-        tables = {"pairs": pairs(findings), "against-lora": against_lora(findings)}
-        header = ["The paper finds (quoted from a summary)", "Measured", "Verdict", "Command"]
-        tables["claims"] = markdown(header, claims(findings), words=4)
-    print(*tables.values(), sep="\n")
-    publish(tables)
+        made = tables(Findings(Path(xtail).absolute(), Path(root).absolute()))
+    print(*made.values(), sep="\n")
+    publish(made)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import TRANSPORTED_TERMS
 
 RIVALS = ("rail", "lada", "keeplora")
+# On a CPU. They are too far behind for seeds to change the ranking.
+ONE_SEED = ("zero-shot", "lora", "keeplora")
 Overrides = tuple[str, ...]
 
 

@@ -29,7 +29,7 @@ def plain(run: Figures) -> Figures:
 
 def compared(trials: Trials, stream: str) -> dict[str, Runs]:
     def runs(method: str) -> Runs:
-        several = stream == "order I" and method not in ("zero-shot", "lora")
+        several = stream == "order I" and method not in (("zero-shot",) if trials.whole else plan.ONE_SEED)
         own = () if trials.whole else plan.CHOSEN.get(method, ())
         return [trials.run(stream, method, own, seed) for seed in (SEEDS if several else SEEDS[:1])]
 
@@ -46,10 +46,10 @@ def _label(method: str) -> str:
 def _comparison(trials: Trials, stream: str) -> str:
     columns = SCORES | (HELD_OUT if trials.data.held_out else {})
     rows = [
-        [_label(method), *(spread(runs, key) for key in columns)]
+        [_label(method), str(len(runs)), *(spread(runs, key) for key in columns)]
         for method, runs in compared(trials, stream).items()
     ]
-    return markdown(["Method", *columns.values()], rows)
+    return markdown(["Method", "Seeds", *columns.values()], rows)
 
 
 def by_dataset(trials: Trials) -> str:

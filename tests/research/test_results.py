@@ -1,0 +1,54 @@
+"""`make results`, and the manual's tables against the figures that are stored for them."""
+
+import pytest
+
+from benchmarks import trials
+from benchmarks.findings import claims
+from benchmarks.findings.runs import Findings
+from benchmarks.methods import plan, results, tables
+from benchmarks.tables import ROOT
+from picca_tui.reports.tables import Interval
+from tests.support.tiny import write_tiny_profile
+
+PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(trials, "plan_run", lambda *asked: pytest.fail(f"not stored: {asked}"))
+
+
+@pytest.mark.parametrize("name", [name for name in tables.TABLES if name != "searches"])
+def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, no_training, tmp_path):
+    stored = plan.Trials(trials.Stored(results.PUBLISHED), plan.Data(tmp_path, tmp_path, tmp_path))
+    assert f"<!-- {name} -->\n{tables.TABLES[name](stored)}<!-- end -->" in PAGE
+
+
+def test_so_are_the_claims_and_the_streams_of_pairs(no_training, tmp_path):
+    made = claims.tables(Findings(tmp_path, tmp_path))
+    assert [name for name, table in made.items() if table not in PAGE] == []
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "size", "verdict"),
+    [
+        (-3.0, -0.1, -2.5, "Holds"),
+        (-3.0, 0.5, -2.5, "Within noise"),
+        (-1.0, 0.5, -2.5, "Does not hold"),
+        (-1.0, 0.5, None, "Within noise"),
+        (0.1, 0.5, None, "Does not hold"),
+    ],
+)
+def test_a_claimed_fall_is_judged_by_its_interval(low, high, size, verdict):
+    assert claims.judged(Interval((low + high) / 2, low, high), -1, size) == verdict
+
+
+def test_a_trial_is_trained_once_and_taken_up_from_its_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    profile = write_tiny_profile(tmp_path / "tiny", ("low", "mid"), train={"steps": 2})
+    first = trials.trial(trials.Stored(tmp_path / "one.jsonl"), profile, ["method.name=lora"], 0)
+    assert first["steps"] == 4 and len(first["matrix"]) == 2
+
+    monkeypatch.setattr(trials, "run_engine", lambda _: pytest.fail("trained again"))
+    again = trials.trial(trials.Stored(tmp_path / "two.jsonl"), profile, ["method.name=lora"], 0)
+    assert again["matrix"] == first["matrix"]
