@@ -12,6 +12,7 @@ from picca_engine.settings.methods import TRANSPORTED_TERMS
 RIVALS = ("rail", "lada", "keeplora")
 # On a CPU. They are too far behind for seeds to change the ranking.
 ONE_SEED = ("zero-shot", "lora", "keeplora")
+LEFT_OUT = {"order II": ("lora", "keeplora"), "specialist": ("lora",)}
 Overrides = tuple[str, ...]
 
 

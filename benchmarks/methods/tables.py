@@ -33,7 +33,8 @@ def compared(trials: Trials, stream: str) -> dict[str, Runs]:
         own = () if trials.whole else plan.CHOSEN.get(method, ())
         return [trials.run(stream, method, own, seed) for seed in (SEEDS if several else SEEDS[:1])]
 
-    methods = ("zero-shot", *(["lora"] * (stream == "order I")), *plan.RIVALS, "picca")
+    left_out = () if trials.whole else plan.LEFT_OUT.get(stream, ())
+    methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
     found = {method: runs(method) for method in methods}
     return found | {PLAIN: [plain(run) for run in found["picca"]]}
 
