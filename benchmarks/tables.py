@@ -42,5 +42,7 @@ def publish(tables: Mapping[str, str]) -> None:
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
         for name, table in tables.items():
-            text = re.sub(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table, text, flags=re.DOTALL)
+            text = re.sub(
+                rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table, text, count=1, flags=re.DOTALL
+            )
         page.write_text(text, encoding="utf-8")

@@ -35,9 +35,6 @@ class Findings(NamedTuple):
             overrides.append(f"method.pairs_per_step={BATCHES[stream]}")
             # Photographs under their class prompts stand in for drawn ones. No stream has this set.
             paths.append(f"method.replay={self.xtail / 'caltech101' / 'val'}")
-        if method == "picca" and stream != "clip":
-            # Its default. On validation splits it does better with that, and mod-x with the profile's.
-            overrides.append("train.learning_rate=0.002")
         seeds = SEEDS[:1] if method == "zero-shot" else SEEDS
         return [trial(STORED, HERE / f"{stream}.toml", overrides, seed, *paths) for seed in seeds]
 

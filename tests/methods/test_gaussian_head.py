@@ -106,3 +106,11 @@ def test_a_large_task_is_sampled_by_class():
 )
 def test_picca_has_it_wherever_there_are_labels(overrides, head):
     assert load_profile("xtail", overrides).head_name == head
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "rate"), [("xtail", "gaussian", 0.002), ("sugarcrepe", "none", 0.001)]
+)
+def test_picca_brings_its_head_and_its_rate_only_to_labels(name, head, rate):
+    profile = load_profile(name)
+    assert (profile.head.name, profile.train.learning_rate) == (head, rate)

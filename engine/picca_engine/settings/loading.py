@@ -81,8 +81,11 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
 def _with_recipe(table: Table, method: object) -> Table:
     """Over its method's own settings. What the profile states in `[train]` holds for every task."""
     recipe = recipe_of(str(method))
-    if _inner(table, "benchmark").get("protocol", "mtil") not in protocols_for("classes"):
-        recipe.pop("head", None)
+    # A recipe with a head was chosen on labels, its rate too.
+    if "head" in recipe and _inner(table, "benchmark").get("protocol", "mtil") not in protocols_for(
+        "classes"
+    ):
+        recipe = {}
     by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))
     if "steps" in stated:
         stated.add("epochs")

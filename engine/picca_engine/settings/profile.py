@@ -96,7 +96,9 @@ class TrainSettings(Section):
     epochs: float | None = Field(None, gt=0, description="Passes over each task; replaces `steps`.")
     batch_size: int = Field(64, ge=2, description="Images in a step, over all devices.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of everything random in training.")
-    learning_rate: float = Field(0.001, gt=0, description="AdamW's peak rate; each task starts afresh.")
+    learning_rate: float = Field(
+        0.001, gt=0, description="AdamW's peak rate in each task. On labels, `picca` takes 0.002."
+    )
     schedule: Literal["constant", "cosine"] = Field("cosine", description="The rate's course over a task.")
     warmup: float = Field(0.1, ge=0, le=1, description="Share of a task's steps spent warming up.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay.")
