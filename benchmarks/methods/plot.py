@@ -30,7 +30,7 @@ def draw(runs: Mapping[str, Runs], file: Path) -> None:
     ahead.set(title="Sets that are still to come", ylabel="Points against zero-shot")
     for axes in (every, ahead):
         axes.set_xlabel("After learning")
-        axes.tick_params("x", labelrotation=30)
+        axes.tick_params("x", labelrotation=45)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.legend(loc="outside right center", frameon=False)

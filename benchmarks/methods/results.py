@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true", help="use the manual's figures, and rewrite it")
     asked = parser.parse_args()
     data = plan.Data(asked.root, asked.held_out, asked.specialist)
-    kept = LOGS / f"results-{xxhash.xxh32_hexdigest(ascii(data))}"
+    kept = LOGS / f"results-{xxhash.xxh32_hexdigest(ascii(data).encode())}"
     kept.mkdir(parents=True, exist_ok=True)
     trials = plan.Trials(
         Stored(PUBLISHED if asked.publish else kept / "figures.jsonl"), data, is_whole(data.root)
