@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
 
 from benchmarks.trials import Figures
+from picca_tui.reports.tables import spread_of
 from picca_tui.studies.statistics import mean_interval
 
 ROOT = Path(__file__).parents[1]
@@ -21,9 +21,9 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], words: int = 
 
 def spread(runs: Runs, key: str, digits: int = 1) -> str:
     """The mean, and the sample standard deviation if there are several."""
-    if not (values := [one[key] for one in runs if key in one]):
+    if not (found := spread_of([one[key] for one in runs if key in one])):
         return ""
-    return f"{fmean(values):z.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+    return f"{found.mean:z.{digits}f}" + ("" if found.sd is None else f" ± {found.sd:.{digits}f}")
 
 
 def changes(ours: Runs, theirs: Runs, key: str) -> list[float]:

@@ -54,7 +54,7 @@ def _comparison(trials: Trials, stream: str) -> str:
 
 
 def by_dataset(trials: Trials) -> str:
-    runs = dict(compared(trials, "order I"))
+    runs = compared(trials, "order I")
     runs["lada, published recipe"] = [trials.run("order I", "lada")]
     tasks = runs["picca"][0]["tasks"]
     quoted = {"zero-shot": PUBLISHED["xtail"], "lada, published recipe": LADAS_LAST}
@@ -95,16 +95,12 @@ def parts(trials: Trials) -> str:
     whole, keys = runs(), ("transfer", "last", "holdout_change")
     rows = [
         row("`picca`", whole, lambda own, _, key: spread(own, key)),
-        row("Without the head", [run | _headless(run) for run in whole], difference),
+        row("Without the head", [plain(run) for run in whole], difference),
         *(row(f"Without the {part}", runs(off), difference) for part, off in plan.PARTS.items()),
         row("With the paper's three terms", runs(plan.PAPERS_TERMS), difference),
     ]
     header = ["", "Average", "Last", "Plain: Transfer", "Plain: Last", "Plain: held out", "Step, ms"]
     return markdown(header, rows)
-
-
-def _headless(run: Figures) -> Figures:
-    return {key: run[f"{key}_without_head"] for key in SCORES}
 
 
 def _tried(trials: Trials, stream: str, settings: list[plan.Overrides]) -> str:
