@@ -42,6 +42,7 @@ class Learner:
     def __init__(self, method: Method) -> None:
         self.method, self.model = method, method.model
         self.head = _head_for(method)
+        self._head_before_task: dict[str, Tensor] | None = None
 
     @torch.no_grad()
     def start(self, feed: Any) -> None:
@@ -53,6 +54,10 @@ class Learner:
     def begin_task(self, feed: Any) -> None:
         feed.seed_libraries("begin")
         self.method.begin_task(feed)
+        # The head reads the base model, so live estimates can have it from the first step on.
+        if isinstance(self.head, ClosedFormFit) and feed.task.kind == "classes":
+            self._head_before_task = dict(self.head.carried)
+            self._fit_head(self.head, feed)
 
     @torch.no_grad()
     def end_task(self, feed: Any) -> None:
@@ -60,8 +65,7 @@ class Learner:
         self.model.recorder.drop()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
-        if isinstance(self.head, ClosedFormFit) and feed.task.kind == "classes":
-            self._fit_head(self.head, feed)
+        self._head_before_task = None
         feed.release()
 
     def state(self) -> dict[str, Tensor]:
@@ -70,8 +74,8 @@ class Learner:
         return adapters | prefixed("running.", self.method.running.values)
 
     def carried(self) -> dict[str, Tensor]:
-        """What changes only at task ends."""
-        head = prefixed("head.", self.head.carried) if self.head else {}
+        """What changes only at task ends. A resumed task fits its own part of the head again."""
+        head = prefixed("head.", self._head_before_task or self.head.carried) if self.head else {}
         return (
             prefixed("adapter.", self.model.adapters.absorbed())
             | prefixed("method.", self.method.carried)

@@ -126,4 +126,8 @@ class ClosedFormFit(HeadFit):
 
     @abstractmethod
     def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
-        """Add a task, from what the head sees of its training images."""
+        """Add a task, from what the head sees of its training images.
+
+        It replaces tensors of `carried` and writes into none, as checkpoints hold the earlier ones until
+        the task ends.
+        """

@@ -48,6 +48,7 @@ class RidgeFit(ClosedFormFit):
     def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
         state, embeddings = self.carried, seen
         targets = embeddings.new_zeros(self.settings.features, classes)
+        state["gram"] = state["gram"].clone()
         for rows, own in zip(embeddings.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
             features = self.expand(rows)
             state["gram"].addmm_(features.T, features)
