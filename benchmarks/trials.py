@@ -52,14 +52,21 @@ class Stored:
 
 
 def trial(
-    stored: Stored, profile: Path, overrides: Sequence[str], seed: int, *paths: str, name: str = ""
+    stored: Stored,
+    profile: Path,
+    overrides: Sequence[str],
+    seed: int,
+    *paths: str,
+    name: str = "",
+    measure: Callable[[RunFolder], Figures] = lambda _: {},
 ) -> Figures:
-    """Trains it unless it is stored. `paths` are overrides that name this machine's folders."""
+    """Trains it unless it is stored. `paths` name this machine's folders, and `measure` adds figures."""
     if (figures := stored.get(name or profile.stem, seed, overrides)) is None:
         given = [*overrides, *paths]
         (arm,) = plan_arms(plan_run(profile, given), given, [Variant("trial")], [seed], LOGS)
         with _timing_steps() as seconds:
-            figures = figures_of(train(arm.plans[0]))
+            run = train(arm.plans[0])
+        figures = figures_of(run) | measure(run)
         if seconds:
             figures |= {"step_ms": round(1000 * float(np.mean(seconds)), 1), "steps": len(seconds)}
         stored.put(figures, name or profile.stem, seed, overrides)

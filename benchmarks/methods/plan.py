@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.methods.merged_model import measure
 from benchmarks.trials import Figures, Stored, trial
 from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import TRANSPORTED_TERMS
@@ -128,7 +129,7 @@ class Trials(NamedTuple):
             *overrides,
         ]
         profile, paths = find_profile(own.profile), self.data.overrides(own)
-        return trial(self.stored, profile, given, seed, *paths, name=stream)
+        return trial(self.stored, profile, given, seed, *paths, name=stream, measure=measure)
 
 
 def _at(name: str, path: Path) -> str:

@@ -80,7 +80,7 @@ def main(files: dict[str, str], strengths: list[float], draws: int, gpu: int | N
                 def progress(what: str, done: int, total: int, number: int = number) -> None:
                     show(f"run {number}/{len(files)}: {what}", done, total)
 
-                scorer = _scorer(run, gpu, progress)
+                scorer = scorer_of(run, gpu, progress)
                 weights = scorer.model.weights_hash
                 if weights not in untrained:
                     untrained[weights] = prompt_curves(scorer, strengths, draws, progress, untouched=True)
@@ -93,7 +93,7 @@ def main(files: dict[str, str], strengths: list[float], draws: int, gpu: int | N
     return code
 
 
-def _scorer(run: RunFolder, gpu: int | None, progress: Progress) -> Scorer:
+def scorer_of(run: RunFolder, gpu: int | None, progress: Progress) -> Scorer:
     profile = run.profile()
     train = profile.train
     if gpu is not None and train.device in ("auto", "cuda") and torch.cuda.is_available():
