@@ -39,6 +39,7 @@ class Protocol:
 
 
 ProtocolName = Literal["incremental", "mtil", "xtail", "retrieval", "concepts"]
+DEFAULT_PROTOCOL: ProtocolName = "incremental"
 PROTOCOLS: dict[str, Protocol] = {
     "incremental": Protocol(
         "classes",

@@ -180,7 +180,9 @@ def _profile(overrides: Mapping[str, Any]) -> Profile:
             raise InputError(
                 f"{key} has no meaning in your own loop; set lora.*, method.*, {', '.join(OTHER_KEYS)}"
             )
-    table: dict[str, Any] = {"head": {"name": "none"}, "benchmark": {"tasks": [{"name": "own", "path": "."}]}}
+    # The user's loop decides which labels compete, so no part of the loss may assume one label space.
+    benchmark = {"protocol": "mtil", "tasks": [{"name": "own", "path": "."}]}
+    table: dict[str, Any] = {"head": {"name": "none"}, "benchmark": benchmark}
     apply_overrides(table, as_assignments(overrides))
     try:
         return build_profile(table, Path.cwd())

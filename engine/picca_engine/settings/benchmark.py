@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from picca_engine import limits
-from picca_engine.protocols import PROTOCOLS, Protocol, ProtocolName
+from picca_engine.protocols import DEFAULT_PROTOCOL, PROTOCOLS, Protocol, ProtocolName
 from picca_engine.settings.section import LocalPath, Section
 
 
@@ -89,7 +89,7 @@ class Skipped(Section):
 
 
 class BenchmarkSettings(Section):
-    protocol: ProtocolName = Field("mtil", description="How tasks are trained and scored.")
+    protocol: ProtocolName = Field(DEFAULT_PROTOCOL, description="How tasks are trained and scored.")
     root: LocalPath | None = Field(None, description="Folder of the datasets. Default: `$PICCA_DATA`.")
     missing: Literal["refuse", "skip"] = Field(
         "refuse",

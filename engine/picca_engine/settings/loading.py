@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from picca_engine import limits
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
-from picca_engine.protocols import protocols_for
+from picca_engine.protocols import DEFAULT_PROTOCOL, protocols_for
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom, recipe_of
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
@@ -82,9 +82,8 @@ def _with_recipe(table: Table, method: object) -> Table:
     """Over its method's own settings. What the profile states in `[train]` holds for every task."""
     recipe = recipe_of(str(method))
     # A recipe with a head was chosen on labels, its rate too.
-    if "head" in recipe and _inner(table, "benchmark").get("protocol", "mtil") not in protocols_for(
-        "classes"
-    ):
+    protocol = _inner(table, "benchmark").get("protocol", DEFAULT_PROTOCOL)
+    if "head" in recipe and protocol not in protocols_for("classes"):
         recipe = {}
     by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))
     if "steps" in stated:
