@@ -19,7 +19,7 @@ def write_stream(folder, tasks=("low", "mid", "high")):
 def choosing(method, profile):
     """Overrides that keep a method small, and make its periodic work fall inside a task."""
     known = BUILT_IN_METHODS[method].settings.model_fields
-    small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2, "alpha": 0.01}
+    small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2}
     small |= {"pairs_per_step": 8, "attack_steps": 2}
     if method == "picca":
         small |= TRANSPORTED_TERMS

@@ -65,7 +65,7 @@ class Stepper:
     def begin(self, index):
         feed = self.feed(index)
         self.learner.begin_task(feed)
-        self.training = TaskTraining(self.learner.method, lambda step: 0.001)
+        self.training = TaskTraining(self.learner.method, lambda step: self.profile.train.learning_rate)
         self.batches = feed.batches()
         return feed
 

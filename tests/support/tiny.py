@@ -34,7 +34,10 @@ def write_digit_task(folder, digits, train=8, test=6):
 
 
 def write_tiny_profile(folder, tasks=("low", "mid", "high"), **tables):
-    """Up to three digit tasks and the held-out set "rest". `tables` are laid over the profile's."""
+    """Up to three digit tasks and the held-out set "rest". `tables` are laid over the profile's.
+
+    It sets sizes and nothing else, so that tests run what is shipped. A test of another setting states it.
+    """
     digits = {"low": (0, 1, 2), "mid": (3, 4, 5), "high": (6, 7), "rest": (8, 9)}
     entries = [
         {"name": name, "path": str(write_digit_task(folder / "data" / name, digits[name]))}
@@ -42,9 +45,8 @@ def write_tiny_profile(folder, tasks=("low", "mid", "high"), **tables):
     ]
     profile = {
         "model": write_tiny_clip(folder / "model"),
-        "lora": {"rank": 4, "blocks": 0, "targets": "attention"},
         "benchmark": {"tasks": entries[:-1], "holdout": entries[-1:]},
-        "train": {"steps": 4, "batch_size": 8, "learning_rate": 0.01, "device": "cpu"},
+        "train": {"steps": 4, "batch_size": 8, "device": "cpu"},
     }
     for name, table in tables.items():
         profile[name] = profile.get(name, {}) | table
