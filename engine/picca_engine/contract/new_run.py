@@ -31,6 +31,8 @@ class PlannedRun:
     code: MethodCode | None = None
     """A custom method's source, which this user trusts."""
     overrides: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = ()
+    """Those of --require, which whatever finishes the run judges."""
 
     def __post_init__(self) -> None:
         if self.name is not None and not _is_folder_name(self.name):
@@ -67,7 +69,7 @@ class PlannedRun:
 
     def initialise(self, run: RunFolder) -> None:
         try:
-            run.initialise(self.profile, self.source, self.parent)
+            run.initialise(self.profile, self.source, self.parent, self.requirements)
             if self.code is not None:
                 self.code.keep_in(run, named="method.name" in self.stated)
         except OSError as error:

@@ -7,6 +7,7 @@ import re
 import shlex
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -68,15 +69,20 @@ class RunFolder:
             raise InputError(f"{logs}: cannot make a run folder: {error.strerror}; use --logs DIR") from None
         return cls(path)
 
-    def initialise(self, profile: Profile, source: str = "", parent: Path | None = None) -> None:
+    def initialise(
+        self, profile: Profile, source: str = "", parent: Path | None = None, requirements: Sequence[str] = ()
+    ) -> None:
         """Write what an engine needs to begin. `source` names the profile, for people."""
+        # A run that starts over keeps its gate.
+        earlier = self.record().get("unjudged", []) if self.is_run() else []
         self.checkpoints.mkdir(0o700, exist_ok=True)
         self.requests.mkdir(exist_ok=True)
         self.events_file.touch()
         self.log_file.write_text(f"picca-tui engine log, format {FORMAT}\n")
         record = {"created": time.time(), "source": source, "parent": parent and str(parent), "pid": None}
         ids = {"id": uuid.uuid4().hex, "parent_id": parent and run_id_of(parent)}
-        write_json(self.record_file, record | ids)
+        unjudged = list(dict.fromkeys([*earlier, *requirements]))
+        write_json(self.record_file, record | ids | {"unjudged": unjudged})
         self.write_profile(profile)
 
     def is_run(self) -> bool:
