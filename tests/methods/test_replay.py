@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from picca_engine.data.stream import load_pairs
 from picca_engine.data.tasks import pair_texts
+from picca_engine.devices.placement import seeded
 from picca_engine.errors import InputError, ignore_progress
 from picca_engine.methods import gift_drawing
 from picca_engine.methods.apr import match_drop
@@ -114,7 +115,7 @@ def probability(model, images, tokens, batch, shift):
 
 @pytest.mark.parametrize(
     ("overrides", "teachers"),
-    [([], [0, 1]), (["lora.blocks=1", "method.teachers=1"], [1]), (["cache.memory_gb=0"], [0, 1])],
+    [(["lora.blocks=0"], [0, 1]), (["method.teachers=1"], [1]), (["cache.memory_gb=0"], [0, 1])],
     ids=["all blocks", "the last block and teacher", "attacked at each step"],
 )
 def test_apr_s_term_follows_the_formula(workbench, overrides, teachers):
@@ -148,6 +149,21 @@ def test_apr_s_term_follows_the_formula(workbench, overrides, teachers):
     assert all(bench.gradient_norms(found).values())
 
 
+def test_apr_takes_no_gradient_from_a_gap_that_is_mere_rounding(workbench):
+    """Or a task's first step would depend on the processor, and on the number of ranks."""
+    bench = workbench("apr", "method.attack_steps=1")
+    bench.learn(0)
+    batch = bench.begin(1)
+
+    def gradient_after_moving(size):
+        with seeded(0), torch.no_grad():
+            for parameter in bench.adapters.parameters().values():
+                parameter.add_(size * torch.randn_like(parameter))
+        return sum(bench.gradient_norms(bench.method.losses(batch)["apr"]).values())
+
+    assert gradient_after_moving(1e-6) == 0 < gradient_after_moving(0.1)
+
+
 def test_apr_s_rival_for_a_concept_is_the_false_caption_alone(workbench):
     batch = copy.copy(workbench("apr").begin(0))
     vars(batch).update(kind="concepts", matches=torch.tensor([1, 0]), phrases=np.zeros(2))
@@ -165,13 +181,14 @@ def test_apr_s_rival_for_a_concept_is_the_false_caption_alone(workbench):
 
 def test_apr_leaves_earlier_adapters_as_they_were_and_starts_a_fresh_one(workbench):
     bench = workbench("apr", "method.attack_steps=1")
+    rank = bench.profile.lora.rank
     bench.learn(0)
     first = bench.adapters.absorbed()
     assert not any(update.any() for update in bench.updates(bench.adapters.snapshot()).values())
     bench.learn(1)
     for name, both in bench.adapters.absorbed().items():
         side = int(name.endswith("up"))
-        assert both.shape[side] == 8 and both.narrow(side, 0, 4).equal(first[name])
+        assert both.shape[side] == 2 * rank and both.narrow(side, 0, rank).equal(first[name])
 
 
 @pytest.mark.parametrize("kind", ["transformers-clip", "transformers-siglip", "gpu"])

@@ -21,7 +21,8 @@ from picca_engine.settings.methods import AprSettings
 
 TOKEN_TABLES = ("token_embedding", "word_embeddings", "embed_tokens")
 CPU_PAIRS, GPU_PAIRS = 32, 256
-# A task starts at its latest teacher, where |x| would turn mere rounding into a gradient of full size.
+# A task starts at its latest teacher, and differs from it by rounding alone. A gap below this has no
+# gradient at all, as AdamW's first step would make a step of full size out of even a small one.
 ROUNDING = 1e-4
 
 
@@ -194,7 +195,7 @@ class Apr(Method):
         for shifted, theirs in judged:
             attacked = self.model.placement.world.gather(self.attack.embed(shifted), len(batch))
             ours = match_drop(batch, embedded.images, embedded.texts, attacked)
-            gaps.append(functional.smooth_l1_loss(ours, theirs, beta=ROUNDING))
+            gaps.append(functional.hardshrink(ours - theirs, ROUNDING).abs().mean())
         replay = {"apr": self.settings.weight * torch.stack(gaps).sum()} if gaps else {}
         return {"task": batch.task_loss(embedded), **replay}
 
