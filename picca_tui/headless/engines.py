@@ -52,7 +52,7 @@ class EngineProcess:
 
     def record_crash(self) -> None:
         """The engine could not: summary.json says `running`, and other hosts still trust its heartbeat."""
-        with suppress(PiccaError, OSError), self.run.liveness.held():
+        with suppress(PiccaError, OSError), self.run.liveness.held_as_ended():
             self.run.write_summary(self.summary())
 
     def exit_code(self) -> ExitCode:

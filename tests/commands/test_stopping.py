@@ -1,5 +1,6 @@
 """Every way of ending a headless run early, against real engines."""
 
+import fcntl
 import json
 import signal
 
@@ -8,6 +9,7 @@ import pytest
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import RunFolder
 from picca_tui.headless import stopping
+from picca_tui.headless.engines import EngineProcess
 from tests.support.commands import engine_of, started, wait_for
 from tests.support.tiny import write_tiny_profile
 
@@ -82,3 +84,20 @@ def test_force_kills_a_hung_engine(endless, picca, tmp_path, monkeypatch):
         assert command.ended().code == 1
     assert (told.code, "ended without saving" in told.out, run.state().status) == (0, True, "crashed")
     assert json.loads(run.summary_file.read_bytes())["status"] == "crashed"
+
+
+def test_while_its_crash_is_recorded_a_run_is_not_live_and_takes_no_engine(endless, tmp_path, monkeypatch):
+    """`stop --force` looks at the run just then."""
+    run, statuses = create_run(endless, [], tmp_path / "logs"), []
+    engine = EngineProcess(run, {})
+    engine.kill()
+    engine.process.wait()
+
+    def look(_run, _summary):
+        statuses.append(run.state().status)
+        with run.liveness.lock_file.open("rb") as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    monkeypatch.setattr(RunFolder, "write_summary", look)
+    engine.record_crash()
+    assert (statuses, run.liveness.last_beat()) == (["crashed"], None)

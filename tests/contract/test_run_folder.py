@@ -1,6 +1,8 @@
+import fcntl
 import json
 import os
 import shutil
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ import pytest
 
 from picca_engine import limits
 from picca_engine.contract import events
-from picca_engine.contract.liveness import SILENCE_SECONDS
+from picca_engine.contract.liveness import DYING_SECONDS, SILENCE_SECONDS
 from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import _sealed_profile, find_run, list_runs
 from picca_engine.errors import InputError
@@ -71,6 +73,15 @@ def test_of_many_claims_at_once_one_succeeds(profile, logs):
         (descriptor,) = [held for held in pool.map(claim, range(4)) if held is not None]
     os.close(descriptor)
     os.close(run.liveness.claim())
+
+
+def test_a_claim_waits_for_a_viewer_that_is_slow_to_let_go(profile, logs):
+    run = record_run(profile, logs, status="stopped")
+    with run.liveness.lock_file.open("w+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        threading.Timer(2 * DYING_SECONDS, fcntl.flock, (lock, fcntl.LOCK_UN)).start()
+        with run.liveness.held():
+            assert run.liveness.is_locked()
 
 
 def test_status_follows_the_lock_and_not_the_pid(profile, logs):

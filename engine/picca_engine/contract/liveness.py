@@ -15,6 +15,8 @@ HEARTBEAT_SECONDS = 1.0
 # Long enough for a network file system's attribute cache and a little clock skew.
 SILENCE_SECONDS = 90.0
 FADING_SECONDS = 10.0
+# How long a claim waits for an engine's last processes, and for those who share the lock.
+DYING_SECONDS, SHARING_SECONDS = 0.2, 10.0
 
 
 class Liveness:
@@ -95,9 +97,20 @@ class Liveness:
             self.stop_beating()
             os.close(descriptor)
 
+    @contextmanager
+    def held_as_ended(self) -> Iterator[None]:
+        """Keep engines out of a run whose engine has died, while nobody takes the run for a live one."""
+        with self.lock_file.open("rb") as lock:
+            if not self._lock(lock.fileno(), fcntl.LOCK_SH) or self.other_host():
+                raise self._taken()
+            try:
+                yield
+            finally:
+                self.stop_beating()
+
     def _take(self, descriptor: int) -> None:
         try:
-            locked = _lock(descriptor)
+            locked = self._lock(descriptor, fcntl.LOCK_EX)
         except OSError as error:
             raise InputError(
                 f"{self.lock_file}: cannot be locked: {error.strerror}; use --logs DIR on a file system "
@@ -120,14 +133,15 @@ class Liveness:
             f"watch it with `picca-tui attach`, or end it with `picca-tui stop`{lapse if host else ''}"
         )
 
-
-def _lock(descriptor: int) -> bool:
-    # A viewer holds the lock for an instant whenever it asks whether the engine is alive.
-    for _ in range(10):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.02)
-        else:
-            return True
-    return False
+    def _lock(self, descriptor: int, kind: int) -> bool:
+        """Engines hold the lock alone. Those who share it, as a viewer does, soon let go, so we wait."""
+        start = time.monotonic()
+        while True:
+            try:
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() - start > (DYING_SECONDS if self.is_locked() else SHARING_SECONDS):
+                    return False
+                time.sleep(0.02)
+            else:
+                return True
