@@ -200,7 +200,7 @@ def test_a_damaged_copy_of_parquet_is_made_again(cache, tmp_path):
 def test_a_run_on_captions_leaves_nothing_of_deleted_data(cache, tmp_path):
     benchmark = {"protocol": "retrieval", "tasks": caption_tasks(tmp_path / "data")[:1], "holdout": []}
     profile = write_tiny_profile(tmp_path, ("low",), benchmark=benchmark, method={"name": "lora"})
-    train(profile, "lora.blocks=1", "train.steps=1")
+    train(profile, "train.steps=1")
     assert entries()
     shutil.rmtree(tmp_path / "data")
     DiskCache(CacheSettings())

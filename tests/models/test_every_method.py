@@ -30,7 +30,7 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
     monkeypatch.setattr(Optimiser, "gradients", watch_gradients)
     own = {"zscl": [f"method.reference={profile.parent / 'data' / 'rest'}"], "rail": ["head.features=64"]}
     own["gift"] = [f"method.replay={profile.parent / 'data' / 'rest'}"]
-    run = train(profile, f"method.name={method}", "train.steps=2", "lora.targets=all", *own.get(method, []))
+    run = train(profile, f"method.name={method}", "train.steps=2", "lora.blocks=0", *own.get(method, []))
 
     model = learners[-1].model
     adapters = model.adapters

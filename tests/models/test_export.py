@@ -79,7 +79,7 @@ def test_a_loaded_model_gives_the_embeddings_that_the_run_scored(method, profile
 
 @pytest.mark.parametrize(
     "overrides",
-    [("method.name=c-clip", "lora.targets=all"), ("method.name=lora", "lora.blocks=1", "lora.towers=image")],
+    [("method.name=c-clip", "lora.blocks=0"), ("method.name=lora", "lora.towers=image")],
 )
 def test_the_adapter_holds_the_whole_update(overrides, run_of, photos, tmp_path):
     run = run_of(CLIP, *overrides)

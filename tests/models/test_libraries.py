@@ -44,9 +44,10 @@ def gradients(profile, *overrides):
     return torch.autograd.grad((images @ texts.T).sum(), list(parameters.values())), sum(kept)
 
 
+@pytest.mark.parametrize("blocks", [0, 1])
 @pytest.mark.parametrize("kind", KINDS)
-def test_zero_adapters_give_the_library_s_own_embeddings(kind, profile_of, photos):
-    profile = load_profile(profile_of(kind), ["lora.targets=all"])
+def test_zero_adapters_give_the_library_s_own_embeddings(kind, blocks, profile_of, photos):
+    profile = load_profile(profile_of(kind), [f"lora.blocks={blocks}"])
     ours = picca_engine.Model(build_model(profile, Placement()))
     theirs = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
     assert_close(embeddings(ours, photos), theirs)

@@ -21,7 +21,7 @@ DEFAULT = ModelSettings()
 def test_a_run_begins_as_open_clip_s_own_model_and_its_export_is_the_trained_one(tmp_path, photos):
     model = {"name": DEFAULT.name, "pretrained": DEFAULT.pretrained}
     profile = write_tiny_profile(tmp_path, ("low",), model=model, monitor={"enabled": False})
-    run = train(profile, "method.name=lora", "lora.blocks=1", "train.steps=10", "benchmark.shots=2")
+    run = train(profile, "method.name=lora", "train.steps=10", "benchmark.shots=2")
     ours = picca_engine.load_model(run.path, device="cpu")
     found = [(one.embed_images(photos), one.embed_texts(plain_user.TEXTS)) for one in (ours.untrained, ours)]
 

@@ -1,4 +1,4 @@
-"""Every method under the protocols that its own tests do not use."""
+"""Every method under the protocols other than the default, which its own tests use."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from tests.support.tiny import write_tiny_profile
 
 PAIRS = [
     (method, protocol)
-    for protocol in ("xtail", "retrieval", "concepts")
+    for protocol in ("mtil", "xtail", "retrieval", "concepts")
     for method in BUILT_IN_METHODS
-    if not own_head(method) or protocol == "xtail"
+    if not own_head(method) or protocol in ("mtil", "xtail")
 ]
 UNTRAINED = ("zero-shot", "rail")
 
@@ -39,7 +39,7 @@ def profiles(folder):
             train={"steps": 2},
             monitor={"enabled": False},
         )
-        for protocol, own in (("xtail", {}), ("retrieval", pairs), ("concepts", pairs))
+        for protocol, own in (("mtil", {}), ("xtail", {}), ("retrieval", pairs), ("concepts", pairs))
     }
 
 

@@ -48,6 +48,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(
 @pytest.mark.parametrize("seed", SEEDS)
 def test_killed_by_the_clock_with_augmentation_a_head_and_steps_to_repeat(seed, stream, uninterrupted):
     harder = ("train.augment=true", "head.name=ridge", "head.features=64", "benchmark.protocol=xtail")
+    harder += ("lora.blocks=0", "method.alpha=0.01")
     run, rng = new_run(stream, *choosing("picca", stream), *harder), random.Random(seed)
     assert exit_code(fork_engine(run, partial(mishaps.killed_in_a_step, 2 * STEPS))) == -signal.SIGKILL
     assert run.state().saved.step < run.state().step

@@ -35,7 +35,8 @@ def test_the_gradient_is_the_cpu_s(tiny, precision, most):
 
 
 @pytest.mark.parametrize(
-    "more", ["method.alpha=0.01", "train.augment=true", "lora.towers=image", "method.lambda3=0"]
+    "more",
+    ["method.alpha=0.01", "train.augment=true", "lora.towers=image", "lora.blocks=0", "method.lambda3=0"],
 )
 def test_recorded_steps_are_the_eager_ones(tiny, more):
     common = (ON_GPU, "method.refresh_every=4", "train.workers=2", more)
@@ -47,11 +48,10 @@ def test_recorded_steps_are_the_eager_ones(tiny, more):
     assert distance(recorded.gradients(), eager.gradients()) < 1e-3
 
 
-def test_the_default_form_gives_the_cpu_s_losses(tiny):
-    """One block with its MLP, and none of the paper's terms, which the other tests turn on."""
-    default = ("lora.blocks=1", "lora.targets=all", *(f"method.lambda{term}=0" for term in (1, 2, 3)))
+@pytest.mark.parametrize("form", [[], ["lora.blocks=0", *(f"method.lambda{term}=0" for term in (1, 2, 3))]])
+def test_the_losses_are_the_cpu_s(tiny, form):
     found, wanted = (
-        Stepper(tiny, *default, *device, "train.precision=fp32").in_second_task().losses(4)
+        Stepper(tiny, *form, *device, "train.precision=fp32").in_second_task().losses(4)
         for device in ([ON_GPU], ["train.device=cpu"])
     )
     assert_close(found, wanted, rtol=0.02, atol=1e-5, check_device=False)

@@ -95,7 +95,7 @@ SET_UP_ON_THE_HOST |= {"keeplora": set(), "lada": {"replay"}}
 )
 def test_a_step_reads_nothing_back(tiny, method, overrides):
     # Aiming reads back, before a task's first step.
-    overrides = ["lora.blocks=1", *overrides, *["method.aim=false"] * (method == "picca")]
+    overrides = [*overrides, *["method.aim=false"] * (method == "picca")]
     real = Stepper(tiny, *overrides, method=method).in_second_task()
     real.step()
     stepper = Stepper(tiny, *overrides, method=method, placement=OnMeta(torch.device("meta")))

@@ -85,7 +85,7 @@ def assert_same_training(shared, alone):
             2,
             ["train.augment=true", "benchmark.protocol=xtail", "head.name=ridge", "head.features=64"],
         ),
-        ("c-clip", 3, ["train.micro_batch=2"]),
+        ("c-clip", 3, ["train.micro_batch=2", "lora.blocks=0", "benchmark.protocol=mtil"]),
         ("zscl", 2, ["train.batch_size=7"]),
         ("gift", 2, ["train.batch_size=7"]),
         ("apr", 2, ["train.batch_size=7", "method.attack_steps=2"]),

@@ -54,7 +54,8 @@ def _graphs_on_the_cpu(monkeypatch):
     ("method", "overrides", "replays"),
     [
         ("picca", ["method.refresh_every=3", "method.alpha=0.01", "train.augment=true"], 16),
-        ("picca", ["lora.blocks=1", "lora.targets=all", "train.precision=bf16"], 18),
+        ("picca", ["train.precision=bf16"], 18),
+        ("picca", ["lora.blocks=0", "lora.targets=attention"], 18),
         ("picca", ["lora.towers=image", "method.lambda1=0", "method.lambda2=0"], 18),
         ("picca", ["train.micro_batch=3"], 8),
         ("zscl", [], 10),

@@ -39,7 +39,7 @@ TEXTS = [f"a {'very ' * (number % 11)}small {number}" for number in range(70)]
 
 @pytest.fixture(scope="module")
 def ours(tiny):
-    return Stepper(tiny, "lora.targets=all", method="lora").shake(1)
+    return Stepper(tiny, "lora.blocks=0", method="lora").shake(1)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +65,7 @@ def pixels_of(stepper, split):
 @pytest.mark.parametrize("blocks", [0, 1])
 def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny, blocks):
     """Trimmed prompts, held lower blocks, the last block's one token, lean GELU and the fused optimiser."""
-    whole_task = ("train.batch_size=24", "train.learning_rate=0.001", "lora.targets=all")
-    stepper = Stepper(tiny, *whole_task, f"lora.blocks={blocks}", method="lora").shake(1)
+    stepper = Stepper(tiny, "train.batch_size=24", f"lora.blocks={blocks}", method="lora").shake(1)
     plain = plain_twin(stepper)
     stepper.begin(0)
     losses = torch.stack([terms["task"] for terms in stepper.losses(5)])
@@ -75,11 +74,11 @@ def test_our_lora_steps_are_those_of_a_plain_open_clip_loop(tiny, blocks):
 
 
 @pytest.mark.parametrize(
-    "lora", ["lora.targets=attention", "lora.targets=all", "lora.blocks=1", "lora.towers=text"]
+    "lora", [[], ["lora.blocks=0"], ["lora.blocks=0", "lora.targets=attention"], ["lora.towers=text"]]
 )
 def test_fused_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
     """Through a fold of the adapters, the guard's hooks, and both kinds of teacher."""
-    common = (lora, "cache.memory_gb=0", "train.cuda_graphs=false")
+    common = (*lora, "cache.memory_gb=0", "train.cuda_graphs=false")
     plain, packed = (Stepper(tiny, *common, placement=one) for one in (None, AsOnGpu()))
     assert_close(packed.in_second_task().losses(2), plain.in_second_task().losses(2), rtol=1e-3, atol=1e-6)
     assert 0 < distance(packed.gradients(), plain.gradients()) < 1e-3
@@ -89,7 +88,9 @@ def test_fused_blocks_give_the_layers_own_losses_and_gradients(tiny, lora):
 def test_fused_blocks_follow_a_change_to_any_weight(tmp_path, quick_gelu):
     profile = write_tiny_profile(tmp_path)
     write_tiny_clip(tmp_path / "model", TINY_CLIP | {"quick_gelu": quick_gelu})
-    plain, packed = (Stepper(profile, method="lora", placement=one).model for one in (None, AsOnGpu()))
+    plain, packed = (
+        Stepper(profile, "lora.blocks=0", method="lora", placement=one).model for one in (None, AsOnGpu())
+    )
     pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     for _ in range(2):
         state = plain.backbone.state_dict()
@@ -210,9 +211,9 @@ def test_loader_processes_give_the_batches_of_the_main_process(tiny):
 @pytest.mark.parametrize("saving", ["train.micro_batch=3", "train.gradient_checkpointing=true"])
 def test_saving_memory_changes_no_gradient(deeper, method, saving):
     """Teachers swap the weights between the forward pass and its recomputation."""
-    found = []
+    found, common = [], ("lora.blocks=0", "cache.memory_gb=0")
     for overrides in ([], [saving]):
-        stepper = Stepper(deeper, "cache.memory_gb=0", *overrides, method=method).in_second_task()
+        stepper = Stepper(deeper, *common, *overrides, method=method).in_second_task()
         with MemoryMeter() as meter:
             found.append((stepper.gradients(), meter.peak))
     (wanted, whole), (gradients, less) = found
