@@ -305,7 +305,7 @@ def test_from_checks_the_new_tasks_and_says_which_old_ones_are_gone(tmp_path, ca
     out = " ".join(capsys.readouterr().out.split())
     assert "low is not scored" in out and "mid 3 done 18" in out and f"own 2 16 4 {own}" in out
     assert check_job(child, "lora.rank=2", **options) == 2
-    assert "the run given by --from has 4" in capsys.readouterr().err
+    assert "the run given by --from has 16" in capsys.readouterr().err
 
 
 def serve_tar(server, *members):

@@ -82,7 +82,7 @@ def test_a_split_column_outranks_the_hubs_own_split(tmp_path):
     datasets.DatasetDict({"test": own}).save_to_disk(tmp_path / "flickr30k")
     task = load("flickr30k", root=tmp_path, protocol="retrieval")
     assert (task.train.captions, task.test.captions) == ([("a", "b")], [("d",)])
-    assert "no 'label' column" in refusal(tmp_path / "flickr30k")
+    assert "no 'label' column" in refusal(tmp_path / "flickr30k", protocol="mtil")
 
 
 def test_a_dataset_of_file_names_finds_its_images(tmp_path):
@@ -127,7 +127,7 @@ def test_members_are_paired_whatever_their_dots_and_order(tmp_path, image, text)
     task = load(tmp_path, protocol="retrieval")
     pairs = sorted(contents(task, "train") + contents(task, "test"))
     assert pairs == sorted((digest(png(n)), (f"no. {n}",)) for n in range(6))
-    assert "ends in .cls for its label" in refusal(tmp_path)
+    assert "ends in .cls for its label" in refusal(tmp_path, protocol="mtil")
 
 
 def test_a_brace_pattern_picks_captioned_shards(tmp_path):

@@ -107,7 +107,7 @@ def test_a_month_joins_a_list_of_tasks_under_a_name_of_its_own(tmp_path):
 
 
 def test_a_month_that_the_protocol_cannot_train_on_is_not_added(tmp_path):
-    mine = '[[benchmark.tasks]]\nname = "jan"\npath = "gone"\n'
+    mine = '[benchmark]\nprotocol = "mtil"\n[[benchmark.tasks]]\nname = "jan"\npath = "gone"\n'
     profile = write_text(tmp_path / "picca.toml", mine)
     write_manifest(tmp_path / "feb.csv", "caption", ["a beach", "a road"])
     with pytest.raises(InputError, match="incremental"):

@@ -97,7 +97,7 @@ def plain_clip(bench):
 
 
 def probability(model, images, tokens, batch, shift):
-    """Of each image's true prompt among the three, with that prompt's token embeddings shifted."""
+    """Of each image's true prompt among all the prompts, with that prompt's token embeddings shifted."""
     net = model.backbone.net
 
     def encode(embedded, ids):
@@ -126,7 +126,8 @@ def test_apr_s_term_follows_the_formula(workbench, overrides, teachers):
     batch = bench.begin(2)
     bench.take_steps()
     student, expected = plain_clip(bench), 0
-    tokens = bench.model.backbone.tokenize(bench.feed.phrases.plain.texts)[0]
+    prompts = [f"a photo of a {name}." for task in (2, 1, 0) for name in bench.tasks[task].classes]
+    tokens = bench.model.backbone.tokenize(prompts)[0]
     table = student.backbone.net.token_embedding.weight
     for teacher in (earlier[place] for place in teachers):
         shift = still = torch.zeros(len(batch), tokens.shape[1], table.shape[1])
