@@ -94,6 +94,11 @@ def holdout_standings(state: RunState) -> list[Standing]:
     return standings
 
 
+def set_standings(state: RunState) -> list[Standing]:
+    """The tasks, then the held-out sets."""
+    return [*task_standings(state), *holdout_standings(state)]
+
+
 def metrics_so_far(state: RunState, further: str | None = None) -> dict[str, Score]:
     """As if the stream ended with the last task that was evaluated."""
     done = last_row(state) + 1

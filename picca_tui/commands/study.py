@@ -8,8 +8,9 @@ import typer
 from picca_engine.contract.new_run import plan_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
+from picca_tui.output import warn
 from picca_tui.studies.kinds import KINDS
-from picca_tui.studies.planning import plan_arms, plan_study
+from picca_tui.studies.planning import plan_arms, plan_study, without_idle_variants
 from picca_tui.studies.running import list_planned, run_study
 from picca_tui.studies.study import MOST_VARIANTS, StudyOptions, parse_varied
 
@@ -63,7 +64,11 @@ def study(
     base = plan_run(profile, overrides or [], logs, name=name)
     request = StudyOptions(base.profile, parse_varied(vary or []), orders or DEFAULT_ORDERS)
     arms = plan_arms(base, overrides or [], KINDS[kind].variants(request), seed_list, logs)
-    planned = plan_study(kind, profile, arms, logs, name=name, metric=metric, draws=draws or DEFAULT_DRAWS)
+    arms, left_out = without_idle_variants(arms)
+    draws = draws or DEFAULT_DRAWS
+    planned = plan_study(kind, profile, arms, logs, name=name, metric=metric, draws=draws, left_out=left_out)
+    for word in left_out:
+        warn(word)
     if dry_run:
         list_planned(arms, logs, json=json)
     else:

@@ -5,10 +5,10 @@ Axes move in round jumps, so a new point changes a line or two and little goes d
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from picca_tui.drawing.lines import Line, Room
+from picca_tui.drawing.lines import Line, Room, join, width_of
 from picca_tui.drawing.numbers import compact
 
 Point = tuple[float, float]
@@ -88,6 +88,45 @@ def legend(curves: Sequence[Curve], room: Room) -> list[Line]:
         [(MARKS[number % len(MARKS)] if marks else "━", curve.ink), (f" {curve.name}", "muted")]
         for number, curve in enumerate(curves)
     ]
+
+
+def place_legend(curves: Sequence[Curve], room: Room) -> tuple[list[Line], list[Line]]:
+    """The legend as a panel's notes or, where its border would cut those off, as lines below the chart."""
+    entries = legend(curves, room)
+    if width_of(join(entries)) <= room.width:
+        return entries, []
+    lines: list[Line] = []
+    for entry in entries:
+        if lines and width_of(longer := join([lines[-1], entry])) <= room.width:
+            lines[-1] = longer
+        else:
+            lines.append(entry)
+    return [], lines
+
+
+def chart_with_legend(curves: Sequence[Curve], room: Room, axes: Axes) -> tuple[list[Line], list[Line]]:
+    """The lines, which are none if there is nothing to draw, and the notes."""
+    notes, below = place_legend(curves, room)
+    lines = chart(curves, replace(room, height=room.height - len(below)), axes)
+    return [*lines, *below] if lines else [], notes
+
+
+def signed_bars(values: Sequence[float | None], room: Room, ink: str, least_span: float) -> list[Line]:
+    """Bars that rise or hang from zero, on a scale that fits them."""
+    dots = 2 * room.width
+    positions = (len(values) * dot / dots for dot in range(dots))
+    has_gaps = dots >= 6 * len(values)
+    strokes = (
+        [
+            (x, min(value, 0), max(value, 0))
+            for x in positions
+            if (value := values[int(x)]) is not None and not (has_gaps and x % 1 > 0.6)
+        ]
+        if values
+        else []
+    )
+    curve = Curve("", ink, (), spread=strokes, spread_ink=ink)
+    return chart([curve], room, Axes(right=len(values), least_span=least_span))
 
 
 def round_step(least: float) -> float:

@@ -2,20 +2,21 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from picca_engine.contract import events
-from picca_engine.contract.metrics import mean_of_known
+from picca_engine.contract.metrics import Score, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode
-from picca_tui.drawing.numbers import duration
+from picca_tui.drawing.numbers import duration, score
 from picca_tui.headless.engines import EngineProcess
 from picca_tui.headless.lineup import QueuedRun
 from picca_tui.output import as_written, open_console, say
+from picca_tui.standings import at, fresh_estimate, holdout_standings, task_standings
 
 LINE_SECONDS = 15.0
 LOG_LINES = 15
@@ -148,6 +149,10 @@ def activity(state: RunState) -> str:
         parts.append(f"loss {loss:.3f}")
     if state.seconds_left is not None:
         parts.append(f"ETA {duration(state.seconds_left)}")
+    if (estimate := fresh_estimate(state)) is not None:
+        parts.append(
+            _scores_by_model(state, lambda view: _estimated_scores(view, estimate.task), estimated=True)
+        )
     return "  ".join(parts)
 
 
@@ -174,12 +179,39 @@ def _lines(event: events.Event, state: RunState) -> Iterator[tuple[str, str]]:
 
 def _evaluation_line(event: events.Evaluation, state: RunState) -> str:
     if event.row < 0:
-        when, scores = "zero-shot", {"all tasks": mean_of_known(event.scores)}
-    else:
-        when = f"after {event.row + 1}/{len(state.tasks)} {state.tasks[event.row]}"
-        so_far = event.scores[: event.row + 1]
-        earlier = "the scored tasks so far" if None in so_far else "tasks so far"
-        scores = {"this task": mean_of_known(so_far[event.row :]), earlier: mean_of_known(so_far)}
-    scores["held out"] = mean_of_known(event.holdout.values())
-    known = ", ".join(f"{name} {score:.1f}" for name, score in scores.items() if score is not None)
-    return f"{when}: {known or 'not scored'}"
+        scores = {"all tasks": mean_of_known(event.scores), "held out": mean_of_known(event.holdout.values())}
+        return f"zero-shot: {_listed(scores)}"
+    scores_text = _scores_by_model(state, lambda view: _row_scores(view.evaluations[event.row]))
+    return f"after {event.row + 1}/{len(state.tasks)} {state.tasks[event.row]}: {scores_text}"
+
+
+def _row_scores(evaluation: events.Evaluation) -> dict[str, Score]:
+    so_far = evaluation.scores[: evaluation.row + 1]
+    return {
+        "this task": at(so_far, evaluation.row),
+        "the scored tasks so far" if None in so_far else "tasks so far": mean_of_known(so_far),
+        "held out": mean_of_known(evaluation.holdout.values()),
+    }
+
+
+def _estimated_scores(state: RunState, task: int) -> dict[str, Score]:
+    tasks, held_out = task_standings(state), holdout_standings(state)
+    return {
+        "this task": tasks[task].now,
+        "forgot": mean_of_known(standing.lost for standing in tasks),
+        "held out": mean_of_known(standing.now for standing in held_out),
+    }
+
+
+def _scores_by_model(
+    state: RunState, scores_of: Callable[[RunState], dict[str, Score]], *, estimated: bool = False
+) -> str:
+    return "; ".join(
+        f"{model} model: " * bool(model) + _listed(scores_of(view), estimated)
+        for model, view in state.by_model().items()
+    )
+
+
+def _listed(scores: dict[str, Score], estimated: bool = False) -> str:
+    known = [f"{name} {score(value, estimated)}" for name, value in scores.items() if value is not None]
+    return ", ".join(known) or "not scored"

@@ -19,7 +19,7 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten
-from picca_engine.settings.methods import kept_features, method_label, recipe_of
+from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, recipe_of, switches
 from picca_engine.settings.profile import Profile
 from picca_tui.reports.document import NOT_CLIP
 from picca_tui.reports.tables import Column, Spread, spread_of
@@ -71,6 +71,19 @@ def experiment_of(settings: Settings) -> str:
 def differing_keys(runs: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for settings in runs for key in settings)
     return [key for key in keys if len(distinct_values(_concerned(key, runs), key)) > 1]
+
+
+def unshared_parts(runs: Sequence[Settings]) -> list[str]:
+    """The weights of a method's parts, such as the guard, that are on in some runs and unknown to others."""
+    keys = [
+        f"method.{key}"
+        for settings in runs
+        if (method := BUILT_IN_METHODS.get(settings.get("method.name", "")))
+        for part, part_keys in switches(method.settings).items()
+        for key in part_keys
+        if settings.get(f"method.{key}", part.off) != part.off
+    ]
+    return [key for key in dict.fromkeys(keys) if not all(key in settings for settings in runs)]
 
 
 def _concerned(key: str, runs: Sequence[Settings]) -> Sequence[Settings]:
@@ -167,11 +180,9 @@ class Group:
 class Comparison:
     def __init__(self, members: Sequence[Member], *, group_seeds: bool = True) -> None:
         self.members = members
-        self.settings = [
-            key
-            for key in differing_keys([member.settings for member in members])
-            if key != "train.seed" or not group_seeds
-        ]
+        stored = [member.settings for member in members]
+        self._varied = [key for key in differing_keys(stored) if key != "train.seed" or not group_seeds]
+        self.settings = list(dict.fromkeys([*self._varied, *unshared_parts(stored)]))
         gathered: dict[object, list[Member]] = {}
         for member in members:
             key = experiment_of(member.settings) if group_seeds else member.run.path
@@ -200,7 +211,7 @@ class Comparison:
         method = method_label(str(settings.get("method.name", "")), None)
         apart = [
             f"{key.rpartition('.')[2]}={spelt(settings[key])}"
-            for key in self.settings
+            for key in self._varied
             if key in settings
             and key != "method.name"
             and defines_experiment(key)

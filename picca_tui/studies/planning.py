@@ -16,7 +16,8 @@ from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.requirements import figure_names
 from picca_engine.contract.run_folder import RunFolder, list_runs, slug
 from picca_engine.errors import InputError, suggest
-from picca_engine.settings.loading import flatten, to_table
+from picca_engine.settings.idle import acting_settings, idle_keys
+from picca_engine.settings.loading import differences, flatten, to_table
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.settings.profile import Profile
 from picca_tui.studies.study import STUDIES, Study, StudyRecord, Variant, VariantRecord
@@ -69,6 +70,30 @@ def plan_arms(
     ]
 
 
+def without_idle_variants(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
+    """The arms that train different models, and a word on each other one. Refuses if only one is left."""
+    distinct: dict[str, Arm] = {}
+    words = []
+    for arm in arms:
+        profile = arm.plans[0].profile
+        twin = distinct.setdefault(json.dumps(acting_settings(profile), sort_keys=True), arm)
+        if twin is not arm:
+            idle = idle_keys(profile) | idle_keys(twin.plans[0].profile)
+            reasons = [
+                f"{key} cannot act, as {idle.get(key, 'it is capped at half of method.h')}"
+                for key, _, _ in differences(profile, twin.plans[0].profile)
+                if not CHANGES_NO_RESULT.fullmatch(key)
+            ]
+            words.append(
+                f"{arm.variant.label} is the same model as {twin.variant.label}: {'; '.join(reasons)}"
+            )
+    if len(distinct) == 1 and words:
+        raise InputError(
+            f"the study would train one model. {words[0]}. Change that with --set, or vary another key"
+        )
+    return list(distinct.values()), [f"Left out: {word}." for word in words]
+
+
 def plan_study(
     kind: str,
     profile: str,
@@ -78,6 +103,7 @@ def plan_study(
     name: str | None,
     metric: str | None,
     draws: int,
+    left_out: Sequence[str] = (),
 ) -> Study:
     """Its default name is the same with more seeds or newer code."""
     record = StudyRecord(
@@ -86,6 +112,7 @@ def plan_study(
         seeds=[plan.profile.train.seed for plan in arms[0].plans],
         metric=_metric(metric, arms),
         draws=draws,
+        left_out=list(left_out),
         variants=[
             VariantRecord(label=one.label, overrides=list(one.overrides), runs=[plan.label for plan in plans])
             for one, plans in arms

@@ -96,7 +96,7 @@ def study_document(study: Study, *, in_full: bool) -> Document:
         raise InputError(f"{study.folder}: its kind is {record.kind!r}, which is unknown; upgrade picca-tui")
     kind = KINDS[record.kind]
     general = run_sections(groups) if in_full else [Section("Results", [results_table(groups)])]
-    notes = run_notes(groups)
+    notes = [*record.left_out, *run_notes(groups)]
     if missing := len(groups) * len(record.seeds) - sum(len(group.members) for group in groups):
         notes.append(f"{counted(missing, 'run')} not started, or gone. Repeat the study's command to go on.")
     size = f"{counted(len(groups), 'variant')}, {counted(len(record.seeds), 'seed')}"

@@ -38,6 +38,8 @@ class StudyRecord(BaseModel):
     metric: str
     draws: int
     variants: list[VariantRecord]
+    left_out: list[str] = []
+    """Why each variant that was asked for and not trained is the same as another."""
 
 
 @dataclass(frozen=True)

@@ -97,3 +97,33 @@ def test_an_ablation_removes_the_boundary_only_where_it_acts(picca, profile, pro
     result = picca("study", "ablation", profile, *choices, "--dry-run", "--json")
     assert result.code == 0, result.err
     assert any(line["variant"] == "no boundary" for line in result.lines) == (protocol == "xtail")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("capacity", [f"--set=method.lambda{term}=0" for term in (1, 2, 3)], "lambda3 are off"),
+        ("grid", ["--vary", "head.ridge=0.1,1"], "head.ridge cannot act, as the run has no ridge head"),
+        ("grid", ["--vary", "train.flip=true,false"], "train.augment is off"),
+        ("grid", ["--set=method.name=rail", "--vary", "train.steps=1,2"], "rail takes no training steps"),
+    ],
+)
+def test_a_study_of_a_setting_that_cannot_act_is_refused(picca, profile, kind, options, reason):
+    result = picca("study", kind, profile, *options, "--dry-run")
+    assert result.code == 2 and "would train one model" in result.err
+    assert reason in " ".join(result.err.split())
+
+
+@pytest.mark.parametrize(
+    ("varied", "left_out"),
+    [
+        (["method.guard=0,400", "method.guard_rank=4,8"], "guard=0 guard_rank=8"),
+        (["method.k=8,16", "method.h=16,32"], "k=16 h=16"),
+    ],
+)
+def test_a_variant_whose_setting_cannot_act_is_left_out_with_a_word(picca, profile, varied, left_out):
+    options = [f"--vary={values}" for values in varied]
+    result = picca("study", "grid", profile, *options, "--seeds", "0", "--dry-run", "--json")
+    labels = [line["variant"] for line in result.lines]
+    assert len(labels) == 3 and left_out not in labels
+    assert f"Left out: {left_out} is the same model as" in " ".join(result.err.split())

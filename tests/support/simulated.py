@@ -4,6 +4,7 @@ The figures are invented. They use plain arithmetic and one seeded generator, so
 """
 
 import random
+from operator import add
 
 import tomli_w
 
@@ -24,12 +25,23 @@ def write_snapshot(run):
     run.snapshot_file.write_bytes(seal(content, run.id))
 
 
+def _movement(wear):
+    start = [0.9 - rank / 40 for rank in range(32)]
+    return events.Movement(
+        spectrum=[value * (1 - wear / 25) for value in start],
+        start_spectrum=start,
+        image_angles=[wear * rank / 5 for rank in range(32)],
+        text_angles=[wear * rank / 12 for rank in range(32)],
+    )
+
+
 class Simulation:
     def __init__(self, tasks=THREE, *, steps=40, every=10, method="picca", seed=0, gpu=True):
         self.tasks, self.steps, self.every = list(tasks), steps, every
         self.method, self.seed, self.gpu = method, seed, gpu
         self.noise = random.Random(seed).random
         self.harm = 1.0 if method == "picca" else 4.0
+        self.head = "gaussian" if method == "picca" else None
 
     def new_run(self, logs, name, overrides=()):
         profile = {
@@ -53,7 +65,8 @@ class Simulation:
         about = {"protocol": "mtil", "method": self.method, "model": "ViT-B-16", "seed": self.seed}
         yield events.Start(time=BEGAN, tasks=self.tasks, holdout=["kept"], **about)
         device = "cuda:0" if self.gpu else "cpu"
-        yield events.Plan(time=BEGAN, steps=[self.steps] * len(self.tasks), metric="Accuracy", device=device)
+        steps = [self.steps] * len(self.tasks)
+        yield events.Plan(time=BEGAN, steps=steps, metric="Accuracy", device=device, head=self.head)
         yield from self._measured(0, -1)
         for step in range(1, (total if until is None else until) + 1):
             yield from self.events_of_step(step)
@@ -64,11 +77,7 @@ class Simulation:
         task, task_step = (step - 1) // self.steps, (step - 1) % self.steps + 1
         losses = {"task": 2 / (1 + 6 * task_step / self.steps) + self.noise() / 5}
         if self.method == "picca":
-            losses |= {
-                "spectral": self.noise() / 50,
-                "subspace": self.noise() / 9,
-                "prompt": self.noise() / 30,
-            }
+            losses |= {"spec": self.noise() / 50, "sub": self.noise() / 9, "pi": self.noise() / 30}
         timing = {
             "ms": 26 + 5 * self.noise(),
             "data_ms": 2 * self.noise(),
@@ -86,18 +95,17 @@ class Simulation:
         wear = self.harm * 3 * reached / max(len(self.tasks), 3)
         scores = [self._score(number, reached) for number in range(len(self.tasks))]
         holdout = {"kept": 68 - wear}
-        start = [0.9 - rank / 40 for rank in range(32)]
+        merged = [score - wear * (number <= task) for number, score in enumerate(scores)] if self.head else []
+        errors = [self.noise() for _ in scores]
         yield events.Estimate(
-            task=task, scores=[score + self.noise() for score in scores], holdout=holdout, **at
-        )
-        yield events.Drift(
             task=task,
-            spectrum=[value * (1 - wear / 25) for value in start],
-            start_spectrum=start,
-            image_angles=[wear * rank / 5 for rank in range(32)],
-            text_angles=[wear * rank / 12 for rank in range(32)],
+            scores=list(map(add, scores, errors)),
+            without_head=list(map(add, merged, errors)),
+            holdout=holdout,
             **at,
         )
+        certificate = _movement(wear / 10) if self.method == "picca" and step else None
+        yield events.Drift(task=task, certificate=certificate, **dict(_movement(wear)), **at)
         card = {
             "gpu_percent": 90 + 9 * self.noise(),
             "gpu_memory_gb": 9.1,
@@ -106,7 +114,8 @@ class Simulation:
         }
         yield events.System(host_memory_gb=3.2, **(card if self.gpu else {}), **at)
         if step % self.steps == 0:
-            yield events.Evaluation(row=task, scores=scores, holdout=holdout, **at)
+            further = {"without_head": merged} if self.head else {}
+            yield events.Evaluation(row=task, scores=scores, holdout=holdout, further=further, **at)
             yield events.Saved(**at)
 
     def _score(self, task, reached):

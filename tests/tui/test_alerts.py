@@ -68,3 +68,10 @@ def test_what_the_parent_forgot_raises_nothing_in_a_continued_run(run):
     rows = [events.Evaluation(step=0, row=row, scores=[90 - 30 * row, 50, 10]) for row in range(2)]
     alerts_on(run, [start, *rows], forgetting=5)
     assert raised(run) == []
+
+
+def test_a_loss_that_the_head_hides_raises_an_alert(run):
+    """The first task ends 4 points down as served, and 6 in the merged model."""
+    alerts_on(run, Simulation().events(), forgetting=5.5)
+    (alert,) = run.state().alerts
+    assert alert.subject == "aircraft" and "in the merged model" in alert.message

@@ -26,7 +26,7 @@ def textures(hits, within, taken=0):
     return SetFigures(images=100, hits=hits, hits_within=within, answered_by=answered_by, classes=classes)
 
 
-def record(logs, last, *, finished=True, protocol="xtail", metrics=None):
+def record(logs, last, *, best=None, finished=True, protocol="xtail", metrics=None):
     """dtd goes from 44 to 66 and then to `last`. Its live sample scores two points more until then."""
     tasks = "".join(f"[[benchmark.tasks]]\nname = '{name}'\n" for name in TASKS)
     run = create_run(write_profile(logs.parent, tasks), [], logs, name="story")
@@ -34,7 +34,7 @@ def record(logs, last, *, finished=True, protocol="xtail", metrics=None):
     append_events(
         run, start, events.Plan(steps=[1, 2], metric="Accuracy", device="cpu", metrics=metrics or {})
     )
-    for row, whole in enumerate((textures(44, 46), textures(66, 66), last), -1):
+    for row, whole in enumerate((textures(44, 46), best or textures(66, 66), last), -1):
         sample = last if row == 1 else textures(whole.hits + 2, whole.hits_within + 2)
         if row >= 0:
             append_events(run, events.Step(step=row + 1, task=row, task_step=1, losses={"task": 1.0}))
@@ -58,8 +58,8 @@ async def test_one_key_explains_a_fall_to_another_task_at_80_by_24(logs):
         assert "dtd ▼ 66.0, mostly from images taken by other tasks' classes" in user.text
         await user.press("enter")
         assert (
-            "dtd fell from 66.0 to 0.0 because every image went to eurosat's labels. "
-            "Within its own classes it still scores 56.0." in said(user)
+            "dtd fell from 66.0 to 0.0, mostly because eurosat's labels took 56 of its 100 images. "
+            "Within its own classes it fell from 66.0 to 56.0." in said(user)
         )
         assert "within its own classes 66.0 56.0 ▼ 10.0 taken by other tasks 0.0 56.0 ▼ 56.0" in said(user)
         assert "[b]dotted 50 66.0 0.0 ▼ 66.0 forest (eurosat) ×50" in said(user)
@@ -71,11 +71,25 @@ async def test_one_key_explains_a_fall_to_another_task_at_80_by_24(logs):
         assert "dtd fell" in user.text
 
 
+async def test_a_fall_is_put_down_to_the_images_that_it_is_made_of(logs):
+    """Four images get eurosat's labels. One of them is wrong anyway, and two were lost before."""
+    run = record(logs, textures(63, 66, taken=4), best=textures(64, 66, taken=2))
+    async with opened(run) as user:
+        await user.press("enter")
+        assert (
+            "dtd fell from 64.0 to 63.0 because eurosat's labels took 1 more of its 100 images (3 in all). "
+            "Within its own classes it still scores 66.0." in said(user)
+        )
+        assert "taken by other tasks 2.0 3.0 ▼ 1.0" in said(user)
+
+
 async def test_two_causes_of_like_size_are_both_named(logs):
     async with opened(record(logs, textures(0, 30, taken=100))) as user:
         assert "dtd ▼ 66.0, from both confusion and other tasks' classes" in user.text
         await user.press("enter")
-        assert "went to eurosat's labels, and within its own classes it fell from 66.0 to 30.0." in said(user)
+        assert "took 30 of its 100 images, and within its own classes it fell from 66.0 to 30.0." in said(
+            user
+        )
 
 
 async def test_a_cell_of_the_matrix_opens_its_own_row(logs):
@@ -94,7 +108,7 @@ async def test_during_training_the_sample_is_set_against_the_same_sample(keys, l
     with run.liveness.held():
         async with opened(run) as user:
             await user.press(*keys)
-            assert "dtd fell from ~68.0 to ~20.0 because 70 of its 100 images went to" in said(user)
+            assert "dtd fell from ~68.0 to ~20.0, mostly because eurosat's labels took 40 of" in said(user)
             assert "banded 50 68.0 20.0" in said(user)
 
 
@@ -103,7 +117,7 @@ async def test_a_damaged_breakdown_is_named_and_the_task_s_figures_remain(logs):
     breakdown_file(run, 1).write_text("{}")
     async with opened(run, (200, 24)) as user:
         await user.press("enter")
-        assert "after-002.json" in user.text and "still scores 56.0" in user.text
+        assert "after-002.json" in user.text and "fell from 66.0 to 56.0" in user.text
 
 
 async def test_a_task_of_captions_among_tasks_of_labels_is_not_called_accuracy(logs):

@@ -59,7 +59,10 @@ def test_a_label_names_what_was_set_and_not_what_a_method_brings(logs):
 
 def test_only_the_settings_that_differ_are_listed(lasts):
     differing = {"lora.rank", "method.name", "head.name", "train.learning_rate"}
-    assert set(json.loads(compare("--json", "lora-0", "picca-0"))["settings"]) == differing
+    listed = set(json.loads(compare("--json", "lora-0", "picca-0"))["settings"])
+    assert {key for key in listed if not key.startswith("method.")} | {"method.name"} == differing
+    assert {"method.name", "method.guard", "method.tether_names"} <= listed
+    assert not {"method.guard_rank", "method.k", "method.alpha"} & listed
     each = json.loads(compare("--json", "--each", "lora-0", "lora-1", "logs/lora-1"))
     assert set(each["settings"]) == {"train.seed", "monitor.samples"}
     assert [group["label"] for group in each["groups"]] == ["lora-0", "lora-1"]

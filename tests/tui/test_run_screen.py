@@ -182,7 +182,7 @@ async def test_no_color_leaves_none_and_tells_curves_apart_by_marks(live, monkey
     monkeypatch.setenv("NO_COLOR", "1")
     async with opened(live) as user:
         assert {colour.type for colour in colours_on(user)} <= {ColorType.DEFAULT}
-        assert "* image  o text" in user.text
+        assert "* served  o merged" in user.text
 
 
 async def test_leaving_a_live_run_says_how_to_come_back(live, capsys):

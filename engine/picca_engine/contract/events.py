@@ -101,7 +101,7 @@ class IndexRecall(BaseModel):
 
 
 class Estimate(BaseEvent):
-    """Scores on a fixed sample of each test set, during `task` (-1 before the first)."""
+    """Scores on a fixed sample of each test set, as if `task` ended now (-1 before the first)."""
 
     type: Literal["estimate"] = "estimate"
     step: int
@@ -110,6 +110,9 @@ class Estimate(BaseEvent):
     holdout: dict[str, Number] = {}
     within: list[Number] = []
     """As in an `Evaluation`."""
+    without_head: list[Number] = []
+    """The merged model's scores, in a run with a head."""
+    holdout_without_head: dict[str, Number] = {}
 
 
 class Evaluation(BaseEvent):
@@ -129,16 +132,25 @@ class Evaluation(BaseEvent):
     """For each set, in the run's last row."""
 
 
-class Drift(BaseEvent):
-    """The probe's CCA against that of the untrained model. Angles are in degrees, ascending."""
+class Movement(BaseModel):
+    """A CCA as it is now, against what it was. Angles are in degrees, ascending."""
 
-    type: Literal["drift"] = "drift"
-    step: int
-    task: int
+    model_config = ConfigDict(defer_build=True)
+
     spectrum: list[Number]
     start_spectrum: list[Number]
     image_angles: list[Number]
     text_angles: list[Number]
+
+
+class Drift(Movement, BaseEvent):
+    """The probe's CCA against the base model's."""
+
+    type: Literal["drift"] = "drift"
+    step: int
+    task: int
+    certificate: Movement | None = None
+    """What the certificate's terms measured in the last step, against the certificate as it was issued."""
 
 
 class System(BaseEvent):

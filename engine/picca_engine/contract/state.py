@@ -1,6 +1,6 @@
 """The one fold from events to the state of a run, shared by the engine and every viewer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from picca_engine.contract.events import Status
 from picca_engine.contract.metrics import Score
 
 MOST_BUCKETS = 1024
+WITHOUT_HEAD = "without_head"
 
 
 @dataclass(slots=True)
@@ -58,6 +59,7 @@ RECENT_STEPS = 200
 MOST_FRAMES = 600
 MOST_NOTICES = 200
 Frame = TypeVar("Frame", events.Estimate, events.Drift, events.System)
+Scored = TypeVar("Scored", bound=events.Estimate | events.Evaluation)
 
 
 @dataclass
@@ -84,6 +86,7 @@ class RunState:
     estimates: list[events.Estimate] = field(default_factory=list)
     best_estimates: dict[int, float] = field(default_factory=dict)
     """Each finished task's best on its sample, from the end of its own training on."""
+    best_estimates_without_head: dict[int, float] = field(default_factory=dict)
     drifts: list[events.Drift] = field(default_factory=list)
     systems: list[events.System] = field(default_factory=list)
     notices: list[events.Notice] = field(default_factory=list)
@@ -116,6 +119,27 @@ class RunState:
 
     def matrix(self, further: str | None = None) -> list[list[Score]]:
         return [self.row(after, further) for after in range(len(self.tasks))]
+
+    @property
+    def has_head(self) -> bool:
+        return self.plan is not None and self.plan.head is not None
+
+    def without_head(self) -> "RunState | None":
+        """The run with the merged model's scores in place of the served model's. None if it has no head."""
+        if self.plan is None or not self.has_head:
+            return None
+        return replace(
+            self,
+            plan=self.plan.model_copy(update={"head": None}),
+            evaluations={row: merged_scores(frame) for row, frame in self.evaluations.items()},
+            estimates=[merged_scores(frame) for frame in self.estimates if frame.without_head],
+            best_estimates=self.best_estimates_without_head,
+        )
+
+    def by_model(self) -> dict[str, "RunState"]:
+        """The served and the merged model's views of the run. Without a head there is one, with no name."""
+        merged = self.without_head()
+        return {"": self} if merged is None else {"served": self, "merged": merged}
 
     def apply(self, event: events.Event) -> None:
         if self.last_time and not self.paused and not isinstance(event, events.Start):
@@ -170,10 +194,23 @@ class RunState:
     def _apply_estimate(self, event: events.Estimate) -> None:
         # The estimate before a task's first one was taken at the previous task's end.
         for estimate in (*self.estimates[-1:], event):
-            for task, score in enumerate(estimate.scores[: max(event.task, 0)]):
-                if score is not None:
-                    self.best_estimates[task] = max(score, self.best_estimates.get(task, score))
+            _keep_best(self.best_estimates, estimate.scores[: max(event.task, 0)])
+            _keep_best(self.best_estimates_without_head, estimate.without_head[: max(event.task, 0)])
         _add_frame(self.estimates, event)
+
+
+def _keep_best(best: dict[int, float], scores: list[Score]) -> None:
+    for task, score in enumerate(scores):
+        if score is not None:
+            best[task] = max(score, best.get(task, score))
+
+
+def merged_scores(frame: Scored) -> Scored:
+    """The event of a run with a head, as it would be for the merged model."""
+    scores = frame.without_head if isinstance(frame, events.Estimate) else frame.further.get(WITHOUT_HEAD, [])
+    # A held-out set has a second score only where the head took part.
+    holdout = frame.holdout | frame.holdout_without_head
+    return frame.model_copy(update={"scores": scores, "holdout": holdout, "within": []})
 
 
 def _add_frame(frames: list[Frame], frame: Frame) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 
 from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.protocols import PROTOCOLS
 from picca_engine.stored import FORMAT
 
 Summary = dict[str, Any]
-WITHOUT_HEAD = "without_head"
 PER_CLASS = "per_class"
 
 
@@ -93,7 +92,7 @@ def only_scored(summary: Summary) -> dict[str, Score]:
     return {key: score for key, score in summary["scored"].items() if score != summary["metrics"][key]}
 
 
-def drift_figures(drift: events.Drift) -> dict[str, Score]:
+def drift_figures(drift: events.Movement) -> dict[str, Score]:
     """Mean principal angle of each tower in degrees, and the distance between the spectra."""
     changes = [
         metrics.difference(now, then) for now, then in zip(drift.spectrum, drift.start_spectrum, strict=False)

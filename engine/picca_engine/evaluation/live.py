@@ -84,11 +84,9 @@ class LiveSamples:
     def estimate(self, samples: Sequence[EmbeddedSet], task: int) -> Row:
         return self.scorer.score(samples, self.scored, task)
 
-    def drift(self, samples: Sequence[EmbeddedSet]) -> tuple[Tensor, Movement] | None:
-        """The spectrum at the start, and the probe now. None if there is no probe."""
-        if self._probe is None:
-            return None
-        return self._probe.start.correlations, self._probe.measure(*self._pairs(samples))
+    def drift(self, samples: Sequence[EmbeddedSet]) -> Movement | None:
+        """The probe against the base model's. None if there is no probe."""
+        return None if self._probe is None else self._probe.measure(*self._pairs(samples))
 
     def _pairs(self, samples: Sequence[EmbeddedSet]) -> tuple[Tensor, Tensor]:
         probed = [samples[place] for place in self.probed]

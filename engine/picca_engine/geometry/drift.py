@@ -14,6 +14,7 @@ PROBE_RIDGE = 0.1
 
 class Movement(NamedTuple):
     correlations: Tensor
+    start_correlations: Tensor
     image_angles: Tensor
     """In degrees, ascending."""
     text_angles: Tensor
@@ -42,6 +43,7 @@ class Probe:
         now = self._frame(images, texts)
         return Movement(
             now.correlations,
+            self.start.correlations,
             principal_angles(self.start.image_basis, now.image_basis),
             principal_angles(self.start.text_basis, now.text_basis),
         )

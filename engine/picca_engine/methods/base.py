@@ -13,6 +13,7 @@ from torch.nn import functional
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.images import ImageReader
 from picca_engine.geometry.certificate import Average, Certificate, Smooth
+from picca_engine.geometry.drift import Movement
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.settings.methods import MethodSettings
 from picca_engine.settings.profile import Profile
@@ -120,6 +121,10 @@ class Method:
 
     def certificate(self) -> Certificate | None:
         """Saved beside each task's adapter."""
+        return None
+
+    def certificate_drift(self) -> Movement | None:
+        """How far the last step found the model from its certificate, for the dashboard."""
         return None
 
 

@@ -81,6 +81,7 @@ class Lada(Method):
     Settings = LadaSettings
     settings: LadaSettings
     changes_model = False
+    _is_learning_classes = False
 
     def start(self, feed: Feed) -> None:
         settings, d, zeros = self.settings, self.model.dim, self.model.backbone.pixel_mean.new_zeros
@@ -100,6 +101,7 @@ class Lada(Method):
         self.memory = nn.Parameter(torch.zeros(0, settings.memory, model.dim, device=model.placement.device))
         if feed.task.kind != "classes":
             return
+        self._is_learning_classes = True
         self._features, feed.with_images = self._raw_features(feed), feed.augments
         self._units = functional.normalize(self._features)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -146,10 +148,9 @@ class Lada(Method):
     def end_task(self, feed: Feed) -> None:
         if feed.task.kind != "classes":
             return
-        self._attach()
-        with self._hooks:
-            new = {"head.vectors": self._vectors(), "head.memory": self.memory, "head.weights": self._weights}
-        count = self.settings.components
+        self.carried |= prefixed("head.", self.head())
+        self._is_learning_classes = False
+        count, new = self.settings.components, {}
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             mixtures = [_mixture(own, count, self._seed) for own in self._by_class(self._features)]
         for name, parts in zip(("means", "variances", "weights"), zip(*mixtures, strict=True), strict=True):
@@ -158,6 +159,17 @@ class Lada(Method):
         keys = [*from_bytes(self.carried["classes"]), *map(class_key, feed.task.classes)]
         self.carried["classes"] = as_bytes(keys)
         del self._features, self._units
+
+    @torch.no_grad()
+    def head(self) -> dict[str, Tensor]:
+        """Its head's tensors, as if the task ended now. Every rank must call it."""
+        head = under("head.", self.carried)
+        if not self._is_learning_classes:
+            return head
+        self._attach()
+        with self._hooks:
+            new = {"vectors": self._vectors(), "memory": self.memory, "weights": self._weights}
+        return head | {name: torch.cat([head[name], tensor]) for name, tensor in new.items()}
 
     @property
     def _seed(self) -> int:

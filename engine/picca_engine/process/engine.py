@@ -15,7 +15,7 @@ from picca_engine.process.supervisor import supervise
 from picca_engine.process.team import Team
 from picca_engine.settings.profile import Profile
 from picca_engine.stored import DamageError
-from picca_engine.training.controls import Controls, StopSignal
+from picca_engine.training.controls import Controls, Stopped, StopSignal
 from picca_engine.training.journal import Journal
 from picca_engine.training.preparation import parent_of, prepare
 
@@ -111,6 +111,9 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
         if trainer.placement.on_cuda:
             monitor.gpu = trainer.placement.device.index
         trainer.run()
+        # The last task's scores come after its last step, where nothing else would heed their alert.
+        if alerts.stop_reason:
+            raise Stopped(alerts.stop_reason)
 
 
 def _start_event(run: RunFolder, profile: Profile, earlier: events.Start | None) -> events.Start:

@@ -10,7 +10,8 @@ import psutil
 
 from picca_engine.contract import events
 from picca_engine.contract.liveness import HEARTBEAT_SECONDS
-from picca_engine.contract.metrics import difference
+from picca_engine.contract.metrics import Score, difference
+from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
 from picca_engine.errors import ExitCode
 from picca_engine.host.resources import GB, visible_gpus
@@ -20,12 +21,16 @@ from picca_engine.training.controls import Controls
 
 Finding = tuple[str, str, str]
 """(kind, subject, message)"""
+Loss = tuple[str, str, Score]
+"""(the alert's setting, a set's name, the points that it has lost)"""
 
 
 class Alerts:
     def __init__(self, settings: AlertSettings, controls: Controls) -> None:
         self.settings, self.controls, self.state = settings, controls, controls.journal.state
         self._raised = {(alert.kind, alert.subject) for alert in self.state.alerts}
+        self.stop_reason = ""
+        """Set once an alert has asked the run to stop."""
 
     def on_event(self, event: events.Event) -> None:
         match event:
@@ -33,7 +38,7 @@ class Alerts:
                 # What the parent run forgot is no reason to stop this one.
                 return
             case events.Evaluation() | events.Estimate():
-                findings = [*self._forgetting(event), *self._holdout_loss(event)]
+                findings = list(self._losses(event))
             case events.Drift():
                 findings = list(self._drift(event))
             case _:
@@ -53,37 +58,28 @@ class Alerts:
                 events.Alert(step=self.state.step, kind=kind, subject=subject, message=message)
             )
             if self.settings.stop:
-                self.controls.stop.set(f"an alert was raised: {message}")
+                self.stop_reason = self.stop_reason or f"an alert was raised: {message}"
+                self.controls.stop.set(self.stop_reason)
 
-    def _forgetting(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
-        limit = self.settings.forgetting
-        if limit is None:
+    def _losses(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
+        """The served model's losses, then the merged model's, which a head can hide."""
+        if self.settings.forgetting is None and self.settings.holdout_loss is None:
             return
-        for task, (name, now) in enumerate(zip(self.state.tasks, event.scores, strict=True)):
-            if isinstance(event, events.Estimate):
-                best = self.state.best_estimates.get(task)
-            else:
-                earlier = (self.state.row(row)[task] for row in range(task, event.row))
-                best = max((score for score in earlier if score is not None), default=None)
-            if (lost := difference(best, now)) is not None and lost > limit:
-                yield "forgetting", name, f"{name} has lost {_points(lost, event)}; the limit is {limit:g}"
-
-    def _holdout_loss(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
-        limit, inherited = self.settings.holdout_loss, self.state.start.inherited if self.state.start else 0
-        first: events.Evaluation | events.Estimate | None
-        if isinstance(event, events.Estimate):
-            first = next(iter(self.state.estimates), None)
-        else:
-            first = self.state.evaluations.get(inherited - 1)
-        if limit is None or first is None:
-            return
-        for name, now in event.holdout.items():
-            if (lost := difference(first.holdout.get(name), now)) is not None and lost > limit:
-                yield (
-                    "holdout_loss",
-                    name,
-                    f"held-out {name} has lost {_points(lost, event)}; the limit is {limit:g}",
-                )
+        is_live = isinstance(event, events.Estimate)
+        for model, state in self.state.by_model().items():
+            frame = (
+                state.evaluations[event.row] if isinstance(event, events.Evaluation) else state.estimates[-1]
+            )
+            where = f" in the {model} model" * bool(model) + " on its live sample" * is_live
+            for kind, name, lost in (*_task_losses(state, frame), *_holdout_losses(state, frame)):
+                limit = getattr(self.settings, kind)
+                if limit is not None and lost is not None and lost > limit:
+                    held_out = "held-out " * (kind == "holdout_loss")
+                    yield (
+                        kind,
+                        name,
+                        f"{held_out}{name} has lost {lost:.1f} points{where}; the limit is {limit:g}",
+                    )
 
     def _drift(self, event: events.Drift) -> Iterator[Finding]:
         limit, figures = self.settings.drift, drift_figures(event)
@@ -93,8 +89,21 @@ class Alerts:
                 yield "drift", tower, f"the {tower} tower has turned {angle:.1f}°; the limit is {limit:g}°"
 
 
-def _points(lost: float, event: events.Evaluation | events.Estimate) -> str:
-    return f"{lost:.1f} points{' on its live sample' if isinstance(event, events.Estimate) else ''}"
+def _task_losses(state: RunState, frame: events.Evaluation | events.Estimate) -> Iterator[Loss]:
+    for task, (name, now) in enumerate(zip(state.tasks, frame.scores, strict=False)):
+        if isinstance(frame, events.Estimate):
+            best = state.best_estimates.get(task)
+        else:
+            earlier = (state.row(row)[task] for row in range(task, frame.row))
+            best = max((score for score in earlier if score is not None), default=None)
+        yield "forgetting", name, difference(best, now)
+
+
+def _holdout_losses(state: RunState, frame: events.Evaluation | events.Estimate) -> Iterator[Loss]:
+    inherited = state.start.inherited if state.start else 0
+    first = state.estimates[0] if isinstance(frame, events.Estimate) else state.evaluations.get(inherited - 1)
+    for name, now in frame.holdout.items():
+        yield "holdout_loss", name, difference(first.holdout.get(name) if first else None, now)
 
 
 POLL_SECONDS = 0.2

@@ -107,7 +107,7 @@ def set_up_trainer(
     return Trainer(
         prepared,
         learner,
-        Evaluations(scorer, journal, prepared.task_records, trains=learner.method.changes_model),
+        Evaluations(scorer, journal, prepared.task_records, learner.method),
         checkpoints,
         controls,
     )

@@ -8,7 +8,7 @@ from picca_engine.contract import events
 from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.contract.summary import drift_figures, summarise
 from picca_engine.errors import InputError, import_extra
 from picca_engine.stored import FORMAT
@@ -61,14 +61,18 @@ class TensorBoardMirror:
                 timing = event.model_dump(include={"ms", "data_ms", "learning_rate", "task"})
                 return _grouped("loss", event.losses) | _grouped("step", timing)
             case events.Estimate():
-                return _grouped("estimate", self._by_task(event.scores) | event.holdout)
+                scalars = _grouped("estimate", self._by_task(event.scores) | event.holdout)
+                merged = self._by_task(event.without_head) | event.holdout | event.holdout_without_head
+                return scalars | _grouped("estimate_without_head", merged if event.without_head else {})
             case events.Evaluation():
                 scalars = _grouped("score", self._by_task(event.scores)) | _grouped("holdout", event.holdout)
                 for name, scores in event.further.items():
                     scalars |= _grouped(name, self._by_task(scores))
-                return scalars
+                merged = event.holdout | event.holdout_without_head if WITHOUT_HEAD in event.further else {}
+                return scalars | _grouped("holdout_without_head", merged)
             case events.Drift():
-                return _grouped("drift", drift_figures(event))
+                certified = drift_figures(event.certificate) if event.certificate else {}
+                return _grouped("drift", drift_figures(event)) | _grouped("certificate", certified)
             case events.System():
                 return _grouped("system", event.model_dump(exclude={"type", "time", "step"}))
             case events.End(status="finished"):

@@ -11,7 +11,7 @@ from picca_engine.contract import events
 from picca_engine.contract.breakdown import Breakdown, SetFigures, read_breakdown, write_breakdown
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.contract.zero_shot import zero_shot_notices
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError
@@ -19,21 +19,24 @@ from picca_engine.evaluation.live import LiveSamples
 from picca_engine.evaluation.reference import Hits, Reference
 from picca_engine.evaluation.scorer import Row, Scorer, require_finite
 from picca_engine.evaluation.scores import EmbeddedSet
+from picca_engine.geometry.drift import Movement
+from picca_engine.methods.base import Method
 from picca_engine.training.journal import Journal
 
 
 class Evaluations:
     def __init__(
-        self, scorer: Scorer, journal: Journal, task_records: Sequence[TaskRecord], *, trains: bool
+        self, scorer: Scorer, journal: Journal, task_records: Sequence[TaskRecord], method: Method
     ) -> None:
-        self.scorer, self.journal, self.trains = scorer, journal, trains
+        self.scorer, self.journal, self._method = scorer, journal, method
+        self.trains = method.changes_model
         self.settings = scorer.profile.monitor
         self.watch = LiveSamples(scorer)
         self._cost = self._spent = 0.0
         self._task_records, self._faults = task_records, set[str]()
-        scorer.keeps_untouched |= not trains
+        scorer.keeps_untouched |= not self.trains
         inherited = sum(entry.inherited for entry in task_records[: scorer.tasks])
-        self.reference = Reference(self.watch, inherited - 1, trains=trains)
+        self.reference = Reference(self.watch, inherited - 1, trains=self.trains)
 
     def prepare(self, *, resumes: bool) -> None:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
@@ -137,21 +140,21 @@ class Evaluations:
         row = self.watch.estimate(samples, task)
         self._write_breakdown(Breakdown(step=step, row=task, sets=_figures(row, before)), live=True)
         return events.Estimate(
-            step=step, task=task, scores=row.scores, holdout=row.holdout, within=row.within
+            step=step,
+            task=task,
+            scores=row.scores,
+            holdout=row.holdout,
+            within=row.within,
+            without_head=row.further.get(WITHOUT_HEAD, []),
+            holdout_without_head=row.holdout_without_head,
         )
 
     def _drift(self, step: int, task: int, samples: Sequence[EmbeddedSet]) -> events.Event | None:
         if (drift := self.watch.drift(samples)) is None:
             return None
-        start, now = drift
-        return events.Drift(
-            step=step,
-            task=task,
-            spectrum=_rounded(now.correlations, 4),
-            start_spectrum=_rounded(start, 4),
-            image_angles=_rounded(now.image_angles, 2),
-            text_angles=_rounded(now.text_angles, 2),
-        )
+        certified = self._method.certificate_drift()
+        certificate = None if certified is None else _as_event(certified)
+        return events.Drift(step=step, task=task, certificate=certificate, **dict(_as_event(drift)))
 
     @contextmanager
     def _surviving(self, *, together: bool = False) -> Iterator[None]:
@@ -233,6 +236,15 @@ class Evaluations:
 
 def _figures(found: Row, before: Hits) -> dict[str, SetFigures]:
     return {name: answers.figures(before.get(name)) for name, answers in found.answers.items()}
+
+
+def _as_event(movement: Movement) -> events.Movement:
+    return events.Movement(
+        spectrum=_rounded(movement.correlations, 5),
+        start_spectrum=_rounded(movement.start_correlations, 5),
+        image_angles=_rounded(movement.image_angles, 2),
+        text_angles=_rounded(movement.text_angles, 2),
+    )
 
 
 def _rounded(values: Tensor, digits: int) -> list[Score]:

@@ -32,7 +32,7 @@ def _head_for(method: Method) -> HeadFit | None:
         case "ridge":
             return RidgeFit(profile.head, model.dim, profile.train.seed, model.placement.device)
         case "lada":
-            return LadaFit(profile.head, lambda: under("head.", method.carried))
+            return LadaFit(profile.head, method.head)  # type: ignore[attr-defined]
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
@@ -10,8 +10,19 @@ from picca_engine.contract.summary import metric_names, task_metrics
 from picca_engine.protocols import METRICS
 from picca_tui.drawing import numbers
 from picca_tui.drawing.bars import sparkline
-from picca_tui.drawing.chart import Curve, Point, chart, legend
-from picca_tui.drawing.lines import Column, Drawing, Line, Room, labelled, shorten, table, waiting, width_of
+from picca_tui.drawing.chart import Axes, Curve, Point, chart, chart_with_legend, place_legend
+from picca_tui.drawing.lines import (
+    Column,
+    Drawing,
+    Line,
+    Room,
+    beside,
+    labelled,
+    shorten,
+    table,
+    waiting,
+    width_of,
+)
 from picca_tui.drawing.palette import CURVE_INKS, curve_ink
 from picca_tui.standings import (
     Frame,
@@ -23,11 +34,17 @@ from picca_tui.standings import (
     last_row,
     row_of,
     score_frames,
+    set_standings,
     step_axes,
     task_standings,
 )
 
 LEAST_TREND = 10
+LEAST_CHART = Room(32, 8)
+MODEL_HEADINGS: dict[str, Line] = {
+    "served": [("served", "bold"), (" with the head", "muted")],
+    "merged": [("merged", "bold"), (" without it", "muted")],
+}
 
 
 def metric_name(state: RunState) -> str:
@@ -66,10 +83,11 @@ def accuracy_table(
         for task, one in enumerate(tasks)
     ]
     names += [[(" ", ""), (one.name, "")] for one in held_out]
-    first, *others = _columns(names, [*tasks, *held_out])
+    merged = state.without_head()
+    first, *others = _columns(names, [*tasks, *held_out], set_standings(merged) if merged else None)
     marks = [[(metric_mark(state, one.name), "muted")] for one in (*tasks, *held_out)]
     marked = [Column("", marks, "<")] * any(mark[0][0] for mark in marks)
-    head, *rows = table([first, *marked, *others], room.width, least=18 - 6 * len(marked))
+    head, *rows = table([first, *marked, *others], room.width, least=18 - 6 * len(marked) - 6 * bool(merged))
     if (spare := room.width - width_of(head) - 2) >= LEAST_TREND:
         head.append(("  trend", "muted"))
         for row, trend in zip(rows, _trends(state, replace(room, width=spare)), strict=True):
@@ -79,14 +97,21 @@ def accuracy_table(
     if held_out:
         rows.insert(len(tasks), [(" held out", "muted italic")])
     estimated = any(one.estimated for one in tasks)
-    lost = numbers.loss_of_points(mean_of_known(one.lost for one in tasks))
-    trained = mean_of_known(one.now for one in tasks[: reached + 1]) if state.step else None
-    figures = [labelled("trained", numbers.score(trained, estimated))] if trained is not None else []
+    figures = [
+        [(f"{label} ", "muted"), *lost]
+        for label, standings in (("forgot", tasks), ("held out", held_out))
+        if (lost := numbers.loss_of_points(mean_of_known(standing.lost for standing in standings)))
+    ]
+    if state.step and (trained := mean_of_known(task.now for task in tasks[: reached + 1])) is not None:
+        figures.append(labelled("trained", numbers.score(trained, estimated)))
     return Drawing(
         metric_name(state),
         rows,
-        figures=[*figures, [("forgot ", "muted"), *lost] if lost else []],
-        notes=[[("~ on a sample of the test set", "muted")]] if estimated else [],
+        figures=figures,
+        notes=[
+            [("~ on a sample" + " of the test set" * (not merged), "muted")] * estimated,
+            [("merged: without the head", "muted")] * bool(merged),
+        ],
         head=[head],
         follow=current if chosen is None else chosen + (chosen >= len(tasks)),
     )
@@ -99,7 +124,11 @@ def _name_ink(task: int, current: int | None, reached: int, count: int) -> str:
     return "bold" if task == current else "muted" if task > reached else ""
 
 
-def _columns(names: list[Line], standings: Sequence[Standing]) -> list[Column]:
+def _columns(
+    names: list[Line], standings: Sequence[Standing], merged: Sequence[Standing] | None
+) -> list[Column]:
+    """`merged` are the standings of the model without its head, if it has one."""
+
     def column(title: str, text: Callable[[Standing], str], ink: str = "", rank: int = 0) -> Column:
         # A steady width, or the whole table would shift whenever a ~ comes or goes.
         return Column(f"{title:>5}", [[(text(one), ink)] for one in standings], rank=rank)
@@ -107,6 +136,12 @@ def _columns(names: list[Line], standings: Sequence[Standing]) -> list[Column]:
     def gain(one: Standing) -> str:
         change = difference(one.scored, one.start)
         return f"{change:+.1f}" if change and abs(change) < 1e4 else ""
+
+    def newest(title: str, of_model: Sequence[Standing]) -> list[Column]:
+        return [
+            Column(f"{title:>5}", [[(numbers.score(one.now, one.estimated), "bold")] for one in of_model]),
+            Column("forgot", [numbers.loss_of_points(one.lost) for one in of_model]),
+        ]
 
     return [
         Column("", names),
@@ -116,8 +151,11 @@ def _columns(names: list[Line], standings: Sequence[Standing]) -> list[Column]:
         column(
             "best", lambda one: "" if one.best is None else numbers.score(one.best, one.estimated), rank=2
         ),
-        column("now", lambda one: numbers.score(one.now, one.estimated), "bold"),
-        Column("forgot", [numbers.loss_of_points(one.lost) for one in standings]),
+        *(
+            newest("now", standings)
+            if merged is None
+            else newest("served", standings) + newest("merged", merged)
+        ),
     ]
 
 
@@ -155,16 +193,64 @@ def _trends(state: RunState, room: Room) -> list[Line]:
 
 
 def accuracy_curves(state: RunState, room: Room) -> Drawing:
-    title = f"{metric_name(state)} by step"
-    frames = score_frames(state, 2 * room.width)
-    curves = _curve_for_each(state, frames) if len(state.tasks) <= CURVE_INKS else _mean_curves(state, frames)
-    held_out = known((frame.step, mean_of_known(frame.holdout.values())) for frame in frames)
-    curves = [curve for curve in (*curves, Curve("held out", "muted", held_out)) if curve.points]
-    lines = chart(curves, room, replace(step_axes(state), least_span=10))
+    """With a head, a chart for the served and one for the merged model, or both means in a small room."""
+    title, models = f"{metric_name(state)} by step", state.by_model()
+    axes = replace(step_axes(state), least_span=10)
+    if len(models) == 1:
+        lines, notes = chart_with_legend(_set_curves(state, room), room, axes)
+    elif room.width >= 2 * LEAST_CHART.width or room.height >= 2 * LEAST_CHART.height:
+        lines, notes = _chart_for_each_model(models, room, axes)
+    else:
+        title = f"Mean {title[0].lower()}{title[1:]}"
+        lines, notes = chart_with_legend(_model_curves(models, room), room, axes)
     if not lines:
         return waiting(title, "No scores yet.", room)
     source = "on samples" if state.estimates else "at task ends"
-    return Drawing(title, lines, figures=[[(source, "muted")]], notes=legend(curves, room))
+    return Drawing(title, lines, figures=[[(source, "muted")]], notes=notes)
+
+
+def _chart_for_each_model(
+    models: dict[str, RunState], room: Room, axes: Axes
+) -> tuple[list[Line], list[Line]]:
+    curves = {model: _set_curves(state, room) for model, state in models.items()}
+    scores = [score for of_model in curves.values() for curve in of_model for _, score in curve.points]
+    if not scores:
+        return [], []
+    # One scale, so that the two charts can be compared.
+    axes = replace(axes, floor=min(scores), least_span=max(max(scores) - min(scores), axes.least_span))
+    notes, below = place_legend(curves["served"], room)
+    across, height = room.width >= 2 * LEAST_CHART.width, room.height - len(below)
+    width, height = ((room.width - 2) // 2, height) if across else (room.width, height // 2)
+    blocks = [
+        [MODEL_HEADINGS[model], *chart(of_model, replace(room, width=width, height=height - 1), axes)]
+        for model, of_model in curves.items()
+    ]
+    return [*(beside(blocks, width) if across else chain(*blocks)), *below], notes
+
+
+def _model_curves(models: dict[str, RunState], room: Room) -> list[Curve]:
+    """Each model's mean over all tasks, and the merged model's over the held-out sets."""
+    frames = {model: score_frames(state, 2 * room.width) for model, state in models.items()}
+    curves = [
+        Curve(
+            model,
+            curve_ink(number),
+            known((frame.step, mean_of_known(frame.scores)) for frame in frames[model]),
+        )
+        for number, model in enumerate(models)
+    ]
+    curves.append(Curve("held out, merged", curve_ink(2), _held_out_means(frames["merged"])))
+    return [curve for curve in curves if curve.points]
+
+
+def _set_curves(state: RunState, room: Room) -> list[Curve]:
+    frames = score_frames(state, 2 * room.width)
+    curves = _curve_for_each(state, frames) if len(state.tasks) <= CURVE_INKS else _mean_curves(state, frames)
+    return [curve for curve in (*curves, Curve("held out", "muted", _held_out_means(frames))) if curve.points]
+
+
+def _held_out_means(frames: Sequence[Frame]) -> list[Point]:
+    return known((frame.step, mean_of_known(frame.holdout.values())) for frame in frames)
 
 
 def _curve_for_each(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
@@ -182,6 +268,6 @@ def _mean_curves(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
 
     return [
         mean_curve("earlier tasks", curve_ink(0), lambda scores, task: scores[: max(task, 0)]),
-        mean_curve("later tasks", curve_ink(1), lambda scores, task: scores[task + 1 :]),
-        mean_curve("first task", curve_ink(2), lambda scores, _: scores[:1]),
+        mean_curve("in training", curve_ink(2), lambda scores, task: [at(scores, max(task, 0))]),
+        mean_curve("later tasks", curve_ink(1), lambda scores, task: scores[max(task, 0) + 1 :]),
     ]

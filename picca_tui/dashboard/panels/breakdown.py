@@ -8,7 +8,7 @@ from picca_engine.contract.breakdown import SetFigures
 from picca_engine.contract.diff import ClassChange, SetChange, class_changes
 from picca_engine.contract.events import Estimate
 from picca_engine.contract.metrics import Score, difference
-from picca_engine.contract.state import RunState
+from picca_engine.contract.state import RunState, merged_scores
 from picca_engine.contract.summary import metric_names
 from picca_engine.errors import InputError
 from picca_engine.protocols import METRICS, PROTOCOLS
@@ -27,7 +27,7 @@ from picca_tui.drawing.lines import (
     wrap,
 )
 from picca_tui.reports.diff import mistaken_for
-from picca_tui.standings import Frame, at, fresh_estimate, last_row, row_of, set_names, task_standings
+from picca_tui.standings import Frame, at, fresh_estimate, last_row, row_of, set_names, set_standings
 
 MOST_CLASSES = 500
 # In points. Less is not worth a reason.
@@ -75,6 +75,10 @@ class Course:
             if self.place < len(self.state.tasks)
             else frame.holdout.get(self.name)
         )
+
+    def merged_score(self, frame: Frame | None) -> Score:
+        """None in a run without a head."""
+        return self.score(merged_scores(frame)) if frame and self.state.has_head else None
 
     def within(self, frame: Frame | None) -> Score:
         return at(frame.within, self.place) if frame and self.has_rivals else self.score(frame)
@@ -128,17 +132,24 @@ def course_of(state: RunState, place: int, row: int | None = None) -> Course:
 
 
 def most_forgotten(state: RunState) -> int:
-    losses = [one.lost or 0.0 for one in task_standings(state)]
+    """The task or held-out set that has lost most, in the served or the merged model."""
+    by_model = zip(*map(set_standings, state.by_model().values()), strict=True)
+    losses = [max(standing.lost or 0.0 for standing in standings) for standings in by_model]
     return max(range(len(losses)), key=losses.__getitem__, default=0)
 
 
-def kind_of_forgetting(course: Course, room: Room) -> Line:
+def kind_of_forgetting(state: RunState, place: int, room: Room) -> Line:
     """The overview's line."""
+    course, merged = course_of(state, place), state.without_head()
     lost, within, taken = course.lost, course.lost_within, course.taken
+    lost_merged = course_of(merged, place).lost if merged else None
     words: Line = [
         (" has no earlier score to compare with" if lost is None else " has lost nothing", "muted")
     ]
-    if lost is not None and lost >= LEAST_LOSS:
+    if lost_merged is not None and lost_merged >= max(lost or 0, 0) + LEAST_LOSS:
+        words = [(" ", ""), *numbers.loss_of_points(lost_merged), (" in the merged model, and ", "")]
+        words += [*numbers.loss_of_points(lost or 0.0), (" as served", "")]
+    elif lost is not None and lost >= LEAST_LOSS:
         words = [(" ", ""), *numbers.loss_of_points(lost)]
         if course.cause:
             share = "all " if min(taken or 0, within or 0) < LEAST_LOSS else "mostly "
@@ -191,9 +202,15 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
         words = f"{name} scores {after}"
     else:
         words = f"{name} {'fell' if lost > 0 else 'rose'} from {before} to {after}"
-    reason = gone or "other tasks' labels took its images"
+    reason, lost_within = _newly_taken(course, figures), course.lost_within or 0.0
     if course.cause == "others":
-        return f"{words} because {reason}. Within its own classes it still scores {within}."
+        if abs(lost_within) < LEAST_LOSS:
+            return f"{words} because {reason}. Within its own classes it still scores {within}."
+        moved = "fell" if lost_within > 0 else "rose"
+        return (
+            f"{words}{', mostly' * (lost_within > 0)} because {reason}. "
+            f"Within its own classes it {moved} from {was_within} to {within}."
+        )
     if course.cause == "both":
         return (
             f"{words} for two reasons: {reason}, "
@@ -209,6 +226,18 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
     if course.has_rivals and course.within(course.now) is not None and within != after:
         words += f". Within its own classes it scores {within}"
     return f"{words}."
+
+
+def _newly_taken(course: Course, figures: SetFigures | None) -> str:
+    """Only the images behind the fall: not those that were lost before, or are wrong anyway."""
+    if figures is None or not figures.answered_by:
+        return "other tasks' labels took its images"
+    first, *others = (shorten(task, 20) for task in figures.answered_by)
+    takers = f"other tasks' labels, above all {first}'s," if others else f"{first}'s labels"
+    newly = round((course.taken or 0) * figures.images / 100)
+    if newly == figures.taken:
+        return f"{takers} took {newly:,} of its {figures.images:,} images"
+    return f"{takers} took {newly:,} more of its {figures.images:,} images ({figures.taken:,} in all)"
 
 
 def _where_images_went(figures: SetFigures | None) -> str:
@@ -230,6 +259,8 @@ def _split(course: Course, now: Frame, room: Room) -> list[Line]:
     if course.has_rivals and course.within(now) is not None:
         rows += [("within its own classes", course.within, course.lost_within)]
         rows += [("taken by other tasks", taken, course.taken)]
+    if (before := course.merged_score(course.then)) is not None:
+        rows += [("merged model", course.merged_score, difference(before, course.merged_score(now)))]
     columns = [
         Column(
             course.when(frame),

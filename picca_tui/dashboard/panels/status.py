@@ -82,6 +82,8 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
     if watched.status == "finished" and not watched.moment:
         summary = summarise(state, watched.run.path)
         figures = headline(summary["metrics"])
+        if (merged := summary["metrics"].get("last_without_head")) is not None:
+            figures.append(labelled("merged model's Last", score(merged), "bold"))
         if partial := headline(only_scored(summary)):
             figures += [[("of what was scored: ", "warn"), *partial[0]], *partial[1:]]
         return [(" ", ""), *join([*figures, labelled("took", duration(state.seconds))], room.width - 1)]

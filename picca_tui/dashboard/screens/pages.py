@@ -13,7 +13,7 @@ from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, rows, top_and_rest
 from picca_tui.drawing.lines import Drawing, Room
 
-LEAST_CHART_HEIGHT = 6
+LEAST_CHART_HEIGHT, LEAST_CURVES_HEIGHT = 6, 9
 WIDE = 140
 # In cells. News changes most of a panel, and the large ones would fill a slow link.
 LARGE_PANEL, LARGE_PANEL_SECONDS = 600, 2.0
@@ -62,7 +62,9 @@ class Pages:
         upper, lower = top_and_rest(
             area, area.height - (max(6, area.height * 3 // 10) if area.height >= 17 else 0)
         )
-        left, right = columns(upper, *((54, 46) if area.width < 100 else (1, 1)))
+        # The merged model's scores take two further columns.
+        share = 60 if watched.shown.has_head else 54
+        left, right = columns(upper, *((share, 100 - share) if area.width < 100 else (1, 1)))
         losses_at, step_at = columns(lower, left.width, right.width)
         wanted = accuracy.table_height(watched.shown)
         if wanted > left.height and area.width >= WIDE and lower.height:
@@ -70,10 +72,18 @@ class Pages:
             left, right = columns(area, 2, 3)
             right, lower = top_and_rest(right, upper.height)
             losses_at, step_at = columns(lower, 3, 2)
-        table_at, curves_at = top_and_rest(
-            left, wanted if wanted + LEAST_CHART_HEIGHT <= left.height else left.height
-        )
-        spectrum_at, drift_at = rows(right, 1, 1.1)
+        if wanted + LEAST_CURVES_HEIGHT <= left.height:
+            table_at, curves_at = top_and_rest(left, wanted)
+        else:
+            # The curves go last, so they take the geometry's room.
+            table_at = left
+            curves_at, right = top_and_rest(right, max(right.height * 3 // 5, LEAST_CURVES_HEIGHT))
+            if right.height < LEAST_CHART_HEIGHT:
+                curves_at, right = top_and_rest(curves_at.union(right), curves_at.height + right.height)
+        if right.height >= 2 * LEAST_CHART_HEIGHT:
+            spectrum_at, drift_at = rows(right, 1, 1.1)
+        else:
+            spectrum_at, drift_at = columns(right, int(right.width >= 60), 1)
         training = watched.status == "running" or watched.moment is not None
         return [
             *tiles,
@@ -81,7 +91,7 @@ class Pages:
                 "accuracy", table_at, partial(accuracy.accuracy_table, training=training, chosen=self.chosen)
             ),
             self._of_scores("curves", curves_at, accuracy.accuracy_curves),
-            self._of_scores("spectrum", spectrum_at, geometry.spectrum),
+            self._of_scores("spectrum", spectrum_at, geometry.spectrum_change),
             self._of_scores("drift", drift_at, geometry.subspace_drift),
             self._of_steps("loss", losses_at, losses),
             self._of_steps("step", step_at, step_time),
@@ -115,17 +125,22 @@ class Pages:
         return [Tile("classes", classes_at, classes, stamp), Tile("reason", why_at, why, stamp)]
 
     def geometry(self, area: Region) -> list[Tile]:
-        if area.width >= WIDE:
-            upper, lower = rows(area, 1, 1)
-            spectrum_at, image_at, text_at = columns(upper, 2, 1, 1)
-        else:
-            spectrum_at, middle, lower = rows(area, 1, 1, 1.3)
-            image_at, text_at = columns(middle, 1, 1)
+        sources: list[geometry.Source] = ["probe"]
+        if any(drift.certificate for drift in self.watched.now.drifts[-1:]):
+            sources.append("certificate")
+        *bands, lower = rows(area, *[1] * len(sources), 1.1)
+        painters = {
+            "spectrum": geometry.spectrum,
+            "change": geometry.spectrum_change,
+            "angles": geometry.principal_angles,
+        }
         drift_at, cost_at = columns(lower, 1, 1)
         return [
-            self._of_scores("spectrum", spectrum_at, geometry.spectrum),
-            self._of_scores("image-angles", image_at, partial(geometry.principal_angles, tower="image")),
-            self._of_scores("text-angles", text_at, partial(geometry.principal_angles, tower="text")),
+            *(
+                self._of_scores(f"{source}-{name}", region, partial(painter, source=source))
+                for source, band in zip(sources, bands, strict=True)
+                for (name, painter), region in zip(painters.items(), columns(band, 1, 1, 1), strict=True)
+            ),
             self._of_scores("drift", drift_at, geometry.subspace_drift),
             self._of_scores("cost", cost_at, geometry.drift_against_loss),
         ]

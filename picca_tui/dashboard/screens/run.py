@@ -58,12 +58,15 @@ class RunScreen(Board):
         ]
 
     def _forgetting(self, room: Room) -> list[Line]:
-        """From the second task on, and then always, so that the panels do not jump as losses come and go."""
+        """From when a set can lose, and then always, so that the panels do not jump as losses come and go."""
         state = self.watched.shown
-        could_forget = max(last_row(state), current_task(state) or 0) > 0 or self._set is not None
+        holds_out = bool(state.step and state.start and state.start.holdout)
+        could_forget = (
+            max(last_row(state), current_task(state) or 0) > 0 or holds_out or self._set is not None
+        )
         if self.page != "overview" or not could_forget or self._place_chosen >= len(set_names(state)):
             return []
-        return [breakdown.kind_of_forgetting(breakdown.course_of(state, self._place_chosen), room)]
+        return [breakdown.kind_of_forgetting(state, self._place_chosen, room)]
 
     @property
     def _place_chosen(self) -> int:

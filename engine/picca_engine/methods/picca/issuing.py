@@ -16,9 +16,10 @@ from picca_engine.errors import InputError
 from picca_engine.geometry.cca import (
     Covariances,
 )
-from picca_engine.geometry.certificate import TENSOR_NAMES, Certificate, certify
+from picca_engine.geometry.certificate import TENSOR_NAMES, Certificate, Target, certify
+from picca_engine.geometry.drift import Movement, principal_angles
 from picca_engine.methods.base import Method, prefixed, under
-from picca_engine.methods.picca.terms import CertificateLosses
+from picca_engine.methods.picca.terms import MEASURED, CertificateLosses
 from picca_engine.settings.methods import CertificateSettings
 from picca_engine.settings.profile import Profile
 from picca_engine.stored import FORMAT, check_format, verify_task_file
@@ -98,6 +99,20 @@ class Certified(Method):
 
     def certificate(self) -> Certificate:
         return self.terms.issued._replace(target=self.terms.target)
+
+    def certificate_drift(self) -> Movement | None:
+        if not (measured := under(MEASURED, self.running.values)):
+            return None
+        issued, now = (
+            Target(*(part.cpu() for part in target))
+            for target in (self.terms.issued.target, Target(**measured))
+        )
+        return Movement(
+            now.correlations.sort(descending=True).values,
+            issued.correlations,
+            principal_angles(issued.image_basis, now.image_basis),
+            principal_angles(issued.text_basis, now.text_basis),
+        )
 
     def reference_pairs(self) -> Task | None:
         if self.settings.reference is None:

@@ -43,6 +43,8 @@ Moves = Mapping[str, Move]
 
 # The parts of the running state that these losses read.
 STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.")
+MEASURED = "measured."
+"""The part of it that holds the last step's spectrum and subspaces, which the dashboard shows."""
 
 
 def tether(move: Move) -> Tensor:
@@ -93,10 +95,11 @@ class CertificateLosses:
         """L_spec and L_sub, weighted."""
         settings, target, losses = self.settings, self.target, {}
         now = align(view, self._held("frame.", view, step), self.issued.ridge)
+        bases = orthonormal(torch.stack([now.image_span, now.text_span]))
+        self._propose(MEASURED, Target(now.correlations, *bases))
         if settings.lambda1:
             losses["spec"] = settings.lambda1 * target.spectral_loss(now.correlations, settings.xi)
         if settings.lambda2:
-            bases = orthonormal(torch.stack([now.image_span, now.text_span]))
             losses["sub"] = settings.lambda2 * target.subspace_loss(*bases)
         if settings.alpha:
             self._propose("target.", target.refreshed(now, settings.alpha))
