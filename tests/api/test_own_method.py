@@ -44,14 +44,12 @@ def test_ewc_runs_under_batch_and_resumes_exactly(profile, tmp_path):
 def test_ewc_holds_the_weights_that_mattered_to_the_first_task(profile):
     def movement(weight):
         """Over the second task: in all, and as the first task's Fisher information weighs it."""
-        # At the shipped rate, twelve steps move too little for a quadratic penalty to tell.
-        short = ("train.steps=12", "train.learning_rate=0.01", "monitor.enabled=false")
-        run = train(profile, *short, f"method.weight={weight}")
+        run = train(profile, "train.steps=12", "monitor.enabled=false", f"method.weight={weight}")
         first, second = adapter_of(run, 1), adapter_of(run, 2)
         plain = sum((second[name] - first[name]).square().sum() for name in first)
         return plain, losses(run, "ewc")[-1] / weight
 
-    (held, held_weighted), (free, free_weighted) = movement(10_000), movement(1e-6)
+    (held, held_weighted), (free, free_weighted) = movement(1e6), movement(1e-6)
     assert 0 < held < free
     assert 0 < held_weighted < free_weighted / 10
 

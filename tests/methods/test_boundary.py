@@ -32,7 +32,7 @@ def test_the_loss_is_what_the_images_themselves_would_give_if_they_are_gaussian(
         ([XTAIL], True),
         ([XTAIL, "method.tether_names=0"], True),
         ([XTAIL, "method.boundary=0"], False),
-        ([], False),
+        (["benchmark.protocol=mtil"], False),
     ],
 )
 def test_it_acts_under_xtail_alone_and_has_its_switch(tiny, overrides, acts):

@@ -15,7 +15,7 @@ from tests.support.steps import TRAINED_METHODS, quickly
 from tests.support.tiny import write_tiny_profile
 
 STORED = Path(__file__).with_name("curves.json")
-SETTINGS = ("benchmark.protocol=xtail", "train.steps=3", "train.learning_rate=0.003", "monitor.enabled=false")
+SETTINGS = ("train.steps=3", "monitor.enabled=false")
 
 
 def curves(method, folder):
