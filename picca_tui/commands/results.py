@@ -137,13 +137,14 @@ def report(
         typer.Option("--since", metavar="TASK", help="For a single run: its changes since this task ended."),
     ] = None,
     stored: Stored = False,
+    thumbnails: Annotated[
+        bool,
+        typer.Option("--thumbnails", help="For a single run: embed test images that it broke and fixed."),
+    ] = False,
     device: Device = "auto",
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
-    """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV.
-
-    The page of a single run shows thumbnails of the test images that it broke and fixed.
-    """
+    """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV."""
     from picca_tui.reports.folder import check_room, write_report
     from picca_tui.reports.of_runs import runs_document
     from picca_tui.studies.running import study_document
@@ -162,12 +163,15 @@ def report(
         )
     check_room(to)
     finished = [member.run for group in groups for member in group.finished]
-    if since is not None and (studies or len(finished) != 1):
-        raise InputError(f"--since {since}: it takes a single finished run; name one, or leave it out")
+    if (since is not None or thumbnails) and (studies or len(finished) != 1):
+        option = "--thumbnails" if thumbnails else f"--since {since}"
+        raise InputError(f"{option}: it takes a single finished run; name one, or leave it out")
+    if thumbnails and stored:
+        raise InputError("--thumbnails: it needs the images, which --stored does not read; leave one out")
     if studies:
         document = study_document(studies[0], in_full=True)
     elif len(finished) == 1:
-        changes = _diff_of(finished[0], since=since, stored=stored, device=device, thumbnails=True)
+        changes = _diff_of(finished[0], since=since, stored=stored, device=device, thumbnails=thumbnails)
         document = runs_document(groups, changes)
     else:
         document = runs_document(groups)

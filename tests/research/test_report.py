@@ -70,9 +70,18 @@ def test_no_published_figure_stands_beside_another_model_s(reported):
     assert "quoted" not in (reported[1] / "report.html").read_text().lower()
 
 
-def test_thumbnails_go_into_the_report_and_nothing_of_an_image_into_the_run(reported):
-    run, out = reported
-    page = (out / "report.html").read_text()
+def test_a_report_holds_no_test_image_unless_asked(reported):
+    page = (reported[1] / "report.html").read_text()
+    assert "by path" in page and "data:image/jpeg" not in page
+
+
+def test_thumbnails_go_into_the_report_and_nothing_of_an_image_into_the_run(reported, tmp_path):
+    run, _ = reported
+    refused = completed("report", run.path, "--to", "out", "--thumbnails", "--stored", cwd=tmp_path)
+    assert refused.code == 2 and "leave one out" in refused.err
+    result = completed("report", run.path, "--to", "out", "--thumbnails", cwd=tmp_path, fork_jobs=True)
+    assert result.code == 0, result.err
+    page = (tmp_path / "out" / "report.html").read_text()
     shown = re.findall(r'title="([^"]+)" src="data:image/jpeg;base64,([^"]+)"', page)
     assert shown and "Now mistaken for" in page
     for path, jpeg in shown:
