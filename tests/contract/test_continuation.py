@@ -59,6 +59,39 @@ def test_what_the_adapters_depend_on_cannot_change(override, go_on, tmp_path):
     assert [path.name for path in (tmp_path / "logs").iterdir()] == ["parent"]
 
 
+@pytest.mark.parametrize(
+    ("table", "name", "line"),
+    [
+        ("tasks", "a", "classes = ['x']"),
+        ("tasks", "a", "class_names = { x = 'a cross' }"),
+        ("tasks", "b", "templates = ['a {}']"),
+        ("tasks", "b", "parts = 2"),
+        ("tasks", "b", "steps = 7"),
+        ("tasks", "b", "columns = { label = 'Tier' }"),
+        ("holdout", "c", "classes = ['x', 'y']"),
+    ],
+)
+def test_a_key_on_a_parents_set_that_would_not_be_applied_is_refused(go_on, table, name, line):
+    with pytest.raises(InputError, match=f"benchmark.{table}.{name}.{line.split()[0]} is .* --from has"):
+        go_on(f"{NEW_TASK}[[benchmark.{table}]]\nname = '{name}'\n{line}")
+
+
+def test_a_parents_set_may_be_repeated_as_it_was(go_on):
+    tasks = go_on(f"[[benchmark.tasks]]\nname = 'a'\nclasses = ['x', 'y']\nparts = 1\n{NEW_TASK}")
+    assert tasks.profile().benchmark.task_names() == ["a", "b", "d"]
+
+
+def test_a_trained_task_cannot_be_held_out(go_on):
+    with pytest.raises(InputError, match=r"benchmark\.holdout\.a: .* cannot be held out"):
+        go_on(f"{NEW_TASK}[[benchmark.holdout]]\nname = 'a'")
+
+
+@pytest.mark.parametrize("key", ["reference", "certificate"])
+def test_the_certificate_is_not_made_again(go_on, key):
+    with pytest.raises(InputError, match=f"method.{key} is .* --from has none"):
+        go_on(NEW_TASK, f"method.{key}=/new/pairs")
+
+
 def test_there_must_be_a_new_task(go_on):
     with pytest.raises(InputError, match="add a task with a new name"):
         go_on("[[benchmark.tasks]]\nname = 'b'")

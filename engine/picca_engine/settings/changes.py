@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from picca_engine.errors import InputError
 from picca_engine.settings.benchmark import BenchmarkSettings, Skipped, TaskSettings
 from picca_engine.settings.loading import differences
+from picca_engine.settings.methods import CertificateSettings, PaperSettings
 from picca_engine.settings.overrides import is_moved
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain
@@ -116,7 +117,10 @@ FIXED = re.compile(
 
 def continued(profile: Profile, parent: Profile, source: str) -> Profile:
     """The parent's tasks and held-out sets, followed by the profile's new ones."""
-    problems = list(_conflicts(profile, parent, source))
+    problems = [
+        *_conflicts(profile, parent, source),
+        *_unapplied(profile.benchmark, parent.benchmark, source),
+    ]
     if problems:
         raise InputError(*problems)
     ours, theirs = profile.benchmark, parent.benchmark
@@ -170,13 +174,46 @@ def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
     ours, theirs = profile.benchmark.rules, parent.benchmark.rules
     # The served label space can take over any tasks that it could have trained itself.
     takes_over = ours.grows and theirs.kind in ours.kinds
+    # The certificate is made once, before the first task of all.
+    issuing = ["reference", "certificate"] * isinstance(parent.method, CertificateSettings)
+    issuing += ["reading", "anchors"] * isinstance(parent.method, PaperSettings)
     for key, now, before in differences(profile, parent):
         fixed = not takes_over if key == "benchmark.protocol" else FIXED.fullmatch(key)
-        if fixed and not is_moved(now, before):
-            yield (
-                f"{source}: {key} is {now!r}, but the run given by --from has {before!r}; "
-                "remove the key, or start a run without --from"
-            )
+        if (fixed or key in (f"method.{name}" for name in issuing)) and not is_moved(now, before):
+            yield _conflict(source, key, now, before)
+
+
+def _unapplied(ours: BenchmarkSettings, theirs: BenchmarkSettings, source: str) -> Iterator[str]:
+    """A set that the parent knew stays as it was, and only its place can be given anew."""
+    trained = {entry.name: entry for entry in theirs.tasks}
+    held_out = {entry.name: entry for entry in theirs.holdout}
+    skipped = {entry.name: entry for entry in (*theirs.left_out.tasks, *theirs.left_out.holdout)}
+    for table, entries, known in (
+        ("tasks", ours.tasks, trained),
+        ("tasks", ours.left_out.tasks, trained | skipped),
+        ("holdout", ours.holdout, held_out),
+        ("holdout", ours.left_out.holdout, held_out | skipped),
+    ):
+        for entry in entries:
+            at = f"benchmark.{table}.{entry.name}"
+            if table == "holdout" and entry.name in trained:
+                yield (
+                    f"{source}: {at}: the run given by --from has trained a task of that name, which "
+                    "cannot be held out; remove the set, or rename it"
+                )
+            elif entry.name in known:
+                stated = entry.model_dump(exclude={"path", "images"}, exclude_unset=True, exclude_none=True)
+                for key, now in stated.items():
+                    if getattr(entry, key) != getattr(known[entry.name], key):
+                        before = known[entry.name].model_dump(exclude_none=True).get(key)
+                        yield _conflict(source, f"{at}.{key}", now, before)
+
+
+def _conflict(source: str, key: str, now: object, before: object) -> str:
+    return (
+        f"{source}: {key} is {now!r}, but the run given by --from has "
+        f"{'none' if before is None else repr(before)}; remove the key, or start a run without --from"
+    )
 
 
 def _without(entries: list[TaskSettings], known: list[TaskSettings]) -> list[TaskSettings]:
