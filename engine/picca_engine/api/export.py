@@ -24,7 +24,6 @@ from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 from picca_engine.data.task_records import read_task_records
 from picca_engine.errors import InputError, PiccaError, printable
 from picca_engine.protocols import METRICS, PROTOCOLS
-from picca_engine.settings.loading import to_table
 from picca_engine.settings.methods import kept_features
 from picca_engine.stored import write_json
 
@@ -86,7 +85,7 @@ def _describe(task_end: TaskEnd) -> dict[str, Any]:
             for entry in read_task_records(task_end.run.path).values()
         ],
         "results": measured_results(task_end),
-        "settings": {name: table for name, table in to_table(profile).items() if name in SETTINGS},
+        "settings": {name: table for name, table in task_end.run.settings().items() if name in SETTINGS},
     }
 
 

@@ -13,7 +13,6 @@ from picca_engine.contract.new_run import plan_run
 from picca_engine.contract.requirements import read_verdicts
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import ExitCode, InputError, PiccaError
-from picca_engine.settings.loading import to_table
 
 PathName = str | os.PathLike[str]
 
@@ -40,7 +39,7 @@ class Run:
 
     @property
     def profile(self) -> dict[str, Any]:
-        return to_table(self.folder.profile())
+        return self.folder.settings()
 
     @property
     def verdicts(self) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ def start_engine(
     Unless detached, the engine saves and stops when the returned process's stdin closes,
     which the death of this process brings about too.
     """
+    run.refuse_unless_resumable()
     lock = run.liveness.claim()
     try:
         run.withdraw()

@@ -17,8 +17,9 @@ from picca_engine.contract.liveness import Liveness
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, summarise
 from picca_engine.errors import InputError, suggest
-from picca_engine.settings.loading import dump_profile, load_profile
-from picca_engine.settings.profile import Profile
+from picca_engine.settings.loading import dump_profile, load_profile, read_table, to_table
+from picca_engine.settings.profile import Profile, Table
+from picca_engine.settings.retired import retired_in, unhonoured
 from picca_engine.stored import (
     FORMAT,
     RECORD_FILE,
@@ -83,7 +84,7 @@ class RunFolder:
         ids = {"id": uuid.uuid4().hex, "parent_id": parent and run_id_of(parent)}
         unjudged = list(dict.fromkeys([*earlier, *requirements]))
         write_json(self.record_file, record | ids | {"unjudged": unjudged})
-        self.write_profile(profile)
+        self._write_profile_text(dump_profile(profile))
 
     def is_run(self) -> bool:
         return os.path.isfile(self.profile_file) and os.path.isfile(self.record_file)  # noqa: PTH113
@@ -155,8 +156,23 @@ class RunFolder:
         self.profile_text()
         return load_profile(self.profile_file)
 
+    def settings(self) -> Table:
+        """As they are stored, those that this release no longer has included."""
+        return to_table(self.profile(), read_table(self.profile_file))
+
+    def refuse_unless_resumable(self) -> None:
+        for setting in unhonoured(self.settings()):
+            raise InputError(
+                f"{self.path}: it was begun with {setting}, so it cannot be resumed; finish it with the "
+                "release that began it, or start a new run"
+            )
+
     def write_profile(self, profile: Profile) -> None:
-        write_atomically(self.profile_file, _sealed_profile(dump_profile(profile).encode(), self.id))
+        """Retired settings stay, as the run was trained with them."""
+        self._write_profile_text(dump_profile(profile, retired_in(read_table(self.profile_file))))
+
+    def _write_profile_text(self, text: str) -> None:
+        write_atomically(self.profile_file, _sealed_profile(text.encode(), self.id))
 
     def record(self) -> dict[str, Any]:
         return read_json(self.record_file)

@@ -74,6 +74,7 @@ def _needs_ranks(run: RunFolder) -> bool:
 
 def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
     journal, profile = controls.journal, run.profile()
+    run.refuse_unless_resumable()
     record_process(run)
     admit_code(run)
     journal.write(_start_event(run, profile, journal.state.start))

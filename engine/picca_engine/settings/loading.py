@@ -19,6 +19,7 @@ from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_c
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
 from picca_engine.settings.profile import Profile, Table, model_defaults
+from picca_engine.settings.retired import migrated
 from picca_engine.settings.section import explain, keys_of
 from picca_engine.stored import FORMAT, check_format
 
@@ -47,7 +48,7 @@ def find_profile(name: str | Path) -> Path:
 def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profile | None = None) -> Profile:
     """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
-    table = _migrated(_read_table(path))
+    table = migrated(read_table(path))
     overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
     try:
@@ -106,7 +107,7 @@ def _inner(table: Table, name: str) -> Table:
 
 def stated_keys(name: str | Path, overrides: Sequence[str] = ()) -> frozenset[str]:
     """The dotted keys that a profile and its overrides give, as against those left to defaults."""
-    table = _read_table(find_profile(name))
+    table = read_table(find_profile(name))
     apply_overrides(table, overrides)
     return frozenset(key for key, _ in flatten(table))
 
@@ -119,12 +120,12 @@ def differences(one: Profile, other: Profile) -> Iterator[tuple[str, Any, Any]]:
             yield key, ones.get(key), others.get(key)
 
 
-def to_table(profile: Profile) -> Table:
-    return profile.model_dump(exclude_none=True)
+def to_table(profile: Profile, above: Table | None = None) -> Table:
+    return _merged(profile.model_dump(exclude_none=True), above or {})
 
 
-def dump_profile(profile: Profile) -> str:
-    return tomli_w.dumps(to_table(profile))
+def dump_profile(profile: Profile, above: Table | None = None) -> str:
+    return tomli_w.dumps(to_table(profile, above))
 
 
 def flatten(table: Table, at: str = "") -> Iterator[tuple[str, Any]]:
@@ -136,7 +137,7 @@ def flatten(table: Table, at: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{at}{name}", value
 
 
-def _read_table(path: Path) -> Table:
+def read_table(path: Path) -> Table:
     try:
         size = path.stat().st_size
         if size > limits.PROFILE_BYTES:
@@ -153,15 +154,6 @@ def _read_table(path: Path) -> Table:
         raise InputError(f"{path}: not a profile that can be read: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    return table
-
-
-def _migrated(table: Table) -> Table:
-    """A run's own profile holds all of its release's keys. The first had averaging, and no score term."""
-    method = _inner(table, "method")
-    if "format" in table and method.get("name") == "picca" and "averaging" in method:
-        del method["averaging"]
-        table["method"] = {"score_image": 0.0, "score_text": 0.0} | method
     return table
 
 

@@ -1,6 +1,7 @@
 """What a run starts from: its data, and its own or its parent's checkpoint. Needs no torch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from picca_engine.errors import InputError, Progress
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.presence import check_command
 from picca_engine.settings.profile import Profile
+from picca_engine.settings.retired import unhonoured
 
 MOST_NAMED_IMAGES = 200
 
@@ -91,7 +93,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
     ]
     if parent is not None:
-        warnings += change_of_protocol(parent, profile)
+        warnings += changes_from(parent, profile)
     if (
         benchmark.rules.joint_labels
         and not benchmark.rules.grows
@@ -111,15 +113,16 @@ def inherited_sets(
     return [task for task in sets.tasks if task.test], [
         *sets.unscored,
         *sets.altered,
-        *change_of_protocol(parent, profile),
+        *changes_from(parent, profile),
     ]
 
 
-def change_of_protocol(parent: RunFolder, profile: Profile) -> list[str]:
+def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
+    for setting in unhonoured(parent.settings()):
+        yield f"the parent was trained with {setting}, so the new tasks are trained without it"
     before, now = parent.profile().benchmark.protocol, profile.benchmark.protocol
-    if before == now:
-        return []
-    return [f"the parent's scores under {before} are left out, and its last model is scored under {now}"]
+    if before != now:
+        yield f"the parent's scores under {before} are left out, and its last model is scored under {now}"
 
 
 def _list_all(
