@@ -35,9 +35,9 @@ def resolve_labels(
         class_key(name): [fill(own, name) for own in one.templates] for one in by_fit for name in one.classes
     }
     served = {class_key(label.name): label.prompts for label in label_space(joined)}
-    # A set outside the label space is scored alone, with its own prompts.
+    # Classes outside the label space are scored among their set's, with that set's prompts.
     alone = [set(map(class_key, one.classes)) for one in by_fit]
-    if set(wanted) == set(served) or set(wanted) not in alone:
+    if set(wanted) <= set(served) or set(wanted) not in alone:
         prompts |= served
     if template is None and all(key in prompts for key in wanted):
         return [Label(name, prompts[key]) for name, key in zip(names, wanted, strict=True)]

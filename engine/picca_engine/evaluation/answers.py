@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, Mistake, SetFigures
 from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
-from picca_engine.data.tasks import Label, every_class, label_space
+from picca_engine.data.tasks import Label, Task, every_class, label_space
 from picca_engine.evaluation.heads import Asked, Columns, Head, untouched_logits
 from picca_engine.evaluation.scores import MAIN, EmbeddedSet, percent
 from picca_engine.host.text import class_key
@@ -133,10 +133,16 @@ class Classifier(NamedTuple):
 
     def answer(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
         """For one of its sets. Of labels with equal prompts the first wins."""
+        return self._answer(scored, np.array(self.own[scored.set.task.name]), logit_scale)
+
+    def answer_by_name(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
+        """For any set, if its images' classes are among the labels. Its other classes count as absent."""
+        return self._answer(scored, _indices(scored.set.task.classes, self.labels), logit_scale)
+
+    def _answer(self, scored: EmbeddedSet, own: np.ndarray, logit_scale: float) -> Answers:
         assert scored.images is not None
         name, seen = scored.set.task.name, scored.untouched_images
-        own = np.array(self.own[name])
-        among = torch.from_numpy(np.unique(own)).to(self.vectors.device)
+        among = torch.from_numpy(np.unique(own[own >= 0])).to(self.vectors.device)
         head, found = None if seen is None else self.head, []
         for start in range(0, len(scored.images), IMAGES_AT_ONCE):
             rows = slice(start, start + IMAGES_AT_ONCE)
@@ -155,3 +161,28 @@ class Classifier(NamedTuple):
         served, within_own, plain = torch.cat(found, dim=1).cpu().numpy()
         truth = own[np.asarray(scored.set.split.labels)]
         return Answers(name, self.labels, own, truth, served, within_own, plain if head else None)
+
+
+def gathered(task: Task, parts: Sequence[tuple[np.ndarray, Answers]]) -> Answers:
+    """A set's answers from (rows, their answers), where the parts met other labels. A name is one label."""
+    labels: dict[str, Label] = {}
+    for label in (label for _, part in parts for label in part.labels):
+        labels.setdefault(class_key(label.name), label)
+    # A class without images is in no part.
+    for label in every_class([task]):
+        labels.setdefault(class_key(label.name), label)
+    every = list(labels.values())
+    choices = np.zeros((4, sum(len(rows) for rows, _ in parts)), dtype=np.int64)
+    for rows, part in parts:
+        merged = part.served if part.without_head is None else part.without_head
+        indices = _indices([label.name for label in part.labels], every)
+        choices[:, rows] = indices[np.stack([part.truth, part.served, part.within, merged])]
+    answers = Answers(task.name, every, _indices(task.classes, every), *choices)
+    has_head = any(part.without_head is not None for _, part in parts)
+    return answers if has_head else replace(answers, without_head=None)
+
+
+def _indices(names: Sequence[str], labels: Sequence[Label]) -> np.ndarray:
+    """Of each name's label, or -1."""
+    by_key = {class_key(label.name): index for index, label in enumerate(labels)}
+    return np.array([by_key.get(class_key(name), -1) for name in names])

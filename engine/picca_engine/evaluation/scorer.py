@@ -3,15 +3,16 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import TextBank
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.summary import WITHOUT_HEAD, further_matrices
-from picca_engine.data.tasks import Stream
+from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import PiccaError
-from picca_engine.evaluation.answers import Answers, Classifier
+from picca_engine.evaluation.answers import Answers, Classifier, gathered
 from picca_engine.evaluation.heads import Head, HeadFit
 from picca_engine.evaluation.scores import (
     MAIN,
@@ -60,6 +61,12 @@ class Scorer:
         """Whether every row needs the untouched model's embeddings, which then are made only once."""
         self.reads_more = head is not None and head.kind.reads_more
         self._classes = [(task.name, name) for task in stream.tasks for name in task.classes]
+        # For each class that the model will serve, the task that brings it.
+        self._brought_by = {
+            class_key(name): index
+            for index, task in reversed(list(enumerate(stream.tasks if self.rules.grows else ())))
+            for name in task.classes
+        }
         self._untouched: dict[int, Tensor] = {}
         self._untouched_texts: dict[int, Tensor] = {}
 
@@ -155,9 +162,11 @@ class Scorer:
         among: list[int] = []
         for place, scored in enumerate(embedded):
             task, held_out = scored.set.task, place in self.held_out
-            # With nothing to choose from, any model would score 100.
-            skipped = len(task.classes) == 1 if held_out else place not in wanted
+            skipped = self.has_no_choice(task) if held_out else place not in wanted
             if task.kind != "classes" or scored.images is None or skipped:
+                continue
+            if held_out and self._is_served(task):
+                answers[task.name] = self._served_answers(head, embedded, scored, row)
                 continue
             if (competing := self._competing(place, row)) != among:
                 among, joint = competing, self.rules.joint_labels and not held_out
@@ -165,6 +174,38 @@ class Scorer:
                 classifier = Classifier.of(sets, head, merged=self.rules.grows, joint=joint)
             answers[task.name] = classifier.answer(scored, self.model.logit_scale)
         return answers
+
+    def has_no_choice(self, held_out: Task) -> bool:
+        """With nothing to choose from, any model would score 100."""
+        if self._is_served(held_out):
+            return len(self._brought_by) == len(held_out.classes) == 1
+        return len(held_out.classes) == 1
+
+    def _is_served(self, held_out: Task) -> bool:
+        return any(class_key(name) in self._brought_by for name in held_out.classes)
+
+    def _served_answers(
+        self, head: Head | None, embedded: Sequence[EmbeddedSet], scored: EmbeddedSet, row: int
+    ) -> Answers:
+        """A held-out image of a task's class meets the labels that the task's own images meet.
+
+        No served label is right for an image of any other class, so that meets its own set's classes.
+        """
+        task, scale, parts = scored.set.task, self.model.logit_scale, []
+        bringers = [self._brought_by.get(class_key(name)) for name in task.classes]
+        rows_met = np.array([self.tasks if index is None else max(index, row) for index in bringers])
+        of_image = rows_met[np.asarray(scored.set.split.labels)]
+        for met in np.unique(of_image).tolist():
+            rows = np.flatnonzero(of_image == met)
+            part = scored.sample(scored.set.sample(rows), rows)
+            if met < self.tasks:
+                served = Classifier.of(embedded[: met + 1], head, merged=True, joint=True)
+                parts.append((rows, served.answer_by_name(part, scale)))
+            else:
+                parts.append(
+                    (rows, Classifier.of([part], head, merged=True, joint=False).answer(part, scale))
+                )
+        return gathered(task, parts)
 
     def _competing(self, place: int, row: int) -> list[int]:
         """The sets among whose classes that one's images are classified."""

@@ -98,12 +98,12 @@ def set_up_trainer(
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
     journal.write(_plan(profile, prepared, placement.describe(), notes))
+    scorer = Scorer(prepared.stream, reader, profile, learner.head)
     for task in prepared.stream.holdout:
-        if len(task.classes) == 1:
+        if scorer.has_no_choice(task):
             journal.notice(
                 f"held-out {task.name} has one class, which any model would pick, so it has no score"
             )
-    scorer = Scorer(prepared.stream, reader, profile, learner.head)
     return Trainer(
         prepared,
         learner,

@@ -14,6 +14,7 @@ from picca_engine.data.task_pixels import follow_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import InputError, Progress
+from picca_engine.host.text import class_key
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.presence import check_command
 from picca_engine.settings.profile import Profile
@@ -163,9 +164,8 @@ class _Sets:
 
     def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
         for task in load_entry(entry, self.benchmark, self.progress, trained, listed, self.known):
-            if self.benchmark.rules.grows and task.name not in self.known and entry in self.benchmark.tasks:
-                rules = [record.pixel_rule for record in self.task_records]
-                task = follow_pixels(task, list(zip(self.tasks, rules, strict=True)))
+            if self.benchmark.rules.grows and task.name not in self.known:
+                task = self._as_served(task)
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
             before = self.known.get(task.name) or replace(now, reading=task.reading or {})
             if changes := before.changes(now):
@@ -176,6 +176,16 @@ class _Sets:
                 )
             self.tasks.append(task)
             self.task_records.append(before)
+
+    def _as_served(self, task: Task) -> Task:
+        """The tasks' images, and held-out ones of their classes, all become pixels alike."""
+        names = set(self.benchmark.task_names())
+        pairs = zip(self.tasks, self.task_records, strict=True)
+        earlier = [(other, record.pixel_rule) for other, record in pairs if other.name in names]
+        learned = (class_key(name) for other, _ in earlier for name in other.classes)
+        if task.name not in names and set(map(class_key, task.classes)).isdisjoint(learned):
+            return task
+        return follow_pixels(task, earlier)
 
     def add_inherited(self, entry: TaskSettings) -> None:
         """A parent's set is scored where its test images still exist: under our root, or under its own."""

@@ -100,7 +100,7 @@ def _sampled(task: Task, limit: int | None) -> Task:
 
 
 def _stream_of(request: AuditRequest, sets: list[Task], progress: Progress) -> tuple[Stream, Profile]:
-    """A run's own tasks are scored in its label space or gallery. Any other set is scored by itself."""
+    """As the run would score them: its tasks in its label space or gallery, and the others as held out."""
     if not (folder := request.tuned.run or (request.base and request.base.run)):
         alone = request.pairs[0].benchmark.model_copy(update={"protocol": "mtil"})
         return Stream([], sets), Profile(benchmark=alone)
@@ -112,9 +112,9 @@ def _stream_of(request: AuditRequest, sets: list[Task], progress: Progress) -> t
         if one.name in names and task_records[one.name].same_classes(TaskRecord.of(one))
     }
     others = [one for one in sets if one.name not in own]
-    if not own:
+    if not own and not benchmark.rules.grows:
         names = []
-    elif profile.gallery == "pooled":
+    elif own and profile.gallery == "pooled":
         # Where --root says that the run's data lies now.
         root = next(one.benchmark.root for one in request.pairs if own.keys() & set(one.entry.part_names()))
         for entry in (entry for entry in benchmark.tasks if not own.keys() >= set(entry.part_names())):
@@ -147,6 +147,11 @@ def _measure(
                 f"its embeddings have {tuned_model.encoder.dim} dimensions, and the base's "
                 f"{base_model.encoder.dim}; give --base the model that it was fine-tuned from"
             )
+    if not stream.tasks and (served := next((one for one in (tuned_model, base_model) if one.joined), None)):
+        # An export has no run, but brings the labels that it serves.
+        stream = Stream([task.without_images() for task in served.tasks], stream.holdout)
+        benchmark = profile.benchmark.model_copy(update={"protocol": "incremental"})
+        profile = profile.model_copy(update={"benchmark": benchmark})
     # Deep images get the range that a run recorded for them.
     models = (base_model, tuned_model)
     rules = {one.name: one.pixel_rule for model in models for one in (*model.other_sets, *model.tasks)}
