@@ -49,6 +49,7 @@ class RunFolder:
         self.log_file = self.path / "engine.log"
         self.summary_file = self.path / SUMMARY_FILE
         self.checkpoints = self.path / "checkpoints"
+        self.image_hashes = self.checkpoints / "images"
         self.requests = self.path / "requests"
         self.liveness = Liveness(self.path)
 
@@ -100,7 +101,8 @@ class RunFolder:
     def has_progress(self) -> bool:
         """Whether starting over would lose a checkpoint or a result."""
         state = self.reader().catch_up()
-        return state.saved is not None or state.status == "finished" or any(self.checkpoints.glob("[!.]*"))
+        stored = (path for path in self.checkpoints.glob("[!.]*") if path != self.image_hashes)
+        return state.saved is not None or state.status == "finished" or any(stored)
 
     def clear(self) -> None:
         """Forget the attempts so far. Files that are not ours stay."""

@@ -217,6 +217,9 @@ def load_entry(
     for task, record in zip(tasks, known, strict=True):
         if record:
             keep_pixels(task, record.pixel_rule)
+    tasks = [
+        record.copies.left_out_of(task) if record else task for task, record in zip(tasks, known, strict=True)
+    ]
     # What holds for the whole dataset goes with its first part.
     notes = [*dataset.notes, *chosen.notes, *tasks[0].notes]
     return [replace(tasks[0], notes=notes, reading=asdict(chosen.reading)), *tasks[1:]]

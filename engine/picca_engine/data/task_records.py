@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from picca_engine.data.copies import Copies
 from picca_engine.data.pixels import WHITE, PixelRule
 from picca_engine.data.task_pixels import rule_of
 from picca_engine.data.tasks import Split, Task
@@ -34,6 +35,10 @@ class TaskRecord:
     """What reading its data found and decided, as a `Reading`. Runs of the first release have none."""
     protocol: str | None = None
     """Of an inherited set: the one that it was first read under, which gave it its names and templates."""
+    published: bool = False
+    hashed: bool = False
+    """Whether the run holds the hashes of its training images. Earlier releases stored none."""
+    copies: Copies = field(default_factory=Copies)
 
     @classmethod
     def of(
@@ -41,7 +46,7 @@ class TaskRecord:
     ) -> "TaskRecord":
         about = (task.name, task.kind, list(task.classes), list(task.templates))
         hashes = (_hash_split(task.train), _hash_split(task.test))
-        return cls(*about, *hashes, steps, inherited, root, rule_of(task))
+        return cls(*about, *hashes, steps, inherited, root, rule_of(task), published=task.published)
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
@@ -50,10 +55,14 @@ class TaskRecord:
         stored = entry.get("pixel_rule", {"range": "type", "ground": WHITE})
         span = tuple(stored["range"]) if isinstance(stored["range"], list) else stored["range"]
         known["pixel_rule"] = PixelRule(span, stored["ground"])
+        known["copies"] = Copies(**entry.get("copies", {}))
         return cls(**known)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"pixel_rule": self.pixel_rule._asdict()}
+
+    def with_splits_of(self, task: Task) -> "TaskRecord":
+        return replace(self, train_sha256=_hash_split(task.train), test_sha256=_hash_split(task.test))
 
     def without_images(self) -> Task:
         """Its class names still compete under `xtail`, and keep their columns in the head."""

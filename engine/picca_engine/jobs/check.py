@@ -25,7 +25,7 @@ from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.changes import added_sets
 from picca_engine.settings.methods import kept_features
 from picca_engine.settings.presence import as_typed, fetched_copy, is_missing, is_remote
-from picca_engine.training.preparation import inherited_sets
+from picca_engine.training.preparation import Sets, bequest, changes_from
 
 LOG_WIDTH = 1_000
 WIDE = 130
@@ -102,11 +102,11 @@ def _check_data(
 ) -> tuple[list[Task], list[str], list[str]]:
     """(tasks, notes, problems)"""
     benchmark, inherited = plan.profile.benchmark, _inherited(plan)
-    tasks: list[Task] = []
+    parent = RunFolder(plan.parent) if plan.parent else None
+    sets = Sets(plan.profile, bequest(parent, plan.profile) if parent else {}, progress)
     notes, problems = skipped_caveats(benchmark, rivals(benchmark)), []
-    if plan.parent is not None:
-        tasks, warnings = inherited_sets(RunFolder(plan.parent), plan.profile, inherited, progress)
-        notes += warnings
+    for entry in inherited:
+        sets.add_inherited(entry)
     unfetched = [] if download else _unfetched_in(benchmark)
     for entry in (*benchmark.tasks, *benchmark.holdout):
         if entry in inherited or is_missing(entry, benchmark):
@@ -115,10 +115,16 @@ def _check_data(
             notes.append(f"{entry.name}: not downloaded yet; a run or --download fetches {entry.path}")
             continue
         try:
-            tasks += _load(entry, benchmark, download, progress)
+            sets.add_own(entry, _load(entry, benchmark, download, progress))
         except InputError as error:
             problems += error.problems
-    return tasks, notes, problems
+    try:
+        sets.keep_apart(parent)
+    except InputError as error:
+        problems += error.problems
+    notes += [*sets.warnings, *sets.altered, *sets.leaks]
+    notes += changes_from(parent, plan.profile) if parent else ()
+    return [task for task in sets.tasks if task.test], notes, problems
 
 
 def _unfetched_in(benchmark: BenchmarkSettings) -> list[TaskSettings]:

@@ -7,8 +7,9 @@ from functools import partial
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.inspection import inspect_images
 from picca_engine.contract import events
-from picca_engine.contract.checkpoints import Checkpoints
+from picca_engine.contract.checkpoints import Checkpoints, write_task_files
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
+from picca_engine.data.copies import HASHES_FILE, dump_hashes
 from picca_engine.data.judging import judge_texts
 from picca_engine.data.task_records import TaskRecord, as_recorded, write_task_records
 from picca_engine.data.tasks import Split
@@ -94,6 +95,7 @@ def set_up_trainer(
         # A custom method's defaults are known only now, and a resumed run must keep them.
         if learner.method.settings != profile.method:
             run.write_profile(profile.model_copy(update={"method": learner.method.settings}))
+        write_task_files(run.image_hashes, {HASHES_FILE: dump_hashes(prepared.hashes)})
         write_task_records(run.path, prepared.task_records)
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())

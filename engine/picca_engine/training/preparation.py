@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
+from picca_engine.data.copies import Copies, Hashes, Separation, read_hashes
 from picca_engine.data.dataset import Dataset
 from picca_engine.data.stream import Records, list_entry, load_entry, rivals, scored_readings
 from picca_engine.data.task_pixels import follow_pixels
@@ -21,6 +23,7 @@ from picca_engine.settings.profile import Profile
 from picca_engine.settings.retired import unhonoured
 
 MOST_NAMED_IMAGES = 200
+ALTERED = "its scored images are not those of the parent run"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Prepared:
     """Set until the run has a checkpoint of its own; `checkpoint` is then the parent's last."""
     warnings: list[str]
     caveats: list[str]
+    hashes: dict[str, Hashes]
+    """For the run to store. Empty if it resumes."""
 
     @property
     def position(self) -> Position:
@@ -62,29 +67,32 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     known = read_task_records(run.path) if checkpoint else {}
     if parent is not None:
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
-        known = _bequest(parent, profile)
+        known = bequest(parent, profile)
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
     entries = [*benchmark.tasks, *benchmark.holdout]
     own = [e for e in entries if not all(name in known and known[name].inherited for name in e.part_names())]
     listed = _list_all(own, benchmark, known, progress)
-    sets, problems = _Sets(profile, known, progress), []
+    sets, problems = Sets(profile, known, progress), []
     for entry in entries:
         try:
             if entry.name in listed:
-                sets.add_own(entry, trained, listed.pop(entry.name))
+                sets.add_own(
+                    entry, load_entry(entry, benchmark, progress, trained, listed.pop(entry.name), known)
+                )
             else:
                 sets.add_inherited(entry)
         except InputError as error:
             problems += error.problems
     if problems:
         raise InputError(*problems)
+    hashes = sets.keep_apart(parent) if parent or checkpoint is None else {}
     tasks, count = sets.tasks, len(benchmark.task_names())
     stream = Stream(tasks[:count], tasks[count:], rivals(benchmark))
     check = check_command(str(run.profile_file))
     left_out = skipped_caveats(benchmark, stream.rivals)
     warnings = [
         *left_out,
-        *sets.unscored,
+        *sets.warnings,
         *sets.altered,
         *(_skipped(task, check) for task in tasks if task.skipped),
     ]
@@ -92,6 +100,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         *left_out,
         *sets.altered,
         *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
+        *sets.leaks,
     ]
     if parent is not None:
         warnings += changes_from(parent, profile)
@@ -101,21 +110,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         and any(e.inherited for e in sets.task_records)
     ):
         caveats.append("the parent's rows were scored without the new tasks' classes")
-    return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats)
-
-
-def inherited_sets(
-    parent: RunFolder, profile: Profile, entries: list[TaskSettings], progress: Progress
-) -> tuple[list[Task], list[str]]:
-    """Those of a parent's sets that a continued run could score, and warnings about the others."""
-    sets = _Sets(profile, _bequest(parent, profile), progress)
-    for entry in entries:
-        sets.add_inherited(entry)
-    return [task for task in sets.tasks if task.test], [
-        *sets.unscored,
-        *sets.altered,
-        *changes_from(parent, profile),
-    ]
+    return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats, hashes)
 
 
 def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
@@ -141,7 +136,7 @@ def _list_all(
     return listed
 
 
-def _bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
+def bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
     """The parent's sets, but for those that it held out and that are trained on now."""
     theirs = parent.profile().benchmark
     still = {*theirs.task_names(), *profile.benchmark.holdout_names()}
@@ -152,22 +147,29 @@ def _bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
     }
 
 
-class _Sets:
+class Sets:
     """Reads a run's sets one by one, and holds each against what is `known` of it."""
 
     def __init__(self, profile: Profile, known: dict[str, TaskRecord], progress: Progress) -> None:
         self.profile, self.benchmark, self.known, self.progress = profile, profile.benchmark, known, progress
         self.tasks: list[Task] = []
         self.task_records: list[TaskRecord] = []
-        self.unscored: list[str] = []
+        self.warnings: list[str] = []
         self.altered: list[str] = []
 
-    def add_own(self, entry: TaskSettings, trained: list[str], listed: Dataset) -> None:
-        for task in load_entry(entry, self.benchmark, self.progress, trained, listed, self.known):
+    @property
+    def leaks(self) -> list[str]:
+        """The caveats of published splits that keep images which were trained on."""
+        return [
+            f"{record.name}: {record.copies.caveat}" for record in self.task_records if record.copies.caveat
+        ]
+
+    def add_own(self, entry: TaskSettings, parts: list[Task]) -> None:
+        for task in parts:
             if self.benchmark.rules.grows and task.name not in self.known:
                 task = self._as_served(task)
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
-            before = self.known.get(task.name) or replace(now, reading=task.reading or {})
+            before = self.known.get(task.name) or replace(now, reading=task.reading or {}, hashed=True)
             if changes := before.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
@@ -197,16 +199,74 @@ class _Sets:
             pairs = list(zip(earlier, map(TaskRecord.of, found), strict=True))
             if all(before.same_classes(now) for before, now in pairs):
                 changed = [before.name for before, now in pairs if before.changes(now)]
-                self.altered += [
-                    f"{name}: its scored images are not those of the parent run" for name in changed
-                ]
+                self.altered += [f"{name}: {ALTERED}" for name in changed]
                 self.tasks += found
-                self.task_records += [replace(before, root=root) for before in earlier]
+                self.task_records += [
+                    replace(before, root=root, published=now.published) for before, now in pairs
+                ]
                 return
             reasons.append(f"{entry.name}: its classes are not those of the parent run")
-        self.unscored.append(f"{entry.name} is not scored. {reasons[0]}")
+        self.warnings.append(f"{entry.name} is not scored. {reasons[0]}")
         self.tasks += [before.without_images() for before in earlier]
         self.task_records += earlier
+
+    def keep_apart(self, parent: RunFolder | None) -> dict[str, Hashes]:
+        """Leaves out the copies between the sets, once all are added. Returns the hashes to store."""
+        if not self.tasks:
+            return {}
+        stored = self._hashes_from(parent) if parent else {}
+        published = {record.name for record in self.task_records if record.published}
+        separation, names = Separation(self.tasks, stored, published), set(self.benchmark.task_names())
+        # A held-out set is scored before the run's first task is trained.
+        ages = [(not record.inherited, record.name in names) for record in self.task_records]
+        for index in sorted(range(len(ages)), key=ages.__getitem__):
+            self._leave_out(index, *separation.of(self.tasks[index]))
+        return {task.name: Hashes.of(task, stored.get(task.name)) for task in self.tasks}
+
+    def _leave_out(self, index: int, copies: Copies, notes: list[str]) -> None:
+        whole, record = self.tasks[index], self.task_records[index]
+        task = copies.left_out_of(whole)
+        if record.inherited:
+            self.warnings += [f"{task.name}: {note}" for note in notes if copies.unscored]
+            if copies.unscored and f"{task.name}: {ALTERED}" not in self.altered:
+                self.altered.append(f"{task.name}: {ALTERED}")
+            unscored = sorted({*record.copies.unscored, *copies.unscored})
+            copies = Copies(record.copies.untrained, unscored, copies.caveat or record.copies.caveat)
+        elif not task.test or (whole.train and not task.train):
+            raise InputError(
+                f"{task.name}: {'; '.join(notes)}, which leaves none; give it other images, or remove it"
+            )
+        elif copies.untrained or copies.unscored:
+            steps = _steps(self.benchmark.entry_of(task.name), task, self.profile)
+            record = replace(record.with_splits_of(task), steps=steps)
+        self.tasks[index] = task if record.inherited else replace(task, notes=[*task.notes, *notes])
+        self.task_records[index] = replace(record, copies=copies)
+
+    def _hashes_from(self, parent: RunFolder) -> dict[str, Hashes]:
+        """Where an earlier release stored none, they are made from the images that are still there."""
+        has_hashes = any(record.hashed for record in self.known.values())
+        stored = read_hashes(parent.image_hashes, self.known) if has_hashes else {}
+        # The parent's shots and seed chose its training images.
+        theirs = parent.profile().benchmark.model_copy(update={"holdout": self.benchmark.holdout})
+        records = {record.name: record for record in self.task_records}
+        for entry in (*self.benchmark.tasks, *self.benchmark.holdout):
+            lacking = [name for name in entry.part_names() if name in self.known and not records[name].hashed]
+            if not lacking:
+                continue
+            benchmark = theirs.model_copy(update={"root": records[lacking[0]].root or self.benchmark.root})
+            with suppress(InputError):
+                for task in load_entry(entry, benchmark, self.progress, records=self.known):
+                    if TaskRecord.of(task).train_sha256 == records[task.name].train_sha256:
+                        stored[task.name] = Hashes.of(task, stored.get(task.name))
+                        records[task.name] = replace(records[task.name], hashed=True)
+            self.warnings += [
+                f"{name}: its images are gone or changed, and the release that read them stored no hashes, "
+                "so copies of them may go unnoticed"
+                for name in lacking
+                if not records[name].hashed
+            ]
+        self.task_records = list(records.values())
+        return stored
 
 
 def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
