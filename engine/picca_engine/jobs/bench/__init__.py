@@ -70,6 +70,7 @@ PARTS = {
     "backward": "backward pass",
     "optimiser": "optimiser",
     "other": "batch and running state",
+    "cached": "share of cached passes",
 }
 COUNTS = """\
 The default X-TAIL step on a GPU, counted
@@ -79,7 +80,10 @@ BASELINES = """\
 Baselines
   step        peft LoRA on the same layers, whole towers, prompts as the tokenizer pads them
   geometry    the same losses by eigh and SVD under autograd, at every step
-  evaluation  decodes and encodes every image and prompt each time, adapters unmerged"""
+  evaluation  decodes and encodes every image and prompt each time, adapters unmerged
+Both sides start from the same pixels or files, and what we cache is charged to the work that it serves:
+  an image's pass to {steps_per_cached_image:.3g} steps, a text's to {steps_per_cached_text:,}, \
+and a test set's to {evaluations_per_cache} evaluations"""
 
 
 def report(found: dict[str, Any]) -> str:
@@ -93,7 +97,8 @@ def report(found: dict[str, Any]) -> str:
         f"CPU threads: {found['threads']}"
     )
     counts = [COUNTS.format(**found)] if "text_shapes" in found else []
-    return "\n\n".join([heading, _steps(found), _parts(found), _speedups(found), *counts, BASELINES])
+    tables = [_steps(found), _parts(found), _speedups(found)]
+    return "\n\n".join([heading, *tables, *counts, BASELINES.format(**found)])
 
 
 def _steps(found: dict[str, Any]) -> str:
@@ -124,7 +129,7 @@ def _parts(found: dict[str, Any]) -> str:
 
 def _speedups(found: dict[str, Any]) -> str:
     lines = [f"{'':26}{'ms':>10}{'baseline ms':>14}{'speed-up':>17}"]
-    for race, label in (("geometry", "Geometry, a step"), ("evaluation", "Repeated evaluation")):
+    for race, label in (("geometry", "Geometry, a step"), ("evaluation", "Evaluation")):
         times = found[f"{race}_ms"]
         lines.append(
             f"{label:26}{times['picca']:10,.1f}{times['plain']:14,.1f}{found[f'{race}_speedup']:16.2f}×"

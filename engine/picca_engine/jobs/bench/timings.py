@@ -4,14 +4,17 @@ import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from picca_engine.batches.feed import Batch, Feed
+from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
+from picca_engine.batches.texts import Phrases, TextBank
 from picca_engine.data.tasks import Stream
 from picca_engine.errors import Progress, ignore_progress
 from picca_engine.evaluation.scorer import Scorer
@@ -26,8 +29,9 @@ from picca_engine.jobs.bench.clock import (
 )
 from picca_engine.jobs.bench.geometry import time_geometry
 from picca_engine.jobs.bench.settings import changed
-from picca_engine.jobs.bench.workload import Plain, Workload
+from picca_engine.jobs.bench.workload import EVALUATIONS, Plain, Workload
 from picca_engine.methods.base import Context
+from picca_engine.methods.picca.method import Picca
 from picca_engine.methods.registry import build_method
 from picca_engine.models.factory import build_model
 from picca_engine.settings.methods import MethodSettings, PiccaSettings
@@ -50,9 +54,10 @@ def time_all(
     clock = Clock(placement, has_workers=reader.workers > 0)
     geometry = time_geometry(profile, model.dim, clock, rounds, progress)
     evaluation = time_evaluation(workload, reader, plain, clock, rounds, progress)
-    steps = StepTimer(workload, reader, plain, clock, progress).run(
-        rounds, geometry["geometry_ms"]["refresh"], warn
-    )
+    # Without the paper's terms, a step has nothing to refresh.
+    refreshes = bool(settings.lambda1 or settings.lambda2 or settings.lambda3)
+    refresh_ms = geometry["geometry_ms"]["refresh"] * refreshes
+    steps = StepTimer(workload, reader, plain, clock, progress).run(rounds, refresh_ms, warn)
     return {
         "format": FORMAT,
         "model": profile.model.name,
@@ -66,6 +71,9 @@ def time_all(
         "anchors_per_step": settings.anchors_per_step,
         "test_images": len(workload.task.test),
         "refresh_every": settings.refresh_every,
+        "steps_per_cached_image": workload.epochs,
+        "steps_per_cached_text": workload.task_steps,
+        "evaluations_per_cache": EVALUATIONS,
         **steps,
         **geometry,
         **evaluation,
@@ -75,7 +83,10 @@ def time_all(
 def time_evaluation(
     workload: Workload, reader: ImageReader, plain: Plain, clock: Clock, rounds: int, progress: Progress
 ) -> dict[str, Any]:
-    """Images and prompts are timed apart too, as the whole depends on how many there are of each."""
+    """Both sides start from the files. Each of our rounds bears its share of filling the caches.
+
+    Images and prompts are timed apart too, as the whole depends on how many there are of each.
+    """
     scorer, spans = Scorer(Stream([workload.task]), reader, workload.profile, None), Spans(clock)
 
     def ours() -> float:
@@ -84,18 +95,29 @@ def time_evaluation(
     def theirs() -> float:
         return clock.time(lambda: plain.evaluate(reader.chunk, reader.workers))
 
-    progress("filling the cache", 0, 0)
-    ours()
+    def charged(first: float, repeated: float) -> float:
+        return (first + (EVALUATIONS - 1) * repeated) / EVALUATIONS
+
     if not clock.placement.on_cpu:
         theirs()
+        reader.embed(workload.task.test.images, "warming up", cached=False)
+        TextBank(reader.model, scorer.banks[0].texts).embed_all()
+    progress("filling the cache", 0, 0)
+    with spans.timing("first", scorer.banks[0], "embed_all"):
+        first = ours()
     with spans.timing("picca", scorer.banks[0], "embed_all"), spans.timing("plain", plain, "embed_classes"):
         times = alternate({"plain": theirs, "picca": ours}, rounds, "timing evaluations", progress)
-    images = {name: sum(found) - spans.total(name) for name, found in times.items()}
+    repeated = statistics.median(times["picca"])
+    times["picca"] = [charged(first, ms) for ms in times["picca"]]
+    prompts = {name: spans.total(name) / rounds for name in times}
+    prompts["picca"] = charged(spans.total("first"), prompts["picca"])
+    images = {name: statistics.mean(times[name]) - prompts[name] for name in times}
     return {
         "evaluation_speedup": ratio(times["plain"], times["picca"]),
         "evaluation_speedup_images": images["plain"] / images["picca"],
-        "evaluation_speedup_prompts": spans.total("plain") / spans.total("picca"),
-        "evaluation_ms": {name: statistics.median(found) for name, found in times.items()},
+        "evaluation_speedup_prompts": prompts["plain"] / prompts["picca"],
+        "evaluation_ms": {name: statistics.median(ms) for name, ms in times.items()}
+        | {"first": first, "repeated": repeated},
     }
 
 
@@ -107,8 +129,8 @@ COMPILED_WARM_UP_ROUNDS = 3
 class Contender:
     """One of our methods in its second task, where every term is at work, stepping as in a run."""
 
-    def __init__(self, workload: Workload, reader: ImageReader, profile: Profile) -> None:
-        self.profile = profile
+    def __init__(self, workload: Workload, reader: ImageReader, profile: Profile, pixels: Tensor) -> None:
+        self.workload, self.model, self.pixels = workload, reader.model, pixels
         learner = Learner(build_method(Context(profile, reader.model, reader)))
         # Under the same names the tether on earlier prompts would be idle.
         earlier = replace(workload.task, classes=[f"small {name}" for name in workload.task.classes])
@@ -121,17 +143,50 @@ class Contender:
         learner.end_task(first)
         learner.begin_task(second)
         self.training = TaskTraining(learner.method, lambda step: profile.train.learning_rate)
+        # In a run loaders decode and crop, beside the steps. All that the model does is in the step.
+        self._feed, second.with_images = second, not second.augments
         self._batches = second.batches()
-        self._ready: list[Batch] = []
-
-    def get_ready(self, steps: int) -> None:
-        """Augmented batches are decoded beforehand, like the baseline's: in a run, loaders do that."""
-        if self.profile.train.augment:
-            self._ready = [next(self._batches) for _ in range(steps)]
 
     def step(self) -> None:
-        batch = self._ready.pop(0) if self._ready else next(self._batches)
+        batch = next(self._batches)
+        if self._feed.augments:
+            batch = replace(batch, images=self.model.prepare_images(self.pixels))
         next(self.training.steps([batch], lambda *_: None))
+
+    def cached_share(self, measure: Callable[[Callable[[], object]], float]) -> float:
+        """One step's share of the passes that a task makes once, for its steps to reuse."""
+        images = 0.0 if self._feed.augments else measure(self._cache_images)
+        return images / self.workload.epochs + measure(self._cache_texts) / self.workload.task_steps
+
+    @torch.no_grad()
+    def _cache_images(self) -> None:
+        features = self.model.prepare_images(self.pixels)
+        if isinstance(self.training.method, Picca):
+            with self.model.adapters.off():
+                self.model.embed_images(features)
+
+    @torch.no_grad()
+    def _cache_texts(self) -> None:
+        model, method, phrases = self.model, self.training.method, self._feed.phrases
+        if not isinstance(method, Picca):
+            TextBank(model, phrases.plain.texts).warm_up()
+            return
+        settings = method.settings
+        TextBank(model, phrases.plain.texts).warm_up(base=bool(settings.lambda3))
+        TextBank(model, method.anchors.texts).warm_up(base=True)
+        if len(method.names):
+            TextBank(model, method.names.texts).embed_all()
+        if settings.lambda3:
+            TextBank(model, method.perturbed_anchors.plain.texts).warm_up(base=True)
+            for pool in (phrases, method.perturbed_anchors):
+                fresh = Phrases(model, pool.phrases, pool.template)
+                fresh.perturbed(np.arange(1), settings.perturbation_strength, self._feed.rng("warm-up"))
+
+
+def _flops_of(work: Callable[[], object]) -> float:
+    with flop_counter() as arithmetic:
+        work()
+    return float(arithmetic.get_total_flops())
 
 
 class StepTimer:
@@ -141,7 +196,7 @@ class StepTimer:
         self.profile, self.model, self.plain = workload.profile, reader.model, plain
         self.clock, self.progress = clock, progress
         self.ours: dict[str, Contender] = {}
-        self.flops: dict[str, int] = {}
+        self.flops: dict[str, float] = {}
         self.memory: dict[str, int] = {}
         for name, profile in {
             "picca": self.profile,
@@ -150,8 +205,9 @@ class StepTimer:
         }.items():
             progress(f"setting up {name}", 0, 0)
             with MemoryMeter() as meter:
-                self.ours[name] = Contender(workload, reader, profile)
+                self.ours[name] = Contender(workload, reader, profile, plain.pixels)
                 self._first_step(name, self.ours[name].step, meter, self.model.backbone.net)
+            self.flops[name] += self.ours[name].cached_share(_flops_of)
         with MemoryMeter() as meter:
             self._first_step("plain", plain.step, meter, plain.net)
 
@@ -176,6 +232,15 @@ class StepTimer:
         )
         times = alternate(contenders, rounds, "timing steps", self.progress)
         parts = self._parts(spans, rounds * steps, statistics.mean(times["picca"]), refresh_share)
+        cached = alternate(
+            {name: partial(ours.cached_share, self.clock.time) for name, ours in self.ours.items()},
+            rounds,
+            "timing the cached passes",
+            self.progress,
+        )
+        parts["cached"] = statistics.mean(cached["picca"])
+        for name, shares in cached.items():
+            times[name] = [ms + share for ms, share in zip(times[name], shares, strict=True)]
         for name in ("picca", "picca_augmented"):
             times[name] = [ms + refresh_share for ms in times[name]]
         medians, peak = (
@@ -200,9 +265,7 @@ class StepTimer:
 
     def _first_step(self, name: str, step: Callable[[], object], meter: MemoryMeter, net: nn.Module) -> None:
         meter.restart()
-        with flop_counter() as arithmetic:
-            step()
-        self.flops[name] = arithmetic.get_total_flops()
+        self.flops[name] = _flops_of(step)
         self.memory[name] = meter.peak + sum(
             tensor.nbytes for tensor in chain(net.parameters(), net.buffers())
         )
@@ -218,8 +281,6 @@ class StepTimer:
     def _round(self, name: str, steps: int, spans: Spans) -> Callable[[], float]:
         def play() -> float:
             step = self.plain.step if name == "plain" else self.ours[name].step
-            if name in self.ours:
-                self.ours[name].get_ready(steps)
             with ExitStack() as stack:
                 for part, (owner, method) in self._timed_parts().items() if name == "picca" else ():
                     stack.enter_context(spans.timing(part, owner, method))

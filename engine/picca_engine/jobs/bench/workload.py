@@ -29,6 +29,8 @@ from picca_engine.settings.profile import Profile
 
 FULL_BATCH, CPU_BATCH, FULL_CLASSES = 64, 8, 100
 GPU_TEST_IMAGES = 8192
+# What is cached is charged as in X-TAIL: tasks of 16 shots, and test sets scored before and after ten tasks.
+TASK_IMAGES, EVALUATIONS = 16 * FULL_CLASSES, 11
 SCALED = ("anchors_per_step", "perturbed_anchors", "perturbed_names", "names_per_step", "guard_images")
 # ImageNet's commonest size. The count is a prime, so that no two chunks hold the same images.
 PHOTO_SIZE, MOST_FILES = (500, 375), 251
@@ -39,6 +41,10 @@ class Workload:
     profile: Profile
     task: Task
     placement: Placement
+    task_steps: int
+    """How many steps a text serves, once it is cached."""
+    epochs: float
+    """How many steps an image serves, once it is cached."""
 
 
 def make_workload(
@@ -66,7 +72,11 @@ def make_workload(
         for size in (batch, test_images)
     )
     task = Task("bench", "classes", train, test, names, [PLAIN_TEMPLATE])
-    return Workload(changed(profile, train={"batch_size": batch}, method=method), task, placement)
+    per_epoch = max(TASK_IMAGES // profile.train.batch_size, 1)
+    epochs = profile.train.epochs or profile.train.steps_for(TASK_IMAGES) / per_epoch
+    profile = changed(profile, train={"batch_size": batch}, method=method)
+    # A task of less than one pass caches no image, and so pays for each at its step.
+    return Workload(profile, task, placement, math.ceil(epochs * per_epoch), max(epochs, 1.0))
 
 
 def _names(count: int) -> list[str]:
@@ -114,8 +124,8 @@ class Plain:
         self._tokenize = ours.backbone.tokenize
         self._trained = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
         self._optimiser = torch.optim.AdamW(self._trained, profile.train.learning_rate, weight_decay=0)
-        # Its batch waits on the device, so the baseline's step pays nothing for data.
-        self._pixels = self.placement.put(
+        # Every contender starts from these, on the device, so that no step pays for decoding.
+        self.pixels = self.placement.put(
             torch.stack([self.resizer(image.open()) for image in task.train.images])
         )
         self._labels, self._prompts = self.placement.put(torch.tensor(task.train.labels)), self._tokens()
@@ -135,7 +145,7 @@ class Plain:
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
         with self.placement.autocast():
-            images, texts = self._towers[0](self._pixels), self._towers[1](*self._prompts)
+            images, texts = self._towers[0](self.pixels), self._towers[1](*self._prompts)
         logits = self.logit_scale * _unit(images) @ _unit(texts).T
         loss = functional.cross_entropy(logits, self._labels)
         loss.backward()
