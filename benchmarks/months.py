@@ -3,6 +3,8 @@
 From the project's root: python -m benchmarks.months SPECIALIST_ROOT DATA_ROOT NEW_FOLDER [--set KEY=VALUE]...
 
 The first root holds steel/ and plantvillage/, and the second cifar100/ and flickr8k/.
+With two test images a class, the gate stops a sound month too if one of them breaks. The story then goes on
+with --force, and that month's line has `forced`.
 Only copies are deleted. The ONNX files are served in a new environment with onnxruntime and Pillow alone.
 """
 
@@ -77,6 +79,8 @@ class Story:
     """That of the environment which serves the ONNX files."""
     settings: Sequence[str]
     done: list[Month] = field(default_factory=list)
+    forced: bool = False
+    """Whether the latest month was taken though it missed its gate."""
 
     def live_through(self, month: Month) -> dict[str, Any]:
         first, later, stopped = manual_blocks()
@@ -85,18 +89,19 @@ class Story:
         if month.shuffled:
             init, batch, export, *_ = commands
             self.run(init, month)
-            self.run(batch, month, ExitCode.REQUIREMENT_MISSED)
+            self.run(batch + " --force" * self.forced, month, ExitCode.REQUIREMENT_MISSED)
             self.run(export, month, ExitCode.BAD_INPUT)
             found["stopped_by"] = [one["message"] for one in self.read(month).verdicts if not one["holds"]]
             found["diff"] = "".join(self.run(command, month).out for command in stopped)
             month.write(self.folder / "data")
             commands = commands[1:]
         for command in commands:
-            self.run(command, month)
+            self.run_sound(command, month)
         assert not (self.folder / "data" / month.name / "train").exists()
         self.done.append(month)
         record = json.loads((self.folder / "served" / month.name / "export.json").read_bytes())
         found |= {"classes": len(record["classes"]), "reindex_images": record["reindex_images"]}
+        found["forced"] = self.forced
         found["gates"] = {one["key"]: one["value"] for one in record["verdicts"]}
         summary = self.read(month).summary
         return found | {"last": summary["metrics"]["last"], "reported": summary["matrix"][-1]} | self.served()
@@ -104,7 +109,17 @@ class Story:
     def read(self, month: Month) -> picca_engine.Run:
         return picca_engine.read_run(self.folder / "logs" / month.name)
 
-    def run(self, line: str, month: Month, code: int = ExitCode.DONE) -> Result:
+    def run_sound(self, line: str, month: Month) -> None:
+        """A line of a month whose labels are right."""
+        line += " --force" * (self.forced and line.startswith(("picca-tui batch", "picca-tui export")))
+        if line.startswith("picca-tui batch"):
+            self.forced = (
+                self.run(line, month, ExitCode.DONE, ExitCode.REQUIREMENT_MISSED).code != ExitCode.DONE
+            )
+        else:
+            self.run(line, month)
+
+    def run(self, line: str, month: Month, *codes: int) -> Result:
         """A line of the manual, where "jan" is the first month or the one before, and "feb" a later one."""
         names = {"jan": self.done[-1].name if self.done else month.name, "feb": month.name}
         program, *words = shlex.split(re.sub(r"\b(jan|feb)\b", lambda found: names[found[0]], line), True)
@@ -113,11 +128,11 @@ class Story:
             return Result(0, "", "")
         if words[0] == "batch":
             words += [f"--set={one}" for one in (*self.settings, f"lora.towers={month.towers}")]
-        return self.picca_tui(*words, code=code)
+        return self.picca_tui(*words, codes=codes or [ExitCode.DONE])
 
-    def picca_tui(self, *words: Any, code: int = ExitCode.DONE) -> Result:
+    def picca_tui(self, *words: Any, codes: Sequence[int] = (ExitCode.DONE,)) -> Result:
         result = completed(*words, cwd=self.folder, fork_jobs=True)
-        assert result.code == code, f"{words} ended with {result.code}\n{result.out}\n{result.err}"
+        assert result.code in codes, f"{words} ended with {result.code}\n{result.out}\n{result.err}"
         return result
 
     def served(self) -> dict[str, Any]:
@@ -191,7 +206,7 @@ def year(specialist: Path, data: Path) -> Iterator[Month]:
 
     yield labelled("jan", "crazing", "patches")
     yield labelled("feb", rust, healthy)
-    # A gate takes a fall for chance unless enough images show it.
+    # The wrong labels outnumber the right ones of the months before.
     yield labelled("mar", "crazing", rust, times=3, shuffled=True)
     yield labelled("apr", "patches", "scratches")
     yield labelled("may", "inclusion", "scratches", towers="text")

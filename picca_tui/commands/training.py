@@ -7,10 +7,11 @@ import typer
 from picca_engine.contract.launching import start_engine
 from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.new_run import plan_run
+from picca_engine.contract.requirements import misses, standing_verdicts, unjudged
 from picca_engine.contract.run_folder import find_run
-from picca_engine.errors import InputError
+from picca_engine.errors import ExitCode, InputError
 from picca_tui.commands import options
-from picca_tui.output import has_terminal
+from picca_tui.output import has_terminal, warn
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 
@@ -84,7 +85,7 @@ def batch(
     plans = plan_batch(profiles, overrides or [], seed_list, logs, name, **about_parent)
     judge = Judge(requirements_for(plans, require or []), json, summary)
     entries = line_up(plans, logs, resume=resume, trust_code=trust_code)
-    judge.check_evidence(entries)
+    judge.begin(entries)
     ended = run_entries(entries, logs, devices=gpus, jobs=jobs, on_end=judge.on_end)
     raise typer.Exit(judge.conclude(ended))
 
@@ -109,7 +110,8 @@ def resume(
 ) -> None:
     """Go on with a stopped, failed or crashed run, from its last checkpoint and with its stored settings.
 
-    No terminal, --json, --require and --summary each imply --headless. A finished run is only shown.
+    The requirements that it was started with are judged at its end. A finished run is only shown.
+    No terminal, --json, --require and --summary each imply --headless.
     """
     from picca_tui.headless.lineup import adjust, existing_entry, ready_folder
     from picca_tui.headless.results import Judge, requirements_for
@@ -119,17 +121,23 @@ def resume(
     entry = existing_entry(folder)
     judge = Judge(requirements_for([entry.plan], require or []), json, summary)
     unfinished = entry.status != "finished"
-    if overrides and (unfinished or require):
+    is_overdue = not unfinished and bool(unjudged(folder))
+    if overrides and (unfinished or require or is_overdue):
         adjust(entry, folder, overrides)
     if entry.plan.code is not None:
         entry.plan.code.trust()
     elif unfinished:
         admit_code(folder, trust=trust_code)
-    judge.check_evidence([entry])
-    if headless or json or require or summary or not has_terminal():
+    judge.begin([entry])
+    if headless or json or require or summary or is_overdue or not has_terminal():
         raise typer.Exit(judge.conclude(run_entries([entry], logs, on_end=judge.on_end)))
     if unfinished:
         start_engine(ready_folder(entry, logs), detach=True)
     from picca_tui.dashboard.app import watch
 
-    raise typer.Exit(watch(folder, logs=logs, view=ViewOptions(ascii, theme, refresh)))
+    code = watch(folder, logs=logs, view=ViewOptions(ascii, theme, refresh))
+    has_finished = code == ExitCode.DONE and folder.state().status == "finished"
+    missed = misses(standing_verdicts(folder)) if has_finished else []
+    for verdict in missed:
+        warn(verdict.message)
+    raise typer.Exit(ExitCode.REQUIREMENT_MISSED if missed else code)

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import stdev
 
 import typer
 
 from picca_engine.contract.class_gates import Gates, gate_names, is_gate
+from picca_engine.contract.judging import judge
 from picca_engine.contract.launching import run_job
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.new_run import PlannedRun
@@ -20,10 +21,12 @@ from picca_engine.contract.requirements import (
     cells_behind,
     figure_names,
     figures_of,
-    judge_run,
     parse_requirements,
+    read_verdicts,
     single_scores,
+    store_requirements,
     store_verdicts,
+    unjudged,
 )
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD, Summary, only_scored
@@ -124,14 +127,16 @@ def requirements_for(plans: Sequence[PlannedRun], texts: Sequence[str]) -> list[
     return requirements
 
 
-def keep_verdicts(run: RunFolder, verdicts: Sequence[Verdict], scope: str = "") -> None:
+def keep_verdicts(
+    run: RunFolder, verdicts: Sequence[Verdict], scope: str = "", *, settles: bool = False
+) -> None:
     """`scope` ends each key and message. A run that the user may only read can still be checked."""
     scoped = [
         one.model_copy(update={"key": one.key + scope, "message": one.message + scope}) for one in verdicts
     ]
     try:
         if verdicts:
-            store_verdicts(run, scoped)
+            store_verdicts(run, scoped, settles=settles)
     except OSError as error:
         warn(f"{run.path}: the verdicts cannot be stored with the run: {error.strerror}")
 
@@ -141,6 +146,8 @@ class Judge:
     requirements: Sequence[Requirement] = ()
     json: bool = False
     markdown_file: Path | None = None
+    _verdicts: dict[QueuedRun, list[Verdict]] = field(default_factory=dict, init=False)
+    _unfinished: set[QueuedRun] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         # Found out now, and not after hours of training.
@@ -148,6 +155,20 @@ class Judge:
             self._append_markdown("")
         except PiccaError as error:
             raise InputError(*error.problems) from None
+
+    def begin(self, entries: Sequence[QueuedRun]) -> None:
+        """Each unfinished run keeps the requirements, so that whatever finishes it judges them."""
+        self.check_evidence(entries)
+        self._unfinished.update(entry for entry in entries if entry.status != "finished")
+        for entry in self._unfinished if self.requirements else ():
+            entry.plan = replace(entry.plan, requirements=tuple(map(str, self.requirements)))
+            if entry.run and entry.run.is_run():
+                try:
+                    store_requirements(entry.run, self.requirements)
+                except OSError as error:
+                    raise InputError(
+                        f"{entry.run.path}: cannot be written: {error.strerror}; resume a copy of it"
+                    ) from None
 
     def check_evidence(self, entries: Sequence[QueuedRun]) -> None:
         """Stored scores answer for the data of today only if that is the data that they were measured on.
@@ -175,7 +196,7 @@ class Judge:
         if (summary := entry.summary) is None or entry.run is None:
             return []
         gates, names = Gates(entry.run), set[str]()
-        for key in (one.key for one in self.requirements):
+        for key in (asked.key for asked in unjudged(entry.run, self.requirements)):
             if is_gate(key):
                 names.update(gates.sets_behind(key))
             else:
@@ -184,8 +205,8 @@ class Judge:
 
     def on_end(self, entry: QueuedRun) -> None:
         # Now, as the batch may be killed long before its last run ends.
-        if entry.run:
-            keep_verdicts(entry.run, self._verdicts(entry))
+        if entry.run and entry.status == "finished":
+            self._verdicts[entry] = self._judged(entry.run, all_stored=entry in self._unfinished)
         if self.json and entry.summary:
             print_json(entry.summary)
 
@@ -197,7 +218,7 @@ class Judge:
         checks = [
             (verdict.holds, f"{entry.plan.label}: {verdict.message}")
             for entry in batch.entries
-            for verdict in self._verdicts(entry)
+            for verdict in self._verdicts.get(entry, ())
         ]
         errors = open_console(sys.stderr)
         for holds, line in [(True, "")] * bool(checks) + checks:
@@ -209,14 +230,13 @@ class Judge:
         met = all(holds for holds, _ in checks)
         return batch.exit_code or (ExitCode.DONE if met else ExitCode.REQUIREMENT_MISSED)
 
-    def _verdicts(self, entry: QueuedRun) -> list[Verdict]:
-        if entry.run is None or entry.summary is None or entry.status != "finished":
-            return []
-        gates = Gates(entry.run)
-        return [
-            gates.judge(one) if is_gate(one.key) else judge_run([one], entry.summary)[0]
-            for one in self.requirements
-        ]
+    def _judged(self, run: RunFolder, *, all_stored: bool) -> list[Verdict]:
+        """Only a new check of a run that had finished already leaves its other verdicts out."""
+        verdicts = judge(run, run.state(), unjudged(run, self.requirements))
+        keys = {verdict.key for verdict in verdicts}
+        stored = read_verdicts(run) if all_stored or not self.requirements else []
+        keep_verdicts(run, verdicts, settles=True)
+        return [*(verdict for verdict in stored if verdict.key not in keys), *verdicts]
 
     def _append_markdown(self, text: str) -> None:
         try:

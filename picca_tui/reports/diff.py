@@ -7,7 +7,15 @@ from typing import Any
 from rich.console import Console
 
 from picca_engine.contract.breakdown import MOST_MISTAKES
-from picca_engine.contract.diff import ClassChange, Diff, Flip, SetChange, class_changes, score_within
+from picca_engine.contract.diff import (
+    ClassChange,
+    Diff,
+    Flip,
+    SetChange,
+    class_changes,
+    class_changes_by_set,
+    score_within,
+)
 from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.paired import Change
 from picca_engine.protocols import METRICS
@@ -70,6 +78,8 @@ def _gaps(diff: Diff) -> list[str]:
         notes.append(f"Not scored in {diff.after}: {', '.join(unscored)}.")
     if unlike := [one.name for one in diff.sets if one.after is not None and one.before is None]:
         notes.append(f"No score of {diff.before} is stored for the same images of: {', '.join(unlike)}.")
+    for task in (task for task in diff.tasks if task.now and task.unscored_classes):
+        notes.append(f"{task.name} has no test images left of: {', '.join(task.unscored_classes)}.")
     labelled = (one for one in diff.sets if one.metric == METRICS["classes"] and one.after is not None)
     if bare := [one.name for one in labelled if one.now is None]:
         notes.append(f"The release that scored them stored no figures by class for: {', '.join(bare)}.")
@@ -108,19 +118,24 @@ def _goes_to(one: SetChange) -> str:
 
 
 def _class_tables(diff: Diff, end: str, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
-    columns = [Column("class", "Class"), Column("images", "Images", 0), *SCORES]
-    columns.append(Column("mistaken_for", "Now mistaken for"))
+    figures = [Column("images", "Images", 0), *SCORES, Column("mistaken_for", "Now mistaken for")]
     lists = [("classes", "Classes", diff.tasks)]
     for number, one in enumerate((one for one in diff.sets if one.held_out), 1):
         lists.append((f"held-out-{number}-classes", f"Classes of {one.name}", [one]))
     for name, title, sets in lists:
+        changes = class_changes_by_set(sets)
+        repeats = len(changes) > len(class_changes(sets))
+        columns = [*word_columns("Class", *["Task"] * repeats), *figures]
         rows: list[list[Cell]] = [
-            [one.name, one.images, one.before, one.after, _with_interval(one), mistaken_for(one, mistakes)]
-            for one in class_changes(sets)
+            [
+                *(one.name, *one.sets * repeats),
+                *(one.images, one.before, one.after, _with_interval(one), mistaken_for(one, mistakes)),
+            ]
+            for one in changes
         ]
         if rows:
             note = "Brackets hold the paired 95% interval. If it spans 0, chance can explain it."
-            paired = any(isinstance(row[4], Interval) and row[4].low is not None for row in rows)
+            paired = any(change.change for change in changes)
             yield Table(name + end, f"{title}, the largest fall first", columns, rows, note * paired)
 
 
@@ -173,16 +188,15 @@ def _broken_and_fixed(sets: Sequence[SetChange]) -> list[tuple[str, list[Flip]]]
 
 def diff_as_json(diff: Diff) -> dict[str, Any]:
     tasks = _classes_and_images(diff.tasks)
-    changes = [one["change"] for one in tasks["classes"].values()]
     index = {one.name: one.index.model_dump() for one in diff.sets if one.index}
     return {
         "format": FORMAT,
         "model": diff.model,
         "before": diff.before,
         "after": diff.after,
-        "tasks": {one.name: _set_as_json(one) for one in diff.tasks},
+        "tasks": {one.name: _set_as_json(one) | {"classes": _classes([one])} for one in diff.tasks},
         **tasks,
-        "worst_class_change": None if None in changes else min(changes, default=None),
+        "worst_class_change": diff.worst_class_change,
         "index": diff.index | {"sets": index} if index else None,
         "holdout": {
             one.name: _set_as_json(one) | _classes_and_images([one]) for one in diff.sets if one.held_out
@@ -207,8 +221,8 @@ def _set_as_json(one: SetChange) -> dict[str, Any]:
     }
 
 
-def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
-    classes = {
+def _classes(sets: Sequence[SetChange]) -> dict[str, Any]:
+    return {
         one.name: {
             "images": one.images,
             "before": one.before,
@@ -221,6 +235,9 @@ def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
         }
         for one in class_changes(sets)
     }
+
+
+def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
     found = {"broken": _flips(sets, broke=True), "fixed": _flips(sets, broke=False)}
     answers = {
         flip.path: {"class": flip.label, "before": flip.before, "after": flip.after}
@@ -228,7 +245,7 @@ def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
         for flip in one.flips or ()
     }
     paths = {key: None if flips is None else [one.path for one in flips] for key, flips in found.items()}
-    return {"classes": classes, **paths, "answers": answers}
+    return {"classes": _classes(sets), **paths, "answers": answers}
 
 
 def _interval(change: Change | None) -> list[float] | None:

@@ -7,8 +7,9 @@ from statistics import fmean
 from rich.console import Console
 
 from picca_engine.contract.metrics import Score
+from picca_engine.host.markdown import markdown_text
 from picca_tui.output import say
-from picca_tui.reports.tables import Interval, Table, markdown_grid, markdown_page, markdown_text, print_table
+from picca_tui.reports.tables import Interval, Table, markdown_grid, markdown_page, print_table
 
 NOT_CLIP = "bridge is a small stand-in, not CLIP; its scores say nothing of CLIP's."
 

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from picca_engine.contract.metrics import Score
 from picca_engine.errors import printable
+from picca_engine.host.markdown import markdown_text
 from picca_tui.output import as_written, say
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -170,10 +171,6 @@ def to_markdown(table: Table, notes: list[str]) -> str:
 
 def as_bullets(lines: Sequence[str]) -> str:
     return "\n".join(f"- {markdown_text(line)}" for line in lines)
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|~&$#@!])", r"\\\1", printable(text))
 
 
 def to_latex(table: Table, notes: list[str]) -> str:

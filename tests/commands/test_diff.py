@@ -89,6 +89,9 @@ def test_the_images_that_broke_are_those_that_the_served_models_disagree_on(mont
         "four": 10,
     }
     assert classes["one"]["before"] == pytest.approx(100 * sum("/one/" in file for file in before) / 6)
+    earlier = found["tasks"]["low"]["classes"]
+    assert [task["classes"]["two"]["images"] for task in found["tasks"].values()] == [6, 10]
+    assert found["worst_class_change"] == min(counts["change"] for counts in earlier.values())
     net = sum(one["images"] * (one["after"] - one["before"]) / 100 for one in classes.values())
     assert net == pytest.approx(len(found["fixed"]) - len(found["broken"]))
     for task, score in zip(found["tasks"].values(), feb.summary()["matrix"][-1], strict=True):

@@ -5,14 +5,9 @@ import shutil
 import pytest
 
 import picca_engine
+from picca_engine.contract.judging import judge
 from picca_engine.contract.new_run import plan_run
-from picca_engine.contract.requirements import (
-    figure_names,
-    figures_of,
-    judge_run,
-    parse_requirements,
-    read_verdicts,
-)
+from picca_engine.contract.requirements import figure_names, figures_of, parse_requirements, read_verdicts
 from picca_engine.errors import InputError
 from picca_engine.process import torchrun as entry
 from picca_tui.dashboard.listings import RunList
@@ -39,7 +34,7 @@ def parent(tmp_path):
 
 
 def judged(run, *texts):
-    return judge_run(parse_requirements(texts, figure_names(run.profile())), run.summary())
+    return judge(run, run.state(), parse_requirements(texts, figure_names(run.profile())))
 
 
 def test_deleted_data_makes_metrics_null_and_not_better(parent, tmp_path, picca):

@@ -34,7 +34,8 @@ def test_each_month_serves_the_score_that_it_reports_and_a_gate_stops_bad_labels
 
     assert [(disagreements(one), one["answered_differently"]) for one in found] == [([], 0)] * 3
     assert [(one["classes"], one["reindex_images"]) for one in found] == [(2, True), (2, False), (3, True)]
-    assert "worst_class_change" in found[2]["stopped_by"][0]
+    assert not any(month["forced"] for month in found)
+    assert "worst_class_forgetting" in found[2]["stopped_by"][0]
     assert "zero" in found[2]["diff"]
     assert found[2]["reported"][2] > 50
     files = [file for file, _ in months[2].test]

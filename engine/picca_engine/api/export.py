@@ -19,10 +19,11 @@ from picca_engine.api.labels import class_names
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
-from picca_engine.contract.requirements import read_verdicts, refuse_if_missed
+from picca_engine.contract.requirements import refuse_if_missed, standing_verdicts
 from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 from picca_engine.data.task_records import read_task_records
-from picca_engine.errors import InputError, PiccaError, printable
+from picca_engine.errors import InputError, PiccaError
+from picca_engine.host.markdown import markdown_text
 from picca_engine.protocols import METRICS, PROTOCOLS
 from picca_engine.settings.methods import kept_features
 from picca_engine.stored import write_json
@@ -38,7 +39,7 @@ def export(
 ) -> dict[str, Any]:
     """Write a run's model to a new or empty folder. Returns what its export.json holds.
 
-    `force` takes a run that has missed a requirement, and `onnx` adds files that need no torch.
+    `force` takes a run with a missed or unjudged requirement, and `onnx` adds files that need no torch.
     """
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime"))):
         raise InputError('--onnx needs onnx and onnxruntime; add them with: pip install ".[onnx]"')
@@ -56,7 +57,9 @@ def export(
         # Only now, so that a wrong run or folder is refused without the wait for torch.
         from picca_engine.api.export_weights import write_weights
 
-        verdicts = [verdict.model_dump(exclude={"time"}) for one in judged for verdict in read_verdicts(one)]
+        verdicts = [
+            verdict.model_dump(exclude={"time"}) for one in judged for verdict in standing_verdicts(one)
+        ]
         record = _describe(task_end) | write_weights(folder, task_end, onnx=onnx)
         record["verdicts"] = verdicts
         for key in ("base", "settings", "verdicts"):
@@ -133,15 +136,10 @@ def measured_results(task_end: TaskEnd) -> dict[str, Any]:
 
 def model_card(record: dict[str, Any]) -> str:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"text": _text, "figure": _figure, "python": repr}
+    environment.filters |= {"text": markdown_text, "figure": _figure, "python": repr}
     template = files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")
     rules = PROTOCOLS[record["results"]["protocol"]]
     return environment.from_string(template).render(record, rules=rules, metrics=METRICS) + "\n"
-
-
-def _text(text: str) -> str:
-    """Users' names stay text, and never become a link, a tag or a table's border."""
-    return re.sub(r"([\\`*_{}\[\]<>|#!&~$@]|:(?=//))", r"\\\1", printable(text))
 
 
 def _figure(score: float | None) -> str:

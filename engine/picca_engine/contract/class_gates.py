@@ -1,23 +1,34 @@
 """`--require` on classes and on the index, which are judged from a run's stored breakdown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from picca_engine.contract.diff import ClassChange, Diff, class_changes, final_side, stored_diff
+from picca_engine.contract.breakdown import SetFigures
+from picca_engine.contract.diff import (
+    ClassChange,
+    Diff,
+    SetChange,
+    class_changes,
+    class_changes_by_set,
+    earlier_among,
+    final_side,
+    stored_diff,
+)
 from picca_engine.contract.metrics import difference
-from picca_engine.contract.paired import Change, contenders
-from picca_engine.contract.requirements import ANY_CLASS, CLASS, SCORED, Requirement, Verdict
+from picca_engine.contract.paired import Change
+from picca_engine.contract.requirements import ANY_CLASS, CLASS, SCORED, Requirement, Verdict, not_scored
 from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.state import RunState
 from picca_engine.errors import InputError, counted, suggest
 from picca_engine.host.text import class_key
-from picca_engine.protocols import METRICS
 from picca_engine.settings.profile import Profile
 
 CHANGE = ".change"
-WORST = "worst_class_change"
+WORST_CHANGE, WORST_FORGETTING = "worst_class_change", "worst_class_forgetting"
+WORST_KEYS = (WORST_CHANGE, WORST_FORGETTING, SCORED + WORST_CHANGE, SCORED + WORST_FORGETTING)
 INDEX_KEYS = ("index", f"index{CHANGE}")
 NOT_STORED = "the release that began this run did not store it"
 QUOTES = ('""', "''", "“”", "‘’")
@@ -25,12 +36,12 @@ QUOTES = ('""', "''", "“”", "‘’")
 
 def gate_names(profile: Profile) -> list[str]:
     kind = profile.benchmark.rules.kind
-    by_class = [ANY_CLASS, ANY_CLASS + CHANGE, WORST, SCORED + WORST]
+    by_class = [ANY_CLASS, ANY_CLASS + CHANGE, *WORST_KEYS]
     return [*by_class * (kind == "classes"), *INDEX_KEYS * (kind != "concepts")]
 
 
 def is_gate(key: str) -> bool:
-    return key.startswith(CLASS) or key in (WORST, SCORED + WORST, *INDEX_KEYS)
+    return key.startswith(CLASS) or key in (*WORST_KEYS, *INDEX_KEYS)
 
 
 def class_meant(key: str, names: Iterable[str]) -> tuple[str, bool]:
@@ -52,50 +63,56 @@ def class_meant(key: str, names: Iterable[str]) -> tuple[str, bool]:
     raise InputError(f"the run has no class named {name}; {way_out}")
 
 
-class Suspect(NamedTuple):
-    """A class, or a whole task, whose change may decide a verdict."""
+class Loss(NamedTuple):
+    """One class on one task's images, at the end against its best."""
 
-    name: str
+    now: ClassChange
+    best_after: str
     change: Change
-    among: int = 1
-
-    def __str__(self) -> str:
-        (images, broken, fixed), (low, high) = self.change, self.change.interval(self.among)
-        widened = f", widened for the worst of {self.among:,}" * (self.among > 1)
-        return (
-            f"{self.name}: {broken:,} of {counted(images, 'image')} broke and {fixed:,} got fixed; "
-            f"95% interval {low:+.1f} to {high:+.1f}{widened}"
-        )
 
 
 class Gates:
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
+    """The plain figure decides every bound. An interval is only shown beside it."""
+
+    def __init__(self, run: RunFolder, state: RunState | None = None) -> None:
+        self.end = final_side(run, state)
 
     @cached_property
     def diff(self) -> Diff:
-        return stored_diff(final_side(self.run))
-
-    @cached_property
-    def classes(self) -> dict[str, ClassChange]:
-        return {one.name: one for one in class_changes(self.diff.tasks)}
+        return stored_diff(self.end)
 
     def sets_behind(self, key: str) -> list[str]:
-        if key in INDEX_KEYS:
-            return [one.name for one in self.diff.indexed]
-        if key.startswith(CLASS):
-            meant = self._meant(key)
-            return self.classes[meant[0]].sets if meant else []
-        return [one.name for one in self.diff.tasks if one.now]
+        sets = self.diff.indexed if key in INDEX_KEYS else self._tasks_behind(key)
+        return [entry.name for entry in sets if entry.after is not None]
 
     def judge(self, requirement: Requirement) -> Verdict:
         if requirement.key in INDEX_KEYS:
             return self._index(requirement)
-        return self._class(requirement) if requirement.key.startswith(CLASS) else self._worst(requirement)
+        if requirement.key.startswith(CLASS):
+            return self._class(requirement)
+        if not (tasks := self._tasks_behind(requirement.key)):
+            return requirement.judge({}, "no earlier task has classes")
+        is_change = requirement.key.endswith(WORST_CHANGE)
+        return self._worst_change(requirement, tasks) if is_change else self._forgetting(requirement, tasks)
+
+    def _tasks_behind(self, key: str) -> list[SetChange]:
+        tasks = self.diff.labelled
+        if key.startswith(CLASS):
+            name, of_change = self._meant(key) or ("", False)
+            tasks = [task for task in tasks if class_key(name) in map(class_key, _class_names(task))]
+            return earlier_among(tasks) if of_change else tasks
+        if key.endswith(WORST_CHANGE):
+            return earlier_among(tasks)
+        return [task for task in tasks if task.name != self.end.tasks[-1]]
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Each class as the latest task spells it."""
+        return {class_key(name): name for task in self.diff.labelled for name in _class_names(task)}
 
     def _meant(self, key: str) -> tuple[str, bool] | None:
-        """None for a class that has no scored images."""
-        names = list(self.classes)
+        """None for a class that has never had scored images."""
+        names = self._names.values()
         with suppress(InputError):
             return class_meant(key, names)
         return None
@@ -113,56 +130,95 @@ class Gates:
 
     def _class(self, requirement: Requirement) -> Verdict:
         if (meant := self._meant(requirement.key)) is None:
-            return requirement.judge({}, "none of its images were scored" if self.classes else NOT_STORED)
-        name, of_change = meant
+            return requirement.judge({}, "none of its images were scored" if self._names else NOT_STORED)
+        (name, of_change), tasks = meant, self._tasks_behind(requirement.key)
         # One key however it was typed, or a miss would outlast a later check of the same figure.
-        has_two_meanings = name.lower().endswith(CHANGE) or (of_change and name + CHANGE in self.classes)
-        spelt = f'"{name}"' if has_two_meanings else name
+        is_shadowed = of_change and class_key(name + CHANGE) in self._names
+        spelt = f'"{name}"' if name.lower().endswith(CHANGE) or is_shadowed else name
         requirement = replace(requirement, key=CLASS + spelt + CHANGE * of_change)
-        found = self.classes[name]
-        if not of_change:
-            verdict = requirement.judge({requirement.key: found.after})
-            verdict.message += f" (on {counted(found.images, 'image')})"
-            return verdict
-        if found.change is None:
-            return requirement.judge({}, NOT_STORED)
-        return _weighed(requirement, [Suspect(name, found.change)], found.change.can_tell)
+        gaps = [task.name for task in tasks if class_key(name) in map(class_key, task.unscored_classes)]
+        if gaps:
+            return requirement.judge({}, not_scored([f"{name} in {task}" for task in gaps]))
+        changes = [
+            change for change in class_changes_by_set(tasks) if class_key(change.name) == class_key(name)
+        ]
+        if of_change:
+            return _on_the_first(requirement, changes)
+        lowest = min(changes, key=lambda change: change.after)
+        verdict = requirement.judge({requirement.key: lowest.after})
+        verdict.message += f" (on {counted(lowest.images, 'image')} of {lowest.sets[0]})"
+        return verdict
 
-    def _worst(self, requirement: Requirement) -> Verdict:
-        tasks = [one for one in self.diff.tasks if one.metric in (None, METRICS["classes"])]
-        unscored = [one.name for one in tasks if one.after is None]
-        if unscored and requirement.key == WORST:
-            why = f"these were not scored: {', '.join(unscored)} ({SCORED}{WORST} leaves them out)"
-            return requirement.judge({}, why)
-        changes = [(one.name, one.change) for one in self.classes.values() if one.change]
-        if not changes or len(changes) < len(self.classes):
-            return requirement.judge({}, NOT_STORED if tasks else "the run's tasks have no classes")
-        # Where classes are small, a collapse shows only in their task as a whole.
-        changes += [(f"task {one.name}", one.change) for one in tasks if one.change]
-        among = contenders([change for _, change in changes])
-        can_tell = any(change.can_tell for _, change in changes)
-        return _weighed(requirement, [Suspect(*one, among) for one in changes], can_tell)
+    def _worst_change(self, requirement: Requirement, tasks: Sequence[SetChange]) -> Verdict:
+        changes = class_changes_by_set(tasks)
+        gaps = [gap for task in tasks for gap in _gaps_at_the_end(task)]
+        return _null_for(requirement, gaps, has_part=bool(changes)) or _on_the_first(requirement, changes)
+
+    def _forgetting(self, requirement: Requirement, tasks: Sequence[SetChange]) -> Verdict:
+        names, gaps, losses = self.end.tasks, [], list[Loss]()
+        rows = {row: self.end._replace(row=row).figures() for row in range(self.end.row)}
+        for task in tasks:
+            since = range(names.index(task.name), self.end.row)
+            earlier = {row: rows[row][task.name] for row in since if _has_the_images(rows[row], task)}
+            gaps += [f"{task.name} after {names[row]}" for row in since if row not in earlier]
+            gaps += [f"{gap} at the end" for gap in _gaps_at_the_end(task)]
+            losses += self._losses(task, earlier)
+        if null := _null_for(requirement, gaps, has_part=bool(losses)):
+            return null
+        now, best_after, change = min(losses, key=lambda loss: (loss.change.points, loss.now.after))
+        verdict = requirement.judge({requirement.key: 0 - change.points})
+        low, high = verdict.interval = [-points for points in reversed(change.interval())]
+        verdict.message += (
+            f" ({now.name} in {now.sets[0]}: {now.after - change.points:.1f} after {best_after} and "
+            f"{now.after:.1f} now, on {counted(now.images, 'image')}; 95% interval {low:+.1f} to {high:+.1f})"
+        )
+        return verdict
+
+    def _losses(self, task: SetChange, earlier: dict[int, SetFigures]) -> Iterator[Loss]:
+        best: dict[tuple[str, int], tuple[float, int]] = {}
+        for row, figures in earlier.items():
+            for then in class_changes([SetChange(name=task.name, now=figures)]):
+                key = class_key(then.name), then.images
+                best[key] = max(best.get(key, (0.0, row)), (then.after, row))
+        for now in class_changes([task]):
+            if peak := best.get((class_key(now.name), now.images)):
+                score, row = peak
+                hits = (round(percent * now.images / 100) for percent in (score, now.after))
+                # Answers are paired only with those of the model that the run began with.
+                paired = now.change if row == self.end.start.row else None
+                yield Loss(now, self.end.tasks[row], paired or Change.unpaired(now.images, *hits))
 
 
-def _weighed(requirement: Requirement, suspects: Sequence[Suspect], can_tell: bool) -> Verdict:
-    """The figure is the first suspect's. A change past its bound is a miss unless chance explains it.
+def _class_names(task: SetChange) -> list[str]:
+    return [*task.unscored_classes, *(counts.name for counts in (task.now.classes if task.now else ()))]
 
-    Chance excuses nothing where a gain is demanded, nor where images are so few that it would excuse all.
-    """
 
-    def meets(points: float) -> bool:
-        return requirement.holds({requirement.key: points})
+def _has_the_images(row: dict[str, SetFigures], task: SetChange) -> bool:
+    """They can change while a run is stopped."""
+    return task.name in row and (task.now is None or row[task.name].images == task.now.images)
 
-    first = shown = suspects[0]
-    verdict, ending = requirement.judge({requirement.key: first.change.points}), ""
-    if not verdict.holds and meets(0.0) and can_tell:
-        past = (one for one in suspects if not meets(one.change.points))
-        culprit = next((one for one in past if one.change.is_beyond_chance(one.among)), None)
-        shown, verdict.holds = culprit or first, culprit is None
-        ending = ", which is within chance" * verdict.holds
-    verdict.interval = list(first.change.interval(first.among))
-    verdict.message = (
-        f"{requirement} {'holds' if verdict.holds else 'is missed'}: "
-        f"{requirement.key} is {first.change.points:.6g}{ending} ({shown})"
+
+def _gaps_at_the_end(task: SetChange) -> list[str]:
+    return [task.name] if task.now is None else [f"{name} in {task.name}" for name in task.unscored_classes]
+
+
+def _null_for(requirement: Requirement, gaps: Sequence[str], *, has_part: bool) -> Verdict | None:
+    """The verdict on too little evidence. For a `scored.` key, any part of it is enough."""
+    if has_part and (not gaps or requirement.key.startswith(SCORED)):
+        return None
+    why = not_scored(gaps, requirement.key if has_part else None, how=" by class")
+    return requirement.judge({}, why if gaps else "no class was scored twice on the same images")
+
+
+def _on_the_first(requirement: Requirement, changes: Sequence[ClassChange]) -> Verdict:
+    """`changes` begin with the largest fall."""
+    if not all(entry.change for entry in changes) or (change := changes[0].change) is None:
+        return requirement.judge({}, NOT_STORED)
+    verdict = requirement.judge({requirement.key: change.points})
+    low, high = verdict.interval = list(change.interval())
+    verdict.message += (
+        f" ({changes[0].name} in {changes[0].sets[0]}: {change.broken:,} of "
+        f"{counted(change.images, 'image')} broke and {change.fixed:,} got fixed; "
+        f"95% interval {low:+.1f} to {high:+.1f})"
     )
     return verdict

@@ -16,6 +16,7 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import holdout_score, metric_names
 from picca_engine.host.text import class_key
+from picca_engine.protocols import METRICS
 
 LEAST_HIDDEN_LOSS = 1.0
 
@@ -45,6 +46,8 @@ class SetChange(BaseModel):
     after: Score = None
     was: SetFigures | None = None
     now: SetFigures | None = None
+    unscored_classes: list[str] = []
+    """A task's classes whose test images are gone."""
     index: IndexRecall | None = None
     flips: list[Flip] | None = None
     """None unless both models have just labelled its images."""
@@ -96,8 +99,21 @@ def class_changes(sets: Sequence[SetChange]) -> list[ClassChange]:
         for own in one.now.classes if one.now else ():
             hits = earlier.get((own.name, own.images)) if own.hits_before is None else own.hits_before
             gathered.setdefault(class_key(own.name), []).append((one.name, own, hits))
-    found = [_pooled(*zip(*parts, strict=True)) for parts in gathered.values()]
-    return sorted(found, key=lambda one: (round(one.points or 0, 9), one.after, -one.images))
+    return sorted((_pooled(*zip(*parts, strict=True)) for parts in gathered.values()), key=_by_fall)
+
+
+def class_changes_by_set(sets: Sequence[SetChange]) -> list[ClassChange]:
+    """Each class on each set's own images, where a gain in one set hides no loss in another."""
+    return sorted((change for entry in sets for change in class_changes([entry])), key=_by_fall)
+
+
+def _by_fall(change: ClassChange) -> tuple[float, float, int]:
+    return round(change.points or 0, 9), change.after, -change.images
+
+
+def earlier_among(tasks: Sequence[SetChange]) -> list[SetChange]:
+    """The tasks that a change is judged on: those that the earlier model had learned, or else all."""
+    return [task for task in tasks if task.inherited] or list(tasks)
 
 
 def _pooled(sets: Sequence[str], parts: Sequence[ClassFigures], before: Sequence[int | None]) -> ClassChange:
@@ -138,6 +154,18 @@ class Diff(BaseModel):
     @property
     def tasks(self) -> list[SetChange]:
         return [one for one in self.sets if not one.held_out]
+
+    @property
+    def labelled(self) -> list[SetChange]:
+        return [task for task in self.tasks if task.metric in (None, METRICS["classes"])]
+
+    @property
+    def worst_class_change(self) -> Score:
+        tasks = earlier_among(self.labelled)
+        changes = [change.points for change in class_changes_by_set(tasks)]
+        if None in changes or any(task.now is None or task.unscored_classes for task in tasks):
+            return None
+        return min((points for points in changes if points is not None), default=None)
 
     @property
     def indexed(self) -> list[SetChange]:
@@ -206,7 +234,7 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
     paired = one_run and before.is_start
     was, now, metrics = before.figures(), after.figures(), metric_names(state)
     evaluation = state.evaluations.get(after.row)
-    sets = []
+    sets, unscored = [], _unscored_classes(after, now)
     for name in (*state.tasks, *(state.start.holdout if state.start else ())):
         same_images = one_run or (after.scored_on(name) or "") == before.scored_on(name)
         score = before.score(name) if same_images else None
@@ -220,12 +248,26 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
                 after=after.score(name),
                 was=None if score is None else was.get(name),
                 now=now[name].unpaired() if name in now and not paired else now.get(name),
+                unscored_classes=unscored.get(name, []),
                 index=evaluation.index.get(name) if evaluation and paired else None,
             )
         )
     model = state.start.model if state.start else ""
     notes = _loss_in_between(before, after) if one_run else []
     return Diff(model=model, before=before.label, after=after.label, sets=sets, notes=notes)
+
+
+def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, list[str]]:
+    """For each task that is no longer scored on the images that it first had, the classes that have none."""
+    file, unscored = side.run.path / "tasks.json", {}
+    for record in side.run.read_json(file)["tasks"] if file.exists() else ():
+        name = record["name"]
+        if side.score(name) is None:
+            unscored[name] = record["classes"]
+        elif name in figures and side.scored_on(name) not in (None, record["test_sha256"]):
+            scored = {class_key(counts.name) for counts in figures[name].classes}
+            unscored[name] = [label for label in record["classes"] if class_key(label) not in scored]
+    return {name: classes for name, classes in unscored.items() if name in side.state.tasks}
 
 
 def _loss_in_between(before: Side, after: Side) -> list[str]:

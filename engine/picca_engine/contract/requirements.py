@@ -1,6 +1,6 @@
 """`--require`: conditions on named figures, such as "forgetting<=5", and the verdicts that a run keeps.
 
-Verdicts lie in run.json, so that none is lost on its own.
+Verdicts lie in run.json, so that none is lost on its own. So do the requirements that still await theirs.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import operator
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import WITHOUT_HEAD, Summary, holdout_metrics, summarise
 from picca_engine.errors import InputError, suggest
+from picca_engine.host.text import class_key
 from picca_engine.settings.profile import Profile
 
 
@@ -31,7 +33,7 @@ class Verdict(BaseModel):
     holds: bool
     message: str
     interval: list[float] | None = None
-    """The 95% confidence interval of a class's change."""
+    """The 95% confidence interval of a class's change or forgetting."""
     time: float = 0.0
 
 
@@ -45,28 +47,67 @@ def read_verdicts(run: RunFolder) -> list[Verdict]:
         ) from None
 
 
-def store_verdicts(run: RunFolder, verdicts: Sequence[Verdict]) -> None:
-    """They replace the earlier ones of their keys, and no others. Raises OSError in a read-only folder."""
-    with (run.path / "verdicts.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+def store_verdicts(run: RunFolder, verdicts: Sequence[Verdict], *, settles: bool = False) -> None:
+    """They replace the earlier ones of their keys, and no others. Raises OSError in a read-only folder.
+
+    With `settles`, they answer all that was unjudged.
+    """
+    with _locked(run):
         keys = {verdict.key for verdict in verdicts}
         kept = [verdict.model_dump() for verdict in read_verdicts(run) if verdict.key not in keys]
-        run.update_record(verdicts=kept + [one.model_dump() | {"time": time.time()} for one in verdicts])
+        timed = [verdict.model_dump() | {"time": time.time()} for verdict in verdicts]
+        run.update_record(verdicts=kept + timed, **({"unjudged": []} if settles else {}))
+
+
+def unjudged(run: RunFolder, given: Sequence["Requirement"] = ()) -> list["Requirement"]:
+    """The requirements that await a run's end. Those `given` now take the place of any on their keys."""
+
+    def as_matched(key: str) -> str:
+        return class_key(key) if key.startswith(CLASS) else key
+
+    keys = {as_matched(requirement.key) for requirement in given}
+    stored = map(_read, run.record().get("unjudged", []))
+    return [*(requirement for requirement in stored if as_matched(requirement.key) not in keys), *given]
+
+
+def store_requirements(run: RunFolder, requirements: Sequence["Requirement"]) -> None:
+    """For a run that is yet to finish. Raises OSError in a read-only folder."""
+    with _locked(run):
+        run.update_record(unjudged=list(map(str, unjudged(run, requirements))))
+
+
+@contextmanager
+def _locked(run: RunFolder) -> Iterator[None]:
+    with (run.path / "verdicts.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def misses(verdicts: Sequence[Verdict]) -> list[Verdict]:
     return [verdict for verdict in verdicts if not verdict.holds]
 
 
-def refuse_if_missed(run: RunFolder) -> None:
-    if standing := misses(read_verdicts(run)):
-        raise InputError(
-            *(
-                f"{run.path}: {verdict.message}. The miss stands until --require checks {verdict.key} again "
-                "and it holds; to go ahead with this run anyway, add --force (in Python, force=True)"
-                for verdict in standing
-            )
+def standing_verdicts(run: RunFolder) -> list[Verdict]:
+    """The stored verdicts, and a miss for each requirement that is unjudged."""
+    waiting = [
+        Verdict(
+            key=asked.key, requirement=str(asked), value=None, holds=False, message=f"{asked} is unjudged"
         )
+        for asked in unjudged(run)
+    ]
+    return read_verdicts(run) + waiting
+
+
+def refuse_if_missed(run: RunFolder) -> None:
+    """An unjudged requirement bars the way as a missed one does."""
+    reasons = [
+        f"{verdict.message}. The miss stands until --require checks {verdict.key} again and it holds"
+        for verdict in misses(read_verdicts(run))
+    ]
+    reasons += [f"{asked} is unjudged. `{run.resume_command()}` judges it" for asked in unjudged(run)]
+    if reasons:
+        way_out = "to go ahead with this run anyway, add --force (in Python, force=True)"
+        raise InputError(*(f"{run.path}: {reason}; {way_out}" for reason in reasons))
 
 
 SCORED, CLASS = "scored.", "class."
@@ -103,8 +144,8 @@ class Requirement:
 
     def judge(self, figures: Mapping[str, Score], why_null: str = "it was not measured") -> Verdict:
         value, holds = figures.get(self.key), self.holds(figures)
-        found = f"null, as {why_null}" if value is None else f"{value:.6g}"
-        message = f"{self} {'holds' if holds else 'is missed'}: {self.key} is {found}"
+        finding = f"null, as {why_null}" if value is None else f"{value:.6g}"
+        message = f"{self} {'holds' if holds else 'is missed'}: {self.key} is {finding}"
         return Verdict(key=self.key, requirement=str(self), value=value, holds=holds, message=message)
 
 
@@ -121,10 +162,9 @@ def parse_requirements(texts: Iterable[str], keys: Collection[str]) -> list[Requ
     return [_parse(text, keys) for text in texts]
 
 
-def judge_run(requirements: Iterable[Requirement], summary: Summary) -> list[Verdict]:
+def judge_summary(requirement: Requirement, summary: Summary) -> Verdict:
     """A null figure meets no requirement."""
-    figures = figures_of(summary)
-    return [requirement.judge(figures, _why_null(summary, requirement.key)) for requirement in requirements]
+    return requirement.judge(figures_of(summary), _why_null(summary, requirement.key))
 
 
 def figure_names(profile: Profile) -> list[str]:
@@ -180,9 +220,14 @@ def _why_null(summary: Summary, key: str) -> str:
     gaps = [f"{cell.name} {cell.when}" for cell in cells_behind(summary, key) if cell.score is None]
     if not gaps:
         return "the run has too few tasks or held-out sets for it"
+    return not_scored(gaps, key if summary["scored"].get(key) is not None else None)
+
+
+def not_scored(gaps: Sequence[str], key: str | None = None, how: str = "") -> str:
+    """Why a figure is null. Give `key` if its `scored.` form has a value."""
     more = f" and {len(gaps) - MOST_NAMED_CELLS:,} more" if gaps[MOST_NAMED_CELLS:] else ""
-    instead = f" ({SCORED}{key} leaves them out)" if summary["scored"].get(key) is not None else ""
-    return f"these were not scored: {', '.join(gaps[:MOST_NAMED_CELLS])}{more}{instead}"
+    instead = f" ({SCORED}{key} leaves them out)" if key else ""
+    return f"these were not scored{how}: {', '.join(gaps[:MOST_NAMED_CELLS])}{more}{instead}"
 
 
 def single_scores(summary: Summary) -> Iterator[tuple[str, str, Score, Score]]:
@@ -198,19 +243,24 @@ def _keys_of(kind: str, name: str) -> tuple[str, str]:
     return f"{kind}.{name}", f"{kind}.{name}.change"
 
 
-def _parse(text: str, keys: Collection[str]) -> Requirement:
+def _read(text: str) -> Requirement:
     found = _CONDITION.fullmatch(text.strip())
     if not found or not math.isfinite(bound := float(found[3].translate(_AS_TYPESET))):
         raise InputError(
             f"--require {text}: write a key, one of {' '.join(COMPARISONS)} and a number, "
             'in quotes so that the shell leaves it alone, as in --require "forgetting<=5.5"'
         )
-    key = found[1]
+    return Requirement(found[1], found[2].translate(_AS_TYPESET), bound)
+
+
+def _parse(text: str, keys: Collection[str]) -> Requirement:
+    requirement = _read(text)
+    key = requirement.key
     if key not in keys and not (key.startswith(CLASS) and ANY_CLASS in keys):
         raise InputError(f"--require {text}: there is no figure named {key}; {_way_out(key, keys)}")
     if list(keys).count(key) > 1:
         raise InputError(f"--require {text}: {key} names both a score and a change; rename one of the sets")
-    return Requirement(key, found[2].translate(_AS_TYPESET), bound)
+    return requirement
 
 
 def _way_out(key: str, keys: Collection[str]) -> str:

@@ -4,7 +4,9 @@ from contextlib import nullcontext, suppress
 
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints
+from picca_engine.contract.judging import judge
 from picca_engine.contract.method_code import admit_code
+from picca_engine.contract.requirements import misses, standing_verdicts, store_verdicts, unjudged
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode, InputError, PiccaError, printable
@@ -34,13 +36,17 @@ def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None
     if is_finished:
         run.liveness.stop_beating()
         return ExitCode.DONE
-    if team is None and _needs_ranks(run):
-        return supervise(run, stop)
+    code = supervise(run, stop) if team is None and _needs_ranks(run) else _run_here(run, stop, team)
+    return ExitCode.REQUIREMENT_MISSED if code == ExitCode.DONE and misses(standing_verdicts(run)) else code
+
+
+def _run_here(run: RunFolder, stop: StopSignal, team: Team | None) -> ExitCode:
     journal = Journal(run)
     first_step = journal.state.step
     try:
         with team.naming_losses() if team else nullcontext():
             _work(run, Controls(journal, stop), team)
+        _judge_requirements(run, journal)
         end = events.End(status="finished", exit_code=ExitCode.DONE)
     except BaseException as error:
         end = final_event(error, run, has_trained=journal.state.step > first_step)
@@ -54,6 +60,18 @@ def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None
         with suppress(OSError):
             run.liveness.stop_beating()
     return ExitCode(end.exit_code)
+
+
+def _judge_requirements(run: RunFolder, journal: Journal) -> None:
+    """Before the final event, so that whoever sees a finished run finds its verdicts."""
+    try:
+        if requirements := unjudged(run):
+            verdicts = judge(run, journal.state, requirements)
+            store_verdicts(run, verdicts, settles=True)
+            for verdict in misses(verdicts):
+                journal.notice(verdict.message)
+    except (InputError, OSError) as error:
+        journal.notice(f"its requirements stay unjudged: {error}")
 
 
 def _sound_state(run: RunFolder) -> RunState:

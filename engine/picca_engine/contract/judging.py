@@ -1,0 +1,60 @@
+"""Judges a run's requirements, for the engine that ends the run and for a command that checks it again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from picca_engine.contract.class_gates import CHANGE, Gates, is_gate
+from picca_engine.contract.requirements import SCORED, Requirement, Verdict, judge_summary
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.contract.state import RunState
+from picca_engine.contract.summary import WITHOUT_HEAD, summarise
+
+SERVED, MERGED = "the served model", "the merged model"
+
+
+def judge(run: RunFolder, state: RunState, requirements: Sequence[Requirement]) -> list[Verdict]:
+    """`state` holds the run's last scores."""
+    gates, served = Gates(run, state), summarise(state, run.path)
+    merged = summarise(_without_head(state), run.path) if served["head"] else None
+    verdicts = []
+    for asked in requirements:
+        verdict = gates.judge(asked) if is_gate(asked.key) else judge_summary(asked, served)
+        if merged and verdict.value is not None and _bounds_a_loss(asked.key, state):
+            verdict = _for_both(asked, verdict, judge_summary(asked, merged))
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _bounds_a_loss(key: str, state: RunState) -> bool:
+    """Such a bound must hold for both models that an export ships. A gain may be the head's alone."""
+    assert state.start is not None
+    sets = [f"holdout.{name}" for name in state.start.holdout]
+    sets += [f"task.{name}" for name in state.tasks[: state.start.inherited]]
+    return key.removeprefix(SCORED) in ("forgetting", "holdout_change", *(name + CHANGE for name in sets))
+
+
+def _without_head(state: RunState) -> RunState:
+    evaluations = {
+        row: scored.model_copy(
+            update={
+                "scores": state.row(row, WITHOUT_HEAD),
+                "holdout": scored.holdout | scored.holdout_without_head,
+            }
+        )
+        for row, scored in state.evaluations.items()
+    }
+    return replace(state, evaluations=evaluations)
+
+
+def _for_both(requirement: Requirement, served: Verdict, merged: Verdict) -> Verdict:
+    """The value is the served model's, unless only the merged one misses."""
+    verdicts = {SERVED: served, MERGED: merged}
+    missing = " and by ".join(model for model, verdict in verdicts.items() if not verdict.holds)
+    outcome = f"is missed by {missing}" if missing else "holds"
+    with_head, without = (
+        "null" if entry.value is None else f"{entry.value:.6g}" for entry in (served, merged)
+    )
+    message = (
+        f"{requirement} {outcome}: {requirement.key} is {with_head} with the head and {without} without it"
+    )
+    return (merged if served.holds and not merged.holds else served).model_copy(update={"message": message})
