@@ -1,7 +1,7 @@
 """A run's checkpoints: safetensors files, each vouched for by a JSON file that is written last.
 
     task-002-step-000060.json          where the run stood, and the SHA-256 of the two files below
-    task-002-step-000060.safetensors   adapters, optimiser and running state
+    task-002-step-000060.safetensors   adapters and running state; the optimiser until the last step
     carried-002.safetensors            what changes only at task ends, as of two finished tasks
 
 Only their owner can read them, as they hold sums over the data.
@@ -137,8 +137,9 @@ class Checkpoints:
     def _prune(self) -> None:
         records = self.records()
         # Those of one task share their carried file, so one of an earlier task stays in case that is damaged.
-        earlier = [record for record in records if _numbers(record)[0] < _numbers(records[0])[0]]
-        kept = {*records[: self.keep], *earlier[:1]}
+        # That is its last, which holds no optimiser. The others of a finished task tell of its last batches.
+        present = [record for record in records if _numbers(record)[0] == _numbers(records[0])[0]]
+        kept = {*present[: self.keep], *records[len(present) :][:1]}
         needed = {record.with_suffix(".safetensors") for record in kept}
         needed |= {_carried_file(self.folder, Position(*_numbers(record))) for record in kept}
         ours = ("task-*-step-*.safetensors", "carried-*.safetensors", ".*.partial")

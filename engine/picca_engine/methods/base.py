@@ -116,6 +116,9 @@ class Method:
     def after_step(self, batch: Batch) -> None:
         """Called without gradients once the weights have moved, or the step was skipped."""
 
+    def end_steps(self) -> None:
+        """Drop from `running` what only this task's steps needed. It may be called more than once."""
+
     def end_task(self, feed: Feed) -> None:
         """Called without gradients, before the task is scored: the last sight of its images."""
 

@@ -5,14 +5,22 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from picca_engine.batches.feed import Feed
 from picca_engine.devices.placement import draw_seed, sample
+from picca_engine.geometry.sums import most_directions
 from picca_engine.methods.base import Method, prefixed, under
-from picca_engine.methods.layer_inputs import input_name, show_texts, watching_inputs
+from picca_engine.methods.layer_inputs import (
+    input_name,
+    input_towers,
+    private_images,
+    show_texts,
+    watching_inputs,
+)
 from picca_engine.settings.methods import KeepLoraSettings
 
-SAMPLED_IMAGES, SAMPLED_PHRASES = 128, 1024
+SAMPLED_IMAGES, SAMPLED_PHRASES = 512, 1024
 # Below this share of the largest, a singular value is rounding noise and its vector may lie anywhere.
 NEGLIGIBLE = 1e-5
 
@@ -24,13 +32,13 @@ def principal_inputs(weight: Tensor, share: float) -> Tensor:
     return inputs[: max(int((energy < share * energy[-1]).sum()), 1)].T
 
 
-def widened(basis: Tensor, moment: Tensor, share: float) -> Tensor:
-    """With the fewest further directions by which it holds that share of a second moment."""
+def widened(basis: Tensor, moment: Tensor, share: float, most: int | None = None) -> Tensor:
+    """With the fewest further directions by which it holds that share of a second moment, up to `most`."""
     outside = torch.eye(len(basis), device=basis.device) - basis @ basis.T
     energy, directions = (part.flip(-1) for part in torch.linalg.eigh(outside @ moment @ outside))
     left_out = energy.sum() - (energy.cumsum(dim=0) - energy)
     count = int((left_out > max(1 - share, NEGLIGIBLE) * moment.trace()).sum())
-    return torch.cat([basis, directions[:, :count]], dim=1)[:, : len(basis)]
+    return torch.cat([basis, directions[:, :count][:, :most]], dim=1)[:, : len(basis)]
 
 
 class BatchMean:
@@ -66,10 +74,15 @@ class KeepLora(Method):
         # While the output factors are zero this changes no output, and on resume it changes nothing at all.
         if any(factor.any() for name, factor in parameters.items() if "lora_B" in name):
             return
+        most, rng = self._most_directions(feed, len(feed.task.train)), feed.rng("unaimed rows")
         for layer, gradient in self._gradients(feed).items():
             basis, down = self._basis(layer), parameters[f"{layer}.lora_A.weight"].flatten(1)
             _, sizes, inputs = torch.linalg.svd(gradient - gradient @ basis @ basis.T, full_matrices=False)
             free = inputs[sizes > NEGLIGIBLE * gradient.norm()][: len(down)]
+            if len(surplus := free[most.get(layer, len(free)) :]):
+                # The gradient spans the task's images, so a small task gets random directions in part.
+                rows = torch.from_numpy(rng.standard_normal(surplus.shape)).to(surplus)
+                surplus.copy_(functional.normalize(rows - rows @ basis @ basis.T))
             aimed = torch.zeros_like(down)
             aimed[: len(free)] = free
             # Ranks must start from the same bits.
@@ -80,7 +93,7 @@ class KeepLora(Method):
 
     def end_task(self, feed: Feed) -> None:
         adapters = self.model.adapters
-        tower_of = {input_name(layer): tower for layer, tower in adapters.tower_of.items()}
+        tower_of = input_towers(adapters)
         means: dict[str, BatchMean] = defaultdict(BatchMean)
         with watching_inputs(adapters, lambda name, x: means[name].add(x, placed=tower_of[name] == "image")):
             for features in feed.some_images(SAMPLED_IMAGES, "protecting the task's inputs"):
@@ -88,12 +101,20 @@ class KeepLora(Method):
             phrases = sample(feed.rng("protected phrases"), len(feed.phrases), SAMPLED_PHRASES)
             show_texts(self.model, feed.phrases.plain, phrases)
         moments = {name: mean.moment(len(feed.task.train) // feed.size) for name, mean in means.items()}
+        most = self._most_directions(feed, min(SAMPLED_IMAGES, len(feed.task.train)))
         bases = {
-            layer: widened(self._basis(layer), moments[input_name(layer)], self.settings.input_share)
+            layer: widened(
+                self._basis(layer), moments[input_name(layer)], self.settings.input_share, most.get(layer)
+            )
             for layer in adapters.layers
         }
         self.carried |= prefixed("basis.", bases)
         adapters.absorb(1.0, draw_seed(feed.rng("fresh adapters")))
+
+    def _most_directions(self, feed: Feed, images: int) -> dict[str, int]:
+        """For each layer whose inputs tell of single images."""
+        counts, towers = private_images(feed, images), self.model.adapters.tower_of
+        return {layer: most_directions(counts[tower]) for layer, tower in towers.items() if tower in counts}
 
     def _weight(self, layer: str) -> Tensor:
         weight: Tensor = self.model.adapters.layers[layer].base_layer.weight

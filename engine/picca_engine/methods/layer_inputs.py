@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from picca_engine.batches.feed import TaskInputs
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.placement import without_autocast
 from picca_engine.models.adapters import Adapters
@@ -23,6 +24,19 @@ TEXTS_AT_ONCE = 256
 def input_name(layer: str) -> str:
     """q, k and v read the same input, so they share a name."""
     return SAME_INPUT.sub(".qkv", layer)
+
+
+def input_towers(adapters: Adapters) -> dict[str, str]:
+    return {input_name(layer): tower for layer, tower in adapters.tower_of.items()}
+
+
+def private_images(feed: TaskInputs, images: int) -> dict[str, int]:
+    """For each tower whose inputs tell of single images, how many images are behind them.
+
+    Class prompts are names, but a caption describes a single image.
+    """
+    has_captions = feed.phrases.template is None
+    return {"image": images} | ({"text": min(images, len(feed.phrases))} if has_captions else {})
 
 
 @contextmanager

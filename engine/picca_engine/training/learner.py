@@ -13,9 +13,13 @@ from torch import Tensor
 
 from picca_engine.batches.feed import Feed
 from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
+from picca_engine.geometry.sums import FEWEST_IMAGES
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
 from picca_engine.stored import FORMAT
+
+RULE = "fewest_images"
+"""Among the carried tensors, it says that their sums obey `geometry/sums.py`."""
 
 
 def dump(tensors: Mapping[str, Tensor]) -> bytes:
@@ -43,6 +47,8 @@ class Learner:
         self.method, self.model = method, method.model
         self.head = _head_for(method)
         self._head_before_task: dict[str, Tensor] | None = None
+        self.obeys_rule = True
+        """False with sums that an earlier release stored."""
 
     @torch.no_grad()
     def start(self, feed: Any) -> None:
@@ -63,6 +69,7 @@ class Learner:
     def end_task(self, feed: Any) -> None:
         feed.seed_libraries("end")
         self.model.recorder.drop()
+        self.method.end_steps()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         self._head_before_task = None
@@ -80,6 +87,7 @@ class Learner:
             prefixed("adapter.", self.model.adapters.absorbed())
             | prefixed("method.", self.method.carried)
             | head
+            | ({RULE: torch.tensor(FEWEST_IMAGES)} if self.obeys_rule else {})
         )
 
     def carried_bytes(self) -> int:
@@ -93,6 +101,7 @@ class Learner:
         own = {name: tensor.to(self.model.placement.device, copy=True) for name, tensor in saved.items()}
         self.model.adapters.load_state_dict(under("adapter.", own))
         self.method.carried, self.method.running.values = under("method.", own), under("running.", own)
+        self.obeys_rule = RULE in saved
         if self.head is not None:
             self.head.carried = under("head.", own)
 

@@ -13,6 +13,7 @@ from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder
 from picca_engine.errors import PiccaError
 from picca_engine.evaluation.reference import PARENT_FOLDER
 from picca_engine.methods.base import RemembersAdapters, prefixed
+from picca_engine.training import old_sums
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
 from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
@@ -54,10 +55,10 @@ class Trainer:
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
         self.evaluations.prepare(resumes=prepared.resumes)
-        if prepared.parent and self.placement.world.leads:
-            write_task_files(self.checkpoints.folder / PARENT_FOLDER, self._parents_model())
         if not prepared.resumes:
             self.evaluations.before_training(prepared.parent)
+        if prepared.parent:
+            self._inherit()
         steps_done = prepared.position.task_step
         while self._task < len(self.tasks):
             self._learn_task(self._task, steps_done, within_task)
@@ -80,12 +81,15 @@ class Trainer:
         self.learner.restore(saved)
         return {name: one.clone() for name, one in saved.items() if name.startswith(("optimiser.", "own."))}
 
-    def _parents_model(self) -> dict[str, bytes]:
-        """So that a resumed run can be compared with it, whatever has become of the parent's folder."""
+    def _inherit(self) -> None:
+        """Copies the parent's model, so that a resumed run can be compared with it whatever became of it."""
+        if not self.learner.obeys_rule:
+            old_sums.thin(self.learner, self.tasks, self.journal.notice)
         files = {"adapter.safetensors": dump(self.learner.model.adapters.state_dict())}
         if (head := self.learner.head) is not None:
             files["head.safetensors"] = dump(prefixed("head.", head.served()))
-        return files
+        if self.placement.world.leads:
+            write_task_files(self.checkpoints.folder / PARENT_FOLDER, files)
 
     def _learn_task(self, index: int, steps_done: int, saved: dict[str, Tensor]) -> None:
         steps = self.prepared.task_records[index].steps
@@ -99,7 +103,8 @@ class Trainer:
         rate = partial(learning_rate, self.profile.train, peak, steps=steps)
         self._training = training = TaskTraining(self.learner.method, rate, steps_done)
         if saved:
-            training.restore(saved)
+            # A checkpoint after the last step holds no optimiser.
+            training.restore(training.state() | saved if steps_done == steps else saved)
         self._save()
         try:
             self._take_steps(training, feed)
@@ -175,13 +180,21 @@ class Trainer:
             due |= Due.ESTIMATE
         return due
 
+    def _state(self) -> dict[str, Tensor]:
+        if self._training is None:
+            return self.learner.state()
+        if self._training.steps_done < self.prepared.task_records[self._task].steps:
+            return self.learner.state() | self._training.state()
+        # This checkpoint outlives its task, and moments and averages tell of the last few batches.
+        self.learner.method.end_steps()
+        return self.learner.state() | prefixed("own.", self.learner.method.parameters())
+
     def _save(self) -> None:
         self.log.flush()
         latest = self.checkpoints.latest
         if self.placement.world.leads and (latest is None or latest.position != self.position):
             # The events reach at least as far as any checkpoint, so a resumed run's history has no gap.
             self.journal.sync()
-            state = self.learner.state() | (self._training.state() if self._training else {})
-            self.checkpoints.write(self.position, dump(state), lambda: dump(self.learner.carried()))
+            self.checkpoints.write(self.position, dump(self._state()), lambda: dump(self.learner.carried()))
             self.journal.write(events.Saved(step=self.step, carried_bytes=self.learner.carried_bytes()))
         self._saved_at = time.monotonic()

@@ -11,14 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.devices.placement import seeded
 from picca_engine.evaluation.heads.base import Asked, ClosedFormFit, Columns, Head, by_label
 from picca_engine.geometry.cca import mean_variance, with_ridge
+from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
 
-# The mean of one image would be that image's own feature.
-FEWEST_IMAGES = 2
-MOST_IMAGES, LEAST_CAP = 32_768, 16
 # In units of the mean variance.
 SHRINKAGE = 0.4
 # Tasks count alike in the covariance, unless they have fewer degrees of freedom than about this.
@@ -45,19 +42,21 @@ class Domain(NamedTuple):
     """That vector's squared length."""
 
     @classmethod
-    def of(cls, seen: Tensor, labels: Tensor, classes: int) -> Self:
-        means, counts = _class_means(seen, labels, classes)
-        residuals, basis = seen - means[labels], seen.new_zeros(GATE_RANK, seen.shape[1])
-        if rank := min(GATE_RANK, (len(seen) - int(counts.count_nonzero())) // 3, seen.shape[1] // 2):
-            with seeded(0):
-                _, sizes, directions = torch.svd_lowrank(residuals.cpu(), rank + 8)
-            floor = residuals.square().mean().item() + TINY
-            left = floor / (floor + sizes[:rank].square() / len(seen))
-            basis[:rank] = (directions[:, :rank] * (1 - left.square()).sqrt()).T
-        centre = seen.sum(dim=0) / max(len(seen), 1)
+    def of(cls, sums: ClassSums) -> Self:
+        dim = sums.means.shape[1]
+        images, root = sums.counts.sum().clamp(min=1), sums.root[: min(GATE_RANK, dim // 2)]
+        floor, sizes = sums.energy / (images * dim) + TINY, root.norm(dim=1, keepdim=True)
+        left = floor / (floor + sizes.square() / images)
+        basis = root.new_zeros(GATE_RANK, dim)
+        basis[: len(root)] = root / sizes * (1 - left.square()).sqrt()
+        return cls.around(sums.means, sums.counts, basis)
+
+    @classmethod
+    def around(cls, means: Tensor, counts: Tensor, basis: Tensor) -> Self:
+        centre = counts.float() @ means / counts.sum().clamp(min=1)
         offsets = (means - centre) * (counts > 0)[:, None]
         pointers = offsets - offsets @ basis.T @ basis
-        owners = labels.new_zeros(classes)
+        owners = torch.zeros_like(counts, dtype=torch.long)
         return cls(centre[None], basis[None], owners, pointers, (offsets * pointers).sum(dim=1))
 
     def measure(self, seen: Tensor, classes: Tensor) -> Tensor:
@@ -76,19 +75,19 @@ class GaussianHead(Head):
 
     def blend(self, asked: Asked, columns: Columns) -> Tensor:
         """A class that has had no image is not learned."""
-        counts = self.tensors["counts"].tolist()
-        if not any(counts[column] >= FEWEST_IMAGES for own in columns for column in own):
+        counts, has_mean = self.tensors["counts"].tolist(), self.tensors["means"].any(dim=1).tolist()
+        if not any(has_mean[column] for own in columns for column in own):
             return asked.logits.softmax(dim=1)
         return super().blend(asked, [[column for column in own if counts[column]] for own in columns])
 
     def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
         logits, seen, untouched = asked
         assert untouched is not None
-        counts = tensors["counts"][taken] * (tensors["counts"][taken] >= FEWEST_IMAGES)
+        counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
         apart, pooled = _discriminants(tensors, seen, labels, taken, counts, logits)
         # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
         own = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
-        # The model alone ranks a class of one image against the best of the others.
+        # The model alone ranks a class that is too small for a mean against the best of the others.
         best = own.gather(1, (logits + own).argmax(dim=1, keepdim=True))
         is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
         scores = torch.where(is_learned, logits + torch.where(own > -torch.inf, own - best, 0), -torch.inf)
@@ -144,32 +143,26 @@ class GaussianFit(ClosedFormFit):
         return len(self.carried["counts"])
 
     def chosen(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Further images would hardly move a mean."""
-        cap, order = max(LEAST_CAP, MOST_IMAGES // len(np.unique(labels))), rng.permutation(len(labels))
-        return np.sort(order[_places_in_class(labels[order]) < cap])
+        return sample_by_class(labels, rng)
 
     def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
         state, counts = self.carried, labels.bincount(minlength=classes)
-        usable = counts[labels] >= FEWEST_IMAGES
-        seen, labels = seen[usable], labels[usable]
-        means, used = _class_means(seen, labels, classes)
-        residuals, freedom = seen - means[labels], len(seen) - int(used.count_nonzero())
-        state["scatter"] = state["scatter"].addmm(
-            residuals.T, residuals, alpha=1 / (freedom + ENOUGH_FREEDOM)
-        )
+        seen, labels = summable(seen, labels)
+        sums = ClassSums.of(seen, labels, classes)
+        freedom, domain = sums.freedom, Domain.of(sums)
+        state["scatter"] = state["scatter"] + sums.scatter() / (freedom + ENOUGH_FREEDOM)
         state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
-        domain = Domain.of(seen, labels, classes)
         gate = _gate(seen, labels, classes) if self.settings.gate and freedom else seen.new_zeros(3)
         new = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
-            "means": means,
+            "means": sums.means,
             "counts": counts.float(),
-            "spreads": (residuals.square().sum() / max(freedom, 1)).expand(classes),
-            "gates": gate * (used > 0)[:, None],
+            "spreads": (sums.energy / max(freedom, 1)).expand(classes),
+            "gates": gate * (sums.counts > 0)[:, None],
         }
         state |= {name: torch.cat([state[name], tensor]) for name, tensor in new.items()}
-        self._solve()
+        self.solve()
 
-    def _solve(self) -> None:
+    def solve(self) -> None:
         state = self.carried
         covariance = state["scatter"] / state["tasks"].clamp(min=TINY)
         ridge = (SHRINKAGE * mean_variance(covariance)).clamp(min=TINY)
@@ -181,25 +174,13 @@ class GaussianFit(ClosedFormFit):
         state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
 
 
-def _class_means(seen: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    # On the host, where the order of the sum is fixed.
-    sums = torch.zeros(classes, seen.shape[1]).index_add_(0, labels.cpu(), seen.cpu()).to(seen.device)
-    counts = labels.bincount(minlength=classes)
-    return sums / counts.clamp(min=1)[:, None], counts
-
-
-def _places_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its label."""
-    order = np.argsort(labels, kind="stable")
-    return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[np.argsort(order)]
-
-
 def _gate(seen: Tensor, labels: Tensor, classes: int) -> Tensor:
     """The bonus's constant and its two slopes, from what is usual for images that the fit has not seen."""
-    folds = torch.from_numpy(_places_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
+    folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
     found: list[Tensor] = []
     for fold in range(1 if len(seen) > ROWS_FOR_ONE_FOLD else FOLDS):
-        domain, held = Domain.of(seen[folds != fold], labels[folds != fold], classes), folds == fold
+        held = folds == fold
+        domain = Domain.of(ClassSums.of(seen[~held], labels[~held], classes))
         found += map(domain.measure, seen[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS))
     measured = torch.cat(found)
     slopes = seen.new_tensor(SLOPES) / measured.std(dim=0).clamp(min=LEAST_SPREAD)

@@ -4,10 +4,18 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from picca_engine.devices.placement import generator
-from picca_engine.evaluation.heads.base import ROWS_AT_ONCE, Asked, ClosedFormFit, Head, by_label, picks_known
+from picca_engine.evaluation.heads.base import (
+    ROWS_AT_ONCE,
+    Asked,
+    ClosedFormFit,
+    Columns,
+    Head,
+    by_label,
+    picks_known,
+)
+from picca_engine.geometry.sums import add_scatter, class_totals, shared_root, summable
 from picca_engine.settings.profile import HeadSettings
 
 
@@ -15,6 +23,11 @@ class RidgeHead(Head):
     """RAIL's. Where the model picks a label that has no column, its answer stands."""
 
     name, TENSORS = "ridge", ("expansion", "weights")
+
+    def blend(self, asked: Asked, columns: Columns) -> Tensor:
+        """A class that is too small for a sum is left to the model."""
+        has_sum = self.tensors["weights"].any(dim=0).tolist()
+        return super().blend(asked, [[column for column in group if has_sum[column]] for group in columns])
 
     def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
         logits, seen, _ = asked
@@ -24,7 +37,7 @@ class RidgeHead(Head):
 
 
 class RidgeFit(ClosedFormFit):
-    """Its sums give exactly the ridge regression on all tasks at once."""
+    """Its sums give the ridge regression on all tasks at once, up to the directions that they leave out."""
 
     kind = RidgeHead
 
@@ -46,14 +59,22 @@ class RidgeFit(ClosedFormFit):
         return (embeddings @ self.carried["expansion"]).relu()
 
     def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
-        state, embeddings = self.carried, seen
-        targets = embeddings.new_zeros(self.settings.features, classes)
-        state["gram"] = state["gram"].clone()
-        for rows, own in zip(embeddings.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
-            features = self.expand(rows)
-            state["gram"].addmm_(features.T, features)
-            targets.addmm_(features.T, functional.one_hot(own, classes).float())
-        state["targets"] = torch.cat([state["targets"], targets], dim=1)
+        state, (embeddings, labels) = self.carried, summable(seen, labels)
+        counts, parts = labels.bincount(minlength=classes), len(labels) // ROWS_AT_ONCE + 1
+        blocks = list(zip(embeddings.tensor_split(parts), labels.tensor_split(parts), strict=True))
+        totals = embeddings.new_zeros(classes, self.settings.features)
+        for rows, row_labels in blocks:
+            totals += class_totals(self.expand(rows), row_labels, classes)
+        means, freedom = totals / counts.clamp(min=1)[:, None], len(labels) - int(counts.count_nonzero())
+        state["gram"] = state["gram"].addmm(totals.T, means)
+        for rows, row_labels in blocks:
+            offsets = self.expand(rows) - means[row_labels]
+            add_scatter(state["gram"], shared_root(offsets, freedom // parts), offsets.square().sum())
+        state["targets"] = torch.cat([state["targets"], totals.T], dim=1)
+        self.solve()
+
+    def solve(self) -> None:
+        state = self.carried
         state["weights"] = _solved(state["gram"], self.settings.ridge, state["targets"]).contiguous()
 
 

@@ -2,23 +2,25 @@
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from picca_engine.batches.feed import TaskInputs
+from picca_engine.batches.texts import Phrases
 from picca_engine.data.stream import load_pairs
-from picca_engine.data.tasks import Task
+from picca_engine.data.tasks import Split, Task, pair_phrases, pair_template
 from picca_engine.devices.placement import generator
 from picca_engine.errors import InputError
-from picca_engine.geometry.cca import (
-    Covariances,
-)
+from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import TENSOR_NAMES, Certificate, Target, certify
 from picca_engine.geometry.drift import Movement, principal_angles
-from picca_engine.methods.base import Method, prefixed, under
+from picca_engine.geometry.sums import FEWEST_IMAGES, NEGLIGIBLE, pair_covariances, thinned
+from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.terms import MEASURED, CertificateLosses
 from picca_engine.settings.methods import CertificateSettings
 from picca_engine.settings.profile import Profile
@@ -61,6 +63,22 @@ def _digest(tensors: dict[str, Tensor]) -> Tensor:
 
 
 MOST_REFERENCE_PAIRS = 4096
+TOO_FEW = (
+    f"it has too few images for a sum that gives none away; name {FEWEST_IMAGES} or more different pairs, "
+    "or a class of that many"
+)
+
+
+class Pairs(NamedTuple):
+    """Embedded images, each with the index of its class name or caption among `phrases`."""
+
+    images: Tensor
+    phrases: Phrases
+    matches: Tensor
+
+    def covariances(self) -> Covariances | None:
+        texts, labelled = self.phrases.plain.embed_all(), self.phrases.template is not None
+        return pair_covariances(self.images, texts, self.matches, labelled=labelled)
 
 
 class Certified(Method):
@@ -76,7 +94,11 @@ class Certified(Method):
             if settings.certificate:
                 load_certificate(settings.certificate)
             if settings.reference:
-                load_pairs(settings.reference, profile.benchmark.root, limit=MOST_REFERENCE_PAIRS)
+                pairs = load_pairs(
+                    settings.reference, profile.benchmark.root, limit=MOST_REFERENCE_PAIRS
+                ).test
+                if (np.bincount(pairs.labels).max() if pairs.labels else len(pairs)) < FEWEST_IMAGES:
+                    raise InputError(f"{settings.reference}: {TOO_FEW}")
         except InputError as error:
             key = "certificate" if settings.certificate else "reference"
             raise type(error)(*(f"method.{key}: {problem}" for problem in error.problems)) from None
@@ -87,6 +109,21 @@ class Certified(Method):
             self._saved(self.settings.certificate) if self.settings.certificate else self.measure(feed)
         )
         self.carried |= prefixed("certificate.", certificate.tensors())
+        if self.settings.certificate:
+            self.thin_certificate()
+
+    def thin_certificate(self) -> None:
+        """Issues it again from fewer directions if it spans its pairs, as those of earlier releases can."""
+        issued = Certificate.from_tensors(under("certificate.", self.carried))
+        vv, tt, vt = issued.reference
+        # A tower's last normalisation can take one dimension away.
+        if (rank := int(torch.linalg.matrix_rank(vv, rtol=NEGLIGIBLE, hermitian=True))) >= len(vv) - 1:
+            return
+        joint, dim = thinned(torch.cat([torch.cat([vv, vt], 1), torch.cat([vt.T, tt], 1)]), rank), len(vv)
+        reference = Covariances(joint[:dim, :dim], joint[dim:, dim:], joint[:dim, dim:])
+        certificate = self.certify(reference, shared_sketch=issued.image_sketch.equal(issued.text_sketch))
+        self.carried |= as_saved(prefixed("certificate.", certificate.tensors()))
+        self.running.values = {}
 
     def measure(self, feed: TaskInputs) -> Certificate:
         raise NotImplementedError
@@ -96,6 +133,10 @@ class Certified(Method):
         self.terms = CertificateLosses(
             issued, self.settings, self.running, self.model.placement.saves_launches
         )
+
+    def end_steps(self) -> None:
+        """The averages and frames are of the last few batches, so only the refreshed target stays."""
+        self.running.values = prefixed("target.", under("target.", self.running.values))
 
     def certificate(self) -> Certificate:
         return self.terms.issued._replace(target=self.terms.target)
@@ -114,11 +155,21 @@ class Certified(Method):
             principal_angles(issued.text_basis, now.text_basis),
         )
 
-    def reference_pairs(self) -> Task | None:
+    def reference_pairs(self) -> tuple[Pairs, Covariances] | None:
         if self.settings.reference is None:
             return None
         root, progress = self.context.profile.benchmark.root, self.context.reader.progress
-        return load_pairs(self.settings.reference, root, progress, MOST_REFERENCE_PAIRS)
+        task = load_pairs(self.settings.reference, root, progress, MOST_REFERENCE_PAIRS)
+        pairs = self.embed_pairs(task, task.test, cached=True)
+        if (covariances := pairs.covariances()) is None:
+            raise InputError(f"method.reference: {self.settings.reference}: {TOO_FEW}")
+        return pairs, covariances
+
+    def embed_pairs(self, task: Task, split: Split, *, cached: bool) -> Pairs:
+        images = self.context.reader.embed(split.images, "making the certificate", cached=cached)
+        distinct, matches = np.unique(np.array(pair_phrases(task, split), dtype=object), return_inverse=True)
+        phrases = Phrases(self.model, distinct.tolist(), pair_template(task))
+        return Pairs(images, phrases, self.model.placement.put(matches))
 
     def certify(self, reference: Covariances, *, shared_sketch: bool) -> Certificate:
         return certify(

@@ -8,15 +8,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.batches.feed import Feed
-from picca_engine.devices.placement import World, sample
-from picca_engine.geometry.cca import moment, with_ridge
+from picca_engine.batches.feed import Feed, TaskInputs
+from picca_engine.devices.placement import World, draw_seed, sample
+from picca_engine.geometry.cca import with_ridge
+from picca_engine.geometry.sums import (
+    ClassSums,
+    fingerprints,
+    most_directions,
+    sample_by_class,
+    shared_root,
+    summable,
+)
 from picca_engine.methods.base import as_bytes, from_bytes
-from picca_engine.methods.layer_inputs import input_name, watching_inputs
+from picca_engine.methods.layer_inputs import (
+    input_name,
+    input_towers,
+    private_images,
+    show_texts,
+    watching_inputs,
+)
 from picca_engine.models.adapters import Adapters, with_rank
 
 OVERSAMPLING = 16
 POWER_STEPS = 1
+GUARDED_PHRASES = 1024
 
 
 class SecondMoment:
@@ -52,6 +67,15 @@ class SecondMoment:
         values, vectors = torch.linalg.eigh(basis.T @ times(basis))
         return (basis @ (vectors * values.clamp(min=0).sqrt()))[:, -rank:].flip(-1).contiguous()
 
+    def thin(self, images: int, generator: torch.Generator) -> None:
+        """Leaves only the directions that a sum over so many images may keep."""
+        if self._folded is None and self.count <= 2 * images:
+            rows = shared_root(torch.cat(self._rows), images)
+        else:
+            # No image has a direction to itself among so many rows.
+            rows = self.count**0.5 * self.root(most_directions(images), None, generator).T
+        self._rows, self._folded = [rows], None
+
 
 @contextmanager
 def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
@@ -63,6 +87,26 @@ def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
         yield moments
 
 
+def task_inputs(feed: TaskInputs, most_images: int, what: str) -> dict[str, SecondMoment]:
+    """What may be kept of each adapted layer's inputs, from a task's images and its prompts or captions."""
+    model, distinct = feed.model, set()
+    phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
+    with recording_inputs(model.adapters) as moments:
+        for features in feed.some_images(most_images, what):
+            model.embed_images(features)
+            distinct.update(map(tuple, fingerprints(features)))
+        show_texts(model, feed.phrases.plain, phrases)
+    images = private_images(feed, len(distinct))
+    generator = torch.Generator().manual_seed(draw_seed(feed.rng("kept directions")))
+    for name, tower in input_towers(model.adapters).items():
+        if tower in images and name in moments:
+            if most_directions(images[tower]):
+                moments[name].thin(images[tower], generator)
+            else:
+                del moments[name]
+    return moments
+
+
 def input_roots(
     roots: Mapping[str, Tensor], moments: Mapping[str, SecondMoment], rank: int, seed: int
 ) -> dict[str, Tensor]:
@@ -70,7 +114,7 @@ def input_roots(
     return {name: moment.root(rank, roots.get(name), generator) for name, moment in moments.items()}
 
 
-AIMING_IMAGES = 64
+AIMING_IMAGES = 256
 LEAST_AIMING_RANK = 64
 # The expected length of a row of peft's random start.
 ROW_LENGTH = 3**-0.5
@@ -114,21 +158,17 @@ def free_directions(used: Tensor, guarded: Tensor | None) -> Tensor:
     return directions / (largest.sign() * directions.norm(dim=1, keepdim=True))
 
 
-MOST_BOUNDARY_IMAGES = 8192
-
-
 def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     """A task counts by its classes, however many images it has. Every rank must call it."""
-    rows = np.sort(sample(feed.rng("boundary"), len(feed.task.train), MOST_BOUNDARY_IMAGES))
+    labels = np.array(feed.task.train.labels)
+    rows = sample_by_class(labels, feed.rng("head"))
     images = feed.embed_training_images(rows, "embedding training images")
-    prompts = feed.phrases.plain.embed_all()[feed.model.placement.put(np.array(feed.task.train.labels)[rows])]
-    own = {
-        "tt": moment(prompts, prompts),
-        "tv": moment(prompts, images),
-        "vv": moment(images, images),
-        "count": images.new_ones(()),
-    }
-    return {name: len(feed.phrases) * value + sums.get(name, 0) for name, value in own.items()}
+    kept = ClassSums.of(*summable(images, feed.model.placement.put(labels[rows])), len(feed.phrases))
+    if not kept.counts.any():
+        return dict(sums)
+    vv, tt, vt = kept.moments(feed.phrases.plain.embed_all())
+    added = {"tt": tt, "tv": vt.T, "vv": vv, "count": images.new_ones(())}
+    return {name: len(feed.phrases) * value + sums.get(name, 0) for name, value in added.items()}
 
 
 def read_prompts(stored: Tensor | None) -> list[str]:

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import MOST_KEPT, TextBank
-from picca_engine.data.tasks import pair_texts
 from picca_engine.devices.placement import draw_seed, generator, sample
-from picca_engine.geometry.cca import Covariances
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, Teacher, prefixed, under
@@ -33,7 +31,6 @@ from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import Profile
 
 GUARDED_ANCHORS = 500
-GUARDED_PHRASES = 1024
 # Few enough that all their perturbed forms are prepared once.
 PERTURBED_ANCHORS = 128
 
@@ -134,11 +131,8 @@ class Picca(Certified, RemembersAdapters):
             self._widen_guard(moments, feed)
 
     def measure(self, feed: TaskInputs) -> Certificate:
-        if pairs := self.reference_pairs():
-            images = self.context.reader.embed(pairs.test.images, "making the certificate", cached=True)
-            reference = Covariances.of(
-                images, TextBank(self.model, pair_texts(pairs, pairs.test)).embed_all()
-            )
+        if measured := self.reference_pairs():
+            _, reference = measured
         else:
             reference = anchor_covariances(self.anchors.base(np.arange(len(self.anchors))))
         return self.certify(reference, shared_sketch=True)
@@ -161,7 +155,9 @@ class Picca(Certified, RemembersAdapters):
 
     def end_task(self, feed: TaskInputs) -> None:
         if self.settings.guard:
-            self._widen_guard(self._inputs(feed, self.settings.guard_images, "widening the guard"), feed)
+            self._widen_guard(
+                memory.task_inputs(feed, self.settings.guard_images, "widening the guard"), feed
+            )
         if self.bounded and isinstance(feed, Feed) and feed.task.kind == "classes":
             self.carried |= prefixed(
                 "boundary.", memory.boundary_sums(under("boundary.", self.carried), feed)
@@ -175,17 +171,8 @@ class Picca(Certified, RemembersAdapters):
             memory.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)
 
-    def _inputs(self, feed: TaskInputs, images: int, what: str) -> dict[str, memory.SecondMoment]:
-        """What each adapted layer reads of the task's images and prompts."""
-        phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
-        with memory.recording_inputs(self.model.adapters) as moments:
-            for features in feed.some_images(images, what):
-                self.model.embed_images(features)
-            show_texts(self.model, feed.phrases.plain, phrases)
-        return moments
-
     def _aim(self, feed: TaskInputs) -> None:
-        inputs = self._inputs(
+        inputs = memory.task_inputs(
             feed, min(memory.AIMING_IMAGES, self.settings.guard_images), "aiming the adapters"
         )
         rank = max(memory.LEAST_AIMING_RANK, self.context.profile.lora.rank)

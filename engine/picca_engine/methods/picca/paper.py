@@ -6,12 +6,12 @@ from torch import Tensor
 
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.texts import Phrases
-from picca_engine.data.tasks import Split, Task, pair_phrases, pair_template
 from picca_engine.devices.placement import sample
 from picca_engine.geometry.cca import Covariances, Measured, centred, moment
 from picca_engine.geometry.certificate import Certificate, anchor_covariances, prompt_invariant
+from picca_engine.geometry.sums import most_directions, sample_by_class
 from picca_engine.methods.anchors import anchor_names, as_prompts
-from picca_engine.methods.picca.issuing import MOST_REFERENCE_PAIRS, Certified
+from picca_engine.methods.picca.issuing import MOST_REFERENCE_PAIRS, Certified, Pairs
 from picca_engine.settings.methods import PaperSettings
 from picca_engine.settings.profile import Profile
 
@@ -29,23 +29,27 @@ class PiccaPaper(Certified):
     def measure(self, feed: TaskInputs) -> Certificate:
         assert isinstance(feed, Feed)
         rng = feed.rng("certificate")
-        if reference := self.reference_pairs():
-            return self._from_pairs(reference, reference.test, rng, cached=True)
-        if self.settings.reading == "anchors":
-            return self._from_anchors(rng)
-        chosen = np.sort(sample(rng, len(feed.task.train), MOST_REFERENCE_PAIRS))
-        split, cached = feed.task.train.take(chosen.tolist()), self.context.profile.cache.training
-        return self._from_pairs(feed.task, split, rng, cached=cached)
+        if measured := self.reference_pairs():
+            return self._from_pairs(*measured, rng)
+        if self.settings.reading == "first-task":
+            train = feed.task.train
+            if feed.task.kind == "classes":
+                chosen = sample_by_class(np.array(train.labels), feed.rng("head"))
+            else:
+                chosen = np.sort(sample(rng, len(train), MOST_REFERENCE_PAIRS))
+            pairs = self.embed_pairs(
+                feed.task, train.take(chosen.tolist()), cached=feed.profile.cache.training
+            )
+            if (covariances := pairs.covariances()) is not None:
+                return self._from_pairs(pairs, covariances, rng)
+            self.model.warn(
+                f"{feed.task.name} has too few images for a certificate, so it is made from anchors"
+            )
+        return self._from_anchors(rng)
 
-    def _from_pairs(self, task: Task, split: Split, rng: np.random.Generator, *, cached: bool) -> Certificate:
-        images = self.context.reader.embed(split.images, "making the certificate", cached=cached)
-        distinct, matches = np.unique(np.array(pair_phrases(task, split), dtype=object), return_inverse=True)
-        phrases = Phrases(self.model, distinct.tolist(), pair_template(task))
-        rows = self.model.placement.put(matches)
-        certificate = self.certify(
-            Covariances.of(images, phrases.plain.embed_all()[rows]), shared_sketch=False
-        )
-        return prompt_invariant(certificate, Covariances.of(images, self._perturbed(phrases, rng)[:, rows]))
+    def _from_pairs(self, pairs: Pairs, covariances: Covariances, rng: np.random.Generator) -> Certificate:
+        perturbed = Covariances.of(pairs.images, self._perturbed(pairs.phrases, rng)[:, pairs.matches])
+        return prompt_invariant(self.certify(covariances, shared_sketch=False), perturbed)
 
     def _from_anchors(self, rng: np.random.Generator) -> Certificate:
         """An anchor's plain prompt stands in for its image."""
@@ -64,6 +68,10 @@ class PiccaPaper(Certified):
     def begin_task(self, feed: TaskInputs) -> None:
         super().begin_task(feed)
         self.phrases = feed.phrases
+        assert isinstance(feed, Feed)
+        # A refresh adds the task's canonical directions to the target, and they would span so few images.
+        if most_directions(len(feed.task.train)) < len(self.terms.target.correlations):
+            self.terms.settings = self.settings.model_copy(update={"alpha": 0.0})
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         settings, placement = self.settings, self.model.placement
