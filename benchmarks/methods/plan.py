@@ -8,7 +8,6 @@ from typing import NamedTuple
 from benchmarks.methods.merged_model import measure
 from benchmarks.trials import Figures, Stored, trial
 from picca_engine.settings.loading import find_profile
-from picca_engine.settings.methods import TRANSPORTED_TERMS
 
 RIVALS = ("rail", "lada", "keeplora")
 # On a CPU. They are too far behind for seeds to change the ranking.
@@ -80,7 +79,6 @@ PARTS: dict[str, Overrides] = {
     "gate": ("head.gate=false",),
 }
 """What turns each off."""
-PAPERS_TERMS = tuple(f"method.{key}={weight}" for key, weight in TRANSPORTED_TERMS.items())
 
 DEPTHS = [("lora.blocks=1",), *((f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12))]
 SIZES = (

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.data.perturb import perturb_caption, perturb_name
+from picca_engine.data.perturb import perturb_caption, perturb_name, perturb_templates
 from picca_engine.data.tasks import fill
-from picca_engine.devices.placement import generator
+from picca_engine.devices.placement import generator, sample
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import DualEncoder, Texts
 
@@ -91,7 +91,7 @@ class Phrases:
     def __init__(
         self, model: DualEncoder, phrases: Sequence[str], template: str | None, cache: DiskCache | None = None
     ) -> None:
-        self.model, self.phrases, self.template, self._cache = model, phrases, template, cache
+        self.model, self.phrases, self.template, self.cache = model, phrases, template, cache
         self.plain = TextBank(
             model, [fill(template, name) for name in phrases] if template else phrases, cache
         )
@@ -113,5 +113,20 @@ class Phrases:
         if strength not in self._variants:
             pool_rng = generator(0, "variants")
             forms = [perturb_name(name, strength, pool_rng) for name in self.phrases for _ in range(VARIANTS)]
-            self._variants[strength] = TextBank(self.model, forms, self._cache)
+            self._variants[strength] = TextBank(self.model, forms, self.cache)
         return self._variants[strength].take(indices * VARIANTS + rng.integers(VARIANTS, size=len(indices)))
+
+
+class Rewordings:
+    """Class names in their own template, and in `VARIANTS` perturbed ones that all of them share."""
+
+    def __init__(self, names: Phrases, strength: float, rng: np.random.Generator) -> None:
+        assert names.template is not None
+        templates = [names.template, *perturb_templates(VARIANTS, strength, rng)]
+        prompts = [fill(template, name) for template in templates for name in names.phrases]
+        self.bank, self._names = TextBank(names.model, prompts, names.cache), len(names)
+
+    def draw(self, names: int, wordings: int, rng: np.random.Generator) -> Texts:
+        """At most so many names in their own template, and then again in each of so many others."""
+        templates = np.append(0, 1 + np.resize(rng.permutation(VARIANTS), wordings))
+        return self.bank.take((templates[:, None] * self._names + sample(rng, self._names, names)).ravel())

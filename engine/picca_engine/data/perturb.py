@@ -81,6 +81,11 @@ def perturb_name(
     return fill(perturb_words(templates[int(rng.integers(len(templates)))], strength, rng), name)
 
 
+def perturb_templates(count: int, strength: float, rng: np.random.Generator) -> list[str]:
+    chosen = rng.choice(len(FAMILIAR_TEMPLATES), count, replace=False)
+    return [perturb_words(FAMILIAR_TEMPLATES[index], strength, rng) for index in chosen]
+
+
 def perturb_caption(caption: str, strength: float, rng: np.random.Generator) -> str:
     """A caption has no class name, so any of its words may change."""
     return fill(

@@ -96,20 +96,22 @@ class PaperSettings(CertificateSettings):
     )
 
 
-TRANSPORTED_TERMS = {"lambda1": 30.0, "lambda2": 1.0, "lambda3": 0.3}
-"""Weights that suit `picca`'s form of the paper's three terms. On CLIP they add cost and nothing else."""
-
-
 class PiccaSettings(CertificateSettings, AnchorSettings):
     lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
-        0.0, ge=0, description="Weight of the spectral term; 30 turns it on."
+        300.0, ge=0, description="Weight of the spectral term; 0 turns it off."
     )
     lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
-        0.0, ge=0, description="Weight of the subspace term; 1 turns it on."
+        10.0, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
     lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        0.0, ge=0, description="Weight of the prompt term; 0.3 turns it on."
+        3.0, ge=0, description="Weight of the prompt term; 0 turns it off."
     )
+    prompt_target: Literal["model", "certificate"] = Field(
+        "model",
+        description="What the prompt term holds reworded prompts to: the model's own prompts as they are "
+        "now, or the certificate's text subspace, as in the paper.",
+    )
+    perturbations: int = Field(2, ge=1, description="Prompt perturbations at each step (the paper's m).")
     alpha: Annotated[float, Switch("certificate refresh")] = Field(
         0.0, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
     )
@@ -154,6 +156,10 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         description="Finished tasks' adapters kept exactly; more are compressed to that rank. With 0, one "
         "adapter goes on through all tasks.",
     )
+
+    @property
+    def holds_prompts_to_certificate(self) -> bool:
+        return bool(self.lambda3) and self.prompt_target == "certificate"
 
 
 class LwfSettings(MethodSettings):
@@ -355,8 +361,8 @@ def method_label(name: str, head: object) -> str:
 
 def turned_on(settings: CertificateSettings, key: str) -> float:
     """A value for one of the paper's parts that these settings have off."""
-    own = TRANSPORTED_TERMS if isinstance(settings, PiccaSettings) else {}
-    return own.get(key, CertificateSettings.model_fields[key].default)
+    own = type(settings).model_fields[key].default
+    return float(own or CertificateSettings.model_fields[key].default)
 
 
 def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:

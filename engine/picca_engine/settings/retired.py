@@ -1,4 +1,4 @@
-"""Settings that an earlier release stored and this one no longer has."""
+"""Reads the settings that an earlier release stored, some of which this one no longer has."""
 
 from picca_engine.settings.profile import Table
 
@@ -6,12 +6,15 @@ from picca_engine.settings.profile import Table
 RETIRED = {"averaging": False}
 
 
-def retired_in(stored: Table) -> Table:
-    """Those of a run's own profile, as a table to lay over today's settings. Users' files have no format."""
+def _stored_picca(stored: Table) -> Table:
+    """Its `[method]`, if this is a run's own profile. Users' files have no format."""
     method = stored.get("method")
-    if "format" not in stored or not isinstance(method, dict) or method.get("name") != "picca":
-        return {}
-    retired = {key: method[key] for key in RETIRED if key in method}
+    return method if "format" in stored and isinstance(method, dict) and method.get("name") == "picca" else {}
+
+
+def retired_in(stored: Table) -> Table:
+    """As a table to lay over today's settings."""
+    retired = {key: value for key, value in _stored_picca(stored).items() if key in RETIRED}
     return {"method": retired} if retired else {}
 
 
@@ -25,8 +28,13 @@ def unhonoured(stored: Table) -> list[str]:
 
 
 def migrated(stored: Table) -> Table:
-    """In today's keys. The first release had averaging, and no score term."""
-    if not retired_in(stored):
+    """In today's keys, with values that train as the release that stored it did."""
+    method, implied = _stored_picca(stored), Table()
+    if retired_in(stored):
+        implied |= {"score_image": 0.0, "score_text": 0.0}
+    # A run stores every key, while a user's file that states its format may not.
+    if method.get("lambda3") and "transport_ridge" in method:
+        implied["prompt_target"] = "certificate"
+    if not implied:
         return stored
-    method = {key: value for key, value in stored["method"].items() if key not in RETIRED}
-    return stored | {"method": {"score_image": 0.0, "score_text": 0.0} | method}
+    return stored | {"method": implied | {key: value for key, value in method.items() if key not in RETIRED}}

@@ -1,4 +1,4 @@
-"""The certificate's three losses with their backward pass: ours against eigh and SVD under autograd.
+"""The certificate's losses with their backward pass: ours against eigh and SVD under autograd.
 
 Both sides get the same embeddings and keep the same running statistics. No tower runs.
 """
@@ -18,7 +18,7 @@ from picca_engine.geometry.certificate import Certificate, anchor_covariances, c
 from picca_engine.jobs.bench.clock import Clock, alternate, ratio
 from picca_engine.methods.base import RunningState
 from picca_engine.methods.picca.terms import Move, Moves, TransportedLosses
-from picca_engine.settings.methods import TRANSPORTED_TERMS, PiccaSettings
+from picca_engine.settings.methods import PiccaSettings, turned_on
 from picca_engine.settings.profile import Profile
 
 ANCHORS = 1000
@@ -30,14 +30,16 @@ class LiteralLosses(TransportedLosses):
 
     def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
         settings, certificate, target = self.settings, self.certificate, self.certificate.target
-        plain, perturbed = self.plain_view(moves, running), self.perturbed_views(moves, running)
-        correlations, image_basis, text_basis = _sketched_cca(plain.covariances(), certificate)
-        text_bases = _sketched_cca(perturbed.covariances(), certificate)[2]
-        return {
+        covariances = self.plain_view(moves, running).covariances()
+        correlations, image_basis, text_basis = _sketched_cca(covariances, certificate)
+        losses = {
             "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
             "sub": settings.lambda2 * target.subspace_loss(image_basis, text_basis),
-            "pi": settings.lambda3 * target.prompt_loss(text_bases, settings.eta),
         }
+        if "perturbed" in moves:
+            text_bases = _sketched_cca(self.perturbed_views(moves, running).covariances(), certificate)[2]
+            losses["pi"] = settings.lambda3 * target.prompt_loss(text_bases, settings.eta)
+        return losses
 
 
 class Geometry:
@@ -66,13 +68,12 @@ class Geometry:
             rng=generator(0, "sketch"),
         )
         self.losses = self.kind(self.certificate, settings, self.running, placement.saves_launches)
-        names = settings.perturbed_anchors + settings.perturbed_names
+        shapes: dict[str, tuple[int, ...]] = {"image": (batch,), "text": (settings.anchors_per_step,)}
+        if settings.holds_prompts_to_certificate:
+            names = settings.perturbed_anchors + settings.perturbed_names
+            shapes["perturbed"] = (settings.perturbations, names)
         self.moves = {}
-        for group, shape in {
-            "image": (batch,),
-            "text": (settings.anchors_per_step,),
-            "perturbed": (settings.perturbations, names),
-        }.items():
+        for group, shape in shapes.items():
             before = draw(shape[-1])
             self.moves[group] = Move(before, (before + MOVEMENT * draw(*shape)).requires_grad_())
 
@@ -107,8 +108,10 @@ def time_geometry(
     """One of our rounds is a whole refresh interval, the refresh included."""
     settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
     assert isinstance(settings, PiccaSettings)
-    if not (settings.lambda1 or settings.lambda2 or settings.lambda3):
-        settings = settings.model_copy(update=TRANSPORTED_TERMS)
+    if not (settings.lambda1 or settings.lambda2):
+        settings = settings.model_copy(
+            update={key: turned_on(settings, key) for key in ("lambda1", "lambda2")}
+        )
     ours = Geometry(settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs)
     literal = LiteralGeometry(settings, dim, batch, placement)
     interval, refreshes = settings.refresh_every, []

@@ -55,7 +55,7 @@ def time_all(
     geometry = time_geometry(profile, model.dim, clock, rounds, progress)
     evaluation = time_evaluation(workload, reader, plain, clock, rounds, progress)
     # Without the paper's terms, a step has nothing to refresh.
-    refreshes = bool(settings.lambda1 or settings.lambda2 or settings.lambda3)
+    refreshes = bool(settings.lambda1 or settings.lambda2 or settings.holds_prompts_to_certificate)
     refresh_ms = geometry["geometry_ms"]["refresh"] * refreshes
     steps = StepTimer(workload, reader, plain, clock, progress).run(rounds, refresh_ms, warn)
     return {
@@ -172,11 +172,13 @@ class Contender:
             TextBank(model, phrases.plain.texts).warm_up()
             return
         settings = method.settings
-        TextBank(model, phrases.plain.texts).warm_up(base=bool(settings.lambda3))
+        TextBank(model, phrases.plain.texts).warm_up(base=settings.holds_prompts_to_certificate)
         TextBank(model, method.anchors.texts).warm_up(base=True)
         if len(method.names):
             TextBank(model, method.names.texts).embed_all()
-        if settings.lambda3:
+        if method.rewordings is not None:
+            TextBank(model, method.rewordings.bank.texts).warm_up()
+        if settings.holds_prompts_to_certificate:
             TextBank(model, method.perturbed_anchors.plain.texts).warm_up(base=True)
             for pool in (phrases, method.perturbed_anchors):
                 fresh = Phrases(model, pool.phrases, pool.template)

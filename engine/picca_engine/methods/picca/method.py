@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
-from picca_engine.batches.texts import MOST_KEPT, TextBank
+from picca_engine.batches.texts import MOST_KEPT, Phrases, Rewordings, TextBank
 from picca_engine.devices.placement import draw_seed, generator, sample
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.methods.anchors import anchor_names, as_prompts
@@ -22,9 +22,10 @@ from picca_engine.methods.picca.terms import (
     Guard,
     Move,
     TransportedLosses,
-    image_score_change,
+    score_change,
     tether,
     text_score_change,
+    wording_change,
 )
 from picca_engine.models.encoder import Texts
 from picca_engine.settings.methods import PiccaSettings
@@ -32,14 +33,14 @@ from picca_engine.settings.profile import Profile
 
 GUARDED_ANCHORS = 500
 # Few enough that all their perturbed forms are prepared once.
-PERTURBED_ANCHORS = 128
+PERTURBED_ANCHORS, REWORDED_NAMES = 128, 256
 
 
 class TextGroup(NamedTuple):
     """Texts that a step embeds beside its task's own, and the embeddings that they are compared with."""
 
     texts: Texts
-    before: Tensor
+    before: Tensor | None = None
 
 
 class Picca(Certified, RemembersAdapters):
@@ -83,13 +84,16 @@ class Picca(Certified, RemembersAdapters):
             "perturbed names": (self.phrases, settings.perturbed_names),
         }
         for name, (phrases, most) in pools.items():
-            if settings.lambda3 and most:
+            if settings.holds_prompts_to_certificate and most:
                 # Every perturbation has the same names, so only the wording differs.
                 chosen = sample(rng, len(phrases), most)
                 forms = phrases.perturbed(
                     np.tile(chosen, settings.perturbations), settings.perturbation_strength, rng
                 )
                 groups[name] = TextGroup(forms, phrases.plain.base(chosen))
+        if self.rewordings is not None:
+            most = settings.perturbed_names if self._rewords_names else settings.perturbed_anchors
+            groups["reworded"] = TextGroup(self.rewordings.draw(most, settings.perturbations, rng))
         if settings.tether_names and len(self.names):
             chosen = sample(rng, len(self.names), settings.names_per_step)
             learned = self._learned_names[self.model.placement.put(chosen)]
@@ -100,15 +104,19 @@ class Picca(Certified, RemembersAdapters):
         self, step: int, images: Move, groups: Mapping[str, TextGroup], embedded: Sequence[Tensor]
     ) -> dict[str, Tensor]:
         """The weighted terms that need no labels. `embedded` holds each group's texts as they are now."""
-        settings = self.settings
-        texts = {name: Move(groups[name].before, now) for name, now in zip(groups, embedded, strict=True)}
+        settings, reference = self.settings, self.terms.issued.reference
+        now = dict(zip(groups, embedded, strict=True))
+        texts = {name: Move(before, now[name]) for name, (_, before) in groups.items() if before is not None}
         moves = {"image": images, "text": texts["anchors"]}
         if pools := [texts[name] for name in ("perturbed anchors", "perturbed names") if name in texts]:
             after = [pool.after.unflatten(0, (settings.perturbations, -1)) for pool in pools]
             moves["perturbed"] = Move(torch.cat([pool.before for pool in pools]), torch.cat(after, dim=1))
         losses = self.geometry(moves, step, self.model.recorder)
+        if "reworded" in now:
+            prompts = now["reworded"].unflatten(0, (1 + settings.perturbations, -1))
+            losses["pi"] = settings.lambda3 * wording_change(prompts, reference.vv)
         if settings.score_image or settings.score_text:
-            of_images = image_score_change(images, self.terms.issued.reference.tt)
+            of_images = score_change(images.after - images.before, reference.tt)
             of_anchors = text_score_change(texts["anchors"], images.before)
             losses["score"] = settings.score_image * of_images + settings.score_text * of_anchors
         if settings.guard and (penalty := self.guard.penalty()) is not None:
@@ -146,6 +154,7 @@ class Picca(Certified, RemembersAdapters):
         self.untouched = Teacher.untouched(feed)
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running, self.terms.iterates)
         self._recall_names(feed)
+        self.rewordings = self._rewordings(feed)
         self.boundary, sums = None, under("boundary.", self.carried)
         # Captions are no labels, so they take no class's images.
         if self.bounded and sums and len(self.names) and feed.phrases.template is not None:
@@ -178,6 +187,25 @@ class Picca(Certified, RemembersAdapters):
         rank = max(memory.LEAST_AIMING_RANK, self.context.profile.lora.rank)
         used = memory.input_roots({}, inputs, rank, draw_seed(feed.rng("aim")))
         memory.aim(self.model.adapters, used, under("guard.", self.carried), self.model.placement.world)
+
+    @property
+    def _rewords_names(self) -> bool:
+        """Anchors stand in for captions, whose meaning a dropped or swapped word would change."""
+        return self.phrases.template is not None and min(len(self.phrases), self.settings.perturbed_names) > 1
+
+    def _rewordings(self, feed: TaskInputs) -> Rewordings | None:
+        settings = self.settings
+        if not settings.lambda3 or settings.prompt_target != "model":
+            return None
+        if not self._rewords_names:
+            return Rewordings(
+                self.perturbed_anchors, settings.perturbation_strength, generator(0, "wordings")
+            )
+        rng = feed.rng("wordings")
+        names = [self.phrases.phrases[index] for index in sample(rng, len(self.phrases), REWORDED_NAMES)]
+        return Rewordings(
+            Phrases(self.model, names, self.phrases.template), settings.perturbation_strength, rng
+        )
 
     def _recall_names(self, feed: TaskInputs) -> None:
         """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""

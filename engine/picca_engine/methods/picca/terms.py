@@ -39,7 +39,7 @@ class Move(NamedTuple):
 
 
 Moves = Mapping[str, Move]
-"""Of "image", "text" and, for L_pi, "perturbed", whose `after` is (m, n, d)."""
+"""Of "image", "text" and, for L_pi against the certificate, "perturbed", whose `after` is (m, n, d)."""
 
 # The parts of the running state that these losses read.
 STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.")
@@ -51,21 +51,26 @@ def tether(move: Move) -> Tensor:
     return (move.after - move.before).square().sum(dim=1).mean()
 
 
-def image_score_change(images: Move, text_covariance: Tensor) -> Tensor:
-    """The variance, over the certificate's texts, of the change in an image's score with them.
+def score_change(moved: Tensor, covariance: Tensor) -> Tensor:
+    """The variance of the change in a moved embedding's scores, over partners with this covariance.
 
-    A tether pays for a move in any direction. This leaves free the directions that those texts do not read,
-    and an adapter that learns to use them moves images that it has never seen in them too.
+    A tether pays for a move in any direction. This is cheap in the directions that the partners hardly read.
     Both are equal for a move in a random direction.
     """
-    moved = images.after - images.before
-    return ((moved @ text_covariance) * moved).sum(dim=1).mean() / mean_variance(text_covariance).clamp(
-        min=1e-9
-    )
+    return ((moved @ covariance) * moved).sum(dim=-1).mean() / mean_variance(covariance).clamp(min=1e-9)
+
+
+def wording_change(prompts: Tensor, image_covariance: Tensor) -> Tensor:
+    """L_pi from some names in their plain wording and in m others, (1 + m, n, d).
+
+    The plain prompts lead, so that the others take up what the task teaches and do not hold it back.
+    A shift that all names of a wording share changes no ranking.
+    """
+    return score_change(centred(prompts[1:] - prompts[:1].detach()), image_covariance)
 
 
 def text_score_change(texts: Move, images: Tensor) -> Tensor:
-    """The same for moved texts, and these images. A move that all texts share changes no ranking."""
+    """`score_change` for moved texts, and these images. A move that all texts share changes no ranking."""
     return images.shape[1] * (images @ centred(texts.after - texts.before).T).square().mean()
 
 
@@ -145,7 +150,7 @@ class TransportedLosses:
     def __call__(self, moves: Moves, step: int, recorder: Recorder) -> dict[str, Tensor]:
         """On a GPU, the steps between refreshes replay a CUDA graph."""
         settings = self.settings
-        has_terms = settings.lambda1 or settings.lambda2 or settings.lambda3
+        has_terms = settings.lambda1 or settings.lambda2 or "perturbed" in moves
         if not (recorder.replays("geometry") and has_terms and step % settings.refresh_every):
             return self.evaluate(moves, self.running, step)
         state = {name: value for name, value in self.running.values.items() if name.startswith(STATE)}
