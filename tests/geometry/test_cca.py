@@ -42,6 +42,14 @@ def test_correlations_agree_with_scikit_learn(halves):
     )
 
 
+def test_texts_that_differ_only_by_rounding_have_no_correlation_and_raise_nothing():
+    images = noise(2, 64).float()
+    for seed in range(200):
+        text = noise(1, 64, seed=seed).float() / 8
+        texts = torch.cat([text, torch.where(noise(1, 64, seed=-seed) > 0, text.nextafter(2 * text), text)])
+        assert decompose(Covariances.of(images, texts), 1e-3, K).correlations.max() < 1e-3
+
+
 def test_a_large_mean_changes_no_correlation_in_single_precision(halves):
     exact = decompose(Covariances.of(*halves), 0.01, K).correlations
     shifted = decompose(Covariances.of(*(half.float() + 1000 for half in halves)), 0.01, K).correlations

@@ -5,15 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from picca_engine.data.perturb import UNSEEN_TEMPLATES
 from picca_engine.errors import InputError
 from picca_engine.methods.anchors import anchor_names
 from picca_engine.methods.picca.memory import read_prompts
-from picca_engine.methods.picca.terms import Move, image_score_change, tether, text_score_change
+from picca_engine.methods.picca.terms import Move, score_change, tether, text_score_change, wording_change
 from picca_engine.models.adapters import with_rank
-from tests.support.steps import PAPERS_TERMS, Stepper
+from tests.support.steps import PAPERS_PROMPT_TERM, Stepper
 from tests.support.tiny import DIGITS
 
-ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "tether", "names"}
+ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "names"}
+TETHERS = ("method.tether_image=1", "method.tether_text=20")
 
 
 @pytest.fixture
@@ -40,10 +42,11 @@ def taught(ours):
     return names
 
 
-def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench):
-    ours = bench(*PAPERS_TERMS)
+@pytest.mark.parametrize("prompt_term", [[], PAPERS_PROMPT_TERM])
+def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench, prompt_term):
+    ours = bench(*TETHERS, *prompt_term)
     losses = ours.method.losses(ours.begin(0))
-    assert losses.keys() == ALL_TERMS - {"names"}
+    assert losses.keys() == ALL_TERMS - {"names"} | {"tether"}
     for name in ("spec", "sub", "score", "guard", "tether"):
         assert losses[name].item() == pytest.approx(0, abs=2e-3), name
     assert losses["pi"] > 0
@@ -58,7 +61,6 @@ def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench):
         (["lambda3"], {"pi"}),
         (["score_image", "score_text"], {"score"}),
         (["guard"], {"guard"}),
-        (["tether_image", "tether_text"], {"tether"}),
         (["tether_names"], {"names"}),
     ],
 )
@@ -68,8 +70,38 @@ def test_each_term_has_its_switch(tiny, keys, gone):
     assert all(loss > 0 for loss in losses.values())
 
 
+@pytest.mark.parametrize("turned_on", TETHERS)
+def test_each_tether_can_be_turned_on(tiny, turned_on):
+    losses, _ = Stepper(tiny, turned_on).in_second_task().step()
+    assert losses["tether"] > 0
+
+
+def test_the_prompt_term_moves_the_other_wordings_and_is_blind_to_a_shift_that_their_names_share():
+    draws = torch.Generator().manual_seed(0)
+    plain, gaps, images = (torch.randn(*shape, 6, generator=draws) for shape in ((1, 5), (2, 5), (50,)))
+    covariance, prompts = images.T.cov(correction=0), torch.cat([plain, plain + gaps]).requires_grad_()
+    loss = wording_change(prompts, covariance)
+    scores = (gaps - gaps.mean(dim=1, keepdim=True)) @ images.T
+    torch.testing.assert_close(loss, scores.var(dim=2, correction=0).mean() / covariance.diagonal().mean())
+    (gradient,) = torch.autograd.grad(loss, prompts)
+    assert not gradient[0].any() and gradient[1:].all()
+    assert wording_change(torch.cat([plain, plain + gaps[:, :1]]), covariance) == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("protocol", ["incremental", "retrieval"])
+def test_the_prompt_term_rewords_class_names_and_never_captions(bench, protocol):
+    ours = bench(f"benchmark.protocol={protocol}")
+    ours.begin(0)
+    names = ours.tasks[0].classes if protocol == "incremental" else ours.method.perturbed_anchors.phrases
+    prompts = list(ours.method.rewordings.bank.texts)
+    assert len(prompts) == 9 * len(names)
+    templates = [prompt.replace(name, "{}") for prompt, name in zip(prompts, 9 * list(names), strict=True)]
+    assert templates == [template for template in templates[:: len(names)] for _ in names]
+    assert len(set(templates)) > 4 and set(templates).isdisjoint(UNSEEN_TEMPLATES)
+
+
 def test_with_everything_off_it_is_lora(bench, workbench):
-    weights = ("score_image", "score_text", "guard", "tether_image", "tether_text", "tether_names")
+    weights = ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "guard", "tether_names")
     ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.aim=false")
     plain = workbench("lora")
     for index in range(2):
@@ -91,11 +123,11 @@ def test_the_score_term_is_the_variance_of_the_changes_in_scores_and_frees_what_
     draws = torch.Generator().manual_seed(0)
     texts = torch.randn(50, 6, generator=draws) * torch.tensor([3.0, 1, 1, 1, 1, 0])
     images, moves = torch.randn(2, 4, 6, generator=draws)
-    covariance, moved = texts.T.cov(correction=0), Move(images, images + moves)
+    covariance = texts.T.cov(correction=0)
     expected = (moves @ texts.T).var(dim=1, correction=0).mean() / covariance.diagonal().mean()
-    torch.testing.assert_close(image_score_change(moved, covariance), expected)
-    unread = Move(images, images + torch.eye(6)[5])
-    assert (image_score_change(unread, covariance), tether(unread)) == pytest.approx((0, 1))
+    torch.testing.assert_close(score_change(moves, covariance), expected)
+    unread = torch.eye(6)[5:]
+    assert (score_change(unread, covariance), tether(Move(images, images + unread))) == pytest.approx((0, 1))
 
     expected = 6 * (images @ moves.T).var(dim=1, correction=0).mean()
     torch.testing.assert_close(text_score_change(Move(texts[:4], texts[:4] + moves), images), expected)

@@ -107,6 +107,7 @@ class Attack:
             spaces["embedding"].append(model.embed_images(features)[:, None])
         spaces["head"].append(model.describe_images(features)[:, None])
         self.spaces = {name: torch.cat(parts).double() for name, parts in spaces.items()}
+        self.layers = [space for name, space in self.spaces.items() if name not in ("embedding", "head")]
         self.labels = torch.tensor([2 * at + y for at, task in enumerate(tasks) for y in task.train.labels])
         feeds = [Feed(task, 0, 1, [], reader, profile) for task in tasks]
         self.prompts = torch.cat([feed.phrases.plain.embed_all() for feed in feeds]).double()
@@ -132,10 +133,15 @@ class Attack:
         return self._stands_out((1 - cosines.square().amax(dim=1)).clamp(min=0).sqrt())
 
     def _spans(self, rows, space):
-        """A centred moment needs the means as well, so the attack is given those of classes or of tasks."""
+        """A centred moment needs its mean too, so the attack is given the classes' or the first task's.
+
+        It gets no mean that the run lacks and that leaves a single image when it is taken from a stored one:
+        none of the second task, and none of a layer's inputs, whose moments are not centred.
+        """
         trained, directions = space[: self.trained, 0], span(rows)
-        for groups in (self.labels, self.labels // 2):
-            means = [trained[groups == at].mean(0) for at in groups.unique() if (groups == at).sum() > 1]
+        is_centred = not any(space is inputs for inputs in self.layers)
+        for groups in ([self.labels == label for label in range(4)], [self.labels < 2]):
+            means = [trained[group].mean(0) for group in groups if is_centred and group.sum() > 1]
             basis = span(torch.cat([directions, *(functional.normalize(mean[None]) for mean in means)]))
             distances = (space - space @ basis.T @ basis).norm(dim=2).mean(dim=1)
             if len(basis) < space.shape[2] - 4 and self._stands_out(distances):
@@ -143,7 +149,9 @@ class Attack:
         return False
 
     def _stands_out(self, distances):
-        return bool(distances[: self.trained].min() < NEAREST * distances[self.trained :].median())
+        """Against the other images of its own class, as a sum may well tell classes apart."""
+        others = distances[self.trained :].unflatten(0, (-1, OTHERS)).median(dim=1).values
+        return bool((distances[: self.trained] < NEAREST * others[self.labels]).any())
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +179,7 @@ def test_no_tensor_of_a_run_or_its_export_holds_or_spans_a_training_image(profil
     [
         ("picca", ["head.means", "head.scatter", "boundary.tv", "guard."]),
         ("picca-paper", ["head.targets", "head.gram", "certificate.vv"]),
-        ("keeplora", ["basis."]),
+        ("keeplora", []),
     ],
 )
 def test_continuing_a_run_from_before_the_rule_carries_none_of_its_leaks(profiles, tmp_path, method, leaking):

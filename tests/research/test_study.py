@@ -102,8 +102,9 @@ def test_an_ablation_removes_the_boundary_only_where_it_acts(picca, profile, pro
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("capacity", [f"--set=method.lambda{term}=0" for term in (1, 2, 3)], "lambda3 are off"),
+        ("capacity", [f"--set=method.lambda{term}=0" for term in (1, 2)], "lambda1 and lambda2 are off"),
         ("grid", ["--vary", "head.ridge=0.1,1"], "head.ridge cannot act, as the run has no ridge head"),
+        ("grid", ["--vary", "method.eta=0,1"], 'method.prompt_target is "model"'),
         ("grid", ["--vary", "train.flip=true,false"], "train.augment is off"),
         ("grid", ["--set=method.name=rail", "--vary", "train.steps=1,2"], "rail takes no training steps"),
     ],

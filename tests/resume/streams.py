@@ -3,7 +3,7 @@
 import json
 from unittest import mock
 
-from picca_engine.settings.methods import BUILT_IN_METHODS, TRANSPORTED_TERMS
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.controls import Controls, StopSignal
 from tests.support.engine import resume
 from tests.support.tiny import DIGITS, write_tiny_profile
@@ -21,8 +21,6 @@ def choosing(method, profile):
     known = BUILT_IN_METHODS[method].settings.model_fields
     small = {"anchors": profile.parent / "anchors.txt", "perturbations": 2, "refresh_every": 2}
     small |= {"pairs_per_step": 8, "attack_steps": 2}
-    if method == "picca":
-        small |= TRANSPORTED_TERMS
     if method == "gift":
         small |= {"replay": profile.parent / "data" / "rest"}
     if method == "zscl":

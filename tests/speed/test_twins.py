@@ -28,7 +28,7 @@ from picca_engine.methods.base import RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts, lay_out
-from picca_engine.settings.methods import TRANSPORTED_TERMS, PiccaSettings
+from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import LoraSettings, TrainSettings
 from picca_engine.training.step import Optimiser
 from tests.support.steps import AsOnGpu, Stepper, distance
@@ -232,8 +232,9 @@ def test_bf16_towers_keep_the_direction_of_the_gradient_and_leave_the_rest_in_fp
     assert finite and kinds == {torch.float32}
 
 
-def test_the_held_frame_gives_the_losses_of_eigh_and_svd_at_a_refresh():
-    settings = PiccaSettings(k=8, h=24, refresh_every=2, **TRANSPORTED_TERMS)
+@pytest.mark.parametrize("target", ["model", "certificate"])
+def test_the_held_frame_gives_the_losses_of_eigh_and_svd_at_a_refresh(target):
+    settings = PiccaSettings(k=8, h=24, refresh_every=2, prompt_target=target)
     held, literal = (kind(settings, 48, 16, Placement()) for kind in (Geometry, LiteralGeometry))
     for _ in range(3):
         found, wanted = held.take_step(), literal.take_step()

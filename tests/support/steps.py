@@ -15,14 +15,13 @@ from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method, built_in_method
 from picca_engine.models.factory import build_model
 from picca_engine.settings.loading import load_profile
-from picca_engine.settings.methods import BUILT_IN_METHODS, TRANSPORTED_TERMS
+from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
 from picca_engine.training.step import TaskTraining
 
 TRAINED_METHODS = [name for name in BUILT_IN_METHODS if built_in_method(name).trains]
 STEPS = 1000
-# They are off by default, and have the most ways to go wrong.
-PAPERS_TERMS = [f"method.{key}={weight}" for key, weight in TRANSPORTED_TERMS.items()]
+PAPERS_PROMPT_TERM = ["method.prompt_target=certificate", "method.lambda3=0.3"]
 
 
 class AsOnGpu(Placement):
@@ -39,8 +38,6 @@ def quickly(file, method="picca"):
         overrides += [f"method.anchors={folder / 'anchors.txt'}"]
     if "anchors_per_step" in BUILT_IN_METHODS[method].settings.model_fields:
         overrides.append("method.anchors_per_step=9")
-    if method == "picca":
-        overrides += PAPERS_TERMS
     if method == "gift":
         overrides += [f"method.replay={folder / 'data' / 'rest'}", "method.pairs_per_step=9"]
     if method == "zscl":

@@ -58,9 +58,15 @@ def with_ridge(matrix: Tensor, ridge: Tensor | float) -> Tensor:
     return matrix + ridge * torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    # Equal rows leave a covariance of pure rounding noise, on which LAPACK may not converge.
+    values, vectors = torch.linalg.eigh(with_ridge(matrix, 1e-12))
+    return values, vectors
+
+
 def whitener(covariance: Tensor, ridge: Tensor | float) -> Tensor:
     """(Σ + ridge I)^(-1/2)."""
-    values, vectors = torch.linalg.eigh(covariance)
+    values, vectors = _eigh(covariance)
     # Rounding leaves a rank-deficient covariance with small negative eigenvalues.
     return (vectors * (values.clamp(min=0) + ridge).rsqrt().unsqueeze(-2)) @ vectors.mT
 
@@ -78,7 +84,7 @@ def iterated_whitener(covariance: Tensor, ridge: Tensor | float) -> Tensor:
 
 
 def top_eigenvectors(matrix: Tensor, k: int) -> Tensor:
-    return torch.linalg.eigh(matrix).eigenvectors[..., -k:].flip(-1)
+    return _eigh(matrix)[1][..., -k:].flip(-1)
 
 
 @torch.no_grad()

@@ -12,7 +12,14 @@ NEEDED_WEIGHTS = {
     "xi": ("lambda1",),
     "sketch": ("lambda2", "lambda3"),
     **dict.fromkeys(
-        ("eta", "perturbations", "perturbation_strength", "perturbed_anchors", "perturbed_names"),
+        (
+            "prompt_target",
+            "eta",
+            "perturbations",
+            "perturbation_strength",
+            "perturbed_anchors",
+            "perturbed_names",
+        ),
         ("lambda3",),
     ),
     "guard_rank": ("guard",),
@@ -50,7 +57,13 @@ def acting_settings(profile: Profile) -> dict[str, object]:
 def _idle(profile: Profile) -> Iterator[tuple[list[str], str]]:
     method, train, benchmark = dict(profile.method), profile.train, profile.benchmark
     if built_in := BUILT_IN_METHODS.get(profile.method.name):
+        to_model = method.get("prompt_target") == "model"
+        if to_model:
+            yield ["method.eta"], 'method.prompt_target is "model"'
         for key, weights in NEEDED_WEIGHTS.items():
+            # That form of the prompt term reads nothing of the certificate but its covariance.
+            if to_model and weights != ("lambda3",):
+                weights = tuple(weight for weight in weights if weight != "lambda3")
             if key in method and all(weight in method and not method[weight] for weight in weights):
                 yield [f"method.{key}"], f"{' and '.join(weights)} {'are' if weights[1:] else 'is'} off"
         if method.get("certificate"):

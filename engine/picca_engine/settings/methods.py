@@ -104,7 +104,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         10.0, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
     lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        3.0, ge=0, description="Weight of the prompt term; 0 turns it off."
+        0.1, ge=0, description="Weight of the prompt term; 0 turns it off."
     )
     prompt_target: Literal["model", "certificate"] = Field(
         "model",
@@ -132,10 +132,10 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
     guard_images: int = Field(256, ge=1, description="Training images that a task adds to the guard.")
     tether_image: Annotated[float, Switch("tether")] = Field(
-        1.0, ge=0, description="Weight of the images' tether; 0 turns it off."
+        0.0, ge=0, description="Weight of the images' tether; 1 turns it on."
     )
     tether_text: Annotated[float, Switch("tether")] = Field(
-        20.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
+        0.0, ge=0, description="Weight of the anchors' tether; 20 turns it on."
     )
     tether_names: Annotated[float, Switch("tether")] = Field(
         30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."

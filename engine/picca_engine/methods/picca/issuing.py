@@ -1,6 +1,7 @@
 """How `picca` and `picca-paper` come by their certificate: measured, or from certificate.safetensors."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +86,7 @@ class Certified(Method):
     Settings = CertificateSettings
     settings: CertificateSettings
     terms: CertificateLosses
+    _last_measured: Mapping[str, Tensor] = {}
 
     @classmethod
     def check(cls, settings: CertificateSettings, profile: Profile) -> None:
@@ -136,13 +138,17 @@ class Certified(Method):
 
     def end_steps(self) -> None:
         """The averages and frames are of the last few batches, so only the refreshed target stays."""
+        self._last_measured = self._measured()
         self.running.values = prefixed("target.", under("target.", self.running.values))
 
     def certificate(self) -> Certificate:
         return self.terms.issued._replace(target=self.terms.target)
 
+    def _measured(self) -> Mapping[str, Tensor]:
+        return under(MEASURED, self.running.values) or self._last_measured
+
     def certificate_drift(self) -> Movement | None:
-        if not (measured := under(MEASURED, self.running.values)):
+        if not (measured := self._measured()):
             return None
         issued, now = (
             Target(*(part.cpu() for part in target))
