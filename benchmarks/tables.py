@@ -30,11 +30,11 @@ def changes(ours: Runs, theirs: Runs, key: str) -> list[float]:
     return [one[key] - other[key] for one, other in zip(ours, theirs, strict=True)]
 
 
-def difference(ours: Runs, theirs: Runs, key: str) -> str:
+def difference(ours: Runs, theirs: Runs, key: str, digits: int = 1) -> str:
     """With its 95% interval, and bold where that does not hold 0."""
     value, low, high = mean_interval(changes(ours, theirs, key))
-    text = f"{value:+z.1f}" if low * high <= 0 else f"**{value:+z.1f}**"
-    return f"{text} [{low:+z.1f}, {high:+z.1f}]"
+    mean, start, end = (f"{figure:+z.{digits}f}" for figure in (value, low, high))
+    return f"{mean if low * high <= 0 else f'**{mean}**'} [{start}, {end}]"
 
 
 def publish(tables: Mapping[str, str]) -> None:

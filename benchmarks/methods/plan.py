@@ -24,7 +24,11 @@ class Stream(NamedTuple):
 
 
 SPECIALIST = ("plantvillage", "steel")
-WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
+NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
+NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
+NO_SCORE = ("method.score_image=0", "method.score_text=0")
+TETHERS = ("method.tether_image=1", "method.tether_text=20")
+TETHERED = ("method.score_image=10", "method.score_text=3", *NO_TERMS, *TETHERS)
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
@@ -36,7 +40,7 @@ STREAMS = {
     "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream(
         "xtail",
-        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *WEAKER_SCORE),
+        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *TETHERED),
         ("eurosat", "steel"),
     ),
 }
@@ -65,12 +69,24 @@ CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": 
 """The best of each search, by the mean of Average and Last."""
 
 
-NO_SCORE = ("method.score_image=0", "method.score_text=0")
-NO_TETHERS = ("method.tether_image=0", "method.tether_text=0")
+HOLDERS: dict[str, Overrides] = {
+    "The three terms and the score term: `picca`": (),
+    "The three terms": NO_SCORE,
+    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE),
+    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE),
+    "The score term": NO_TERMS,
+    "The tethers on images and anchors": (*NO_TERMS, *NO_SCORE, *TETHERS),
+    "The score term and those tethers": (*NO_TERMS, *TETHERS),
+    "None of these": (*NO_TERMS, *NO_SCORE),
+}
+"""The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
+PAPERS_PROMPT_TERM = ("method.prompt_target=certificate", "method.lambda3=0.3", "method.perturbations=4")
 PARTS: dict[str, Overrides] = {
+    "spectral term": NO_SPECTRAL,
+    "subspace term": NO_SUBSPACE,
+    "prompt term": NO_PROMPT,
+    "three terms": NO_TERMS,
     "score term": NO_SCORE,
-    "tethers on images and anchors": NO_TETHERS,
-    "score term and those tethers": (*NO_SCORE, *NO_TETHERS),
     "tether on names": ("method.tether_names=0",),
     "guard": ("method.guard=0",),
     "boundary": ("method.boundary=0",),

@@ -13,6 +13,16 @@ from picca_engine.settings.methods import kept_features
 SCORES = {"transfer": "Transfer", "average": "Average", "last": "Last", "forgetting": "Forgetting"}
 HELD_OUT = {"holdout_change": "Held out, change"}
 PLAIN = "picca, plain model"
+# Each figure's title and digits.
+PART_COLUMNS = {
+    "served_average": ("Average", 1),
+    "served_last": ("Last", 1),
+    "transfer": ("Plain: Transfer", 1),
+    "last": ("Plain: Last", 1),
+    "holdout_change": ("Plain: held out", 1),
+    "divergence": ("KL", 3),
+    "image_angle": ("Image angle", 1),
+}
 # The last row of the matrix in the README of LADA's repository.
 LADAS_LAST = dict(
     zip(PUBLISHED["xtail"], (49.3, 93.7, 69.3, 86.9, 96.8, 86.9, 93.9, 93.6, 84.6, 76.0), strict=True)
@@ -83,40 +93,50 @@ def searches(trials: Trials) -> str:
     return markdown(["Method", "Mean of Average and Last"], rows, words=2)
 
 
-def parts(trials: Trials) -> str:
-    def runs(overrides: plan.Overrides = ()) -> Runs:
-        return [trials.run("parts", "picca", overrides, seed) for seed in SEEDS]
-
-    def row(label: str, own: Runs, compare: Callable[[Runs, Runs, str], str]) -> list[str]:
-        alone = [plain(run) for run in own], [plain(run) for run in whole]
-        served = [compare(own, whole, key) for key in ("average", "last")]
-        return [label, *served, *(compare(*alone, key) for key in keys), spread(own, "step_ms", 0)]
-
-    whole, keys = runs(), ("transfer", "last", "holdout_change")
-    rows = [
-        row("`picca`", whole, lambda own, _, key: spread(own, key)),
-        row("Without the head", [plain(run) for run in whole], difference),
-        *(row(f"Without the {part}", runs(off), difference) for part, off in plan.PARTS.items()),
-        row("With the paper's three terms", runs(plan.PAPERS_TERMS), difference),
+def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
+    """With the served model's scores as `served_average` and `served_last`, and the plain one's beside."""
+    runs = [trials.run("parts", method, overrides, seed) for seed in SEEDS]
+    return [
+        (plain(run) if run["without_head"] else run)
+        | run["drift"]
+        | {f"served_{key}": run[key] for key in ("average", "last")}
+        for run in runs
     ]
-    header = ["", "Average", "Last", "Plain: Transfer", "Plain: Last", "Plain: held out", "Step, ms"]
-    return markdown(header, rows)
 
 
-def _tried(trials: Trials, stream: str, settings: list[plan.Overrides]) -> str:
+def holding(trials: Trials) -> str:
+    rows = {label: _on_parts(trials, overrides) for label, overrides in plan.HOLDERS.items()}
+    rows["`lora`, with no other part"] = _on_parts(trials, method="lora")
+    columns = PART_COLUMNS | {"text_angle": ("Text angle", 1), "spectral": ("Spectral drift", 2)}
+    return markdown(
+        ["Held by", *(title for title, _ in columns.values())],
+        (
+            [label, *(spread(runs, key, digits) for key, (_, digits) in columns.items())]
+            for label, runs in rows.items()
+        ),
+    )
+
+
+def parts(trials: Trials) -> str:
+    whole, columns = _on_parts(trials), PART_COLUMNS | {"unseen": ("Unseen templates", 1)}
+    variants = {f"Without the {part}": overrides for part, overrides in plan.PARTS.items()}
+    variants["With the paper's form of the prompt term"] = plan.PAPERS_PROMPT_TERM
+    rows = [["`picca`", *(spread(whole, key, digits) for key, (_, digits) in columns.items())]]
+    for label, overrides in variants.items():
+        runs = _on_parts(trials, overrides)
+        rows.append([label, *(difference(runs, whole, key, digits) for key, (_, digits) in columns.items())])
+    return markdown(["", *(title for title, _ in columns.values())], rows)
+
+
+def _tried(trials: Trials, stream: str, settings: list[plan.Overrides], *, timed: bool = False) -> str:
     def row(overrides: plan.Overrides) -> list[str]:
         run = trials.run(stream, "picca", overrides)
         alone = [spread([plain(run)], key) for key in ("last", "forgetting", "holdout_change")]
-        return [
-            _settings(overrides) or "The defaults",
-            spread([run], "last"),
-            *alone,
-            spread([run], "step_ms", 0),
-        ]
+        step = [spread([run], "step_ms", 0)] if timed else []
+        return [_settings(overrides) or "The defaults", spread([run], "last"), *alone, *step]
 
-    return markdown(
-        ["", "Last", "Plain: Last", "Plain: forgetting", "Plain: held out", "Step, ms"], map(row, settings)
-    )
+    header = ["", "Last", "Plain: Last", "Plain: forgetting", "Plain: held out", *["Step, ms"] * timed]
+    return markdown(header, map(row, settings))
 
 
 def _settings(overrides: plan.Overrides) -> str:
@@ -130,7 +150,7 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "datasets": by_dataset,
     "searches": searches,
     "parts": parts,
-    "holding": lambda trials: _tried(trials, "validation", [(), plan.NO_SCORE, plan.NO_TETHERS]),
-    "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS),
+    "holding": holding,
+    "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS, timed=True),
     "sizes": lambda trials: _tried(trials, "parts", [(), *((one,) for one in plan.SIZES)]),
 }

@@ -1,13 +1,12 @@
 """Judges a run's requirements, for the engine that ends the run and for a command that checks it again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from picca_engine.contract.class_gates import CHANGE, Gates, is_gate
 from picca_engine.contract.requirements import SCORED, Requirement, Verdict, judge_summary
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
-from picca_engine.contract.summary import WITHOUT_HEAD, summarise
+from picca_engine.contract.summary import summarise
 
 SERVED, MERGED = "the served model", "the merged model"
 
@@ -15,7 +14,8 @@ SERVED, MERGED = "the served model", "the merged model"
 def judge(run: RunFolder, state: RunState, requirements: Sequence[Requirement]) -> list[Verdict]:
     """`state` holds the run's last scores."""
     gates, served = Gates(run, state), summarise(state, run.path)
-    merged = summarise(_without_head(state), run.path) if served["head"] else None
+    without_head = state.without_head()
+    merged = summarise(without_head, run.path) if without_head else None
     verdicts = []
     for asked in requirements:
         verdict = gates.judge(asked) if is_gate(asked.key) else judge_summary(asked, served)
@@ -31,19 +31,6 @@ def _bounds_a_loss(key: str, state: RunState) -> bool:
     sets = [f"holdout.{name}" for name in state.start.holdout]
     sets += [f"task.{name}" for name in state.tasks[: state.start.inherited]]
     return key.removeprefix(SCORED) in ("forgetting", "holdout_change", *(name + CHANGE for name in sets))
-
-
-def _without_head(state: RunState) -> RunState:
-    evaluations = {
-        row: scored.model_copy(
-            update={
-                "scores": state.row(row, WITHOUT_HEAD),
-                "holdout": scored.holdout | scored.holdout_without_head,
-            }
-        )
-        for row, scored in state.evaluations.items()
-    }
-    return replace(state, evaluations=evaluations)
 
 
 def _for_both(requirement: Requirement, served: Verdict, merged: Verdict) -> Verdict:

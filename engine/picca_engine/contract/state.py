@@ -59,7 +59,7 @@ RECENT_STEPS = 200
 MOST_FRAMES = 600
 MOST_NOTICES = 200
 Frame = TypeVar("Frame", events.Estimate, events.Drift, events.System)
-Scored = TypeVar("Scored", bound=events.Estimate | events.Evaluation)
+Scored = TypeVar("Scored", events.Estimate, events.Evaluation)
 
 
 @dataclass

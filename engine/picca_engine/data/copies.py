@@ -89,7 +89,8 @@ class Separation:
         self.published = published
         self._hashes = {task.name: Hashes.of(task, stored.get(task.name)) for task in sets}
         # Usually there are none, and only these go through Python.
-        self._shared = np.intersect1d(*map(np.concatenate, zip(*self._hashes.values(), strict=True)))
+        trained, scored = map(np.concatenate, zip(*self._hashes.values(), strict=True))
+        self._shared = np.intersect1d(trained, scored)
         self._trained_by: dict[int, list[str]] = defaultdict(list)
         self._scored_by: dict[int, list[str]] = defaultdict(list)
         for name, hashes in self._hashes.items():

@@ -89,7 +89,8 @@ def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
 
 def task_inputs(feed: TaskInputs, most_images: int, what: str) -> dict[str, SecondMoment]:
     """What may be kept of each adapted layer's inputs, from a task's images and its prompts or captions."""
-    model, distinct = feed.model, set()
+    model = feed.model
+    distinct: set[tuple[float, ...]] = set()
     phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
     with recording_inputs(model.adapters) as moments:
         for features in feed.some_images(most_images, what):
