@@ -152,8 +152,8 @@ def test_a_month_with_mixed_up_labels_is_stopped_and_a_sound_one_is_not(months, 
     for old, new in (("zero", "spare"), ("three", "zero"), ("four", "three"), ("spare", "four")):
         (train / old).rename(train / new)
     mar = month(folder, "mar", feb)
-    gates = ("--require=worst_class_change>=-20", "--require=class.Three.change>=-20", "--require=index>=0")
+    gates = ("--require=worst_class_change>=-20", "--require=class.Two.change>=-20", "--require=index>=0")
     assert picca("resume", mar.path, *gates).code == 3
     verdicts = {one.key: one.holds for one in read_verdicts(mar)}
-    assert verdicts == {"worst_class_change": False, "class.three.change": False, "index": True}
+    assert verdicts == {"worst_class_change": False, "class.two.change": False, "index": True}
     assert picca("resume", feb.path, *gates).code == 0

@@ -63,5 +63,5 @@ def test_a_tower_s_blocks_share_one_random_start_s_length(workbench, anchors, bl
     ours = workbench("picca", anchors, "lora.rank=2", f"lora.blocks={blocks}")
     ours.begin(0)
     downs = [down for name, down in ours.adapters.snapshot().items() if "lora_A" in name]
-    lengths = torch.cat(downs).norm(dim=1)
+    lengths = torch.cat([down.norm(dim=1) for down in downs])
     assert_close(lengths * blocks, torch.full_like(lengths, 3**-0.5))

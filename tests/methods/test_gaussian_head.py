@@ -6,6 +6,7 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from picca_engine.evaluation.heads import Asked, GaussianFit, gaussian
+from picca_engine.geometry.sums import MOST_IMAGES
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import HeadSettings
 
@@ -32,11 +33,12 @@ def scores(fit, seen, columns, logits=0.0, untouched=0.0):
 
 
 def test_among_learned_labels_it_is_a_shrunk_discriminant_added_to_the_model_s_logits():
-    (seen, labels), (asked, _) = drawn([0, 1, 2], 20), drawn([0, 1, 2, 3], 2, seed=2)
+    # Enough images for the covariance to keep every direction.
+    (seen, labels), (asked, _) = drawn([0, 1, 2], 40), drawn([0, 1, 2, 3], 2, seed=2)
     share, logits = gaussian.SHRINKAGE / (1 + gaussian.SHRINKAGE), [0.0, 2.0, -1.0]
     theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=share).fit(seen.double(), labels)
     # Theirs divides by the images and not the degrees of freedom, and keeps the covariance's trace.
-    factor = 0.002 * 512 / D * (57 / 60) / (1 + gaussian.SHRINKAGE)
+    factor = 0.002 * 512 / D * (117 / 120) / (1 + gaussian.SHRINKAGE)
     expected = torch.tensor(factor * theirs.decision_function(asked.double()) + logits).softmax(dim=1)
     found = scores(fitted((seen, labels), weight=0.002), asked, [[0], [1], [2]], logits)
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-3)
@@ -92,7 +94,7 @@ def test_tiny_tasks_and_equal_images_give_finite_scores(each, alike):
 def test_a_large_task_is_sampled_by_class():
     labels = np.repeat([0, 1, 2], [50_000, 5, 20_000])
     rows = fitted().chosen(labels, np.random.default_rng(0))
-    assert np.bincount(labels[rows]).tolist() == [gaussian.MOST_IMAGES // 3, 5, gaussian.MOST_IMAGES // 3]
+    assert np.bincount(labels[rows]).tolist() == [MOST_IMAGES // 3, 5, MOST_IMAGES // 3]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What the default method promises: a state of fixed size, terms at rest on the untouched model, switches."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -14,7 +15,7 @@ from picca_engine.models.adapters import with_rank
 from tests.support.steps import PAPERS_PROMPT_TERM, Stepper
 from tests.support.tiny import DIGITS
 
-ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "names"}
+ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "names", "boundary"}
 TETHERS = ("method.tether_image=1", "method.tether_text=20")
 
 
@@ -46,7 +47,7 @@ def taught(ours):
 def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench, prompt_term):
     ours = bench(*TETHERS, *prompt_term)
     losses = ours.method.losses(ours.begin(0))
-    assert losses.keys() == ALL_TERMS - {"names"} | {"tether"}
+    assert losses.keys() == ALL_TERMS - {"names", "boundary"} | {"tether"}
     for name in ("spec", "sub", "score", "guard", "tether"):
         assert losses[name].item() == pytest.approx(0, abs=2e-3), name
     assert losses["pi"] > 0
@@ -62,6 +63,7 @@ def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench, promp
         (["score_image", "score_text"], {"score"}),
         (["guard"], {"guard"}),
         (["tether_names"], {"names"}),
+        (["boundary"], {"boundary"}),
     ],
 )
 def test_each_term_has_its_switch(tiny, keys, gone):
@@ -88,22 +90,22 @@ def test_the_prompt_term_moves_the_other_wordings_and_is_blind_to_a_shift_that_t
     assert wording_change(torch.cat([plain, plain + gaps[:, :1]]), covariance) == pytest.approx(0, abs=1e-9)
 
 
-@pytest.mark.parametrize("protocol", ["incremental", "retrieval"])
-def test_the_prompt_term_rewords_class_names_and_never_captions(bench, protocol):
-    ours = bench(f"benchmark.protocol={protocol}")
+def test_the_prompt_term_gives_all_names_the_same_wordings(bench):
+    ours = bench()
     ours.begin(0)
-    names = ours.tasks[0].classes if protocol == "incremental" else ours.method.perturbed_anchors.phrases
-    prompts = list(ours.method.rewordings.bank.texts)
-    assert len(prompts) == 9 * len(names)
-    templates = [prompt.replace(name, "{}") for prompt, name in zip(prompts, 9 * list(names), strict=True)]
-    assert templates == [template for template in templates[:: len(names)] for _ in names]
+    names = list(ours.tasks[0].classes)
+    wordings = np.reshape(ours.method.rewordings.bank.texts, (-1, len(names)))
+    order = [prompt.split()[-1].rstrip(".") for prompt in wordings[0]]
+    assert sorted(order) == sorted(names)
+    templates = [row[0].replace(order[0], "{}") for row in wordings]
+    assert wordings.tolist() == [[template.format(name) for name in order] for template in templates]
     assert len(set(templates)) > 4 and set(templates).isdisjoint(UNSEEN_TEMPLATES)
 
 
 def test_with_everything_off_it_is_lora(bench, workbench):
     weights = ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "guard", "tether_names")
-    ours = bench(*(f"method.{key}=0" for key in (*weights, "kept_adapters")), "method.aim=false")
-    plain = workbench("lora")
+    ours = bench(*(f"method.{key}=0" for key in (*weights, "boundary", "kept_adapters")), "method.aim=false")
+    plain = workbench("lora", f"train.learning_rate={ours.profile.train.learning_rate}")
     for index in range(2):
         ours.learn(index)
         plain.learn(index)

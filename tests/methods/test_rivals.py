@@ -7,10 +7,12 @@ from sklearn.linear_model import Ridge
 from torch.nn import functional
 
 from picca_engine.errors import InputError
+from picca_engine.evaluation.heads import RidgeFit
 from picca_engine.methods.base import distillation
 from picca_engine.methods.mod_x import screened_divergence
 from picca_engine.methods.registry import check_method
 from picca_engine.settings.loading import load_profile
+from picca_engine.settings.profile import HeadSettings
 from tests.support.engine import train
 
 STILL = 1e-4
@@ -124,19 +126,18 @@ def test_c_clip_trains_its_projector_and_both_towers_through_consolidation(workb
     assert not any(torch.equal(value, before[name]) for name, value in bench.method.parameters().items())
 
 
-def test_rail_s_running_solution_is_ridge_regression_on_all_the_data(workbench):
-    bench, features, labels = workbench("rail", "head.features=64"), [], []
-    for index, task in enumerate(bench.tasks):
-        bench.begin(index)
-        bench.learner.end_task(bench.feed)
-        features.append(bench.learner.head.expand(bench.reader.embed(task.train.images, "", cached=False)))
-        labels += [
-            label + sum(len(earlier.classes) for earlier in bench.tasks[:index])
-            for label in task.train.labels
-        ]
-    targets = functional.one_hot(torch.tensor(labels)).numpy()
-    whole = Ridge(alpha=0.1, fit_intercept=False).fit(torch.cat(features).double().numpy(), targets)
-    np.testing.assert_allclose(bench.learner.head.carried["weights"], whole.coef_.T, atol=1e-3)
+def test_rail_s_running_solution_is_ridge_regression_on_all_the_data():
+    """Each task has enough images for its sums to keep every direction."""
+    draws, labels = torch.Generator().manual_seed(0), torch.arange(900) // 100
+    images = functional.normalize(
+        torch.randn(9, 32, generator=draws)[labels] + torch.randn(900, 32, generator=draws)
+    )
+    fit = RidgeFit(HeadSettings(name="ridge", features=64), 32, 0, torch.device("cpu"))
+    for task in images.split(300):
+        fit.learn(task, labels[:300], 3)
+    targets = functional.one_hot(labels).numpy()
+    whole = Ridge(alpha=0.1, fit_intercept=False).fit(fit.expand(images).double().numpy(), targets)
+    np.testing.assert_allclose(fit.carried["weights"], whole.coef_.T, atol=1e-3)
 
 
 @pytest.mark.parametrize("protocol", ["mtil", "xtail"])

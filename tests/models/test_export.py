@@ -156,7 +156,7 @@ def test_names_stay_text_in_the_card(profile_of, tmp_path):
 
 
 def test_the_exported_head_classifies_as_the_card_says(run_of, tmp_path):
-    run = run_of(CLIP, *RAIL)
+    run = run_of(CLIP, *RAIL, "benchmark.protocol=mtil")
     record = picca_engine.export(run.path, tmp_path)
     head, model = (
         safetensors.torch.load_file(tmp_path / "head.safetensors"),

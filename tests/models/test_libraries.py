@@ -62,8 +62,8 @@ def test_training_lowers_the_loss_and_reaches_every_adapter(kind, run_of):
     assert sum(losses[9:12]) < 0.95 * sum(losses[:3])
     start, end = build_model(run.profile(), Placement()).adapters, adapter_of(run)
     assert set(start.tower_of.values()) == {"image", "text"}
-    # Two blocks in each tower, with q, k, v and o, where timm has qkv and proj.
-    assert len(start.layers) == (12 if kind == "open_clip-siglip" else 16)
+    # Each tower's last block has q, k, v, o and the MLP's two, where timm has one qkv.
+    assert len(start.layers) == (10 if kind == "open_clip-siglip" else 12)
     # With no weight decay, only a gradient moves a factor. The first task's lead the store.
     for name in start.layers:
         up, down = start.factors(name, start.parameters())

@@ -27,8 +27,7 @@ def test_each_month_serves_the_score_that_it_reports_and_a_gate_stops_bad_labels
     ]
     model = write_model(KINDS[0], tmp_path / "base")
     settings = [f"model.{key}={value}" for key, value in model.items()]
-    settings += ["lora.rank=4", "train.steps=12", "train.batch_size=8", "train.learning_rate=0.01"]
-    settings += ["head.name=ridge", "head.features=256", "head.ridge=0.001"]
+    settings += ["train.steps=12", "train.batch_size=8"]
     story = Story(tmp_path, sys.executable, [*settings, "monitor.enabled=false", "train.device=cpu"])
     found = [story.live_through(month) for month in months]
 

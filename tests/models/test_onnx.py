@@ -88,7 +88,10 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
 
 def with_head(head):
     """keeplora folds its adapters into the weights, and the head must read the model without them."""
-    own = {"lada": ["method.name=lada"], "ridge": ["method.name=keeplora", "lora.scale=4", "head.name=ridge"]}
+    own = {
+        "lada": ["method.name=lada"],
+        "ridge": ["method.name=keeplora", "lora.blocks=1", "lora.scale=4", "head.name=ridge"],
+    }
     return *own.get(head, [f"head.name={head}"]), "head.features=64"
 
 

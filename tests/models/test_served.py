@@ -36,7 +36,7 @@ def exported(folder):
     ]
     entries[1]["templates"] = entries[3]["templates"] = ["the digit {}", "{}"]
     entries[4]["templates"] = ["{} by hand"]
-    benchmark = {"tasks": entries[:3], "holdout": entries[3:]}
+    benchmark = {"protocol": "mtil", "tasks": entries[:3], "holdout": entries[3:]}
     model = write_model(KINDS[0], folder / "base")
     tables = {
         "model": model,

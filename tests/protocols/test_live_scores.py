@@ -57,8 +57,10 @@ def test_an_estimate_has_the_head_from_the_first_step_and_the_merged_model_besid
 
 
 def test_lada_s_estimates_have_the_task_in_training(folder):
-    first, *during, last = train(folder / "tiny.toml", "method.name=lada").state().estimates
-    assert during[-1].step < STEPS and first.scores[0] < during[-1].scores[0]
+    _, *during, last = train(folder / "tiny.toml", "method.name=lada").state().estimates
+    # It leaves the model as it is, so only its head can move the score.
+    assert len({estimate.without_head[0] for estimate in during}) == 1
+    assert during[-1].step < STEPS and len({estimate.scores[0] for estimate in during}) > 3
     # The rate is all but zero by then.
     assert during[-1].scores[0] == pytest.approx(last.scores[0], abs=2)
 

@@ -10,6 +10,7 @@ from picca_engine.errors import InputError
 from picca_engine.settings.methods import BUILT_IN_METHODS, own_head
 from tests.support.datasets import caption_tasks
 from tests.support.engine import adapter_of, new_run, train
+from tests.support.steps import PAPERS_PROMPT_TERM
 from tests.support.tiny import write_tiny_profile
 
 PAIRS = [
@@ -79,14 +80,22 @@ def test_it_trains_and_fills_the_matrix(folder, profiles, method, protocol):
     assert moved == (method != "lada")
 
 
-@pytest.mark.parametrize("method", ["picca", "picca-paper"])
-def test_the_prompt_term_perturbs_captions(folder, profiles, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("method", "overrides", "perturbs"),
+    [("picca", [], False), ("picca", PAPERS_PROMPT_TERM, True), ("picca-paper", [], True)],
+)
+def test_only_the_paper_s_prompt_term_perturbs_captions(
+    folder, profiles, monkeypatch, method, overrides, perturbs
+):
     changed, perturb = {}, texts.perturb_caption
     monkeypatch.setattr(
         texts, "perturb_caption", lambda caption, *rest: changed.setdefault(caption, perturb(caption, *rest))
     )
-    run = train(profiles["retrieval"], *overrides_for(method, folder), "train.steps=1", "method.lambda3=0.3")
-    assert changed["red 0 thing"] and any(caption not in new for caption, new in changed.items())
+    run = train(profiles["retrieval"], *overrides_for(method, folder), "train.steps=1", *overrides)
+    if perturbs:
+        assert changed["red 0 thing"] and any(caption not in new for caption, new in changed.items())
+    else:
+        assert not changed
     assert all(step["pi"] > 0 for step in losses_of(run))
 
 

@@ -79,7 +79,7 @@ def test_zero_shot_accuracy_is_that_of_open_clip_and_torchmetrics(tmp_path, libr
     templates = ["a photo of a {}.", "{} written by hand", "the digit {}"]
     path = lora_profile(tmp_path, model=model, method={"name": "zero-shot"})
     overrides = [f"benchmark.tasks.{n}.templates={json.dumps(templates)}" for n in range(3)]
-    overrides.append(f"benchmark.split={split}")
+    overrides += [f"benchmark.split={split}", "benchmark.protocol=mtil"]
     expected = []
     for task in load_stream(load_profile(path, overrides).benchmark).tasks:
         images, texts = embed(task.test, [text.format(name) for name in task.classes for text in templates])
@@ -131,7 +131,7 @@ def test_scoring_less_leaves_null_cells_and_changes_no_other(tmp_path, protocol)
 
 
 def test_a_task_overrides_its_length_and_learning_rate(tmp_path):
-    path = lora_profile(tmp_path, train={"schedule": "constant", "warmup": 0.0})
+    path = lora_profile(tmp_path, train={"schedule": "constant", "warmup": 0.0, "learning_rate": 0.01})
     overrides = ["tasks.0.steps=2", "tasks.1.epochs=2", "tasks.1.learning_rate=0.003"]
     run = train(path, *(f"benchmark.{override}" for override in overrides))
     events = map(json.loads, run.events_file.read_text().splitlines())

@@ -144,7 +144,8 @@ def test_zeroed_weights_are_not_exported(name, which, request, tmp_path):
     run = request.getfixturevalue(which)
     write_inputs(tmp_path)
     file = max(run.checkpoints.glob("after-task-*")) / name
-    zero(file, file.stat().st_size - 2000, 1000)
+    # A fresh adapter ends in zeros, where this would be no damage.
+    zero(file, len(file.read_bytes().rstrip(b"\0")) - 1000, 1000)
     with pytest.raises(InputError, match=f"{name}: it is damaged"):
         picca_engine.export(run.path, tmp_path / "out")
 

@@ -29,7 +29,9 @@ def test_bench_gives_its_figures_and_the_xtail_step_meets_its_counts(found):
     ]
     assert min(*ratios, *found["peak_memory_gb"].values()) > 0
     assert (found["batch_size"], found["classes"]) == (8, 12)
-    assert 200 < found["operations_per_step"] < found["operations_per_step_without_graphs"] <= 900
+    assert 200 < found["operations_per_step"] <= 900
+    # The certificate's terms are some 200 operations, which a graph replays as one.
+    assert found["operations_per_step"] < found["operations_per_step_without_graphs"] <= 1100
     assert 0 < found["padding_share"] <= 0.15
     assert 1 < found["text_shapes"] <= 8
     assert f"in {found['text_shapes']} shapes" in report(found)

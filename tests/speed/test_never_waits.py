@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from picca_engine.contract import events
 from picca_engine.devices.placement import Placement
 from picca_engine.training.step_log import StepLog
-from tests.support.steps import TRAINED_METHODS, Stepper
+from tests.support.steps import PAPERS_PROMPT_TERM, TRAINED_METHODS, Stepper
 
 # On CUDA each of these reads a status, a size or a value back.
 WAITING = {
@@ -90,12 +90,13 @@ SET_UP_ON_THE_HOST |= {"keeplora": set(), "lada": {"replay"}}
     [
         *((method, []) for method in TRAINED_METHODS if method not in SET_UP_ON_THE_HOST),
         ("picca", ["train.augment=true", "train.micro_batch=24", "benchmark.protocol=xtail"]),
+        ("picca", PAPERS_PROMPT_TERM),
         ("picca", ["method.lambda1=0", "method.lambda2=0", "method.lambda3=0"]),
     ],
 )
 def test_a_step_reads_nothing_back(tiny, method, overrides):
-    # Aiming reads back, before a task's first step.
-    overrides = [*overrides, *["method.aim=false"] * (method == "picca")]
+    # Aiming and the head's fit read back, before a task's first step.
+    overrides = [*overrides, *["method.aim=false", "head.name=none"] * (method == "picca")]
     real = Stepper(tiny, *overrides, method=method).in_second_task()
     real.step()
     stepper = Stepper(tiny, *overrides, method=method, placement=OnMeta(torch.device("meta")))

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from picca_engine.devices.recording import Recorder
-from tests.support.steps import AsOnGpu, Stepper, distance
+from tests.support.steps import PAPERS_PROMPT_TERM, AsOnGpu, Stepper, distance
 
 
 class Graph(TorchDispatchMode):
@@ -56,7 +56,7 @@ def _graphs_on_the_cpu(monkeypatch):
         ("picca", ["method.refresh_every=3", "method.alpha=0.01", "train.augment=true"], 16),
         ("picca", ["train.precision=bf16"], 18),
         ("picca", ["lora.blocks=0", "lora.targets=attention"], 18),
-        ("picca", ["lora.towers=image", "method.lambda1=0", "method.lambda2=0"], 18),
+        ("picca", ["lora.towers=image", "method.lambda1=0", "method.lambda2=0", *PAPERS_PROMPT_TERM], 18),
         ("picca", ["train.micro_batch=3"], 8),
         ("zscl", [], 10),
         ("c-clip", [], 10),

@@ -53,7 +53,7 @@ def deeper(tmp_path_factory):
 
 def plain_twin(stepper):
     """open_clip's own model under peft, with the same weights and adapters."""
-    plain = Plain(Workload(stepper.profile, stepper.stream.tasks[0], Placement()), stepper.model)
+    plain = Plain(Workload(stepper.profile, stepper.stream.tasks[0], Placement(), 1, 1.0), stepper.model)
     plain.net.load_state_dict(stepper.model.backbone.net.state_dict())
     return plain
 
@@ -120,8 +120,8 @@ def test_the_shortcuts_do_less_arithmetic_unless_a_hook_wants_every_token(ours):
 
 
 @pytest.mark.parametrize("lora", ["lora.targets=attention", "lora.targets=all", "lora.towers=text"])
-def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(tiny, lora):
-    kept, whole = (Stepper(tiny, "lora.blocks=1", lora) for _ in range(2))
+def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(deeper, lora):
+    kept, whole = (Stepper(deeper, "lora.blocks=1", lora) for _ in range(2))
     whole.model.backbone.tune(whole.model.adapters, Placement(), whole.model.recorder, 0)
     found = []
     for stepper in (kept.in_second_task(), whole.in_second_task()):
@@ -300,13 +300,18 @@ def test_a_sample_of_many_classes_always_holds_the_batch_s_own(tiny):
     assert_close(batch.embed().texts[batch.matches], every[batch.phrases])
 
 
-@pytest.mark.parametrize("term", ["tether", "guard"])
+@pytest.mark.parametrize("term", ["spec", "sub", "score", "tether", "guard"])
 @pytest.mark.parametrize("tower", ["visual", "transformer"])
 def test_bf16_keeps_the_gradient_of_a_small_adapter(tiny, tower, term):
     found = []
     for precision in ("fp32", "bf16"):
         stepper = Stepper(
-            tiny, "train.cuda_graphs=false", "train.batch_size=24", placement=AsOnGpu(precision=precision)
+            tiny,
+            "train.cuda_graphs=false",
+            "train.batch_size=24",
+            "method.tether_image=1",
+            "method.tether_text=20",
+            placement=AsOnGpu(precision=precision),
         )
         stepper.learner.start(stepper.feed(0))
         stepper.learner.end_task(stepper.begin(0))

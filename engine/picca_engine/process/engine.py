@@ -1,5 +1,6 @@
 """One engine's life on a run, from first event to last. torch is imported only once the data is read."""
 
+import sys
 from contextlib import nullcontext, suppress
 
 from picca_engine.contract import events
@@ -69,7 +70,7 @@ def _judge_requirements(run: RunFolder, journal: Journal) -> None:
             verdicts = judge(run, journal.state, requirements)
             store_verdicts(run, verdicts, settles=True)
             for verdict in misses(verdicts):
-                journal.notice(verdict.message)
+                print(printable(verdict.message), file=sys.stderr)
     except (InputError, OSError) as error:
         journal.notice(f"its requirements stay unjudged: {error}")
 

@@ -98,10 +98,10 @@ class PaperSettings(CertificateSettings):
 
 class PiccaSettings(CertificateSettings, AnchorSettings):
     lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
-        300.0, ge=0, description="Weight of the spectral term; 0 turns it off."
+        100.0, ge=0, description="Weight of the spectral term; 0 turns it off."
     )
     lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
-        10.0, ge=0, description="Weight of the subspace term; 0 turns it off."
+        1.5, ge=0, description="Weight of the subspace term; 0 turns it off."
     )
     lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
         0.1, ge=0, description="Weight of the prompt term; 0 turns it off."

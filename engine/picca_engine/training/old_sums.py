@@ -13,7 +13,6 @@ from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, RidgeFit
 from picca_engine.evaluation.heads.gaussian import ENOUGH_FREEDOM, Domain
 from picca_engine.geometry.cca import with_ridge
 from picca_engine.geometry.sums import FEWEST_IMAGES, NEGLIGIBLE, most_directions, thinned
-from picca_engine.methods.base import prefixed, under
 from picca_engine.methods.keeplora import KeepLora
 from picca_engine.methods.layer_inputs import input_towers
 from picca_engine.methods.picca.issuing import Certified
@@ -44,9 +43,11 @@ def thin(learner: Learner, tasks: Sequence[Task], notify: Callable[[str], None])
         method.carried = {
             name: sums for name, sums in method.carried.items() if not name.startswith("boundary.")
         }
-        towers, roots = input_towers(adapters), under("guard.", method.carried)
-        roots = {name: _thin_root(root) for name, root in roots.items() if towers[name] in private}
-        method.carried |= prefixed("guard.", roots)
+        for name, tower in input_towers(adapters).items():
+            if tower in private and (key := f"guard.{name}") in method.carried:
+                method.carried[key] = _thin_root(method.carried[key])
+                if not method.carried[key].any():
+                    del method.carried[key]
     if isinstance(head, ClosedFormFit) or isinstance(method, KeepLora | Certified):
         notify(NOTICE)
     learner.obeys_rule = True
