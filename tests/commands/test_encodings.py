@@ -107,7 +107,7 @@ def test_a_progress_bar_stays_on_its_line(tmp_path):
 
 
 def test_the_dashboard_draws_in_ascii_whatever_is_pressed(picca):
-    code, lines = picca("attach", "日本-0", typed=[("Canonical", b"a"), ("stays ASCII", b"q")])
+    code, lines = picca("attach", "日本-0", typed=[("Accuracy", b"a"), ("stays ASCII", b"q")])
     assert code == 0, lines[-20:]
     assert any("caf?" in line for line in lines)
     assert f"{SPELT}-0 finished." in "".join(lines)

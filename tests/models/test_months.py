@@ -17,9 +17,9 @@ def test_each_month_serves_the_score_that_it_reports_and_a_gate_stops_bad_labels
         return [(file, one) for one in classes for file in sorted((digits / split / one).iterdir())[part]]
 
     def described(split):
-        return [(file, f"a handwritten {one}") for file, one in examples(split, DIGITS[4:], slice(1))]
+        return [(file, f"a handwritten {one}") for file, one in examples(split, DIGITS[2:7], slice(1))]
 
-    first, again = ("zero", "one"), ("zero", "one", "two")
+    first, again = ("zero", "one"), ("zero", "one", "seven")
     months = [
         Month("jan", examples("train", first, slice(6)), examples("test", first)),
         Month("feb", described("train"), described("test"), captions=True, towers="text"),
@@ -28,6 +28,7 @@ def test_each_month_serves_the_score_that_it_reports_and_a_gate_stops_bad_labels
     model = write_model(KINDS[0], tmp_path / "base")
     settings = [f"model.{key}={value}" for key, value in model.items()]
     settings += ["train.steps=12", "train.batch_size=8"]
+    settings += ["head.name=ridge", "head.features=256", "head.ridge=0.001"]
     story = Story(tmp_path, sys.executable, [*settings, "monitor.enabled=false", "train.device=cpu"])
     found = [story.live_through(month) for month in months]
 

@@ -17,7 +17,7 @@ from tests.support.engine import new_run, resume, train
 from tests.support.libraries import KINDS, write_model
 from tests.support.tiny import write_digit_task, write_tiny_profile
 
-HEAD = ("head.name=ridge", "head.features=64")
+HEAD = ("head.name=ridge", "head.features=256", "head.ridge=0.001")
 # `again` has the classes of `low`, and the held-out `other` those of `mid`.
 SETS = {"low": (0, 1, 2), "mid": (3, 4, 5), "again": (0, 1, 2), "other": (3, 4, 5), "rest": (8, 9)}
 

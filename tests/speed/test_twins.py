@@ -17,6 +17,7 @@ from transformers import BertConfig, BertModel
 
 from picca_engine.batches import texts
 from picca_engine.batches.texts import TextBank
+from picca_engine.data.tasks import Stream
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.evaluation.live import LiveSamples
 from picca_engine.evaluation.scorer import Scorer
@@ -158,7 +159,7 @@ def test_kept_trimmed_and_joined_texts_embed_as_whole_ones_do(ours, monkeypatch,
 
 
 def test_merged_and_cached_evaluation_is_the_plain_one_and_restores_every_bit(ours, own_cache):
-    plain, scorer = plain_twin(ours), Scorer(ours.stream, ours.reader, ours.profile, None)
+    plain, scorer = plain_twin(ours), Scorer(Stream(ours.stream.tasks[:1]), ours.reader, ours.profile, None)
     before = {name: tensor.clone() for name, tensor in ours.model.backbone.state_dict().items()}
     cold, warm = scorer.embed({0})[0], scorer.embed({0})
     wanted = functional.normalize(plain.encode_images(pixels_of(ours, ours.stream.tasks[0].test)))
