@@ -27,8 +27,8 @@ SPECIALIST = ("plantvillage", "steel")
 NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
 NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
 NO_SCORE = ("method.score_image=0", "method.score_text=0")
-TETHERS = ("method.tether_image=1", "method.tether_text=20")
-TETHERED = ("method.score_image=10", "method.score_text=3", *NO_TERMS, *TETHERS)
+NO_TETHER, IMAGE_TETHER = ("method.tether_text=0",), ("method.tether_image=1",)
+TETHERED = ("method.score_image=10", "method.score_text=3", *NO_TERMS, *IMAGE_TETHER)
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
@@ -70,23 +70,22 @@ CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": 
 
 
 HOLDERS: dict[str, Overrides] = {
-    "The three terms and the score term: `picca`": (),
-    "The three terms": NO_SCORE,
-    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE),
-    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE),
-    "The score term": NO_TERMS,
-    "The tethers on images and anchors": (*NO_TERMS, *NO_SCORE, *TETHERS),
-    "The score term and those tethers": (*NO_TERMS, *TETHERS),
-    "None of these": (*NO_TERMS, *NO_SCORE),
+    "`picca`: the three terms, the score term and the anchors' tether": (),
+    "The three terms and the score term": NO_TETHER,
+    "The three terms": (*NO_SCORE, *NO_TETHER),
+    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE, *NO_TETHER),
+    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE, *NO_TETHER),
+    "The score term": (*NO_TERMS, *NO_TETHER),
+    "The tethers on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_TETHER),
+    "None of these": (*NO_TERMS, *NO_SCORE, *NO_TETHER),
 }
 """The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
 PAPERS_PROMPT_TERM = ("method.prompt_target=certificate", "method.lambda3=0.3", "method.perturbations=4")
 PARTS: dict[str, Overrides] = {
-    "spectral term": NO_SPECTRAL,
-    "subspace term": NO_SUBSPACE,
     "prompt term": NO_PROMPT,
     "three terms": NO_TERMS,
     "score term": NO_SCORE,
+    "tether on anchors": NO_TETHER,
     "tether on names": ("method.tether_names=0",),
     "guard": ("method.guard=0",),
     "boundary": ("method.boundary=0",),

@@ -58,7 +58,7 @@ def test_the_weights_of_one_s_own_loop_load_in_open_clip(done):
         plain.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4
     )
     assert not torch.allclose(plain.encode_image(pixels), untouched, atol=1e-3)
-    assert done.picca.terms.keys() == {"spec", "sub", "pi", "score", "guard", "names"}
+    assert done.picca.terms.keys() == {"spec", "sub", "pi", "score", "guard", "tether", "names"}
 
 
 def test_the_state_of_one_s_own_loop_brings_back_every_task(done):

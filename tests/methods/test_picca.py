@@ -15,8 +15,7 @@ from picca_engine.models.adapters import with_rank
 from tests.support.steps import PAPERS_PROMPT_TERM, Stepper
 from tests.support.tiny import DIGITS
 
-ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "names", "boundary"}
-TETHERS = ("method.tether_image=1", "method.tether_text=20")
+ALL_TERMS = {"task", "spec", "sub", "pi", "score", "guard", "tether", "names", "boundary"}
 
 
 @pytest.fixture
@@ -45,9 +44,9 @@ def taught(ours):
 
 @pytest.mark.parametrize("prompt_term", [[], PAPERS_PROMPT_TERM])
 def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench, prompt_term):
-    ours = bench(*TETHERS, *prompt_term)
+    ours = bench("method.tether_image=1", *prompt_term)
     losses = ours.method.losses(ours.begin(0))
-    assert losses.keys() == ALL_TERMS - {"names", "boundary"} | {"tether"}
+    assert losses.keys() == ALL_TERMS - {"names", "boundary"}
     for name in ("spec", "sub", "score", "guard", "tether"):
         assert losses[name].item() == pytest.approx(0, abs=2e-3), name
     assert losses["pi"] > 0
@@ -62,6 +61,7 @@ def test_all_but_the_prompt_term_are_at_rest_on_the_untouched_model(bench, promp
         (["lambda3"], {"pi"}),
         (["score_image", "score_text"], {"score"}),
         (["guard"], {"guard"}),
+        (["tether_text"], {"tether"}),
         (["tether_names"], {"names"}),
         (["boundary"], {"boundary"}),
     ],
@@ -72,9 +72,8 @@ def test_each_term_has_its_switch(tiny, keys, gone):
     assert all(loss > 0 for loss in losses.values())
 
 
-@pytest.mark.parametrize("turned_on", TETHERS)
-def test_each_tether_can_be_turned_on(tiny, turned_on):
-    losses, _ = Stepper(tiny, turned_on).in_second_task().step()
+def test_the_images_tether_can_be_turned_on(tiny):
+    losses, _ = Stepper(tiny, "method.tether_image=1", "method.tether_text=0").in_second_task().step()
     assert losses["tether"] > 0
 
 
@@ -103,7 +102,8 @@ def test_the_prompt_term_gives_all_names_the_same_wordings(bench):
 
 
 def test_with_everything_off_it_is_lora(bench, workbench):
-    weights = ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "guard", "tether_names")
+    weights = ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "guard")
+    weights += ("tether_text", "tether_names")
     ours = bench(*(f"method.{key}=0" for key in (*weights, "boundary", "kept_adapters")), "method.aim=false")
     plain = workbench("lora", f"train.learning_rate={ours.profile.train.learning_rate}")
     for index in range(2):

@@ -311,7 +311,6 @@ def test_bf16_keeps_the_gradient_of_a_small_adapter(tiny, tower, term):
             "train.cuda_graphs=false",
             "train.batch_size=24",
             "method.tether_image=1",
-            "method.tether_text=20",
             placement=AsOnGpu(precision=precision),
         )
         stepper.learner.start(stepper.feed(0))

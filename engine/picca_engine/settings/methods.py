@@ -130,12 +130,16 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         400.0, ge=0, description="Weight of the guard's mean over layers; 0 turns it off."
     )
     guard_rank: int = Field(256, ge=1, description="Input directions that the guard keeps for a layer.")
-    guard_images: int = Field(256, ge=1, description="Training images that a task adds to the guard.")
+    guard_images: int = Field(
+        1024,
+        ge=1,
+        description="Training images that a task adds to the guard, with a direction for every four.",
+    )
     tether_image: Annotated[float, Switch("tether")] = Field(
         0.0, ge=0, description="Weight of the images' tether; 1 turns it on."
     )
     tether_text: Annotated[float, Switch("tether")] = Field(
-        0.0, ge=0, description="Weight of the anchors' tether; 20 turns it on."
+        20.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
     )
     tether_names: Annotated[float, Switch("tether")] = Field(
         30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
