@@ -1,8 +1,10 @@
 """Live scores move with training, for the served and the merged model, and their alerts stop a run."""
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from picca_engine.training.evaluations import is_paced
 from picca_tui.headless.progress import activity
 from tests.support.engine import new_run, resume, train
 from tests.support.steps import quickly
@@ -92,3 +94,15 @@ def test_an_alert_after_the_last_step_stops_the_run_and_a_resume_finishes_it(fol
     assert resume(run) == 130
     assert run.state().step == STEPS and "an alert was raised: low has lost" in run.summary()["message"]
     assert resume(run) == 0 and len(run.state().alerts) == 1
+
+
+@pytest.mark.parametrize(("saved", "earned"), [(0, 0.05), (20, 0.01), (5, 0.1), (1, 0.02)])
+def test_the_estimates_that_the_budget_allows_are_spread_over_a_task(saved, earned):
+    steps, taken = 200, [0]
+    for step in range(1, steps):
+        affordable = saved + earned * step - len(taken[1:])
+        if is_paced(affordable, earned, step - taken[-1], steps - step):
+            taken.append(step)
+    allowed = saved + earned * steps
+    assert allowed - 2 <= len(taken[1:]) <= allowed
+    assert np.diff([*taken, steps]).max() <= 2 * steps / allowed

@@ -24,6 +24,14 @@ from picca_engine.methods.base import Method
 from picca_engine.training.journal import Journal
 
 
+def is_paced(affordable: float, earned_per_step: float, steps_since: int, steps_left: int) -> bool:
+    """Whether to take an estimate now, if all that the budget allows are spread over the rest of a task.
+
+    Reading a task's images saves up many, which would otherwise all go on its first steps.
+    """
+    return affordable >= 1 and steps_since * (affordable + earned_per_step * steps_left) >= steps_left
+
+
 class Evaluations:
     def __init__(
         self, scorer: Scorer, journal: Journal, task_records: Sequence[TaskRecord], method: Method
@@ -40,6 +48,7 @@ class Evaluations:
 
     def prepare(self, *, resumes: bool) -> None:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
+        self._last = self._first_step, self._began
         if resumes:
             self.reference.recall(self.journal.run.checkpoints)
         with self._surviving(together=True):
@@ -96,8 +105,8 @@ class Evaluations:
         if self.settings.enabled:
             self.estimate(step, task)
 
-    def estimate_is_due(self, step: int) -> bool:
-        """By the step if the profile says so, else whenever one more stays within the budget."""
+    def estimate_is_due(self, step: int, steps_left: int) -> bool:
+        """By the step if the profile says so, else within the budget. `steps_left` are the task's."""
         if not self.settings.enabled:
             return False
         if self.settings.every is not None:
@@ -107,8 +116,11 @@ class Evaluations:
             return True
         # Setting up is paid off over the whole run, or the first minutes would have no estimates.
         done = (step - self._first_step) / max(self.journal.state.total_steps - self._first_step, 1)
-        owed = self._setup * done + self._spent + self._cost
-        return owed <= self.settings.budget * (time.monotonic() - self._began)
+        now, budget, (last_step, last_time) = time.monotonic(), self.settings.budget, self._last
+        saved = budget * (now - self._began) - self._setup * done - self._spent
+        steps_since = max(step - last_step, 1)
+        per_step = budget * (now - last_time) / steps_since
+        return is_paced(saved / self._cost, per_step / self._cost, steps_since, steps_left)
 
     def estimate(self, step: int, task: int) -> None:
         began = time.monotonic()
@@ -133,6 +145,7 @@ class Evaluations:
                 if found is not None:
                     self.journal.write(found)
         self._spent += time.monotonic() - began
+        self._last = step, time.monotonic()
 
     def _estimate(
         self, before: Hits, step: int, task: int, samples: Sequence[EmbeddedSet]

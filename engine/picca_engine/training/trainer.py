@@ -132,9 +132,9 @@ class Trainer:
         if self.profile.train.compile and not self.log.has_steps:
             self.controls.progress("compiling the model", 0, 0)
         for _ in training.steps(batches, self.log.record):
-            self._between_steps(last=training.steps_done == feed.steps)
+            self._between_steps(feed.steps - training.steps_done)
 
-    def _between_steps(self, *, last: bool) -> None:
+    def _between_steps(self, steps_left: int) -> None:
         if self.step < self.journal.state.step:
             self.journal.write(
                 events.Phase(
@@ -145,7 +145,7 @@ class Trainer:
             )
         world = self.placement.world
         while True:
-            due = Due(world.agree(self._due(last=last) if world.leads else 0))
+            due = Due(world.agree(self._due(steps_left) if world.leads else 0))
             if due:
                 self.log.flush()
             if Due.GIVE_UP in due:
@@ -165,7 +165,7 @@ class Trainer:
                 return
             time.sleep(PAUSE_POLL_SECONDS)
 
-    def _due(self, *, last: bool) -> Due:
+    def _due(self, steps_left: int) -> Due:
         due = self.controls.due()
         if self.log.skipped_in_a_row >= self.profile.train.max_skipped_steps:
             due |= Due.GIVE_UP
@@ -173,9 +173,10 @@ class Trainer:
             due |= Due.SAVE
         caught_up = self.step >= self.journal.state.step
         if (
-            not (last or due & (Due.PAUSE | Due.STOP))
+            steps_left
+            and not due & (Due.PAUSE | Due.STOP)
             and caught_up
-            and self.evaluations.estimate_is_due(self.step)
+            and self.evaluations.estimate_is_due(self.step, steps_left)
         ):
             due |= Due.ESTIMATE
         return due
