@@ -169,6 +169,12 @@ def test_no_tensor_of_a_run_or_its_export_holds_or_spans_a_training_image(profil
     run = trained(profiles[size], method)
     picca_engine.export(run.path, tmp_path / "export")
     assert Attack(run).leaks(run.path, tmp_path / "export") == []
+    # Its small classes are served all the same, as they were scored.
+    files = sorted(profiles[size].parent.glob("second/test/*/*.png"))
+    model = picca_engine.load_checkpoint(tmp_path / "export")
+    answers = [model.classes[best] for best in model.classify(files).argmax(dim=1)]
+    hits = [answer == file.parent.name for answer, file in zip(answers, files, strict=True)]
+    assert len(model.classes) == 4 and 100 * np.mean(hits) == pytest.approx(run.summary()["matrix"][-1][-1])
     of_batches = ("optimiser.", "running.")
     names = [name for name, _ in stored_tensors(run.path) if name.startswith(of_batches)]
     assert [name for name in names if not name.startswith("running.target.")] == []

@@ -192,9 +192,13 @@ def read_head(task_end: TaskEnd) -> Head | None:
     if file is None:
         return None
     kind = HEADS[str(profile.head_name)]
-    stored = read_tensors(file, tuple(f"head.{name}" for name in kind.TENSORS))
+    stored = read_tensors(
+        file, *([f"head.{name}" for name in names] for names in (kind.TENSORS, kind.OPTIONAL))
+    )
     classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
-    return kind(dict(zip(kind.TENSORS, stored.values(), strict=True)), classes, profile.head.share)
+    return kind(
+        {name.removeprefix("head."): tensor for name, tensor in stored.items()}, classes, profile.head.share
+    )
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:

@@ -1,5 +1,6 @@
 """Encoders outside training: a run's after a task, any checkpoint's, or an export with its head."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,13 +72,14 @@ def open_encoder(
     return build_frozen_model(settings, placement, progress)
 
 
-def read_tensors(file: Path, names: tuple[str, ...] = ()) -> dict[str, Tensor]:
+def read_tensors(file: Path, names: Sequence[str] = (), optional: Sequence[str] = ()) -> dict[str, Tensor]:
     """Of a file that a run wrote: all its tensors, or the named ones."""
     try:
         with safe_open(file, "pt") as opened:
             number = (opened.metadata() or {}).get("format", "")
             check_format(int(number) if number.isdecimal() else number, file)
-            tensors = {name: opened.get_tensor(name) for name in names or opened.keys()}
+            wanted = [*names, *set(optional).intersection(opened.keys())]
+            tensors = {name: opened.get_tensor(name) for name in wanted or opened.keys()}
     except (OSError, SafetensorError) as error:
         raise unreadable(file, error) from None
     for name, tensor in tensors.items():
@@ -105,7 +107,9 @@ def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
     # The first release had one kind.
     kind = HEADS[record["head"].get("name", "ridge")]
     classes = [(task, name) for task, name in record["head"]["classes"]]
-    return kind(read_tensors(folder / HEAD_FILE, kind.TENSORS), classes, record["head"]["share"])
+    return kind(
+        read_tensors(folder / HEAD_FILE, kind.TENSORS, kind.OPTIONAL), classes, record["head"]["share"]
+    )
 
 
 @torch.no_grad()

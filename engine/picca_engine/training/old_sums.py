@@ -98,4 +98,5 @@ def _thin_ridge(head: RidgeFit) -> None:
     within = thinned(within, int((counts - 1)[is_kept].sum()))
     state["gram"] = with_ridge(within + between(is_kept), -head.settings.ridge)
     state["targets"] = state["targets"] * is_kept
+    state["small"] = (counts > 0) & ~is_kept
     head.solve()

@@ -41,6 +41,7 @@ class Head(ABC):
 
     name: ClassVar[str]
     TENSORS: ClassVar[tuple[str, ...]]
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
     reads_more: ClassVar[bool] = False
     """Whether it also takes the untouched model's inner layers, and its logits."""
     tensors: Mapping[str, Tensor]
@@ -112,7 +113,8 @@ class HeadFit(ABC):
     def learned(self) -> int: ...
 
     def served(self) -> dict[str, Tensor]:
-        return {name: self.carried[name] for name in self.kind.TENSORS}
+        names = (*self.kind.TENSORS, *(name for name in self.kind.OPTIONAL if name in self.carried))
+        return {name: self.carried[name] for name in names}
 
     def fitted(self, classes: Sequence[tuple[str, str]]) -> Head:
         """As it stands. `classes` are those of the whole stream."""

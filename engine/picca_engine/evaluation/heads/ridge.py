@@ -23,11 +23,14 @@ class RidgeHead(Head):
     """RAIL's. Where the model picks a label that has no column, its answer stands."""
 
     name, TENSORS = "ridge", ("expansion", "weights")
+    OPTIONAL = ("small",)
 
     def blend(self, asked: Asked, columns: Columns) -> Tensor:
         """A class that is too small for a sum is left to the model."""
-        has_sum = self.tensors["weights"].any(dim=0).tolist()
-        return super().blend(asked, [[column for column in group if has_sum[column]] for group in columns])
+        if "small" in self.tensors:
+            is_small = self.tensors["small"].tolist()
+            columns = [[column for column in group if not is_small[column]] for group in columns]
+        return super().blend(asked, columns)
 
     def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
         logits, seen, _ = asked
@@ -59,8 +62,10 @@ class RidgeFit(ClosedFormFit):
         return (embeddings @ self.carried["expansion"]).relu()
 
     def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
-        state, (embeddings, labels) = self.carried, summable(seen, labels)
+        state, given = self.carried, labels.bincount(minlength=classes)
+        embeddings, labels = summable(seen, labels)
         counts, parts = labels.bincount(minlength=classes), len(labels) // ROWS_AT_ONCE + 1
+        is_small = (given > 0) & (counts == 0)
         blocks = list(zip(embeddings.tensor_split(parts), labels.tensor_split(parts), strict=True))
         totals = embeddings.new_zeros(classes, self.settings.features)
         for rows, row_labels in blocks:
@@ -70,6 +75,8 @@ class RidgeFit(ClosedFormFit):
         for rows, row_labels in blocks:
             offsets = self.expand(rows) - means[row_labels]
             add_scatter(state["gram"], shared_root(offsets, freedom // parts), offsets.square().sum())
+        if is_small.any() or "small" in state:
+            state["small"] = torch.cat([state.get("small", is_small.new_zeros(self.learned)), is_small])
         state["targets"] = torch.cat([state["targets"], totals.T], dim=1)
         self.solve()
 
