@@ -31,7 +31,9 @@ def changes(ours: Runs, theirs: Runs, key: str) -> list[float]:
 
 
 def difference(ours: Runs, theirs: Runs, key: str, digits: int = 1) -> str:
-    """With its 95% interval, and bold where that does not hold 0."""
+    """With its 95% interval, and bold where that does not hold 0. One seed has no interval."""
+    if len(ours) == 1:
+        return f"{changes(ours, theirs, key)[0]:+z.{digits}f}"
     value, low, high = mean_interval(changes(ours, theirs, key))
     mean, start, end = (f"{figure:+z.{digits}f}" for figure in (value, low, high))
     return f"{mean if low * high <= 0 else f'**{mean}**'} [{start}, {end}]"

@@ -32,6 +32,8 @@ SEEDS = (0, 1, 2)
 METRICS = ("transfer", "average", "last", "last_t2i_r1", "forgetting", "holdout", "holdout_change")
 METRICS += tuple(f"{name}_without_head" for name in ("transfer", "average", "last", "forgetting"))
 IMAGES_AT_ONCE, TEXTS_AT_ONCE, MOST_TEXTS = 4, 32, 60_000
+TETHERED = ("method.lambda1=0", "method.lambda2=0", "method.lambda3=0", "method.tether_image=1")
+"""`picca` with the images' tether in place of the three terms, which the tables marked † use."""
 Figures = dict[str, Any]
 
 

@@ -13,12 +13,12 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_tui.dashboard.app import PiccaApp
 from picca_tui.view_options import ViewOptions
 
-SIZE, SHARE_SHOWN = (124, 36), 0.92
+SIZE, SHARE_SHOWN = (132, 42), 0.92
 
 
 async def screenshot(source: Path, scratch: Path) -> str:
     unwanted = shutil.ignore_patterns("checkpoints", "snapshot.json", "summary.json")
-    run = RunFolder(shutil.copytree(source, scratch / "demo", ignore=unwanted))
+    run = RunFolder(shutil.copytree(source, scratch / "run", ignore=unwanted))
     lines = run.events_file.read_bytes().splitlines(keepends=True)
     steps = [number for number, line in enumerate(lines) if b'"type":"step"' in line]
     run.events_file.write_bytes(b"".join(lines[: steps[int(SHARE_SHOWN * len(steps))]]))
@@ -26,7 +26,7 @@ async def screenshot(source: Path, scratch: Path) -> str:
     with run.liveness.held():
         async with app.run_test(size=SIZE) as pilot:
             await pilot.pause(3)
-            return app.export_screenshot(title="picca-tui run demo")
+            return app.export_screenshot(title=f"picca-tui run {run.record()['source']}")
 
 
 if __name__ == "__main__":

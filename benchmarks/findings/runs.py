@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from benchmarks.tables import Runs
-from benchmarks.trials import LOGS, SEEDS, Stored, train, trial
+from benchmarks.trials import LOGS, SEEDS, TETHERED, Stored, train, trial
 from picca_engine.contract.new_run import plan_run
 from picca_engine.jobs import prompts as prompts_job
 from picca_tui.commands.study import DEFAULT_DRAWS
@@ -29,6 +29,7 @@ class Findings(NamedTuple):
     def runs(self, stream: str, method: str, *more: str) -> Runs:
         """`stream` names a profile in this folder."""
         overrides = [f"method.name={method}", *more, *ATTACK * (method == "apr")]
+        overrides += TETHERED * (method == "picca")
         paths = [f"benchmark.root={self.xtail if stream == 'clip' else self.pairs}"]
         if method == "gift":
             # As many as a batch has images, which is GIFT's own proportion.

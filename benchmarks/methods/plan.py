@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.methods.merged_model import measure
-from benchmarks.trials import Figures, Stored, trial
+from benchmarks.trials import TETHERED, Figures, Stored, trial
 from picca_engine.settings.loading import find_profile
 
 RIVALS = ("rail", "lada", "keeplora")
@@ -24,23 +24,22 @@ class Stream(NamedTuple):
 
 
 SPECIALIST = ("plantvillage", "steel")
+SMALL_SETS = ("dtd", "eurosat", "mnist", *SPECIALIST)
 NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
 NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
 NO_SCORE = ("method.score_image=0", "method.score_text=0")
 NO_TETHER, IMAGE_TETHER = ("method.tether_text=0",), ("method.tether_image=1",)
-TETHERED = ("method.score_image=10", "method.score_text=3", *NO_TERMS, *IMAGE_TETHER)
+WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
-    "validation": Stream("xtail", ("benchmark.split=val",)),
     "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
-    "parts": Stream(
-        "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
-    ),
+    "parts": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
+    "sizes": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
     "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream(
         "xtail",
-        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *TETHERED),
+        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *WEAKER_SCORE),
         ("eurosat", "steel"),
     ),
 }
@@ -80,6 +79,7 @@ HOLDERS: dict[str, Overrides] = {
     "None of these": (*NO_TERMS, *NO_SCORE, *NO_TETHER),
 }
 """The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
+MAIN_HOLDERS = ("The three terms", "The score term", "The tethers on anchors and images", "None of these")
 PAPERS_PROMPT_TERM = ("method.prompt_target=certificate", "method.lambda3=0.3", "method.perturbations=4")
 PARTS: dict[str, Overrides] = {
     "prompt term": NO_PROMPT,
@@ -94,6 +94,11 @@ PARTS: dict[str, Overrides] = {
     "gate": ("head.gate=false",),
 }
 """What turns each off."""
+ALL_SEEDS = {(), NO_PROMPT, NO_TERMS, *(HOLDERS[label] for label in MAIN_HOLDERS)}
+"""The rows of those two tables that the choice of the default rests on. The others have one seed."""
+
+TETHERED_STREAMS = ("order II", "depth", "sizes")
+"""Where `picca` was measured as `TETHERED`."""
 
 DEPTHS = [("lora.blocks=1",), *((f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12))]
 SIZES = (
@@ -139,6 +144,7 @@ class Trials(NamedTuple):
             *(() if self.whole else ECONOMY),
             *own.overrides,
             f"method.name={method}",
+            *TETHERED * (method == "picca" and stream in TETHERED_STREAMS),
             *overrides,
         ]
         profile, paths = find_profile(own.profile), self.data.overrides(own)

@@ -95,7 +95,8 @@ def searches(trials: Trials) -> str:
 
 def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
     """With the served model's scores as `served_average` and `served_last`, and the plain one's beside."""
-    runs = [trials.run("parts", method, overrides, seed) for seed in SEEDS]
+    seeds = SEEDS if method == "picca" and overrides in plan.ALL_SEEDS else SEEDS[:1]
+    runs = [trials.run("parts", method, overrides, seed) for seed in seeds]
     return [
         (plain(run) if run["without_head"] else run)
         | run["drift"]
@@ -124,7 +125,12 @@ def parts(trials: Trials) -> str:
     rows = [["`picca`", *(spread(whole, key, digits) for key, (_, digits) in columns.items())]]
     for label, overrides in variants.items():
         runs = _on_parts(trials, overrides)
-        rows.append([label, *(difference(runs, whole, key, digits) for key, (_, digits) in columns.items())])
+        rows.append(
+            [
+                label,
+                *(difference(runs, whole[: len(runs)], key, digits) for key, (_, digits) in columns.items()),
+            ]
+        )
     return markdown(["", *(title for title, _ in columns.values())], rows)
 
 
@@ -152,5 +158,5 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "parts": parts,
     "holding": holding,
     "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS, timed=True),
-    "sizes": lambda trials: _tried(trials, "parts", [(), *((one,) for one in plan.SIZES)]),
+    "sizes": lambda trials: _tried(trials, "sizes", [(), *((one,) for one in plan.SIZES)]),
 }

@@ -19,7 +19,7 @@ Tower = Literal["image", "text"]
 Source = Literal["probe", "certificate"]
 TOWER_INKS: dict[Tower, str] = {"image": "curve0", "text": "curve3"}
 LEAST_VISIBLE_CHANGE = 0.005
-LORA_DRIFT = {"image_angle": 36, "text_angle": 27, "spectral": 0.4}
+LORA_DRIFT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
 """Where `lora` ends on CLIP in the table of parts in docs/results.md. It shows the reader what is much."""
 
 
