@@ -18,7 +18,9 @@ SIZE, SHARE_SHOWN = (132, 42), 0.92
 
 async def screenshot(source: Path, scratch: Path) -> str:
     unwanted = shutil.ignore_patterns("checkpoints", "snapshot.json", "summary.json")
-    run = RunFolder(shutil.copytree(source, scratch / "run", ignore=unwanted))
+    run = RunFolder(
+        shutil.copytree(source, scratch / Path(RunFolder(source).record()["source"]).stem, ignore=unwanted)
+    )
     lines = run.events_file.read_bytes().splitlines(keepends=True)
     steps = [number for number, line in enumerate(lines) if b'"type":"step"' in line]
     run.events_file.write_bytes(b"".join(lines[: steps[int(SHARE_SHOWN * len(steps))]]))

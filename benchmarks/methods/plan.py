@@ -21,6 +21,7 @@ class Stream(NamedTuple):
     overrides: Overrides = ()
     tasks: Sequence[str] = ()
     """Instead of the profile's."""
+    holds_out: bool = True
 
 
 SPECIALIST = ("plantvillage", "steel")
@@ -35,6 +36,9 @@ STREAMS = {
     "order II": Stream("xtail-order2"),
     "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
     "parts": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
+    "tasks alone": Stream(
+        "xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS, holds_out=False
+    ),
     "sizes": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
     "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream(
@@ -118,7 +122,7 @@ class Data(NamedTuple):
         found = [f"benchmark.root={self.root}"]
         if stream.tasks:
             found.append(f"benchmark.tasks=[{', '.join(map(self._entry, stream.tasks))}]")
-        if self.held_out:
+        if self.held_out and stream.holds_out:
             split = "train" if "benchmark.split=val" in stream.overrides else "test"
             found.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out / split)}]")
         return found

@@ -134,6 +134,17 @@ def parts(trials: Trials) -> str:
     return markdown(["", *(title for title, _ in columns.values())], rows)
 
 
+def drift(trials: Trials) -> str:
+    """The dashboard's scale of what is much."""
+    probes = {"A held-out set": "parts", "The tasks' own sets": "tasks alone"}
+    digits = {"image_angle": 0, "text_angle": 0, "spectral": 2}
+    rows = [
+        [probe, *(spread([trials.run(stream, "lora")["drift"]], *column) for column in digits.items())]
+        for probe, stream in probes.items()
+    ]
+    return markdown(["`lora`, probed on", "Image angle", "Text angle", "Spectral drift"], rows)
+
+
 def _tried(trials: Trials, stream: str, settings: list[plan.Overrides], *, timed: bool = False) -> str:
     def row(overrides: plan.Overrides) -> list[str]:
         run = trials.run(stream, "picca", overrides)
@@ -157,6 +168,7 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "searches": searches,
     "parts": parts,
     "holding": holding,
+    "drift": drift,
     "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS, timed=True),
     "sizes": lambda trials: _tried(trials, "sizes", [(), *((one,) for one in plan.SIZES)]),
 }

@@ -7,7 +7,7 @@ from benchmarks.findings import claims
 from benchmarks.findings.runs import Findings
 from benchmarks.methods import plan, results, tables
 from benchmarks.tables import ROOT
-from picca_tui.dashboard.panels.geometry import LORA_DRIFT
+from picca_tui.dashboard.panels.geometry import LORA_DRIFT_HELD_OUT, LORA_DRIFT_ON_TASKS
 from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
@@ -27,7 +27,8 @@ def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, no_training, 
 
 def test_the_dashboard_s_scale_of_drift_is_lora_s_stored_row(no_training, tmp_path):
     stored = plan.Trials(trials.Stored(results.PUBLISHED), plan.Data(tmp_path, tmp_path, tmp_path))
-    assert stored.run("parts", "lora")["drift"] == pytest.approx(LORA_DRIFT, rel=0.02)
+    assert stored.run("parts", "lora")["drift"] == pytest.approx(LORA_DRIFT_HELD_OUT, rel=0.02)
+    assert stored.run("tasks alone", "lora")["drift"] == pytest.approx(LORA_DRIFT_ON_TASKS, rel=0.02)
 
 
 def test_so_are_the_claims_and_the_streams_of_pairs(no_training, tmp_path):

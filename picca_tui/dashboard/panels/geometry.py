@@ -19,8 +19,14 @@ Tower = Literal["image", "text"]
 Source = Literal["probe", "certificate"]
 TOWER_INKS: dict[Tower, str] = {"image": "curve0", "text": "curve3"}
 LEAST_VISIBLE_CHANGE = 0.005
-LORA_DRIFT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
-"""Where `lora` ends on CLIP in the table of parts in docs/results.md. It shows the reader what is much."""
+LORA_DRIFT_HELD_OUT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
+LORA_DRIFT_ON_TASKS = {"image_angle": 52, "text_angle": 38, "spectral": 0.9}
+"""Where `lora` ends on CLIP, by docs/results.md. It shows the reader what is much."""
+
+
+def _lora_drift(state: RunState) -> dict[str, float]:
+    """A probe of the tasks' own sets also moves by what they teach."""
+    return LORA_DRIFT_HELD_OUT if state.start and state.start.holdout else LORA_DRIFT_ON_TASKS
 
 
 def movement_of(state: RunState, source: Source) -> Movement | None:
@@ -85,7 +91,7 @@ def spectrum_change(state: RunState, room: Room, source: Source = "probe") -> Dr
     if (movement := movement_of(state, source)) is None:
         return _not_measured(title, state, room)
     changes = list(map(difference, movement.spectrum, movement.start_spectrum))
-    scale = [_for_scale(compact(LORA_DRIFT["spectral"]), room)] if source == "probe" else []
+    scale = [_for_scale(compact(_lora_drift(state)["spectral"]), room)] if source == "probe" else []
     return Drawing(
         title,
         signed_bars(changes, room, "accent", LEAST_VISIBLE_CHANGE),
@@ -129,10 +135,8 @@ def subspace_drift(state: RunState, room: Room) -> Drawing:
         for tower, ink in TOWER_INKS.items()
     ]
     lines, notes = chart_with_legend(curves, room, replace(step_axes(state), floor=0, least_span=1, unit="°"))
-    unit = "" if room.ascii else "°"
-    scale = f"{LORA_DRIFT['image_angle']}{unit}" + f" and {LORA_DRIFT['text_angle']}{unit}" * (
-        room.width >= 42
-    )
+    unit, lora = "" if room.ascii else "°", _lora_drift(state)
+    scale = f"{lora['image_angle']}{unit}" + f" and {lora['text_angle']}{unit}" * (room.width >= 42)
     return Drawing(
         title,
         lines,
