@@ -27,7 +27,10 @@ async def screenshot(source: Path, scratch: Path) -> str:
     app = PiccaApp(run, logs=scratch, view=ViewOptions(), readonly=False)
     with run.liveness.held():
         async with app.run_test(size=SIZE) as pilot:
-            await pilot.pause(3)
+            await pilot.pause(2)
+            # A subset raises an alert, as its zero-shot scores are not the published ones.
+            await pilot.press("x")
+            await pilot.pause(2)
             return app.export_screenshot(title=f"picca-tui run {run.record()['source']}")
 
 
