@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from picca_engine.contract import events
 from picca_engine.contract.events import Status
@@ -59,7 +59,7 @@ RECENT_STEPS = 200
 MOST_FRAMES = 600
 MOST_NOTICES = 200
 Frame = TypeVar("Frame", events.Estimate, events.Drift, events.System)
-Scored = TypeVar("Scored", events.Estimate, events.Evaluation)
+Scored = TypeVar("Scored", bound=events.Estimate | events.Evaluation)
 
 
 @dataclass
@@ -210,7 +210,7 @@ def merged_scores(frame: Scored) -> Scored:
     scores = frame.without_head if isinstance(frame, events.Estimate) else frame.further.get(WITHOUT_HEAD, [])
     # A held-out set has a second score only where the head took part.
     holdout = frame.holdout | frame.holdout_without_head
-    return frame.model_copy(update={"scores": scores, "holdout": holdout, "within": []})
+    return cast(Scored, frame.model_copy(update={"scores": scores, "holdout": holdout, "within": []}))
 
 
 def _add_frame(frames: list[Frame], frame: Frame) -> None:
