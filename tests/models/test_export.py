@@ -47,7 +47,7 @@ def test_exports_give_the_runs_embeddings_without_our_code(run_of, photos, tmp_p
     assert len(manual) == 4
     jobs, expected = [], []
     for kind in KINDS:
-        run, folder = run_of(kind), tmp_path / kind
+        run, folder = run_of(kind, "train.learning_rate=0.01"), tmp_path / kind
         picca_engine.export(run.path, folder / "exported")
         (folder / "base").symlink_to(run.profile().model.name.partition(":")[2])
         blocks = manual[:2] if kind.startswith("open_clip") else manual[2:]

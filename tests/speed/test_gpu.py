@@ -8,7 +8,7 @@ from picca_engine.devices.placement import Placement
 from picca_engine.training.step import LOSS_SCALE
 from tests.resume.streams import STEPS, choosing, events, stop_after, summary, write_stream
 from tests.support.engine import adapter_of, new_run, resume, train
-from tests.support.steps import TRAINED_METHODS, Stepper, distance
+from tests.support.steps import PAPERS_PROMPT_TERM, TRAINED_METHODS, Stepper, distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 ON_GPU = "train.device=cuda"
@@ -83,13 +83,18 @@ def test_a_run_is_timed_on_the_card_and_resumes(tmp_path, cuda_graphs):
     assert {tensor.dtype for tensor in adapter_of(cut).values()} == {torch.float32}
 
 
-def test_a_refresh_decomposes_five_matrices_in_two_calls(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("overrides", "batches"), [([], [1]), ([*PAPERS_PROMPT_TERM, "method.perturbations=4"], [1, 4])]
+)
+def test_a_refresh_decomposes_one_matrix_and_the_perturbed_ones_together(
+    tiny, monkeypatch, overrides, batches
+):
     stepper, eigh, sizes = (
-        Stepper(tiny, ON_GPU, "method.refresh_every=2").in_second_task(),
+        Stepper(tiny, *overrides, ON_GPU, "method.refresh_every=2").in_second_task(),
         torch.linalg.eigh,
         [],
     )
     stepper.losses(2)
     monkeypatch.setattr(torch.linalg, "eigh", lambda one: sizes.append(one.shape[:-2].numel()) or eigh(one))
     stepper.step()
-    assert sizes == [1, 4]
+    assert sizes == batches
