@@ -25,7 +25,9 @@ class Stream(NamedTuple):
 
 
 SPECIALIST = ("plantvillage", "steel")
-SMALL_SETS = ("dtd", "eurosat", "mnist", *SPECIALIST)
+SMALL_SETS = Stream(
+    "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
+)
 NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
 NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
 NO_SCORE = ("method.score_image=0", "method.score_text=0")
@@ -35,11 +37,9 @@ STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
     "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
-    "parts": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
-    "tasks alone": Stream(
-        "xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS, holds_out=False
-    ),
-    "sizes": Stream("xtail", ("benchmark.split=val", "train.batch_size=32"), SMALL_SETS),
+    "parts": SMALL_SETS,
+    "tasks alone": SMALL_SETS._replace(holds_out=False),
+    "sizes": SMALL_SETS,
     "specialist": Stream("xtail", (), SPECIALIST),
     "depth": Stream(
         "xtail",

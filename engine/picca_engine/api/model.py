@@ -19,9 +19,9 @@ from picca_engine.api.labels import class_names, resolve_labels, rule_for, sets_
 from picca_engine.api.restore import (
     exported_head,
     exported_sets,
+    head_tensors,
     in_full_precision,
     open_encoder,
-    read_tensors,
     restore_encoder,
     with_update,
 )
@@ -192,13 +192,8 @@ def read_head(task_end: TaskEnd) -> Head | None:
     if file is None:
         return None
     kind = HEADS[str(profile.head_name)]
-    stored = read_tensors(
-        file, *([f"head.{name}" for name in names] for names in (kind.TENSORS, kind.OPTIONAL))
-    )
     classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
-    return kind(
-        {name.removeprefix("head."): tensor for name, tensor in stored.items()}, classes, profile.head.share
-    )
+    return kind(head_tensors(file, kind, "head."), classes, profile.head.share)
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:

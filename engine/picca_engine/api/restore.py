@@ -88,6 +88,13 @@ def read_tensors(file: Path, names: Sequence[str] = (), optional: Sequence[str] 
     return tensors
 
 
+def head_tensors(file: Path, kind: type[Head], prefix: str = "") -> dict[str, Tensor]:
+    """A run's files put a `prefix` before each name, and an export's do not."""
+    required, optional = ([prefix + name for name in names] for names in (kind.TENSORS, kind.OPTIONAL))
+    stored = read_tensors(file, required, optional)
+    return {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
+
+
 def exported_sets(record: dict[str, Any]) -> list[TaskRecord]:
     """The first release listed only a head's classes, and no templates."""
     classes: dict[str, list[str]] = {task: [] for task in record["tasks"]}
@@ -107,9 +114,7 @@ def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
     # The first release had one kind.
     kind = HEADS[record["head"].get("name", "ridge")]
     classes = [(task, name) for task, name in record["head"]["classes"]]
-    return kind(
-        read_tensors(folder / HEAD_FILE, kind.TENSORS, kind.OPTIONAL), classes, record["head"]["share"]
-    )
+    return kind(head_tensors(folder / HEAD_FILE, kind), classes, record["head"]["share"])
 
 
 @torch.no_grad()

@@ -146,8 +146,7 @@ class Feed(TaskInputs):
     def batches(self, first_step: int = 0) -> Iterator[Batch]:
         """Caches are filled before this returns, so that no step pays for them."""
         self.phrases.plain.warm_up()
-        if len(self._negatives):
-            self._negatives.warm_up()
+        self._negatives.warm_up()
         steps = range(first_step, self.steps)
         images: Iterator[Tensor]
         if not self.with_images:

@@ -53,7 +53,7 @@ class TextBank:
 
     def warm_up(self, *, base: bool = False) -> None:
         """Do now what the first step would have to."""
-        if self._kept:
+        if self._kept and len(self):
             (self.base if base else self.take)(np.arange(1))
 
     @cached_property
