@@ -1,8 +1,8 @@
 """How every stored file is written, and checked when it is read.
 
 Text is sealed: it begins with a CRC-32 of its run's id and the rest of itself, so one check finds both
-damage and another run's file. Files of tensors are vouched for by their SHA-256 in a sealed record. Runs of
-the first release have no id, and their text needs no seal.
+damage and another run's file. Files of tensors are vouched for by their SHA-256 in a sealed record. The text
+of a run that has no id needs no seal.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from picca_engine.errors import InputError
 
 FORMAT = 1
 RECORD_FILE = "run.json"
+TASKS_FILE = "tasks.json"
 TASK_RECORD = "sha256.json"
 RESTORE = "restore it from a copy of the run"
 SEAL_KEY = "crc32"

@@ -11,13 +11,13 @@ import picca_engine
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.methods.picca.issuing import load_certificate
 from tests.formats.samples import unpack, write_inputs
-from tests.support.engine import adapter_of, resume, train
+from tests.support.engine import adapter_of, new_run, resume, train
 from tests.support.tiny import write_digit_task
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(file.parent for file in HERE.glob("*/finished")), ids=lambda path: path.name)
 def release(request, tmp_path):
     write_inputs(tmp_path)
     return request.param
@@ -38,6 +38,11 @@ def test_a_finished_run_opens_whole(samples, tmp_path):
     assert certificate.tensors()["vv"].shape == (32, 32)
     model, photo = picca_engine.load_model(run), [tmp_path / "data" / "low" / "test" / "one" / "9.png"]
     assert not torch.allclose(model.embed_images(photo), model.untrained.embed_images(photo), atol=1e-3)
+
+
+def test_a_run_loads_its_model_as_its_release_did_and_so_do_its_children(release, samples, tmp_path):
+    child = new_run(tmp_path / "later.toml", parent=samples[0].path)
+    assert {run.profile().model.strict for run in (*samples, child)} == {release.name != "1"}
 
 
 def test_a_stopped_run_ends_where_the_finished_one_did(samples):

@@ -4,7 +4,7 @@ import torch
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method
@@ -20,7 +20,7 @@ class Workbench:
 
     def __init__(self, profile):
         self.profile, self.tasks = profile, load_stream(profile.benchmark, ignore_progress).tasks
-        self.model = build_model(profile, place(profile.train))
+        self.model = build_model(profile, choose_placement(profile.train))
         self.adapters = self.model.adapters
         self.reader = ImageReader(self.model, profile, ignore_progress)
         self.method = build_method(Context(profile, self.model, self.reader))

@@ -43,7 +43,7 @@ def test_lada_s_loss_is_cross_entropy_on_text_and_memory_with_weighted_samples(w
     bench.method.after_step(batch)
 
     old, new = (bench.reader.embed(task.train.images, "", cached=False) for task in bench.tasks[:2])
-    texts = bench.model.logit_scale * bench.feed.phrases.plain.embed_all()
+    texts = bench.model.logit_scale * bench.feed.phrases.bank.embed_all()
     old_labels, new_labels = (np.array(task.train.labels) for task in bench.tasks[:2])
     memories = [*head["memory"][:, :8], *(new[new_labels == label] for label in range(3))]
 
@@ -59,12 +59,12 @@ def test_lada_s_loss_is_cross_entropy_on_text_and_memory_with_weighted_samples(w
 
 def test_lada_leaves_the_model_and_finished_classes_as_they_were(workbench):
     bench = workbench("lada", XTAIL)
-    untouched = bench.feed_of(0).phrases.plain.embed_all()
+    untouched = bench.feed_of(0).phrases.bank.embed_all()
     bench.learn(0)
     first = under("head.", bench.method.carried)
     assert not torch.allclose(functional.normalize(first["vectors"]), untouched, atol=1e-3)
     bench.learn(1)
-    assert torch.equal(bench.feed_of(0).phrases.plain.embed_all(), untouched)
+    assert torch.equal(bench.feed_of(0).phrases.bank.embed_all(), untouched)
     for name in ("vectors", "memory"):
         assert torch.equal(bench.method.carried[f"head.{name}"][:3], first[name])
 

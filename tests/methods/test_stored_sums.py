@@ -15,7 +15,7 @@ import picca_engine
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.layer_inputs import watching_inputs
 from picca_engine.models.factory import build_model
@@ -96,7 +96,10 @@ class Attack:
     @torch.no_grad()
     def __init__(self, run):
         profile = run.profile()
-        model, tasks = build_model(profile, place(profile.train)), load_stream(profile.benchmark).tasks[:2]
+        model, tasks = (
+            build_model(profile, choose_placement(profile.train)),
+            load_stream(profile.benchmark).tasks[:2],
+        )
         reader = ImageReader(model, profile, ignore_progress)
         sources = [image for task in tasks for image in task.train.images]
         self.trained = len(sources)
@@ -105,12 +108,12 @@ class Attack:
         spaces = defaultdict(list)
         with watching_inputs(model.adapters, lambda name, x: spaces[name].append(x), every_token=False):
             spaces["embedding"].append(model.embed_images(features)[:, None])
-        spaces["head"].append(model.describe_images(features)[:, None])
+        spaces["head"].append(model.head_features(features)[:, None])
         self.spaces = {name: torch.cat(parts).double() for name, parts in spaces.items()}
         self.layers = [space for name, space in self.spaces.items() if name not in ("embedding", "head")]
         self.labels = torch.tensor([2 * at + y for at, task in enumerate(tasks) for y in task.train.labels])
         feeds = [Feed(task, 0, 1, [], reader, profile) for task in tasks]
-        self.prompts = torch.cat([feed.phrases.plain.embed_all() for feed in feeds]).double()
+        self.prompts = torch.cat([feed.phrases.bank.embed_all() for feed in feeds]).double()
 
     def leaks(self, *folders):
         tensors, spaces = stored_tensors(*folders), list(self.spaces.values())

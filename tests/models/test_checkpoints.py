@@ -17,8 +17,6 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
 import picca_engine
-from picca_engine.data.pixels import PixelRule
-from picca_engine.data.task_records import TaskRecord, as_recorded
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
 from picca_engine.models.factory import build_frozen_model, build_model
@@ -201,7 +199,7 @@ def test_of_several_checkpoints_in_a_folder_none_is_guessed(tmp_path):
         picca_engine.load_checkpoint(tmp_path)
 
 
-def test_the_configuration_beside_the_weights_is_used_but_not_for_a_run_that_began_without(
+def test_the_configuration_beside_the_weights_is_used_unless_the_library_loads_them(
     profile_of, tmp_path, photos
 ):
     config = {
@@ -210,10 +208,10 @@ def test_the_configuration_beside_the_weights_is_used_but_not_for_a_run_that_beg
     }
     (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
     file = shutil.copy(profile_of(CLIPS[0]).parent / "base/open_clip_model.safetensors", tmp_path)
-    profile = load_profile(profile_of(CLIPS[0]), [f"model.pretrained={file}"])
-    released = [TaskRecord("old", "classes", [], [], None, None, pixel_rule=PixelRule("type"))]
-    for records, name in (([], f"local-dir:{tmp_path}"), (released, profile.model.name)):
-        ours = picca_engine.Model(build_model(as_recorded(profile, records), Placement()))
+    for strict in ("true", "false"):
+        profile = load_profile(profile_of(CLIPS[0]), [f"model.pretrained={file}", f"model.strict={strict}"])
+        name = f"local-dir:{tmp_path}" if profile.model.strict else profile.model.name
+        ours = picca_engine.Model(build_model(profile, Placement()))
         assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **plain_user.load(name)))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ignore_progress
 from picca_engine.jobs.bench import timings
 from picca_engine.jobs.bench.clock import Clock, flop_counter
@@ -22,7 +22,7 @@ def counted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     model = [f"model.{key}={value}" for key, value in write_tiny_clip(folder / "model", DEEP).items()]
     profile, stated = bench_profile([*model, *SETTINGS], folder)
-    workload = make_workload(profile, stated, place(profile.train), folder, None, None)
+    workload = make_workload(profile, stated, choose_placement(profile.train), folder, None, None)
     encoder = build_model(workload.profile, workload.placement)
     pixels = encoder.backbone.resizer(workload.task.train.images[0].open()).expand(4, -1, -1, -1)
     with pytest.MonkeyPatch.context() as patch, flop_counter() as arithmetic:

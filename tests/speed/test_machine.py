@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from picca_engine.batches.texts import TextBank
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
 from picca_engine.host.resources import visible_gpus
@@ -82,22 +82,22 @@ def box(monkeypatch):
 def test_a_gpu_that_torch_cannot_use_is_refused_and_the_cpu_stays_possible(box, capability, machine, said):
     box(card("GPU-a", capability), **machine)
     with pytest.raises(InputError, match=f"(?s){said}.*train.device=cpu"):
-        place(TrainSettings())
-    assert place(TrainSettings(device="cpu")).on_cpu
+        choose_placement(TrainSettings())
+    assert choose_placement(TrainSettings(device="cpu")).on_cpu
 
 
 def test_a_usable_card_is_preferred_to_a_larger_old_one_and_hidden_cards_do_not_count(box, monkeypatch):
     box(card("GPU-old", (7, 0), gb=32), card("GPU-new", (8, 9), gb=24))
-    assert place(TrainSettings()).device == torch.device("cuda", 1)
+    assert choose_placement(TrainSettings()).device == torch.device("cuda", 1)
     box(card("GPU-a"), starts=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert place(TrainSettings()).on_cpu
+    assert choose_placement(TrainSettings()).on_cpu
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_card_gets_the_half_precision_that_it_has(box, capability, precision):
     box(card("GPU-a", capability))
-    assert place(TrainSettings()).precision == precision
+    assert choose_placement(TrainSettings()).precision == precision
 
 
 @pytest.mark.parametrize(

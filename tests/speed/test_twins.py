@@ -296,7 +296,7 @@ def test_a_sample_of_many_classes_always_holds_the_batch_s_own(tiny):
     task = stepper.stream.tasks[0]
     stepper.stream.tasks[0] = replace(task, classes=[*task.classes, *TEXTS])
     feed = stepper.begin(0)
-    batch, every = next(stepper.batches), feed.phrases.plain.embed_all()
+    batch, every = next(stepper.batches), feed.phrases.bank.embed_all()
     assert len(batch.texts) == 5
     assert_close(batch.embed().texts[batch.matches], every[batch.phrases])
 

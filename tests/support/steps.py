@@ -7,7 +7,7 @@ import torch
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.stream import load_stream
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.anchors import anchor_names
@@ -49,7 +49,7 @@ class Stepper:
     def __init__(self, file, *overrides, method="picca", placement=None):
         self.profile = profile = load_profile(file, [*quickly(file, method), *overrides])
         self.stream = load_stream(profile.benchmark)
-        self.model = build_model(profile, placement or place(profile.train))
+        self.model = build_model(profile, placement or choose_placement(profile.train))
         if profile.train.cuda_graphs:
             self.model.record_graphs()
         self.reader = ImageReader(self.model, profile, ignore_progress)

@@ -34,7 +34,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
     served = model_at(task_end, in_full_precision("cpu"))
     encoder, model = served.encoder, profile.model
     backbone, adapters = encoder.backbone, encoder.adapters
-    # Raises if it has diverged, as a run of the first release could without failing.
+    # A diverged model raises here, before anything is written.
     served.embed_texts("a photo.")
     served.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent
-from picca_engine.data.prompts import PLAIN
+from picca_engine.data.prompts import DEFAULT_TEMPLATES
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.data.tasks import class_key, fill, label_space
 from picca_engine.errors import InputError
@@ -41,7 +41,7 @@ def resolve_labels(
         prompts |= served
     if template is None and all(key in prompts for key in wanted):
         return [Label(name, prompts[key]) for name, key in zip(names, wanted, strict=True)]
-    return [Label(name, [fill(template or PLAIN[0], name)]) for name in names]
+    return [Label(name, [fill(template or DEFAULT_TEMPLATES[0], name)]) for name in names]
 
 
 def sets_meant(
@@ -65,7 +65,7 @@ def agreed_rule(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -
         found = {getattr(one.pixel_rule, key): one.name for one in sets}
         found.pop(default, None)
         if len(found) > 1:
-            # The first release gave it to every set, whatever its images.
+            # A measured range outranks the one that goes by data type.
             found.pop("type", None)
         if len(found) > 1:
             raise ValueError(

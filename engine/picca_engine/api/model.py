@@ -30,8 +30,8 @@ from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import HEAD_FILE, RECORD_FILE, WAY_OUT, read_export, verify_export
 from picca_engine.data.decoding import size_fault, upright
 from picca_engine.data.images import FileImage
-from picca_engine.data.pixels import Deep, as_stored, to_rgb
-from picca_engine.data.task_records import TaskRecord, began_in_first_release, read_task_records
+from picca_engine.data.pixels import as_stored, to_rgb
+from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
 from picca_engine.evaluation.heads import HEADS, Asked, Head, untouched_logits
@@ -39,7 +39,6 @@ from picca_engine.evaluation.scores import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.protocols import PROTOCOLS
-from picca_engine.settings.profile import FirstReleaseModel, ModelSettings
 
 AT_ONCE = 64
 Picture = Image.Image | PathName
@@ -126,7 +125,7 @@ class Model:
         """Gives the labels' scores from images' embeddings, and from what the head has seen of them."""
         head, scale, vectors = self.head, self.encoder.logit_scale, self.label_vectors(labels, template)
         columns = head.columns_for(labels, joined=self.joined) if head else ()
-        before = self.untrained.label_vectors(labels, template) if head and head.reads_more else None
+        before = self.untrained.label_vectors(labels, template) if head and head.reads_hidden_states else None
 
         def score(embeddings: Tensor, seen: Tensor | None = None) -> Tensor:
             logits = scale * embeddings @ vectors.T
@@ -214,11 +213,10 @@ def open_model(
     is_merged = record["library"] is not None
     verify_export(folder)
     sets = exported_sets(record)
-    kind = FirstReleaseModel if began_in_first_release(sets) else ModelSettings
 
     def opened(sign: int) -> DualEncoder:
         name, fit = str(folder) if is_merged else "bridge", record["base"].get("fit")
-        encoder = open_encoder(name, None, placement, progress, fit=fit, kind=kind)
+        encoder = open_encoder(name, None, placement, progress, fit=fit, strict=record["base"]["strict"])
         return with_update(encoder, folder, sign) if sign else encoder
 
     return Model(
@@ -254,12 +252,7 @@ def _decoded(image: Picture, meant: Meant) -> Image.Image:
             return to_rgb(stored, rule_for(stored, meant))
         file = FileImage(Path(image))
         file.rule = rule_for(stored := file.stored(), meant)
-        # The first release's rule has its own way of decoding.
-        return (
-            file.open()
-            if isinstance(stored, Deep) and file.rule.range == "type"
-            else to_rgb(stored, file.rule)
-        )
+        return to_rgb(stored, file.rule)
     except (OSError, ValueError) as error:
         name = "an image" if isinstance(image, Image.Image) else image
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from None

@@ -48,7 +48,7 @@ def preprocessing(
             found[key] = agreed_rule([tasks], key, default)
         except ValueError:
             found[key] = None
-    # The first release's rule depends on the file's type.
+    # A range that goes by data type has no fixed values.
     return found | {"range": list(found["range"]) if isinstance(found["range"], tuple) else None}
 
 

@@ -15,7 +15,7 @@ from picca_engine.api.runs import as_assignments
 from picca_engine.batches.feed import TaskInputs
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import Phrases
-from picca_engine.data.prompts import PLAIN
+from picca_engine.data.prompts import DEFAULT_TEMPLATES
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, ignore_progress
 from picca_engine.methods.base import Context
@@ -89,7 +89,7 @@ class PiccaLoss:
         return list(self._encoder.adapters.parameters().values())
 
     @contextmanager
-    def task(self, names: Sequence[str], template: str | None = PLAIN[0]) -> Iterator[None]:
+    def task(self, names: Sequence[str], template: str | None = DEFAULT_TEMPLATES[0]) -> Iterator[None]:
         """Around one task's steps. `names` are its class names, or with no template its captions.
 
         Leaving it without an exception ends the task: what it taught is protected from then on, and the

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
-from picca_engine.data.prompts import PLAIN
-from picca_engine.data.task_records import TASKS_FILE, TaskRecord, as_recorded, read_task_records
-from picca_engine.devices.choosing import place
+from picca_engine.data.task_records import TaskRecord
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.evaluation.heads import HEADS, Head
@@ -29,7 +28,7 @@ from picca_engine.stored import DamageError, check_format, unreadable
 
 def in_full_precision(device: str) -> Placement:
     try:
-        return place(TrainSettings(device=device, precision="fp32"))
+        return choose_placement(TrainSettings(device=device, precision="fp32"))
     except ValidationError:
         raise InputError(f"device is {device!r}; use auto, cpu, mps, cuda or cuda:N") from None
 
@@ -40,9 +39,7 @@ def restore_encoder(
     """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
     file = task_end.file(ADAPTER_FILE) if task_end.tasks else None
     adapter = read_tensors(file) if file else None
-    has_begun = task_end.tasks or (task_end.run.path / TASKS_FILE).exists()
-    records = read_task_records(task_end.run.path).values() if has_begun else ()
-    profile = as_recorded(task_end.run.profile(), records)
+    profile = task_end.run.profile()
     plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
     encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)
     if adapter is not None:
@@ -58,15 +55,15 @@ def open_encoder(
     progress: Progress = ignore_progress,
     *,
     fit: Fit | None = None,
-    kind: type[ModelSettings] = ModelSettings,
+    strict: bool = True,
 ) -> DualEncoder:
     """A model as `[model]` names it, with no adapters. A model's folder needs no prefix here."""
     name = with_scheme(name)
-    table = model_defaults(name, None).get("model", {}) | {"name": name, "fit": fit}
+    table = model_defaults(name, None).get("model", {}) | {"name": name, "fit": fit, "strict": strict}
     if pretrained is not None:
         table["pretrained"] = pretrained
     try:
-        settings = kind.model_validate(table)
+        settings = ModelSettings.model_validate(table)
     except ValidationError as error:
         raise InputError(f"{name!r} ({pretrained}): {error.errors()[0]['msg']}") from None
     return build_frozen_model(settings, placement, progress)
@@ -96,23 +93,14 @@ def head_tensors(file: Path, kind: type[Head], prefix: str = "") -> dict[str, Te
 
 
 def exported_sets(record: dict[str, Any]) -> list[TaskRecord]:
-    """The first release listed only a head's classes, and no templates."""
-    classes: dict[str, list[str]] = {task: [] for task in record["tasks"]}
-    for task, name in record["head"]["classes"] if record["head"] else ():
-        classes.setdefault(task, []).append(name)
-    sets = record.get("sets") or [
-        {"name": task, "kind": "classes", "classes": names, "templates": list(PLAIN)}
-        for task, names in classes.items()
-    ]
-    return [TaskRecord.from_json(one | {"train_sha256": None, "test_sha256": None}) for one in sets]
+    return [TaskRecord.from_json(one | {"train_sha256": None, "test_sha256": None}) for one in record["sets"]]
 
 
 def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
     if not record["head"]:
         return None
     verify_export(folder / HEAD_FILE)
-    # The first release had one kind.
-    kind = HEADS[record["head"].get("name", "ridge")]
+    kind = HEADS[record["head"]["name"]]
     classes = [(task, name) for task, name in record["head"]["classes"]]
     return kind(head_tensors(folder / HEAD_FILE, kind), classes, record["head"]["share"])
 

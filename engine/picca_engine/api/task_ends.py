@@ -45,7 +45,7 @@ class TaskEnd:
         """A checked file that holds the tensors of the head as they were then."""
         if file := self.file("head.safetensors"):
             return file
-        # The first release kept the head only in its last few checkpoints.
+        # A checkpoint of that moment holds the same tensors.
         checkpoint = self.checkpoint()
         return checkpoint.carried_file if checkpoint else None
 
@@ -64,7 +64,7 @@ class TaskEnd:
         return None
 
     def _compare_with_checkpoint(self, file: Path) -> None:
-        """The first release hashed only its checkpoints, and those that it kept hold the same tensors."""
+        """Checks a file that has no recorded hash against a checkpoint, which holds the same tensors."""
         stored = _arrays(file, "")
         vouching: dict[str, np.ndarray] = {}
         with suppress(DamageError):

@@ -145,7 +145,7 @@ class Feed(TaskInputs):
 
     def batches(self, first_step: int = 0) -> Iterator[Batch]:
         """Caches are filled before this returns, so that no step pays for them."""
-        self.phrases.plain.warm_up()
+        self.phrases.bank.warm_up()
         self._negatives.warm_up()
         steps = range(first_step, self.steps)
         images: Iterator[Tensor]
@@ -163,18 +163,20 @@ class Feed(TaskInputs):
         rows = np.arange(len(self.task.train))
         return None if self._held is None else self.embed_training_images(rows, "embedding training images")
 
-    def embed_training_images(self, rows: np.ndarray, what: str, *, inner: bool = False) -> Tensor:
+    def embed_training_images(self, rows: np.ndarray, what: str, *, hidden_states: bool = False) -> Tensor:
         """As `ImageReader.embed`, for these rows of the training split."""
         if self._held is None:
             sources = [self.task.train.images[row] for row in rows]
-            return self.reader.embed(sources, what, cached=self.profile.cache.training, inner=inner)
+            return self.reader.embed(
+                sources, what, cached=self.profile.cache.training, hidden_states=hidden_states
+            )
 
         def chunks() -> Iterator[tuple[slice, Tensor]]:
             for span in self.reader.spans(len(rows), shared=True):
                 self.reader.progress(what, span.start, len(rows))
                 yield slice(span.start, span.stop), self._take_held(rows[span])
 
-        return self.reader.embed_chunks(chunks(), len(rows), inner=inner)
+        return self.reader.embed_chunks(chunks(), len(rows), hidden_states=hidden_states)
 
     def release(self) -> None:
         vars(self).pop("_held", None)
@@ -246,7 +248,7 @@ class Feed(TaskInputs):
             present = np.unique(labels)
             absent = np.setdiff1d(classes, present)
             classes = np.union1d(present, absent[sample(rng, len(absent), max(most - len(present), 0))])
-        return labels, self.phrases.plain.take(classes), np.searchsorted(classes, labels)
+        return labels, self.phrases.bank.take(classes), np.searchsorted(classes, labels)
 
     def _captions(
         self, indices: np.ndarray, rng: np.random.Generator
@@ -259,14 +261,14 @@ class Feed(TaskInputs):
         rows, matches = np.unique(phrases, return_inverse=True)
         if concepts:
             rows = np.concatenate([rows, [options[1] for options in choices]])
-        return phrases, self.phrases.plain.take(rows), matches
+        return phrases, self.phrases.bank.take(rows), matches
 
     def _earlier_labels(self, earlier: Sequence[Task]) -> list[Label]:
         rules = self.profile.benchmark.rules
         if rules.grows:
             own = set(map(class_key, self.task.classes))
             return [label for label in label_space(earlier) if class_key(label.name) not in own]
-        own = set(self.phrases.plain.texts)
+        own = set(self.phrases.bank.texts)
         return [label for label in every_class(earlier) if rules.joint_labels and label.prompts[0] not in own]
 
 

@@ -88,18 +88,22 @@ class ImageReader:
         self.cache.flush()
 
     def embed(
-        self, sources: Sequence[ImageSource], what: str, *, cached: bool, inner: bool = False
+        self, sources: Sequence[ImageSource], what: str, *, cached: bool, hidden_states: bool = False
     ) -> Tensor:
-        """(n, d) under the adapters as they stand, or with `inner` features too. Every rank must call it."""
+        """(n, d) under the adapters as they stand, or with `hidden_states` too. Every rank must call it."""
         chunks = self.chunks(sources, what, cached=cached, shared=True)
-        return self.embed_chunks(chunks, len(sources), inner=inner)
+        return self.embed_chunks(chunks, len(sources), hidden_states=hidden_states)
 
     @torch.no_grad()
-    def embed_chunks(self, chunks: Iterable[tuple[slice, Tensor]], images: int, *, inner: bool) -> Tensor:
+    def embed_chunks(
+        self, chunks: Iterable[tuple[slice, Tensor]], images: int, *, hidden_states: bool
+    ) -> Tensor:
         """From this rank's chunks of so many images."""
         model = self.model
         width, embed = (
-            (model.described_dim, model.describe_images) if inner else (model.dim, model.embed_images)
+            (model.head_feature_dim, model.head_features)
+            if hidden_states
+            else (model.dim, model.embed_images)
         )
         embeddings = torch.zeros(images, width, device=model.placement.device)
         for rows, features in chunks:

@@ -92,7 +92,7 @@ class Phrases:
         self, model: DualEncoder, phrases: Sequence[str], template: str | None, cache: DiskCache | None = None
     ) -> None:
         self.model, self.phrases, self.template, self.cache = model, phrases, template, cache
-        self.plain = TextBank(
+        self.bank = TextBank(
             model, [fill(template, name) for name in phrases] if template else phrases, cache
         )
         self._variants: dict[float, TextBank] = {}

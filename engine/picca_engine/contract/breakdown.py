@@ -91,7 +91,7 @@ def write_breakdown(run: RunFolder, breakdown: Breakdown, *, live: bool = False)
 
 
 def read_breakdown(run: RunFolder, row: int, *, live: bool = False) -> Breakdown | None:
-    """None where there is none, as in runs of earlier releases. Raises InputError if it is damaged."""
+    """Returns a row's breakdown, or None if the run has none. Raises InputError if it is damaged."""
     file = breakdown_file(run, row, live=live)
     try:
         content = file.read_bytes()

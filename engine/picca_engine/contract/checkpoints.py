@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from picca_engine import migration
 from picca_engine.errors import InputError, PiccaError
 from picca_engine.stored import (
     RESTORE,
@@ -116,9 +117,7 @@ class Checkpoints:
         record, carried_file = self.folder / f"{position.stem}.json", _carried_file(self.folder, position)
         run_id = run_id_of(self.folder.parent)
         self.folder.mkdir(0o700, exist_ok=True)
-        if run_id is None and self.folder.stat().st_uid == os.geteuid():
-            # The first release left the folder open to all.
-            self.folder.chmod(0o700)
+        migration.make_private(self.folder)
         while self._damaged:
             damaged = self._damaged.pop()
             damaged.replace(damaged.with_suffix(".damaged"))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from picca_engine import migration
 from picca_engine.errors import InputError
 from picca_engine.settings.profile import ModelSettings
 from picca_engine.stored import file_sha256, read_json
@@ -30,7 +31,7 @@ def read_export(folder: Path) -> dict[str, Any] | None:
     except OSError:
         ours = False
     # Other tools use that name too.
-    return read_json(file) if ours or _has_our_parts(folder) else None
+    return migration.export_record(read_json(file)) if ours or _has_our_parts(folder) else None
 
 
 def verify_export(place: Path) -> None:
@@ -38,8 +39,7 @@ def verify_export(place: Path) -> None:
     for folder in (place, *place.parents[:2]):
         if (record := read_export(folder)) is None:
             continue
-        # An export of the first release has no hashes.
-        for name, recorded in record.get("sha256", {}).items():
+        for name, recorded in record["sha256"].items():
             # The model is often shipped without them.
             is_extra = Path(name).parts[0] in (HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER, ONNX_FOLDER)
             if (folder / name).is_relative_to(place) and not (is_extra and place == folder):

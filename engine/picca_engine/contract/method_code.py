@@ -111,7 +111,7 @@ def code_of(run: RunFolder) -> MethodCode | None:
     """What the run was trained with, trusted or not. None for a built-in method."""
     if (named := method_file(run.profile())) is None:
         return None
-    # A run of the first release has no copy and no digest.
+    # A run with no recorded digest has no copy either, so the named file stands for it.
     recorded, copy = run.record().get("method_sha256"), run.path / COPY / named.name
     for file in (copy, named):
         if (code := MethodCode.read(file)) and recorded in (None, code.digest):

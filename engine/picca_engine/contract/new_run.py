@@ -10,11 +10,11 @@ from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.contract.requirements import refuse_if_missed
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import InputError, printable
+from picca_engine.migration import unsupported_settings
 from picca_engine.settings import presence
 from picca_engine.settings.changes import added_sets, continued
 from picca_engine.settings.loading import find_profile, load_profile, read_table, stated_keys
 from picca_engine.settings.profile import Profile
-from picca_engine.settings.retired import unhonoured
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def plan_run(
 
     `force` takes a parent that has missed a requirement, and `trust_code` one whose method is new code.
     """
-    for setting in unhonoured(read_table(find_profile(profile))):
+    for setting in unsupported_settings(read_table(find_profile(profile))):
         raise InputError(f"{profile}: it has {setting}; delete that line from a copy of the file")
     given = tuple(overrides)
     overrides = [*overrides, *([] if seed is None else [f"train.seed={seed}"])]

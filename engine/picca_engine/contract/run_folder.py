@@ -17,9 +17,9 @@ from picca_engine.contract.liveness import Liveness
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, summarise
 from picca_engine.errors import InputError, suggest
+from picca_engine.migration import retired_settings, unsupported_settings
 from picca_engine.settings.loading import dump_profile, load_profile, read_table, to_table
 from picca_engine.settings.profile import Profile, Table
-from picca_engine.settings.retired import retired_in, unhonoured
 from picca_engine.stored import (
     FORMAT,
     RECORD_FILE,
@@ -111,7 +111,7 @@ class RunFolder:
 
     @property
     def id(self) -> str | None:
-        """What ties its files to one another. Runs of the first release have none."""
+        """The id that seals the run's files together, if it has one."""
         return run_id_of(self.path)
 
     def read_json(self, file: Path) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class RunFolder:
         """Writes a finished run's summary.json again if it is damaged or another run's."""
         with suppress(InputError):
             stored = read_json(self.summary_file)
-            # Other keys may differ in a sound one, which an earlier release wrote.
+            # Keys are added over time, so only those that tell runs apart are compared.
             if all(
                 stored.get(key) == summary[key] for key in ("status", "method", "seed", "tasks", "matrix")
             ):
@@ -149,7 +149,7 @@ class RunFolder:
             return text.decode()
         if run_id is not None or text != content:
             raise unsound(self.profile_file)
-        # The first release wrote no seal. Its last table shows that no default will stand in for a lost line.
+        # Without a seal, the last table shows that no default will stand in for a lost line.
         if b"[logging]" not in text:
             raise DamageError.of(self.profile_file, "it has lost its end")
         return text.decode(errors="replace")
@@ -163,7 +163,7 @@ class RunFolder:
         return to_table(self.profile(), read_table(self.profile_file))
 
     def refuse_unless_resumable(self) -> None:
-        for setting in unhonoured(self.settings()):
+        for setting in unsupported_settings(self.settings()):
             raise InputError(
                 f"{self.path}: it was begun with {setting}, so it cannot be resumed; finish it with the "
                 "release that began it, or start a new run"
@@ -171,7 +171,7 @@ class RunFolder:
 
     def write_profile(self, profile: Profile) -> None:
         """Retired settings stay, as the run was trained with them."""
-        self._write_profile_text(dump_profile(profile, retired_in(read_table(self.profile_file))))
+        self._write_profile_text(dump_profile(profile, retired_settings(read_table(self.profile_file))))
 
     def _write_profile_text(self, text: str) -> None:
         write_atomically(self.profile_file, _sealed_profile(text.encode(), self.id))

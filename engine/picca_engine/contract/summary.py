@@ -77,7 +77,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
 
 
 def metric_names(state: RunState) -> dict[str, str]:
-    """What each set is scored by. Earlier releases did not record it for held-out sets."""
+    """Returns the metric of each set. A task that has none of its own has the run's."""
     return dict.fromkeys(state.tasks, state.plan.metric) | state.plan.metrics if state.plan else {}
 
 

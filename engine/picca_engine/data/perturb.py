@@ -48,7 +48,7 @@ SYNONYMS = {
 }
 
 
-PLAIN_TEMPLATE = "a photo of a {}."
+DEFAULT_TEMPLATE = "a photo of a {}."
 FAMILIAR_TEMPLATES = (
     "a photo of the {}.",
     "a picture of a {}.",

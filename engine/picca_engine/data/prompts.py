@@ -12,7 +12,7 @@ import tomli
 from picca_engine.data.dataset import Dataset
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 
-PLAIN = ("a photo of a {}.",)
+DEFAULT_TEMPLATES = ("a photo of a {}.",)
 
 
 @cache
@@ -57,13 +57,13 @@ def benchmark_prompts(
 ) -> tuple[list[str], Sequence[str]]:
     """(a name for each of the dataset's classes, templates), before the entry's own overrides."""
     if benchmark.prompts == "plain":
-        return [spoken(name) for name in dataset.classes], PLAIN
+        return [spoken(name) for name in dataset.classes], DEFAULT_TEMPLATES
     own = official().get(entry.name, {})
     if benchmark.rules.one_template:
         renamed = own.get("coop_names", {})
         names = [renamed.get(name, spoken(name)) for name in dataset.classes]
-        return [own.get("xtail_name", "{}").replace("{}", name) for name in names], PLAIN
+        return [own.get("xtail_name", "{}").replace("{}", name) for name in names], DEFAULT_TEMPLATES
     # On CoOp's splits, MTIL takes its names from the split files.
     renamed = {} if dataset.source == "coop" else own.get("zscl_names") or own.get("coop_names", {})
     names = [renamed.get(name, spoken(name)) for name in dataset.classes]
-    return names, own.get("templates") or dataset.templates or PLAIN
+    return names, own.get("templates") or dataset.templates or DEFAULT_TEMPLATES

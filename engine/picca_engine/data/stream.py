@@ -12,7 +12,7 @@ from picca_engine.data.classes import class_parts, in_words, tidied
 from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.judging import judge
 from picca_engine.data.locate import read_entry, read_place
-from picca_engine.data.prompts import PLAIN, benchmark_prompts, completed, label_space, spoken
+from picca_engine.data.prompts import DEFAULT_TEMPLATES, benchmark_prompts, completed, label_space, spoken
 from picca_engine.data.selection import Reading, Selection, refuse_unreadable, select, skipped_lines
 from picca_engine.data.splits import take_sample
 from picca_engine.data.task_pixels import keep_pixels, settle_pixels
@@ -126,7 +126,7 @@ def load_pairs(
         Split(),
         _as_split(examples, kind, classes, unreadable),
         classes=list(classes.values()),
-        templates=PLAIN if classes else (),
+        templates=DEFAULT_TEMPLATES if classes else (),
         location=str(dataset.location),
         layout=dataset.layout,
         skipped=skipped_lines(unreadable),

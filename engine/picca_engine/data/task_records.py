@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from picca_engine import migration
 from picca_engine.data.copies import Copies
-from picca_engine.data.pixels import WHITE, PixelRule
+from picca_engine.data.pixels import PixelRule
 from picca_engine.data.task_pixels import rule_of
 from picca_engine.data.tasks import Split, Task
 from picca_engine.protocols import Kind
-from picca_engine.settings.profile import FirstReleaseModel, Profile
-from picca_engine.stored import DamageError, read_json, run_id_of, write_json
-
-TASKS_FILE = "tasks.json"
+from picca_engine.stored import TASKS_FILE, DamageError, read_json, run_id_of, write_json
 
 
 @dataclass(frozen=True)
@@ -31,13 +28,13 @@ class TaskRecord:
     root: str | None = None
     """The data root that it was read under, where a later run with another root may still find it."""
     pixel_rule: PixelRule = field(default_factory=PixelRule)
-    reading: dict[str, Any] | None = None
-    """What reading its data found and decided, as a `Reading`. Runs of the first release have none."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """What reading its data found and decided, as a `Reading`."""
     protocol: str | None = None
     """Of an inherited set: the one that it was first read under, which gave it its names and templates."""
     published: bool = False
     hashed: bool = False
-    """Whether the run holds the hashes of its training images. Earlier releases stored none."""
+    """Whether the run holds the hashes of its training images."""
     copies: Copies = field(default_factory=Copies)
 
     @classmethod
@@ -50,9 +47,9 @@ class TaskRecord:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
-        """The first release recorded no rule."""
+        entry = migration.task_record(entry)
         known = {key: entry[key] for key in {one.name for one in fields(cls)} & set(entry)}
-        stored = entry.get("pixel_rule", {"range": "type", "ground": WHITE})
+        stored = entry["pixel_rule"]
         span = tuple(stored["range"]) if isinstance(stored["range"], list) else stored["range"]
         known["pixel_rule"] = PixelRule(span, stored["ground"])
         known["copies"] = Copies(**entry.get("copies", {}))
@@ -93,17 +90,6 @@ def write_task_records(run_dir: Path, entries: list[TaskRecord]) -> None:
     write_json(
         run_dir / TASKS_FILE, {"tasks": [entry.to_json() for entry in entries]}, run_id=run_id_of(run_dir)
     )
-
-
-def began_in_first_release(records: Iterable[TaskRecord]) -> bool:
-    return any(record.pixel_rule.range == "type" for record in records)
-
-
-def as_recorded(profile: Profile, records: Iterable[TaskRecord]) -> Profile:
-    """A run's adapters fit its model only as it was loaded when the run, or its first ancestor, began."""
-    if not began_in_first_release(records):
-        return profile
-    return profile.model_copy(update={"model": FirstReleaseModel(**dict(profile.model))})
 
 
 def _hash_split(split: Split) -> str | None:

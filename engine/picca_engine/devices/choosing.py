@@ -13,7 +13,7 @@ from picca_engine.host.resources import Gpu, driver_cuda, driver_version, usable
 from picca_engine.settings.profile import TrainSettings
 
 
-def place(settings: TrainSettings, world: World | None = None) -> Placement:
+def choose_placement(settings: TrainSettings, world: World | None = None) -> Placement:
     world = world or World()
     device = _choose_device(settings.device, world)
     automatic = "fp32"

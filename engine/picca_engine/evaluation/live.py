@@ -94,7 +94,7 @@ class LiveSamples:
         texts = [found.texts[found.set.own_texts()] for found in probed if found.texts is not None]
         return torch.cat(images), torch.cat(texts)
 
-    def _embed(self, wanted: Sequence[int], *, inner: bool = False) -> list[EmbeddedSet]:
+    def _embed(self, wanted: Sequence[int], *, hidden_states: bool = False) -> list[EmbeddedSet]:
         """The images come from the disk cache each time, so that memory does not grow with the tasks."""
         began, reader, embedded = time.monotonic(), copy.copy(self.scorer.reader), []
 
@@ -107,7 +107,10 @@ class LiveSamples:
             images = texts = None
             if place in wanted:
                 images = reader.embed(
-                    found.split.images, f"sampling {found.task.name}", cached=True, inner=inner
+                    found.split.images,
+                    f"sampling {found.task.name}",
+                    cached=True,
+                    hidden_states=hidden_states,
                 )
             if place in wanted or (found.task.kind == "classes" and wanted is self.scored):
                 texts = found.pooled(self._banks[place].embed_all())
@@ -119,7 +122,7 @@ class LiveSamples:
         if self.scorer.head is None:
             return {}
         with self.model.adapters.off():
-            embedded = self._embed(self.scored, inner=self.scorer.reads_more)
+            embedded = self._embed(self.scored, hidden_states=self.scorer.reads_hidden_states)
         return {place: found.images for place, found in enumerate(embedded)}
 
 

@@ -59,7 +59,7 @@ class Scorer:
         self.banks = [TextBank(self.model, found.texts) for found in self.sets]
         self.keeps_untouched = head is not None
         """Whether every row needs the untouched model's embeddings, which then are made only once."""
-        self.reads_more = head is not None and head.kind.reads_more
+        self.reads_hidden_states = head is not None and head.kind.reads_hidden_states
         self._classes = [(task.name, name) for task in stream.tasks for name in task.classes]
         # For each class that the model will serve, the task that brings it.
         self._brought_by = {
@@ -112,14 +112,16 @@ class Scorer:
         if place in self._untouched:
             return self._untouched[place]
         with self.model.adapters.off():
-            images = self._images(place, inner=self.reads_more and bool(self.sets[place].task.classes))
+            images = self._images(
+                place, hidden_states=self.reads_hidden_states and bool(self.sets[place].task.classes)
+            )
         if self.keeps_untouched:
             self._untouched[place] = images
         return images
 
     def untouched_texts(self, place: int) -> Tensor | None:
         """That set's class vectors, if the head reads them."""
-        if self.reads_more and self.sets[place].task.classes and place not in self._untouched_texts:
+        if self.reads_hidden_states and self.sets[place].task.classes and place not in self._untouched_texts:
             with self.model.adapters.off():
                 self._untouched_texts[place] = self.sets[place].pooled(self.banks[place].embed_all())
         return self._untouched_texts.get(place)
@@ -236,6 +238,8 @@ class Scorer:
         learned = {class_key(name) for _, name in self._classes}
         return not learned.isdisjoint(map(class_key, self.sets[place].task.classes))
 
-    def _images(self, place: int, *, inner: bool = False) -> Tensor:
+    def _images(self, place: int, *, hidden_states: bool = False) -> Tensor:
         found = self.sets[place]
-        return self.reader.embed(found.split.images, f"scoring {found.task.name}", cached=True, inner=inner)
+        return self.reader.embed(
+            found.split.images, f"scoring {found.task.name}", cached=True, hidden_states=hidden_states
+        )

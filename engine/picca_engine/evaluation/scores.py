@@ -63,7 +63,7 @@ class EmbeddedSet(NamedTuple):
     untouched_images: Tensor | None = None
     """What the head has seen of them."""
     untouched_texts: Tensor | None = None
-    """Its classes' vectors, for a head that `reads_more`."""
+    """Its classes' vectors, for a head that `reads_hidden_states`."""
 
     @property
     def is_finite(self) -> bool:

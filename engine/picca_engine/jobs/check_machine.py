@@ -11,7 +11,7 @@ import torch
 
 from picca_engine.batches.images import loader_count
 from picca_engine.data.tasks import Task
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement, World
 from picca_engine.host.cache_folder import cache_folder, entries, size_of
 from picca_engine.host.resources import GB, driver_version, usable_cores
@@ -24,7 +24,7 @@ USUAL_SIDE = 224
 def describe_machine(profile: Profile, tasks: Sequence[Task]) -> list[str]:
     """Raises InputError where the run would, for a device that cannot be used."""
     ranks = profile.train.devices
-    placement = place(profile.train, World(size=ranks, local_size=ranks))
+    placement = choose_placement(profile.train, World(size=ranks, local_size=ranks))
     loaders, driver = loader_count(profile, placement), driver_version()
     decoding = f"{loaders}{' for each rank' * (ranks > 1)}" if loaders else "none, the engine decodes"
     return [

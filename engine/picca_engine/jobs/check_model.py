@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from picca_engine.batches.inspection import inspect_images
 from picca_engine.data.task_pixels import spread
-from picca_engine.data.task_records import as_recorded, read_task_records
+from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import Split, Task, pair_texts
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, printable
@@ -47,7 +47,7 @@ def try_model(
     try:
         found = check_model(profile.model, False)
         if download or NOT_DOWNLOADED not in found:
-            tried.model = _loaded(as_recorded(profile, inherited.values()), progress)
+            tried.model = _loaded(profile, progress)
             found = f"{profile.model.name}: loads" if download else f"{found}; it loads"
         tried.notes += [f"model {found}", *(tried.model.backbone.notes if tried.model else ())]
     except InputError as error:

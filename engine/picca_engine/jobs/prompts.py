@@ -17,7 +17,7 @@ from picca_engine.data.perturb import FAMILIAR_TEMPLATES, UNSEEN_TEMPLATES, pert
 from picca_engine.data.stream import load_scored
 from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import Stream
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import generator
 from picca_engine.errors import ExitCode, PiccaError, Progress
 from picca_engine.evaluation.scorer import Scorer
@@ -98,7 +98,7 @@ def scorer_of(run: RunFolder, gpu: int | None, progress: Progress) -> Scorer:
     train = profile.train
     if gpu is not None and train.device in ("auto", "cuda") and torch.cuda.is_available():
         train = train.model_copy(update={"device": f"cuda:{gpu}"})
-    model = restore_encoder(find_task_end(run), place(train), progress)
+    model = restore_encoder(find_task_end(run), choose_placement(train), progress)
     benchmark, records = profile.benchmark, read_task_records(run.path)
     tasks = [task for entry in benchmark.tasks for task in load_scored(entry, benchmark, progress, records)]
     return Scorer(Stream(tasks), ImageReader(model, profile, progress), profile, None)

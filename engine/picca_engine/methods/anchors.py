@@ -6,7 +6,7 @@ from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 
 from picca_engine import limits
 from picca_engine.batches.texts import Phrases
-from picca_engine.data.perturb import PLAIN_TEMPLATE
+from picca_engine.data.perturb import DEFAULT_TEMPLATE
 from picca_engine.errors import InputError
 from picca_engine.host.text import read_text
 from picca_engine.methods.base import Context
@@ -40,4 +40,4 @@ def anchor_names(path: str | None) -> list[str]:
 def as_prompts(names: list[str], context: Context) -> Phrases:
     # A user's own names would outlive their file in the cache.
     cache = context.reader.cache if set(names) <= set(IMAGENET_CLASSNAMES) else None
-    return Phrases(context.model, names, PLAIN_TEMPLATE, cache)
+    return Phrases(context.model, names, DEFAULT_TEMPLATE, cache)

@@ -115,7 +115,7 @@ class EarlierModel:
 
     def __init__(self, tasks: int, feed: Feed, attack: TextAttack, room: float) -> None:
         """It may keep attacks in so many bytes."""
-        self.attack, self.model, self.phrases = attack, feed.model, feed.phrases.plain.texts
+        self.attack, self.model, self.phrases = attack, feed.model, feed.phrases.bank.texts
         rank = tasks * feed.profile.lora.rank
         self.teacher = Teacher(feed, lambda: feed.model.adapters.absorbed_up_to(rank))
         self.chunk = CPU_PAIRS if self.model.placement.on_cpu else GPU_PAIRS

@@ -109,7 +109,7 @@ class Gift(RemembersAdapters):
     def end_task(self, feed: TaskInputs) -> None:
         # Captions describe single images, so they are not kept.
         if self.settings.generator and feed.phrases.template is not None:
-            self.carried["prompts"] = add_prompts(self.carried.get("prompts"), feed.phrases.plain.texts)
+            self.carried["prompts"] = add_prompts(self.carried.get("prompts"), feed.phrases.bank.texts)
         super().end_task(feed)
 
     def _gradients(self, loss: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Feed
-from picca_engine.data.perturb import PLAIN_TEMPLATE
+from picca_engine.data.perturb import DEFAULT_TEMPLATE
 from picca_engine.data.tasks import fill
 from picca_engine.devices.placement import draw_seed, generator
 from picca_engine.errors import InputError, import_extra
@@ -38,7 +38,7 @@ def draw_pairs(settings: GiftSettings, feed: Feed, earlier: Sequence[str]) -> tu
     """
     assert settings.generator is not None
     model, cache, world = feed.model, feed.reader.cache, feed.model.placement.world
-    public = dict.fromkeys(fill(PLAIN_TEMPLATE, name) for name in anchor_names(None))
+    public = dict.fromkeys(fill(DEFAULT_TEMPLATE, name) for name in anchor_names(None))
     pool = list(public | dict.fromkeys(earlier))
     rng = generator(feed.profile.benchmark.seed, "drawn pairs", feed.index)
     orders = [(pool[rng.integers(len(pool))], draw_seed(rng)) for _ in range(settings.pairs)]

@@ -99,7 +99,7 @@ class KeepLora(Method):
             for features in feed.some_images(SAMPLED_IMAGES, "protecting the task's inputs"):
                 self.model.embed_images(features)
             phrases = sample(feed.rng("protected phrases"), len(feed.phrases), SAMPLED_PHRASES)
-            show_texts(self.model, feed.phrases.plain, phrases)
+            show_texts(self.model, feed.phrases.bank, phrases)
         moments = {name: mean.moment(len(feed.task.train) // feed.size) for name, mean in means.items()}
         most = self._most_directions(feed, min(SAMPLED_IMAGES, len(feed.task.train)))
         bases = {

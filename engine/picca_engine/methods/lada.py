@@ -181,7 +181,7 @@ class Lada(Method):
             branch.attach(*mlp, self._hooks)  # type: ignore[operator]
 
     def _vectors(self) -> Tensor:
-        prompts = self.feed.phrases.plain
+        prompts = self.feed.phrases.bank
         return self.model.logit_scale * self.model.embed_texts(
             prompts.take(np.arange(len(prompts))), shared=True
         )

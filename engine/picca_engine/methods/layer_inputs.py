@@ -15,7 +15,7 @@ from picca_engine.batches.feed import TaskInputs
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.placement import without_autocast
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import DualEncoder, Onlooker
+from picca_engine.models.encoder import DualEncoder, PassiveHook
 
 SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
 TEXTS_AT_ONCE = 256
@@ -57,7 +57,7 @@ def watching_inputs(
 
     with ExitStack() as hooks, torch.no_grad():
         for name, layer in {input_name(name): layer for name, layer in adapters.layers.items()}.items():
-            hook = (partial if every_token else Onlooker)(record, name)
+            hook = (partial if every_token else PassiveHook)(record, name)
             hooks.enter_context(layer.register_forward_pre_hook(hook))
         yield
 

@@ -16,7 +16,7 @@ class LwfAnchors(RemembersAdapters):
 
     def __init__(self, settings: LwfAnchorsSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.anchors = as_prompts(anchor_names(settings.anchors), context).plain
+        self.anchors = as_prompts(anchor_names(settings.anchors), context).bank
 
     @classmethod
     def check(cls, settings: LwfAnchorsSettings, profile: Profile) -> None:

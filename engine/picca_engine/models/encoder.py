@@ -75,7 +75,7 @@ def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
 
-class Onlooker(partial[None]):
+class PassiveHook(partial[None]):
     """A hook that changes nothing, and needs only the inputs that reach the embedding."""
 
 
@@ -144,7 +144,7 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def embed_images(self, features: Tensor) -> Tensor: ...
 
-    def describe_images(self, features: Tensor) -> list[Tensor]:
+    def head_features(self, features: Tensor) -> list[Tensor]:
         """The embedding and then, where the tower's inside is known, the `mean_patch` at each tap."""
         return [self.embed_images(features)]
 
@@ -309,9 +309,9 @@ class DualEncoder:
         return self.backbone.logit_scale
 
     @cached_property
-    def described_dim(self) -> int:
+    def head_feature_dim(self) -> int:
         blank = torch.zeros(1, 3, *self.backbone.resizer.size, dtype=torch.uint8)
-        return self.describe_images(self.prepare_images(blank)).shape[1]
+        return self.head_features(self.prepare_images(blank)).shape[1]
 
     @property
     def features_key(self) -> list[str]:
@@ -359,12 +359,12 @@ class DualEncoder:
         return embeddings if total is None else self.placement.world.gather(embeddings, total)
 
     @torch.no_grad()
-    def describe_images(self, features: Tensor) -> Tensor:
+    def head_features(self, features: Tensor) -> Tensor:
         """(n, d or more): the embedding and inner layers' features side by side, each of unit length."""
 
         def describe(piece: Tensor) -> Tensor:
             with self.placement.autocast():
-                embedding, *inner = self.backbone.describe_images(piece)
+                embedding, *inner = self.backbone.head_features(piece)
             return torch.cat([functional.normalize(embedding.float()), *inner], dim=1)
 
         return self._in_pieces(describe, features, light=self._reads_one_token)

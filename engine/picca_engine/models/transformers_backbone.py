@@ -104,7 +104,7 @@ class TransformersBackbone(Backbone):
     def embed_images(self, features: Tensor) -> Tensor:
         return self.net.get_image_features(pixel_values=self.normalised(features)).pooler_output
 
-    def describe_images(self, features: Tensor) -> list[Tensor]:
+    def head_features(self, features: Tensor) -> list[Tensor]:
         found = self.net.get_image_features(pixel_values=self.normalised(features), output_hidden_states=True)
         taps = tapped_depths(self.net.config.vision_config.num_hidden_layers)
         return [found.pooler_output, *(mean_patch(found.hidden_states[depth]) for depth in taps)]
@@ -184,7 +184,7 @@ def load_transformers(
 ) -> TransformersBackbone:
     repository, place = check_transformers(settings), settings.name.partition(":")[2]
     with loading(settings.name, WAY_OUT, place), _no_progress_bars():
-        is_adapter, strict = _is_adapter(place, settings), not settings.as_first_released
+        is_adapter, strict = _is_adapter(place, settings), settings.strict
         base = base_of(place) if is_adapter else place
         config, processor = _config_and_processor(base, settings, note)
         if repository:
@@ -205,7 +205,7 @@ def load_transformers(
 def _is_adapter(place: str, settings: ModelSettings) -> bool:
     if not Path(place, ADAPTER_FILE).is_file():
         return False
-    if settings.as_first_released:
+    if not settings.strict:
         return not Path(place, "config.json").is_file()
     if whole := _files_in(place, WEIGHTS):
         raise InputError(f"{place}: it holds both {whole[0].name} and a peft adapter; move one of them away")
@@ -219,7 +219,7 @@ def _files_in(folder: str | Path, names: Sequence[str]) -> list[Path]:
 def _config_and_processor(place: str, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
     """Those that lie beside a checkpoint file are the ones that it was trained with."""
     file, places = weights_file(settings), {"configuration": place, "processor": place}
-    if file and not settings.as_first_released and (beside := Path(file).parent) != Path(place):
+    if file and settings.strict and (beside := Path(file).parent) != Path(place):
         # Training scripts give that name to their own settings too.
         if any(b'"vision_config"' in one.read_bytes() for one in _files_in(beside, ["config.json"])):
             places["configuration"] = str(beside)
@@ -258,7 +258,7 @@ def _check_processor(processor: Any, place: str) -> None:
 
 
 def _with_weights(place: str, config: Any, processor: Any, settings: ModelSettings, note: Note) -> Any:
-    file, strict = weights_file(settings), not settings.as_first_released
+    file, strict = weights_file(settings), settings.strict
     if file and strict:
         return _from_file(Path(file), config, processor, settings, note)
     if file or settings.pretrained == "none":

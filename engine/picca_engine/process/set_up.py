@@ -11,9 +11,9 @@ from picca_engine.contract.checkpoints import Checkpoints, write_task_files
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.data.copies import HASHES_FILE, dump_hashes
 from picca_engine.data.judging import judge_texts
-from picca_engine.data.task_records import TaskRecord, as_recorded, write_task_records
+from picca_engine.data.task_records import TaskRecord, write_task_records
 from picca_engine.data.tasks import Split
-from picca_engine.devices.choosing import place
+from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ExitCode, InputError, printable
 from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.base import Context
@@ -64,14 +64,14 @@ def set_up_trainer(
                 f"{now.file} has changed, and the run keeps to its own copy; "
                 f"to take up the change, resume with --set method.name={profile.method.name}"
             )
-    placement = place(profile.train, team.world if team else None)
+    placement = choose_placement(profile.train, team.world if team else None)
     leads = placement.world.leads
     if team and team.size > 1 and leads:
         controls.progress("waiting for the other ranks", 0, 0)
         team.join()
         team.watch_followers(partial(_give_up, journal))
         controls.pauses_anywhere = False
-    model = build_model(as_recorded(profile, prepared.task_records), placement, controls.progress)
+    model = build_model(profile, placement, controls.progress)
     model.warn = journal.notice
     if prepared.resumes:
         notes = journal.state.plan.notes if journal.state.plan else []

@@ -11,7 +11,7 @@ import tomli
 import tomli_w
 from pydantic import ValidationError
 
-from picca_engine import limits
+from picca_engine import limits, migration
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
 from picca_engine.protocols import DEFAULT_PROTOCOL, protocols_for
@@ -19,7 +19,6 @@ from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_c
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
 from picca_engine.settings.profile import Profile, Table, model_defaults
-from picca_engine.settings.retired import migrated
 from picca_engine.settings.section import explain, keys_of
 from picca_engine.stored import FORMAT, check_format
 
@@ -48,7 +47,7 @@ def find_profile(name: str | Path) -> Path:
 def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profile | None = None) -> Profile:
     """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
-    table = migrated(read_table(path))
+    table = migration.profile(read_table(path), path)
     overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
     try:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -39,7 +39,9 @@ class ModelSettings(Section):
     ignore: list[str] | None = Field(
         None, description="Tensors of the checkpoint to leave unused, as patterns such as `head.*`."
     )
-    as_first_released: ClassVar[bool] = False
+    strict: bool = Field(
+        True, description="Check the checkpoint against the model. `false` leaves loading to its library."
+    )
 
     @field_validator("name")
     @classmethod
@@ -55,12 +57,6 @@ class ModelSettings(Section):
     def _locate_file(cls, pretrained: str, info: ValidationInfo) -> str:
         is_file = "/" in pretrained or pretrained.endswith(WEIGHT_SUFFIXES)
         return absolute(pretrained, info) if is_file else pretrained
-
-
-class FirstReleaseModel(ModelSettings):
-    """Loaded as the libraries load it by themselves, for the runs and exports that were made so."""
-
-    as_first_released: ClassVar[bool] = True
 
 
 class LoraSettings(Section):

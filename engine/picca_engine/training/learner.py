@@ -32,7 +32,7 @@ def _head_for(method: Method) -> HeadFit | None:
     profile, model = method.context.profile, method.model
     match profile.head_name:
         case "gaussian":
-            return GaussianFit(profile.head, model.described_dim, model.placement.device)
+            return GaussianFit(profile.head, model.head_feature_dim, model.placement.device)
         case "ridge":
             return RidgeFit(profile.head, model.dim, profile.train.seed, model.placement.device)
         case "lada":
@@ -117,6 +117,8 @@ class Learner:
     def _fit_head(self, head: ClosedFormFit, feed: Feed) -> None:
         rows = head.chosen(np.array(feed.task.train.labels), feed.rng("head"))
         with self.model.adapters.off():
-            seen = feed.embed_training_images(rows, "fitting the head", inner=head.kind.reads_more)
+            seen = feed.embed_training_images(
+                rows, "fitting the head", hidden_states=head.kind.reads_hidden_states
+            )
         labels = torch.tensor(feed.task.train.labels)[rows].to(seen.device)
         head.learn(seen, labels, len(feed.task.classes))

@@ -17,10 +17,10 @@ from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
 from picca_engine.errors import InputError, Progress
 from picca_engine.host.text import class_key
+from picca_engine.migration import misreading_hint, unsupported_settings
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.presence import check_command
 from picca_engine.settings.profile import Profile
-from picca_engine.settings.retired import unhonoured
 
 MOST_NAMED_IMAGES = 200
 ALTERED = "its scored images are not those of the parent run"
@@ -72,7 +72,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     entries = [*benchmark.tasks, *benchmark.holdout]
     own = [e for e in entries if not all(name in known and known[name].inherited for name in e.part_names())]
     listed = _list_all(own, benchmark, known, progress)
-    sets, problems = Sets(profile, known, progress), []
+    sets, problems = Sets(profile, known, progress, misreading_hint(run.path)), []
     for entry in entries:
         try:
             if entry.name in listed:
@@ -114,7 +114,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
 
 
 def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
-    for setting in unhonoured(parent.settings()):
+    for setting in unsupported_settings(parent.settings()):
         yield f"the parent was trained with {setting}, so the new tasks are trained without it"
     before, now = parent.profile().benchmark.protocol, profile.benchmark.protocol
     if before != now:
@@ -150,7 +150,11 @@ def bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
 class Sets:
     """Reads a run's sets one by one, and holds each against what is `known` of it."""
 
-    def __init__(self, profile: Profile, known: dict[str, TaskRecord], progress: Progress) -> None:
+    def __init__(
+        self, profile: Profile, known: dict[str, TaskRecord], progress: Progress, hint: str = ""
+    ) -> None:
+        """`hint` ends the message about a set that is not as it was."""
+        self.hint = hint
         self.profile, self.benchmark, self.known, self.progress = profile, profile.benchmark, known, progress
         self.tasks: list[Task] = []
         self.task_records: list[TaskRecord] = []
@@ -173,8 +177,7 @@ class Sets:
             if changes := before.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
-                    f"({task.location}); put the data back as it was, or start a new run"
-                    + (". The release that began it may have misread them" if before.reading is None else "")
+                    f"({task.location}); put the data back as it was, or start a new run" + self.hint
                 )
             self.tasks.append(task)
             self.task_records.append(before)
@@ -243,7 +246,7 @@ class Sets:
         self.task_records[index] = replace(record, copies=copies)
 
     def _hashes_from(self, parent: RunFolder) -> dict[str, Hashes]:
-        """Where an earlier release stored none, they are made from the images that are still there."""
+        """Reads the parent's hashes, and makes those that it lacks from the images that are still there."""
         has_hashes = any(record.hashed for record in self.known.values())
         stored = read_hashes(parent.image_hashes, self.known) if has_hashes else {}
         # The parent's shots and seed chose its training images.
@@ -260,7 +263,7 @@ class Sets:
                         stored[task.name] = Hashes.of(task, stored.get(task.name))
                         records[task.name] = replace(records[task.name], hashed=True)
             self.warnings += [
-                f"{name}: its images are gone or changed, and the release that read them stored no hashes, "
+                f"{name}: its images are gone or changed, and its run stored no hashes, "
                 "so copies of them may go unnoticed"
                 for name in lacking
                 if not records[name].hashed

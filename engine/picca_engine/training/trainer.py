@@ -13,7 +13,7 @@ from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder
 from picca_engine.errors import PiccaError
 from picca_engine.evaluation.reference import PARENT_FOLDER
 from picca_engine.methods.base import RemembersAdapters, prefixed
-from picca_engine.training import old_sums
+from picca_engine.training import migration
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
 from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
@@ -84,7 +84,7 @@ class Trainer:
     def _inherit(self) -> None:
         """Copies the parent's model, so that a resumed run can be compared with it whatever became of it."""
         if not self.learner.obeys_rule:
-            old_sums.thin(self.learner, self.tasks, self.journal.notice)
+            migration.thin_sums(self.learner, self.tasks, self.journal.notice)
         files = {"adapter.safetensors": dump(self.learner.model.adapters.state_dict())}
         if (head := self.learner.head) is not None:
             files["head.safetensors"] = dump(prefixed("head.", head.served()))

@@ -27,7 +27,7 @@ class Asked(NamedTuple):
     seen: Tensor
     """What `Head.read` gave."""
     untouched_logits: Tensor | None = None
-    """For a head that `reads_more`."""
+    """For a head that `reads_hidden_states`."""
 
 
 def untouched_logits(seen: Tensor, vectors: Tensor | None, logit_scale: float) -> Tensor | None:
@@ -42,7 +42,7 @@ class Head(ABC):
     name: ClassVar[str]
     TENSORS: ClassVar[tuple[str, ...]]
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
-    reads_more: ClassVar[bool] = False
+    reads_hidden_states: ClassVar[bool] = False
     """Whether it also takes the untouched model's inner layers, and its logits."""
     tensors: Mapping[str, Tensor]
     classes: Sequence[tuple[str, str]]
@@ -52,7 +52,9 @@ class Head(ABC):
     @classmethod
     def read(cls, untouched: DualEncoder, features: Tensor) -> Tensor:
         """What it sees of some images, which begins with their embeddings. The adapters must be off."""
-        return untouched.describe_images(features) if cls.reads_more else untouched.embed_images(features)
+        return (
+            untouched.head_features(features) if cls.reads_hidden_states else untouched.embed_images(features)
+        )
 
     def columns_for(self, labels: Sequence[str], *, joined: bool = False) -> Columns:
         """By name. Where tasks share a name, the task that holds the most of the labels is meant.

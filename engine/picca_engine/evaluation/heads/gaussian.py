@@ -70,7 +70,7 @@ class Domain(NamedTuple):
 
 
 class GaussianHead(Head):
-    name, reads_more = "gaussian", True
+    name, reads_hidden_states = "gaussian", True
     TENSORS = ("means", "weights", "counts", "noise", "gates", *Domain._fields)
 
     def blend(self, asked: Asked, columns: Columns) -> Tensor:

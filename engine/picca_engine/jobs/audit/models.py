@@ -98,7 +98,7 @@ def view_sets(
     embedded = scorer.embed(wanted, untouched=not model.trained)
     if model.head is not None:
         base = scorer_of(False)
-        base.reads_more = model.head.reads_more
+        base.reads_hidden_states = model.head.reads_hidden_states
         for place, one in enumerate(embedded):
             seen = base.seen_by_head(place) if place in wanted and one.set.task.classes else None
             embedded[place] = one._replace(untouched_images=seen, untouched_texts=base.untouched_texts(place))

@@ -27,12 +27,14 @@ def main(
         _progress("loading torch", 0, 0)
         import torch
 
-        from picca_engine.devices.choosing import place
+        from picca_engine.devices.choosing import choose_placement
         from picca_engine.jobs.bench.counts import count_step
         from picca_engine.jobs.bench.timings import time_all
         from picca_engine.jobs.bench.workload import make_workload
 
-        workload = make_workload(profile, stated, place(profile.train), Path(scratch), classes, images)
+        workload = make_workload(
+            profile, stated, choose_placement(profile.train), Path(scratch), classes, images
+        )
         try:
             found = time_all(workload, rounds, _progress, _warn)
         except torch.OutOfMemoryError:

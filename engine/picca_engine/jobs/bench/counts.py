@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from picca_engine.batches.feed import Feed
 from picca_engine.batches.images import ImageReader
 from picca_engine.data.images import PixelImage
-from picca_engine.data.prompts import PLAIN, label_space, official, spoken
+from picca_engine.data.prompts import DEFAULT_TEMPLATES, label_space, official, spoken
 from picca_engine.data.tasks import Split, Task, fill
 from picca_engine.devices.placement import Placement
 from picca_engine.devices.recording import Recorder
@@ -96,7 +96,7 @@ def xtail_shaped(folder: Path, *overrides: str) -> tuple[Profile, list[Task]]:
         classes = [fill(official()[name].get("xtail_name", "{}"), spoken(one)) for one in label_space(name)]
         rows = range(max(len(classes), profile.train.batch_size))
         train = Split([blank for _ in rows], [row % len(classes) for row in rows])
-        tasks.append(Task(name, "classes", train, train, classes, PLAIN))
+        tasks.append(Task(name, "classes", train, train, classes, DEFAULT_TEMPLATES))
     return profile, tasks
 
 

@@ -169,17 +169,17 @@ class Contender:
     def _cache_texts(self) -> None:
         model, method, phrases = self.model, self.training.method, self._feed.phrases
         if not isinstance(method, Picca):
-            TextBank(model, phrases.plain.texts).warm_up()
+            TextBank(model, phrases.bank.texts).warm_up()
             return
         settings = method.settings
-        TextBank(model, phrases.plain.texts).warm_up(base=settings.holds_prompts_to_certificate)
+        TextBank(model, phrases.bank.texts).warm_up(base=settings.holds_prompts_to_certificate)
         TextBank(model, method.anchors.texts).warm_up(base=True)
         if len(method.names):
             TextBank(model, method.names.texts).embed_all()
         if method.rewordings is not None:
             TextBank(model, method.rewordings.bank.texts).warm_up()
         if settings.holds_prompts_to_certificate:
-            TextBank(model, method.perturbed_anchors.plain.texts).warm_up(base=True)
+            TextBank(model, method.perturbed_anchors.bank.texts).warm_up(base=True)
             for pool in (phrases, method.perturbed_anchors):
                 fresh = Phrases(model, pool.phrases, pool.template)
                 fresh.perturbed(np.arange(1), settings.perturbation_strength, self._feed.rng("warm-up"))

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from picca_engine.batches.loaders import Decoder, load
 from picca_engine.data.images import FileImage
-from picca_engine.data.perturb import PLAIN_TEMPLATE
+from picca_engine.data.perturb import DEFAULT_TEMPLATE
 from picca_engine.data.tasks import Split, Task, fill
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.errors import ignore_progress
@@ -71,7 +71,7 @@ def make_workload(
         Split([files[row % len(files)] for row in range(size)], [row % len(names) for row in range(size)])
         for size in (batch, test_images)
     )
-    task = Task("bench", "classes", train, test, names, [PLAIN_TEMPLATE])
+    task = Task("bench", "classes", train, test, names, [DEFAULT_TEMPLATE])
     per_epoch = max(TASK_IMAGES // profile.train.batch_size, 1)
     epochs = profile.train.epochs or profile.train.steps_for(TASK_IMAGES) / per_epoch
     profile = changed(profile, train={"batch_size": batch}, method=method)

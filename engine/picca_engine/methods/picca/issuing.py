@@ -28,7 +28,7 @@ from picca_engine.settings.profile import Profile
 from picca_engine.stored import FORMAT, check_format, verify_task_file
 
 DIGEST = "sha256"
-"""A tensor, as a certificate is copied out of its run. Those of the first release have none."""
+"""An optional checksum within the file, as a certificate is copied out of its run."""
 
 
 def dump_certificate(certificate: Certificate) -> bytes:
@@ -78,7 +78,7 @@ class Pairs(NamedTuple):
     matches: Tensor
 
     def covariances(self) -> Covariances | None:
-        texts, labelled = self.phrases.plain.embed_all(), self.phrases.template is not None
+        texts, labelled = self.phrases.bank.embed_all(), self.phrases.template is not None
         return pair_covariances(self.images, texts, self.matches, labelled=labelled)
 
 
@@ -115,7 +115,7 @@ class Certified(Method):
             self.thin_certificate()
 
     def thin_certificate(self) -> None:
-        """Issues it again from fewer directions if it spans its pairs, as those of earlier releases can."""
+        """Reissues a loaded certificate from fewer directions if it spans its pairs."""
         issued = Certificate.from_tensors(under("certificate.", self.carried))
         vv, tt, vt = issued.reference
         # A tower's last normalisation can take one dimension away.

@@ -96,7 +96,7 @@ def task_inputs(feed: TaskInputs, most_images: int, what: str) -> dict[str, Seco
         for features in feed.some_images(most_images, what):
             model.embed_images(features)
             distinct.update(map(tuple, fingerprints(features)))
-        show_texts(model, feed.phrases.plain, phrases)
+        show_texts(model, feed.phrases.bank, phrases)
     images = private_images(feed, len(distinct))
     generator = torch.Generator().manual_seed(draw_seed(feed.rng("kept directions")))
     for name, tower in input_towers(model.adapters).items():
@@ -167,7 +167,7 @@ def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
     kept = ClassSums.of(*summable(images, feed.model.placement.put(labels[rows])), len(feed.phrases))
     if not kept.counts.any():
         return dict(sums)
-    vv, tt, vt = kept.moments(feed.phrases.plain.embed_all())
+    vv, tt, vt = kept.moments(feed.phrases.bank.embed_all())
     added = {"tt": tt, "tv": vt.T, "vv": vv, "count": images.new_ones(())}
     return {name: len(feed.phrases) * value + sums.get(name, 0) for name, value in added.items()}
 

@@ -52,7 +52,7 @@ class Picca(Certified, RemembersAdapters):
         self.bounded = bool(settings.boundary) and context.profile.benchmark.rules.joint_labels
         self.keeps_names = self.bounded or bool(settings.tether_names)
         names = anchor_names(settings.anchors)
-        self.anchors = as_prompts(names, context).plain
+        self.anchors = as_prompts(names, context).bank
         chosen = sample(generator(0, "perturbed anchors"), len(names), PERTURBED_ANCHORS)
         self.perturbed_anchors = as_prompts([names[index] for index in chosen], context)
 
@@ -90,7 +90,7 @@ class Picca(Certified, RemembersAdapters):
                 forms = phrases.perturbed(
                     np.tile(chosen, settings.perturbations), settings.perturbation_strength, rng
                 )
-                groups[name] = TextGroup(forms, phrases.plain.base(chosen))
+                groups[name] = TextGroup(forms, phrases.bank.base(chosen))
         if self.rewordings is not None:
             most = settings.perturbed_names if self._rewords_names else settings.perturbed_anchors
             groups["reworded"] = TextGroup(self.rewordings.draw(most, settings.perturbations, rng))
@@ -173,9 +173,7 @@ class Picca(Certified, RemembersAdapters):
             )
         # Captions describe single images, so they are not kept.
         if self.keeps_names and feed.phrases.template is not None:
-            self.carried["prompts"] = memory.add_prompts(
-                self.carried.get("prompts"), feed.phrases.plain.texts
-            )
+            self.carried["prompts"] = memory.add_prompts(self.carried.get("prompts"), feed.phrases.bank.texts)
         if rank := self.settings.kept_adapters * self.context.profile.lora.rank:
             memory.fold(self.model.adapters, rank, draw_seed(feed.rng("fresh adapters")))
         super().end_task(feed)
@@ -209,7 +207,7 @@ class Picca(Certified, RemembersAdapters):
 
     def _recall_names(self, feed: TaskInputs) -> None:
         """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
-        own = set(feed.phrases.plain.texts)
+        own = set(feed.phrases.bank.texts)
         earlier = memory.read_prompts(self.carried.get("prompts")) if self.keeps_names else []
         earlier = [prompt for prompt in earlier if prompt not in own]
         if isinstance(feed, Feed) and feed.profile.benchmark.rules.grows:

@@ -54,7 +54,7 @@ class PiccaPaper(Certified):
     def _from_anchors(self, rng: np.random.Generator) -> Certificate:
         """An anchor's plain prompt stands in for its image."""
         phrases = as_prompts(anchor_names(self.settings.anchors), self.context)
-        plain = phrases.plain.embed_all()
+        plain = phrases.bank.embed_all()
         certificate = self.certify(anchor_covariances(plain), shared_sketch=False)
         perturbed = Covariances.of(plain, self._perturbed(phrases, rng))
         return prompt_invariant(certificate, perturbed._replace(vv=certificate.reference.vv))

@@ -83,10 +83,10 @@ class OpenClipBackbone(Backbone):
         token = tower.upper(features if tower.cut else self._patches(features))
         return _projected(token, visual.ln_post, visual.proj)
 
-    def describe_images(self, features: Tensor) -> list[Tensor]:
+    def head_features(self, features: Tensor) -> list[Tensor]:
         visual, tower = self.net.visual, self._images
         if not tower:
-            return super().describe_images(features)
+            return super().head_features(features)
         token, *means = tower.tapped(features if tower.cut else self._patches(features))
         return [_projected(token, visual.ln_post, visual.proj), *means]
 

@@ -124,14 +124,14 @@ def create_open_clip(
     scheme, _, place = name.partition(":")
     given = weights_file(settings)
     file = Path(given) if given else None
-    if scheme == "local-dir" and not file and pretrained != "none" and not settings.as_first_released:
+    if scheme == "local-dir" and not file and pretrained != "none" and settings.strict:
         file = weights_in_folder(place, USUAL_WEIGHTS)
     by_name = pretrained != "none" and not file
     with (
         loading(f"{settings.name} ({pretrained})", WAY_OUT, place),
         nullcontext() if by_name else _weights_not_wanted(),
     ):
-        if file and not settings.as_first_released:
+        if file and settings.strict:
             refuse_stand_in(file)
             return _from_file(name, file, settings, note)
         if repository:

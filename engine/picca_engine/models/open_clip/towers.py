@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import Onlooker, mean_patch, tapped_depths
+from picca_engine.models.encoder import PassiveHook, mean_patch, tapped_depths
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
 
 
@@ -94,7 +94,7 @@ class PooledTower:
     def _last(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
         last = self._blocks[-1]
         # An MLP takes each token alone, so a hook there cannot tell.
-        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()], but=Onlooker):
+        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()], but=PassiveHook):
             return _read(self._call(last, hidden, attn_mask=self._mask_for(hidden)), lengths)
         return self._call(_one_token, last, hidden, lengths)
 

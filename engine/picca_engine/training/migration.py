@@ -25,7 +25,7 @@ NOTICE = (
 
 
 @torch.no_grad()
-def thin(learner: Learner, tasks: Sequence[Task], notify: Callable[[str], None]) -> None:
+def thin_sums(learner: Learner, tasks: Sequence[Task], notify: Callable[[str], None]) -> None:
     method, head = learner.method, learner.head
     if isinstance(head, GaussianFit):
         _thin_gaussian(head)
