@@ -35,7 +35,7 @@ class ExitCode(IntEnum):
 
 
 class PiccaError(Exception):
-    """Each problem names the place, the value and the way out, so no traceback is shown."""
+    """An error that is shown without a traceback. Each problem names where, the value and the way out."""
 
     exit_code = ExitCode.FAILED
 
@@ -50,7 +50,7 @@ class PiccaError(Exception):
 
 
 class InputError(PiccaError):
-    """What the user gave cannot be used. Nothing was trained."""
+    """An error in what the user gave. Nothing was trained."""
 
     exit_code = ExitCode.BAD_INPUT
 
@@ -60,7 +60,7 @@ def counted(count: int, thing: str) -> str:
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The way out of a misspelling: the nearest valid word, or all of them."""
+    """Returns the way out of a misspelling: the nearest valid word, or all of them."""
     choices = {choice.lower(): choice for choice in valid}
     nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
     if nearest:
@@ -70,7 +70,7 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say which command installs it."""
+    """Imports an optional dependency, or says which command installs it."""
     try:
         return import_module(module)
     except ImportError as error:

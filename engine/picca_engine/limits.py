@@ -19,7 +19,7 @@ _LONG_WORD = re.compile(rf"(?<![^\W\d_])[^\W\d_]{{{WORD_LENGTH + 1},}}")
 
 
 def text_fault(text: str) -> str:
-    """Why a caption, a class name or a template is refused, as in "it {fault}". Empty if it is not."""
+    """Returns why a caption, class name or template is refused, as in "it {fault}". Empty if it is not."""
     if len(text) > WORD_LENGTH and (word := _LONG_WORD.search(text, 0, TEXT_LENGTH)):
         return f"has a word of over {WORD_LENGTH:,} letters, the limit ({word[0][:20]!r}...); shorten it"
     if len(text) > TEXT_LENGTH:

@@ -50,9 +50,23 @@ def unsupported_settings(stored: Table) -> list[str]:
     ]
 
 
+def refuse_resuming(run: Path, stored: Table) -> None:
+    """Raises if a run was begun with a setting that this release cannot train with."""
+    for setting in unsupported_settings(stored):
+        raise InputError(
+            f"{run}: it was begun with {setting}, so it cannot be resumed; finish it with the "
+            "release that began it, or start a new run"
+        )
+
+
 def task_record(stored: Table) -> Table:
     """Migrates an entry of tasks.json, or of an export's sets."""
     return {"pixel_rule": BY_TYPE} | stored | {"reading": stored.get("reading") or {}}
+
+
+def further_matrices(usual: tuple[str, ...], base_row: Table) -> tuple[str, ...]:
+    """Returns the further matrices that a run has. The first release did not measure `per_class`."""
+    return tuple(name for name in usual if name != "per_class" or name in base_row)
 
 
 def misreading_hint(run: Path) -> str:

@@ -37,18 +37,18 @@ class DamageError(InputError):
         return cls(f"{path}: {finding}; {RESTORE}")
 
 
-def check_format(found: object, place: object) -> None:
-    if type(found) is not int or found < 1:
-        raise InputError(f"{place}: format is {found!r}; this picca-tui reads format {FORMAT}")
-    if found > FORMAT:
+def check_format(number: object, source: object) -> None:
+    if type(number) is not int or number < 1:
+        raise InputError(f"{source}: format is {number!r}; this picca-tui reads format {FORMAT}")
+    if number > FORMAT:
         raise NewerFormatError(
-            f"{place}: format {found} is newer than format {FORMAT}, which this picca-tui reads; "
+            f"{source}: format {number} is newer than format {FORMAT}, which this picca-tui reads; "
             "upgrade picca-tui"
         )
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -57,7 +57,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Readers see the old content or the new, never a part. Only its owner can read a private file."""
+    """Writes a file so that readers see the old content or the new. Only its owner can read a private one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.unlink(missing_ok=True)
@@ -75,7 +75,7 @@ def checksum(content: bytes, run_id: str | None) -> int:
 
 
 def seal(text: bytes, run_id: str | None) -> bytes:
-    """A JSON object that is not empty, with its checksum as a first key."""
+    """Returns a JSON object, which must not be empty, with its checksum as a first key."""
     return _SEAL % checksum(text[1:], run_id) + text[1:]
 
 
@@ -104,7 +104,7 @@ def write_json(
 
 
 def read_json(path: Path, *, run_id: str | None = None) -> dict[str, Any]:
-    """With a `run_id`, only what was written with the same one is accepted."""
+    """Reads a sealed JSON file. With a `run_id`, it must have been written with the same one."""
     try:
         text = path.read_bytes()
         content = json.loads(text)
@@ -133,18 +133,19 @@ def file_sha256(path: Path) -> str:
 
 def verify_file(path: Path, recorded_sha256: str | None) -> None:
     try:
-        found = file_sha256(path)
+        actual = file_sha256(path)
     except OSError as error:
         raise unreadable(path, error) from error
-    if found != recorded_sha256:
+    if actual != recorded_sha256:
         raise DamageError.of(
             path, "it is damaged, or is not this run's (its SHA-256 is not the recorded one)"
         )
 
 
 def verify_task_file(path: Path) -> bool:
-    """Holds a file of a run's `checkpoints/after-task-NNN` against the record beside it, if it has one."""
-    record, run_dir = path.with_name(TASK_RECORD), path.absolute().parent.parent.parent
+    """Checks a file of `checkpoints/after-task-NNN` against the record beside it. False without one."""
+    record = path.with_name(TASK_RECORD)
+    run_dir = path.absolute().parent.parent.parent
     run_id = run_id_of(run_dir)
     if run_id is None and not (os.path.lexists(record) and os.path.lexists(run_dir / RECORD_FILE)):
         return False
@@ -157,7 +158,7 @@ def verify_task_file(path: Path) -> bool:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, PermissionError):
-        shared = next((place for place in (path, *path.parents[:2]) if place.name == "checkpoints"), None)
+        shared = next((folder for folder in (path, *path.parents[:2]) if folder.name == "checkpoints"), None)
         reason = "checkpoints hold sums over the data, so they are private, and " if shared else ""
         return InputError(
             f"{path}: {reason}you may not read it; ask its owner to share it with "

@@ -232,7 +232,8 @@ class Judge:
 
     def _judged(self, run: RunFolder, *, all_stored: bool) -> list[Verdict]:
         """Only a new check of a run that had finished already leaves its other verdicts out."""
-        verdicts = judge(run, run.state(), unjudged(run, self.requirements))
+        # The engine that finished the run has judged what `begin` stored.
+        verdicts = judge(run, run.state(), unjudged(run, () if all_stored else self.requirements))
         keys = {verdict.key for verdict in verdicts}
         stored = read_verdicts(run) if all_stored or not self.requirements else []
         keep_verdicts(run, verdicts, settles=True)

@@ -110,7 +110,7 @@ def test_a_model_differs_in_nothing_from_itself_and_a_first_run_meets_the_untrai
     assert same["index"]["new_on_old"] == same["index"]["old_on_old"]
     (first,) = picca("diff", jan.path, "--json").lines
     assert (first["before"], first["tasks"]["low"]["before"]) == (
-        "the untrained model",
+        "the base model",
         jan.summary()["zero_shot"][0],
     )
     wrong = picca("diff", feb.path, "--since", "lwo")

@@ -41,6 +41,7 @@ def test_a_command_prints_what_it_did(folder, name):
     result = completed(*COMMANDS[name].split(), "--json", cwd=folder, fork_jobs=True)
     assert result.code == 0, result.err
     stored = (RELEASE / "outputs" / f"{name}.json").read_text().replace(HOMES[-1], str(folder))
+    stored = stored.replace("the untrained model", "the base model")
     assert_holds(result.lines, [json.loads(line) for line in stored.splitlines()])
 
 

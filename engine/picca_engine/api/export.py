@@ -121,7 +121,7 @@ def measured_results(task_end: TaskEnd) -> dict[str, Any]:
             "name": name,
             "role": "held out",
             "before": holdout_score(state, -1, name),
-            "after": holdout_score(state, row, name, with_head=False),
+            "after": holdout_score(state.without_head() or state, row, name),
             "with_head": holdout_score(state, row, name) if has_head else None,
         }
         for name in summary["holdout"]

@@ -1,9 +1,9 @@
 """What an evaluation stores of each class and task. It holds counts alone, and nothing of a single image.
 
-    breakdowns/after-002.json    the whole test sets, after two tasks; after-000 is the untrained model
+    breakdowns/after-002.json    the whole test sets, after two tasks; after-000 is the base model
     breakdowns/live-002.json     the newest live sample of the second task, which the next one replaces
 
-They lie beside the events, so that no event, snapshot or viewer grows with the classes.
+The files lie beside the events, so that no event, snapshot or viewer grows with the classes.
 """
 
 from pathlib import Path
@@ -19,7 +19,7 @@ MOST_MISTAKES = 3
 
 class Mistake(NamedTuple):
     task: str
-    """Whose class it is: the scored set's if it has the class, else the latest task's that has."""
+    """The task whose class was answered: the scored set if it has the class, else the latest that has."""
     name: str
     images: int
 
@@ -36,36 +36,36 @@ class ClassFigures(NamedTuple):
 
     @property
     def hits_before(self) -> int | None:
-        """The reference model's: the parent's last under --from, and else the untrained one."""
+        """The hits of the reference model: the parent's last under --from, and else the base model."""
         return None if self.broken is None or self.fixed is None else self.hits + self.broken - self.fixed
 
 
 class SetFigures(BaseModel):
-    """Of the served answers for one labelled set. Its images are `hits`, `confused` or `taken`."""
+    """Counts of the served model's answers on one labelled set. An image is a hit, confused or taken."""
 
     model_config = ConfigDict(defer_build=True)
 
     images: int
     hits: int
     hits_within: int
-    """Had only the set's own classes competed."""
+    """The hits if only the set's own classes had competed."""
     answered_by: dict[str, int]
     """Images whose answer was another task's class, by that task, most first. Confused ones count too."""
     classes: list[ClassFigures]
-    """Those that have scored images."""
+    """The classes that have scored images."""
 
     @property
     def confused(self) -> int:
-        """Wrong even among the set's own classes."""
+        """The images that are wrong even among the set's own classes."""
         return self.images - self.hits_within
 
     @property
     def taken(self) -> int:
-        """Right among the set's own classes, and lost to another task's."""
+        """The images that are right among the set's own classes, and lost to another task's."""
         return self.hits_within - self.hits
 
     def unpaired(self) -> "SetFigures":
-        classes = [one._replace(broken=None, fixed=None) for one in self.classes]
+        classes = [counts._replace(broken=None, fixed=None) for counts in self.classes]
         return self.model_copy(update={"classes": classes})
 
 
@@ -75,7 +75,7 @@ class Breakdown(BaseModel):
     format: int = FORMAT
     step: int
     row: int
-    """The task that it was taken after or, if live, during; -1 for the untrained model."""
+    """The task that it was taken after or, if live, during; -1 for the base model."""
     sets: dict[str, SetFigures]
     """Tasks and held-out sets, by name."""
 

@@ -4,7 +4,7 @@
     task-002-step-000060.safetensors   adapters and running state; the optimiser until the last step
     carried-002.safetensors            what changes only at task ends, as of two finished tasks
 
-Only their owner can read them, as they hold sums over the data.
+Only their owner can read these files, as they hold sums over the data.
 Randomness and the data's order are functions of the seed and the position, so the position is their state.
 """
 
@@ -80,11 +80,11 @@ class Checkpoints:
         require_readable(folder)
 
     def records(self) -> list[Path]:
-        """Newest first."""
+        """Returns the checkpoints' JSON files, newest first."""
         return sorted(self.folder.glob("task-*-step-*[0-9].json"), key=_numbers, reverse=True)
 
     def open_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest that is whole. Damaged ones stay until the next is written, and can be restored."""
+        """Returns the newest whole checkpoint. Damaged ones stay restorable until the next is written."""
         for record in self.records():
             try:
                 checkpoint = Checkpoint.read(record)
@@ -108,7 +108,7 @@ class Checkpoints:
         return None
 
     def final(self, tasks: int) -> Checkpoint:
-        """That of a finished run. It changes nothing in the folder."""
+        """Returns the last checkpoint of a finished run, and changes nothing in the folder."""
         checkpoint = Checkpoint.read(self.folder / f"{Position(tasks, 0).stem}.json")
         checkpoint.verify()
         return checkpoint
@@ -135,20 +135,20 @@ class Checkpoints:
 
     def _prune(self) -> None:
         records = self.records()
-        # Those of one task share their carried file, so one of an earlier task stays in case that is damaged.
-        # That is its last, which holds no optimiser. The others of a finished task tell of its last batches.
+        # A task's checkpoints share one carried file, so an earlier task's last stays in case it is damaged.
+        # That one holds no optimiser. A finished task's other checkpoints tell of its last batches.
         present = [record for record in records if _numbers(record)[0] == _numbers(records[0])[0]]
         kept = {*present[: self.keep], *records[len(present) :][:1]}
         needed = {record.with_suffix(".safetensors") for record in kept}
         needed |= {_carried_file(self.folder, Position(*_numbers(record))) for record in kept}
-        ours = ("task-*-step-*.safetensors", "carried-*.safetensors", ".*.partial")
-        for file in [*records, *(file for pattern in ours for file in self.folder.glob(pattern))]:
+        patterns = ("task-*-step-*.safetensors", "carried-*.safetensors", ".*.partial")
+        for file in [*records, *(file for pattern in patterns for file in self.folder.glob(pattern))]:
             if file not in kept and file not in needed:
                 file.unlink(missing_ok=True)
 
 
 def require_readable(checkpoints: Path) -> None:
-    """Or a colleague's run would seem to have no checkpoints."""
+    """Raises if the checkpoints folder cannot be read, as a colleague's run would else seem to have none."""
     try:
         os.scandir(checkpoints).close()
     except PermissionError as error:
@@ -158,7 +158,7 @@ def require_readable(checkpoints: Path) -> None:
 
 
 def task_folder(checkpoints: Path, finished: int) -> Path:
-    """Holds the adapter, certificate and head as they were after that many tasks. It is never pruned."""
+    """Returns the folder of the adapter, certificate and head after that many tasks. It is never pruned."""
     return checkpoints / f"after-task-{finished:03d}"
 
 

@@ -30,7 +30,7 @@ CHANGE = ".change"
 WORST_CHANGE, WORST_FORGETTING = "worst_class_change", "worst_class_forgetting"
 WORST_KEYS = (WORST_CHANGE, WORST_FORGETTING, SCORED + WORST_CHANGE, SCORED + WORST_FORGETTING)
 INDEX_KEYS = ("index", f"index{CHANGE}")
-NOT_STORED = "the release that began this run did not store it"
+NOT_STORED = "the run did not store it"
 QUOTES = ('""', "''", "“”", "‘’")
 
 
@@ -45,26 +45,27 @@ def is_gate(key: str) -> bool:
 
 
 def class_meant(key: str, names: Iterable[str]) -> tuple[str, bool]:
-    """The class that a key names as users type it, and whether the key asks for its change."""
-    known, typed = {class_key(name): name for name in names}, key.removeprefix(CLASS)
+    """Returns the class that a typed key names, and whether the key asks for its change."""
+    known = {class_key(name): name for name in names}
+    typed = key.removeprefix(CLASS)
     readings = [(typed, False), *[(typed[: -len(CHANGE)], True)] * typed.lower().endswith(CHANGE)]
     unquoted = [(name[1:-1], change) for name, change in readings if name[:1] + name[-1:] in QUOTES]
     for tried in (readings, unquoted):
-        found = [(known[class_key(name)], change) for name, change in tried if class_key(name) in known]
-        if len(found) > 1:
+        matches = [(known[class_key(name)], change) for name, change in tried if class_key(name) in known]
+        if len(matches) > 1:
             raise InputError(
                 f"{key} names both a class and another's change; for the class write "
-                f'{CLASS}"{found[0][0]}", and for the change {CLASS}"{found[1][0]}"{CHANGE}'
+                f'{CLASS}"{matches[0][0]}", and for the change {CLASS}"{matches[1][0]}"{CHANGE}'
             )
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
     name = readings[-1][0]
     way_out = suggest(name, known.values()) if known else "its tasks have no classes"
     raise InputError(f"the run has no class named {name}; {way_out}")
 
 
 class Loss(NamedTuple):
-    """One class on one task's images, at the end against its best."""
+    """One class's loss on one task's images: its score at the end against its best."""
 
     now: ClassChange
     best_after: str
@@ -72,7 +73,7 @@ class Loss(NamedTuple):
 
 
 class Gates:
-    """The plain figure decides every bound. An interval is only shown beside it."""
+    """Judges class and index requirements. The figure alone decides, and an interval is only shown."""
 
     def __init__(self, run: RunFolder, state: RunState | None = None) -> None:
         self.end = final_side(run, state)
@@ -107,11 +108,11 @@ class Gates:
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        """Each class as the latest task spells it."""
+        """Each class's name as the latest task spells it."""
         return {class_key(name): name for task in self.diff.labelled for name in _class_names(task)}
 
     def _meant(self, key: str) -> tuple[str, bool] | None:
-        """None for a class that has never had scored images."""
+        """Returns `class_meant` of a key, or None for a class that has never had scored images."""
         names = self._names.values()
         with suppress(InputError):
             return class_meant(key, names)
@@ -131,8 +132,9 @@ class Gates:
     def _class(self, requirement: Requirement) -> Verdict:
         if (meant := self._meant(requirement.key)) is None:
             return requirement.judge({}, "none of its images were scored" if self._names else NOT_STORED)
-        (name, of_change), tasks = meant, self._tasks_behind(requirement.key)
-        # One key however it was typed, or a miss would outlast a later check of the same figure.
+        name, of_change = meant
+        tasks = self._tasks_behind(requirement.key)
+        # A figure has one key however it was typed, or a miss would outlast a later check of it.
         is_shadowed = of_change and class_key(name + CHANGE) in self._names
         spelt = f'"{name}"' if name.lower().endswith(CHANGE) or is_shadowed else name
         requirement = replace(requirement, key=CLASS + spelt + CHANGE * of_change)
@@ -143,7 +145,7 @@ class Gates:
             change for change in class_changes_by_set(tasks) if class_key(change.name) == class_key(name)
         ]
         if of_change:
-            return _on_the_first(requirement, changes)
+            return _on_largest_fall(requirement, changes)
         lowest = min(changes, key=lambda change: change.after)
         verdict = requirement.judge({requirement.key: lowest.after})
         verdict.message += f" (on {counted(lowest.images, 'image')} of {lowest.sets[0]})"
@@ -152,10 +154,11 @@ class Gates:
     def _worst_change(self, requirement: Requirement, tasks: Sequence[SetChange]) -> Verdict:
         changes = class_changes_by_set(tasks)
         gaps = [gap for task in tasks for gap in _gaps_at_the_end(task)]
-        return _null_for(requirement, gaps, has_part=bool(changes)) or _on_the_first(requirement, changes)
+        return _null_for(requirement, gaps, has_part=bool(changes)) or _on_largest_fall(requirement, changes)
 
     def _forgetting(self, requirement: Requirement, tasks: Sequence[SetChange]) -> Verdict:
-        names, gaps, losses = self.end.tasks, [], list[Loss]()
+        names = self.end.tasks
+        gaps, losses = [], list[Loss]()
         rows = {row: self.end._replace(row=row).figures() for row in range(self.end.row)}
         for task in tasks:
             since = range(names.index(task.name), self.end.row)
@@ -194,7 +197,7 @@ def _class_names(task: SetChange) -> list[str]:
 
 
 def _has_the_images(row: dict[str, SetFigures], task: SetChange) -> bool:
-    """They can change while a run is stopped."""
+    """Whether a row scored the task on as many images as the end did. Images can change during a stop."""
     return task.name in row and (task.now is None or row[task.name].images == task.now.images)
 
 
@@ -203,15 +206,15 @@ def _gaps_at_the_end(task: SetChange) -> list[str]:
 
 
 def _null_for(requirement: Requirement, gaps: Sequence[str], *, has_part: bool) -> Verdict | None:
-    """The verdict on too little evidence. For a `scored.` key, any part of it is enough."""
+    """Returns a null verdict if evidence is missing. For a `scored.` key, any part of it is enough."""
     if has_part and (not gaps or requirement.key.startswith(SCORED)):
         return None
     why = not_scored(gaps, requirement.key if has_part else None, how=" by class")
     return requirement.judge({}, why if gaps else "no class was scored twice on the same images")
 
 
-def _on_the_first(requirement: Requirement, changes: Sequence[ClassChange]) -> Verdict:
-    """`changes` begin with the largest fall."""
+def _on_largest_fall(requirement: Requirement, changes: Sequence[ClassChange]) -> Verdict:
+    """Judges a requirement on the largest fall, which `changes` begin with."""
     if not all(entry.change for entry in changes) or (change := changes[0].change) is None:
         return requirement.judge({}, NOT_STORED)
     verdict = requirement.judge({requirement.key: change.points})

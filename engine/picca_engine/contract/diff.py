@@ -17,6 +17,7 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import holdout_score, metric_names
 from picca_engine.host.text import class_key
 from picca_engine.protocols import METRICS
+from picca_engine.stored import TASKS_FILE
 
 LEAST_HIDDEN_LOSS = 1.0
 
@@ -32,7 +33,7 @@ class Flip(BaseModel):
     after: str
     broke: bool
     thumbnail: str | None = None
-    """A JPEG in base64."""
+    """The image as a JPEG in base64."""
 
 
 class SetChange(BaseModel):
@@ -50,7 +51,7 @@ class SetChange(BaseModel):
     """A task's classes whose test images are gone."""
     index: IndexRecall | None = None
     flips: list[Flip] | None = None
-    """None unless both models have just labelled its images."""
+    """The images whose answers changed. None unless both models have just labelled the set."""
 
     @property
     def points(self) -> Score:
@@ -63,7 +64,7 @@ class SetChange(BaseModel):
 
     @property
     def points_taken(self) -> Score:
-        """The rest: negative where other tasks' classes take more images than they did."""
+        """The rest of `points`: negative where other tasks' classes take more images than they did."""
         return difference(self.points, self.points_within)
 
     @property
@@ -82,9 +83,9 @@ class ClassChange(NamedTuple):
     before: Score
     after: float
     change: Change | None
-    """None unless the two models' answers were paired image by image."""
+    """The paired counts. None unless the two models' answers were paired image by image."""
     mistakes: list[tuple[str, str, int]]
-    """(task, class, images), most often first."""
+    """The wrong answers as (task, class, images), most often first."""
 
     @property
     def points(self) -> Score:
@@ -92,18 +93,18 @@ class ClassChange(NamedTuple):
 
 
 def class_changes(sets: Sequence[SetChange]) -> list[ClassChange]:
-    """The largest fall first. Equal names in several sets are one class."""
+    """Returns each class's change, the largest fall first. Equal names in several sets are one class."""
     gathered: dict[str, list[tuple[str, ClassFigures, int | None]]] = {}
-    for one in sets:
-        earlier = {(old.name, old.images): old.hits for old in one.was.classes} if one.was else {}
-        for own in one.now.classes if one.now else ():
-            hits = earlier.get((own.name, own.images)) if own.hits_before is None else own.hits_before
-            gathered.setdefault(class_key(own.name), []).append((one.name, own, hits))
+    for entry in sets:
+        earlier = {(old.name, old.images): old.hits for old in entry.was.classes} if entry.was else {}
+        for now in entry.now.classes if entry.now else ():
+            hits = earlier.get((now.name, now.images)) if now.hits_before is None else now.hits_before
+            gathered.setdefault(class_key(now.name), []).append((entry.name, now, hits))
     return sorted((_pooled(*zip(*parts, strict=True)) for parts in gathered.values()), key=_by_fall)
 
 
 def class_changes_by_set(sets: Sequence[SetChange]) -> list[ClassChange]:
-    """Each class on each set's own images, where a gain in one set hides no loss in another."""
+    """Returns each class's change on each set apart, so that a gain in one set hides no loss in another."""
     return sorted((change for entry in sets for change in class_changes([entry])), key=_by_fall)
 
 
@@ -112,7 +113,7 @@ def _by_fall(change: ClassChange) -> tuple[float, float, int]:
 
 
 def earlier_among(tasks: Sequence[SetChange]) -> list[SetChange]:
-    """The tasks that a change is judged on: those that the earlier model had learned, or else all."""
+    """Returns the tasks that a change is judged on: those that the earlier model had learned, or all."""
     return [task for task in tasks if task.inherited] or list(tasks)
 
 
@@ -153,7 +154,7 @@ class Diff(BaseModel):
 
     @property
     def tasks(self) -> list[SetChange]:
-        return [one for one in self.sets if not one.held_out]
+        return [entry for entry in self.sets if not entry.held_out]
 
     @property
     def labelled(self) -> list[SetChange]:
@@ -170,19 +171,23 @@ class Diff(BaseModel):
     @property
     def indexed(self) -> list[SetChange]:
         """The sets that `index` is a mean over. A gain on new tasks would hide a loss on the earlier ones."""
-        continues = any(one.inherited for one in self.sets)
-        return [one for one in self.sets if one.index and (one.inherited or one.held_out or not continues)]
+        continues = any(entry.inherited for entry in self.sets)
+        return [
+            entry
+            for entry in self.sets
+            if entry.index and (entry.inherited or entry.held_out or not continues)
+        ]
 
     @property
     def index(self) -> dict[str, Score]:
         return {
-            key: mean_of_known(getattr(one.index, key) for one in self.indexed)
+            key: mean_of_known(getattr(entry.index, key) for entry in self.indexed)
             for key in IndexRecall.model_fields
         }
 
 
 class Side(NamedTuple):
-    """A run's model after its task `row`; -1 is the untrained one."""
+    """A run's model after its task `row`; -1 is the base model."""
 
     run: RunFolder
     state: RunState
@@ -195,16 +200,16 @@ class Side(NamedTuple):
     @property
     def is_start(self) -> bool:
         """Whether it is the model that its run began with, against which the run pairs its answers."""
-        return self.row == (self.state.start.inherited if self.state.start else 0) - 1
+        return self.row == self.start.row
 
     @property
     def start(self) -> "Side":
-        return self._replace(row=(self.state.start.inherited if self.state.start else 0) - 1)
+        return self._replace(row=self.state.inherited - 1)
 
     @property
     def label(self) -> str:
         if self.row < 0:
-            return "the untrained model"
+            return "the base model"
         if self.is_start and self.state.start and self.state.start.parent:
             return Path(self.state.start.parent).name
         return self.run.name + f" after {self.tasks[-1]}" * (self.tasks != self.state.tasks)
@@ -228,14 +233,17 @@ def final_side(run: RunFolder, state: RunState | None = None) -> Side:
 
 
 def stored_diff(after: Side, before: Side | None = None) -> Diff:
-    """From what the runs stored alone. By default against the parent, or else the untrained model."""
-    before, state = before or after.start, after.state
+    """Compares two models from stored results alone. `before` defaults to the parent or the base model."""
+    before = before or after.start
+    state = after.state
     one_run = before.run.path == after.run.path
     paired = one_run and before.is_start
-    was, now, metrics = before.figures(), after.figures(), metric_names(state)
+    was, now = before.figures(), after.figures()
+    metrics = metric_names(state)
     evaluation = state.evaluations.get(after.row)
-    sets, unscored = [], _unscored_classes(after, now)
-    for name in (*state.tasks, *(state.start.holdout if state.start else ())):
+    unscored = _unscored_classes(after, now)
+    sets = []
+    for name in (*state.tasks, *state.holdout):
         same_images = one_run or (after.scored_on(name) or "") == before.scored_on(name)
         score = before.score(name) if same_images else None
         sets.append(
@@ -258,8 +266,9 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
 
 
 def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, list[str]]:
-    """For each task that is no longer scored on the images that it first had, the classes that have none."""
-    file, unscored = side.run.path / "tasks.json", {}
+    """Returns the classes left without images, for each task that has lost some of its test set."""
+    file = side.run.path / TASKS_FILE
+    unscored = {}
     for record in side.run.read_json(file)["tasks"] if file.exists() else ():
         name = record["name"]
         if side.score(name) is None:
@@ -271,11 +280,11 @@ def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, l
 
 
 def _loss_in_between(before: Side, after: Side) -> list[str]:
-    """A task that was learned and then forgotten between the two models may even show a gain."""
+    """Returns a note on a task that was learned and forgotten between two models, as it may show a gain."""
     losses = []
     for row in range(max(before.row, after.start.row) + 1, after.row):
         for task, score in zip(after.tasks[: row + 1], after.state.row(row), strict=False):
-            lost, shown = (difference(one, after.score(task)) for one in (score, before.score(task)))
+            lost, shown = (difference(earlier, after.score(task)) for earlier in (score, before.score(task)))
             if lost is not None and lost >= max(shown or 0, 0) + LEAST_HIDDEN_LOSS:
                 losses.append((lost, task, after.tasks[row]))
     if not losses:

@@ -35,7 +35,7 @@ SUMMARY_FILE = "summary.json"
 
 
 class Snapshot(BaseModel):
-    """The fold of the first `offset` bytes of events.jsonl."""
+    """The state that the first `offset` bytes of events.jsonl fold to."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -55,7 +55,7 @@ class EventReader:
         self._run_id: str | None = None
         self._summary: dict[str, Any] = {}
         self._damaged_at: int | None = None
-        # Held back until the events are asked for, so that a viewer can open and say what is wrong.
+        # It is held back until events are asked for, so that a viewer can open and say what is wrong.
         self._problem: InputError | None = None
         try:
             self._open(from_snapshot)
@@ -65,7 +65,7 @@ class EventReader:
             self._problem = unreadable(self.file, error)
 
     def new_events(self) -> Iterator[Event]:
-        """Fold each sound line written since the last call into `state`, and yield its event.
+        """Folds each sound line written since the last call into `state`, and yields its event.
 
         After the last, raises InputError if `state` lacks something that the run once recorded.
         """
@@ -73,7 +73,8 @@ class EventReader:
             stream.seek(self.offset)
             while (line := _whole_line(stream)) is not None:
                 event = self.parse(line)
-                began, self.offset = self.offset, stream.tell()
+                began = self.offset
+                self.offset = stream.tell()
                 if event is None:
                     self._skip(line, began)
                     continue
@@ -95,11 +96,11 @@ class EventReader:
         return self.state
 
     def parse(self, line: bytes) -> Event | None:
-        """None for a line that is damaged, is another run's, or is of a type that a later release added."""
+        """Returns a line's event, or None if it is damaged, is another run's, or is of an unknown type."""
         return parse_event(line) if is_sound(line, self._run_id) else None
 
     def events_before(self, time: float, most_bytes: int) -> list[Event]:
-        """The last events up to `time`, found by bisection so that a long file costs no more."""
+        """Returns the last events up to `time`. It bisects the file, so that a long one costs no more."""
         with suppress(OSError), self.file.open("rb") as stream:
             end = bisect_right(range(self.offset), time, key=lambda offset: _time_from(stream, offset))
             begin = stream.seek(max(0, end - most_bytes))
@@ -111,14 +112,15 @@ class EventReader:
         self._run_id = run_id_of(self.file.parent)
         snapshot = self._read_snapshot()
         if snapshot is None or self._run_id is None:
-            # Read first, as the engine writes it after the events that it sums up.
+            # The summary is read first, as the engine writes it after the events that it sums up.
             with suppress(InputError):
                 self._summary = read_json(self.file.with_name(SUMMARY_FILE))
         first_line, whole_bytes = _first_line_and_extent(self.file)
         if snapshot is not None:
             self.is_cut = snapshot.offset > whole_bytes
             if from_snapshot:
-                self.state, self.offset = snapshot.state, min(snapshot.offset, whole_bytes)
+                self.state = snapshot.state
+                self.offset = min(snapshot.offset, whole_bytes)
             elif self.is_cut:
                 raise DamageError.of(self.file, "it has lost its end")
         if self.state.status != "finished" and isinstance(first := parse_event(first_line), Start):
@@ -148,9 +150,10 @@ class EventReader:
             self._problem = self._problem or DamageError.of(self.file, finding)
 
     def _hold_against(self, summary: dict[str, Any]) -> None:
-        """With no sealed snapshot, only the summary can tell that the events are cut short or swapped."""
+        """Checks the events against the summary. Without a sealed snapshot, nothing else shows a cut."""
         try:
-            recorded, status = _cells([summary["zero_shot"], *summary["matrix"]]), summary["status"]
+            recorded = _cells([summary["zero_shot"], *summary["matrix"]])
+            status = summary["status"]
         except (KeyError, TypeError):
             return
         if not recorded <= _cells([self.state.row(-1), *self.state.matrix()]):
@@ -173,19 +176,20 @@ def _is_json(line: bytes) -> bool:
 
 
 def _first_line_and_extent(file: Path) -> tuple[bytes, int]:
-    """The extent is the number of bytes up to the end of the last whole line."""
+    """Returns a file's first line, and the number of bytes up to the end of its last whole line."""
     with suppress(FileNotFoundError), file.open("rb") as stream:
-        first, end = _whole_line(stream), stream.seek(0, 2)
+        first = _whole_line(stream)
+        end = stream.seek(0, 2)
         while first is not None and end:
             begin = stream.seek(max(0, end - 64 * 1024))
-            if found := stream.read(end - begin).rfind(b"\n") + 1:
-                return first, begin + found
+            if whole := stream.read(end - begin).rfind(b"\n") + 1:
+                return first, begin + whole
             end = begin
     return b"", 0
 
 
 def _time_from(stream: BinaryIO, offset: int) -> float:
-    """The time of the first whole event from a byte on."""
+    """Returns the time of the first whole event from a byte on."""
     stream.seek(offset)
     while (line := _whole_line(stream)) is not None:
         if event := parse_event(line):
@@ -194,7 +198,7 @@ def _time_from(stream: BinaryIO, offset: int) -> float:
 
 
 def _whole_line(stream: BinaryIO) -> bytes | None:
-    """Without its line break; None while it is still being written. One past the limit comes back empty."""
+    """Reads a line without its break: None while it is being written, and empty if it is past the limit."""
     line = piece = stream.readline(limits.EVENT_BYTES)
     while len(piece) == limits.EVENT_BYTES and not piece.endswith(b"\n"):
         line, piece = b"", stream.readline(limits.EVENT_BYTES)
@@ -206,24 +210,25 @@ LOOK_BACK_BYTES = 1024 * 1024
 
 
 class Moment(NamedTuple):
-    """The task tells apart evaluations with no step between them, as in a zero-shot run."""
+    """A point in a run. The task tells apart evaluations with no step between them, as in zero-shot."""
 
     step: int
     task: int
 
 
 def moments(state: RunState) -> list[Moment]:
-    """Every estimate and evaluation, in order."""
-    found = {Moment(estimate.step, estimate.task) for estimate in state.estimates}
-    return sorted(found | {Moment(evaluation.step, row) for row, evaluation in state.evaluations.items()})
+    """Returns the moment of every estimate and evaluation, in order."""
+    live = {Moment(estimate.step, estimate.task) for estimate in state.estimates}
+    return sorted(live | {Moment(evaluation.step, row) for row, evaluation in state.evaluations.items()})
 
 
 def task_ends(state: RunState) -> list[Moment]:
-    """The last moment of each task, after that of the untrained model."""
+    """Returns the last moment of each task, after that of the base model."""
     return sorted({moment.task: moment for moment in moments(state)}.values())
 
 
 def as_of(reader: EventReader, moment: Moment) -> RunState:
+    """Returns the run's state as it was at a moment."""
     now = reader.state
     then = RunState(start=now.start, plan=now.plan)
     scored: list[events.Estimate | events.Drift | events.Evaluation] = [

@@ -11,13 +11,13 @@ from picca_engine.stored import FORMAT
 Number = Annotated[
     float | None, AfterValidator(lambda value: value if value is None or math.isfinite(value) else None)
 ]
-"""NaN and infinity become None at the door, so nothing downstream has to expect them."""
+"""A float whose NaN and infinity become None at the door, so nothing downstream has to expect them."""
 
 Status = Literal["running", "finished", "stopped", "failed", "crashed"]
 
 
 class BaseEvent(BaseModel):
-    # Fields that a later release adds are ignored.
+    # Unknown fields are ignored, so that events can gain some.
     model_config = ConfigDict(defer_build=True)
 
     time: float = Field(default_factory=time.time, allow_inf_nan=False)
@@ -53,7 +53,7 @@ class Plan(BaseEvent):
 
     type: Literal["plan"] = "plan"
     steps: list[int]
-    """For each task; 0 for inherited ones."""
+    """The steps of each task; 0 for inherited ones."""
     metric: str
     """What the matrix holds, such as "Accuracy"."""
     metrics: dict[str, str] = {}
@@ -70,7 +70,7 @@ class Plan(BaseEvent):
     skipped_images: dict[str, int] = {}
     scored_images: dict[str, int] = {}
     scored_sha256: dict[str, str] = {}
-    """Of the images and labels that each set is scored on."""
+    """The hash of the images and labels that each set is scored on."""
 
 
 class Step(BaseEvent):
@@ -89,7 +89,7 @@ class Step(BaseEvent):
 class IndexRecall(BaseModel):
     """Text queries on a set's images: the share of a query's n images that are among its first n results.
 
-    Old is the parent's last model under --from, and else the untrained one.
+    Old is the parent's last model under --from, and else the base model.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -109,14 +109,14 @@ class Estimate(BaseEvent):
     scores: list[Number]
     holdout: dict[str, Number] = {}
     within: list[Number] = []
-    """As in an `Evaluation`."""
+    """Each task's score among its own classes alone, as in an `Evaluation`."""
     without_head: list[Number] = []
     """The merged model's scores, in a run with a head."""
     holdout_without_head: dict[str, Number] = {}
 
 
 class Evaluation(BaseEvent):
-    """Scores on whole test sets after task `row`. Row -1 is the untrained model."""
+    """Scores on whole test sets after task `row`. Row -1 is the base model."""
 
     type: Literal["evaluation"] = "evaluation"
     step: int
@@ -129,7 +129,7 @@ class Evaluation(BaseEvent):
     within: list[Number] = []
     """Each task's score among its own classes alone. Empty where no others compete."""
     index: dict[str, IndexRecall] = {}
-    """For each set, in the run's last row."""
+    """Each set's index recall, in the run's last row."""
 
 
 class Movement(BaseModel):
@@ -215,7 +215,7 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="t
 
 
 def parse_event(line: bytes) -> Event | None:
-    """None for a damaged line, or for a type that a later release added."""
+    """Returns a line's event, or None if the line is damaged or its type is unknown."""
     try:
         return _EVENT.validate_json(line)
     except ValidationError:

@@ -16,42 +16,42 @@ WAY_OUT = "restore it from a copy, or export the run again"
 
 
 def hash_files(folder: Path) -> dict[str, str]:
-    """But for the card, which people edit before they publish it."""
+    """Returns the SHA-256 of each file but the card, which people edit before they publish it."""
     files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name != CARD_FILE)
     return {file.relative_to(folder).as_posix(): file_sha256(file) for file in files}
 
 
 def read_export(folder: Path) -> dict[str, Any] | None:
-    """None for a folder that is no export of ours."""
+    """Returns a folder's export.json, or None if picca-tui did not export the folder."""
     file = folder / RECORD_FILE
     if not os.path.isfile(file):  # noqa: PTH113 (never raises)
         return None
     try:
-        ours = b'"reindex_images"' in file.read_bytes()
+        has_our_key = b'"reindex_images"' in file.read_bytes()
     except OSError:
-        ours = False
+        has_our_key = False
     # Other tools use that name too.
-    return migration.export_record(read_json(file)) if ours or _has_our_parts(folder) else None
+    return migration.export_record(read_json(file)) if has_our_key or _has_our_parts(folder) else None
 
 
-def verify_export(place: Path) -> None:
-    """Of an export's folder, the merged model; of a file or folder inside one, that. Else it does nothing."""
-    for folder in (place, *place.parents[:2]):
+def verify_export(path: Path) -> None:
+    """Checks the hashes of an export's merged model, or of a path inside an export. Other paths pass."""
+    for folder in (path, *path.parents[:2]):
         if (record := read_export(folder)) is None:
             continue
         for name, recorded in record["sha256"].items():
             # The model is often shipped without them.
             is_extra = Path(name).parts[0] in (HEAD_FILE, CERTIFICATE_FILE, ADAPTER_FOLDER, ONNX_FOLDER)
-            if (folder / name).is_relative_to(place) and not (is_extra and place == folder):
+            if (folder / name).is_relative_to(path) and not (is_extra and path == folder):
                 _verify(folder / name, recorded, folder / RECORD_FILE)
         return
 
 
 def verify_named_export(model: ModelSettings) -> None:
     folder = model.name.partition(":")[2]
-    for place in map(Path, (folder, model.pretrained)):
-        if place.is_absolute():
-            verify_export(place)
+    for path in map(Path, (folder, model.pretrained)):
+        if path.is_absolute():
+            verify_export(path)
 
 
 def _has_our_parts(folder: Path) -> bool:

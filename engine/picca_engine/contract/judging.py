@@ -12,29 +12,29 @@ SERVED, MERGED = "the served model", "the merged model"
 
 
 def judge(run: RunFolder, state: RunState, requirements: Sequence[Requirement]) -> list[Verdict]:
-    """`state` holds the run's last scores."""
-    gates, served = Gates(run, state), summarise(state, run.path)
+    """Returns a verdict for each requirement. `state` holds the run's last scores."""
+    gates = Gates(run, state)
+    served = summarise(state, run.path)
     without_head = state.without_head()
     merged = summarise(without_head, run.path) if without_head else None
     verdicts = []
-    for asked in requirements:
-        verdict = gates.judge(asked) if is_gate(asked.key) else judge_summary(asked, served)
-        if merged and verdict.value is not None and _bounds_a_loss(asked.key, state):
-            verdict = _for_both(asked, verdict, judge_summary(asked, merged))
+    for requirement in requirements:
+        verdict = gates.judge(requirement) if is_gate(requirement.key) else judge_summary(requirement, served)
+        if merged and verdict.value is not None and _bounds_a_loss(requirement.key, state):
+            verdict = _for_both(requirement, verdict, judge_summary(requirement, merged))
         verdicts.append(verdict)
     return verdicts
 
 
 def _bounds_a_loss(key: str, state: RunState) -> bool:
-    """Such a bound must hold for both models that an export ships. A gain may be the head's alone."""
-    assert state.start is not None
-    sets = [f"holdout.{name}" for name in state.start.holdout]
-    sets += [f"task.{name}" for name in state.tasks[: state.start.inherited]]
+    """Whether a key bounds a loss, which both models of an export must meet. A gain may be the head's."""
+    sets = [f"holdout.{name}" for name in state.holdout]
+    sets += [f"task.{name}" for name in state.tasks[: state.inherited]]
     return key.removeprefix(SCORED) in ("forgetting", "holdout_change", *(name + CHANGE for name in sets))
 
 
 def _for_both(requirement: Requirement, served: Verdict, merged: Verdict) -> Verdict:
-    """The value is the served model's, unless only the merged one misses."""
+    """Joins two models' verdicts. The value is the served model's, unless only the merged one misses."""
     verdicts = {SERVED: served, MERGED: merged}
     missing = " and by ".join(model for model, verdict in verdicts.items() if not verdict.holds)
     outcome = f"is missed by {missing}" if missing else "holds"

@@ -20,7 +20,7 @@ ARGUMENTS_FILE, RESULT_FILE = "arguments.json", "result.json"
 def start_engine(
     run: RunFolder, *, detach: bool, environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Start or resume a run, in a session of its own. Refuses a run that is live.
+    """Starts or resumes a run, in a session of its own. Refuses a run that is live.
 
     Unless detached, the engine saves and stops when the returned process's stdin closes,
     which the death of this process brings about too.
@@ -65,7 +65,7 @@ class Job:
         self._scratch.cleanup()
 
     def wait(self) -> int:
-        """The exit code."""
+        """Waits for the job's end, and returns its exit code."""
         try:
             code = self.process.wait()
         except KeyboardInterrupt:
@@ -73,12 +73,12 @@ class Job:
         return code if code >= 0 else ExitCode.FAILED
 
     def result(self) -> dict[str, Any]:
-        """What `main` returned in place of an exit code. Empty if it did not."""
+        """Returns what `main` returned in place of an exit code, or else an empty dict."""
         file = self._folder / RESULT_FILE
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
 def run_job(name: str, **arguments: Any) -> int:
-    """On this terminal. Returns its exit code."""
+    """Runs a job on this terminal, and returns its exit code."""
     with Job(name, arguments) as job:
         return job.wait()

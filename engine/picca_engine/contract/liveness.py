@@ -32,7 +32,7 @@ class Liveness:
         self.heartbeat_file.unlink(missing_ok=True)
 
     def last_beat(self) -> tuple[str, float] | None:
-        """(host, seconds ago)"""
+        """Returns the last heartbeat's host, and how many seconds ago it came."""
         try:
             beat = read_json(self.heartbeat_file)
             return str(beat["host"]), time.time() - float(beat["time"])
@@ -42,7 +42,7 @@ class Liveness:
             return None
 
     def other_host(self) -> str | None:
-        """The name of another host whose engine has this run."""
+        """Returns the name of another host whose engine has this run."""
         beat = self.last_beat()
         return beat[0] if beat and beat[0] != socket.gethostname() and beat[1] < SILENCE_SECONDS else None
 
@@ -52,7 +52,7 @@ class Liveness:
         return bool(beat and beat[1] > FADING_SECONDS and self.other_host() and not self.is_locked())
 
     def is_alive(self) -> bool:
-        """Needs read permission only."""
+        """Whether an engine has the run. It takes read permission only."""
         return self.is_locked() or self.other_host() is not None
 
     def is_locked(self) -> bool:
@@ -70,7 +70,7 @@ class Liveness:
             raise self._taken()
 
     def claim(self) -> int:
-        """Take the run, and return the descriptor that holds it.
+        """Takes the run, and returns the descriptor that holds it.
 
         A launcher hands the descriptor to the engine, so the run is never unheld in between.
         """
@@ -89,7 +89,7 @@ class Liveness:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep engines out while the folder is changed."""
+        """Keeps engines out while the folder is changed."""
         descriptor = self.claim()
         try:
             yield
@@ -99,7 +99,7 @@ class Liveness:
 
     @contextmanager
     def held_as_ended(self) -> Iterator[None]:
-        """Keep engines out of a run whose engine has died, while nobody takes the run for a live one."""
+        """Keeps engines out of a run whose engine has died, while nobody takes the run for a live one."""
         with self.lock_file.open("rb") as lock:
             if not self._lock(lock.fileno(), fcntl.LOCK_SH) or self.other_host():
                 raise self._taken()
@@ -134,7 +134,7 @@ class Liveness:
         )
 
     def _lock(self, descriptor: int, kind: int) -> bool:
-        """Engines hold the lock alone. Those who share it, as a viewer does, soon let go, so we wait."""
+        """Tries for the lock. It waits longer for those who share it, as a viewer soon lets go."""
         start = time.monotonic()
         while True:
             try:

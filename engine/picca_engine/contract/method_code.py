@@ -28,16 +28,17 @@ COPY = "method"
 @dataclass(frozen=True)
 class MethodCode:
     file: Path
-    """Where it was read."""
+    """The file that it was read from."""
     sources: dict[str, bytes]
-    """By their paths from that file's folder: the file, and those beside it that it imports."""
+    """The file and those beside it that it imports, by their paths from its folder."""
 
     @classmethod
     def read(cls, file: Path | None) -> Self | None:
-        """None where there is no such file."""
+        """Reads a method's file and its imports. Returns None if there is no such file."""
         if file is None or not os.path.isfile(file):  # noqa: PTH113 (never raises)
             return None
-        sources, waiting = {}, [Path(file.name)]
+        sources = {}
+        waiting = [Path(file.name)]
         try:
             while waiting:
                 if str(name := waiting.pop()) not in sources and (file.parent / name).is_file():
@@ -76,16 +77,16 @@ class MethodCode:
             )
 
     def file_to_import(self, named: Path) -> Path:
-        """`named` itself, among its data files, if this user gave that place and it is unchanged.
+        """Returns `named`, among its data files, if this user gave that path and the code is unchanged.
 
-        Else the user's own copy, beside which nobody can have put another module.
+        Else it returns the user's trusted copy, beside which nobody can have put another module.
         """
         self.require_trust()
         there = self.read(named) if _mark(self.digest, named).exists() else None
         return named if there and there.sources == self.sources else self._trusted_copy / self.file.name
 
     def keep_in(self, run: RunFolder, *, named: bool = False) -> None:
-        """`named`: this user gave the file for this run, so a correction to it is the user's too."""
+        """Copies the code into a run. If `named`, this user gave the file, and so owns a correction to it."""
         self._write(run.path / COPY)
         run.update_record(method_sha256=self.digest)
         if named:
@@ -103,16 +104,17 @@ class MethodCode:
 
 
 def method_file(profile: Profile) -> Path | None:
-    """None for a built-in method."""
+    """Returns a custom method's file, or None for a built-in method."""
     return Path(profile.method.name.rpartition(":")[0]) if is_custom(profile.method.name) else None
 
 
 def code_of(run: RunFolder) -> MethodCode | None:
-    """What the run was trained with, trusted or not. None for a built-in method."""
+    """Returns the code that a run was trained with, trusted or not. None for a built-in method."""
     if (named := method_file(run.profile())) is None:
         return None
     # A run with no recorded digest has no copy either, so the named file stands for it.
-    recorded, copy = run.record().get("method_sha256"), run.path / COPY / named.name
+    recorded = run.record().get("method_sha256")
+    copy = run.path / COPY / named.name
     for file in (copy, named):
         if (code := MethodCode.read(file)) and recorded in (None, code.digest):
             return code
@@ -125,7 +127,7 @@ def code_of(run: RunFolder) -> MethodCode | None:
 
 
 def admit_code(run: RunFolder, *, trust: bool = False) -> None:
-    """Before a run goes on. It keeps to its copy, unless it has failed and its user corrected the file."""
+    """Raises unless a run's code is trusted. A failed run takes up its user's correction of the file."""
     if (named := method_file(run.profile())) is None:
         return
     if _mark(run.path, named).exists() and run.reader().catch_up().status == "failed":
@@ -141,7 +143,7 @@ def admit_code(run: RunFolder, *, trust: bool = False) -> None:
 
 
 def _imported(name: Path, source: bytes) -> Iterator[Path]:
-    """Every file that an import statement of the source could mean."""
+    """Yields every file that an import statement of the source could mean."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
@@ -154,7 +156,7 @@ def _imported(name: Path, source: bytes) -> Iterator[Path]:
             modules = [start.joinpath(*(node.module or "").split("."), alias.name) for alias in node.names]
         else:
             continue
-        for part in (one for module in modules for one in (module, *module.parents[:-1])):
+        for part in (path for module in modules for path in (module, *module.parents[:-1])):
             yield from (part.with_suffix(".py"), part / "__init__.py")
 
 
@@ -167,7 +169,7 @@ def _state_folder() -> Path:
 
 
 def _mark(subject: object, file: Path) -> Path:
-    """Exists once this user has given `file` for that digest or that run."""
+    """Returns the file that exists once this user has given `file` for that digest or that run."""
     return _state_folder() / f"{_digest(str(subject), str(file))}.named"
 
 
@@ -190,7 +192,7 @@ NOT_COMPUTING = ("api", "contract", "jobs", "profiles")
 
 
 def code_version(profile: Profile, run: Path | None = None) -> str:
-    """Changes with any source file that takes part in training or scoring, a custom method's included.
+    """Returns a hash of the source files that take part in training or scoring, a custom method's too.
 
     Given a run's folder, the method is the copy there.
     """

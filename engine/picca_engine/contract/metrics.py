@@ -11,7 +11,7 @@ Matrix = Sequence[Sequence[Score]]
 
 
 def mean_of_all(scores: Iterable[Score]) -> Score:
-    """None if a score is missing: a mean over fewer cells would not be comparable."""
+    """Returns the mean, or None if a score is missing, as a mean over fewer cells would not compare."""
     listed = list(scores)
     return None if None in listed else mean_of_known(listed)
 
@@ -22,7 +22,7 @@ def mean_of_known(scores: Iterable[Score]) -> Score:
 
 
 def cells_of(metric: str, tasks: int) -> list[tuple[int, int]]:
-    """The (row, task) that a metric is defined over. Both kinds of forgetting have the same."""
+    """Returns the (row, task) cells that a metric is defined over. Both kinds of forgetting share them."""
     if metric == "last":
         return [(tasks - 1, task) for task in range(tasks)]
     if metric == "transfer":
@@ -33,7 +33,7 @@ def cells_of(metric: str, tasks: int) -> list[tuple[int, int]]:
 
 
 def by_task(metric: str, matrix: Matrix) -> list[Score]:
-    """Each task's part of "transfer", "average" or "last". The first task has no transfer."""
+    """Returns each task's part of "transfer", "average" or "last". The first task has no transfer."""
     columns: list[list[Score]] = [[] for _ in matrix]
     for row, task in cells_of(metric, len(matrix)):
         columns[task].append(matrix[row][task])
@@ -41,7 +41,7 @@ def by_task(metric: str, matrix: Matrix) -> list[Score]:
 
 
 def transfer(matrix: Matrix) -> Score:
-    """Scores on tasks not yet trained. Columns are averaged first, so late tasks weigh no more."""
+    """The mean score on tasks not yet trained. Columns are averaged first, so late tasks weigh no more."""
     return mean_of_all(by_task("transfer", matrix)[1:])
 
 
@@ -54,7 +54,7 @@ def last(matrix: Matrix) -> Score:
 
 
 def forgetting_by_task(matrix: Matrix) -> list[Score]:
-    """For each task but the last: its best known before the end, from its own row on, minus its final."""
+    """Returns each task's best known score from its own row on, minus its final. The last task has none."""
     drops: list[Score] = []
     for task in range(len(matrix) - 1):
         earlier = [score for row in matrix[task:-1] if (score := row[task]) is not None]
@@ -64,7 +64,7 @@ def forgetting_by_task(matrix: Matrix) -> list[Score]:
 
 
 def forgetting(matrix: Matrix) -> Score:
-    """Any unscored cell could be a task's best."""
+    """The mean of `forgetting_by_task`. None with any unscored cell, which could be a task's best."""
     measured = all(matrix[row][task] is not None for row, task in cells_of("forgetting", len(matrix)))
     return mean_of_all(forgetting_by_task(matrix)) if measured else None
 
@@ -91,7 +91,7 @@ def matrix_metrics(matrix: Matrix) -> dict[str, Score]:
 
 
 def scored_metrics(matrix: Matrix) -> dict[str, Score]:
-    """Over whichever cells were scored. They flatter a run that lost its hardest task's test set."""
+    """Last and forgetting over the scored cells alone. They flatter a run that lost its hardest test set."""
     return {
         "last": mean_of_known(matrix[-1]) if matrix else None,
         "forgetting": mean_of_known(forgetting_by_task(matrix)),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from picca_engine import limits
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
@@ -33,13 +33,13 @@ class PlannedRun:
     """A custom method's source, which this user trusts."""
     overrides: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
-    """Those of --require, which whatever finishes the run judges."""
+    """The conditions of --require, which whatever finishes the run judges."""
 
     def __post_init__(self) -> None:
         if self.name is not None and not _is_folder_name(self.name):
             raise InputError(
-                f"--name is {self.name!r}; use the plain name of a folder, of at most "
-                f"{limits.NAME_LENGTH} bytes, and --logs for its place"
+                f"--name is {self.name!r}; use the bare name of a folder, of at most "
+                f"{limits.NAME_LENGTH} bytes, and --logs for the folder around it"
             )
 
     @property
@@ -52,7 +52,7 @@ class PlannedRun:
         return presence.check_command(self.source, self.overrides, self.parent)
 
     def refuse_missing_data(self) -> None:
-        """Before `create`, so that missing data leaves no folder."""
+        """Raises if data is missing. It comes before `create`, so that such a run leaves no folder."""
         benchmark = self.profile.benchmark
         if self.parent is not None:
             benchmark = added_sets(benchmark, RunFolder(self.parent).profile().benchmark)
@@ -88,7 +88,7 @@ def plan_run(
     force: bool = False,
     trust_code: bool = False,
 ) -> PlannedRun:
-    """Check everything that can be checked without the data. `parent` is a run folder or its name.
+    """Checks everything that can be checked without the data. `parent` is a run folder or its name.
 
     `force` takes a parent that has missed a requirement, and `trust_code` one whose method is new code.
     """
@@ -97,7 +97,8 @@ def plan_run(
     given = tuple(overrides)
     overrides = [*overrides, *([] if seed is None else [f"train.seed={seed}"])]
     if parent is None:
-        settings, finished = load_profile(profile, overrides), None
+        finished = None
+        settings = load_profile(profile, overrides)
     else:
         finished = _finished_run(parent, logs)
         if not force:
@@ -113,20 +114,10 @@ def plan_run(
 
 
 def create_run(
-    profile: str | Path,
-    overrides: Sequence[str] = (),
-    logs: Path = Path("logs"),
-    *,
-    seed: int | None = None,
-    name: str | None = None,
-    parent: str | Path | None = None,
-    force: bool = False,
-    trust_code: bool = False,
+    profile: str | Path, overrides: Sequence[str] = (), logs: Path = Path("logs"), **options: Any
 ) -> RunFolder:
-    """A new run folder under `logs`, ready for an engine. Bad input raises InputError and leaves nothing."""
-    return plan_run(
-        profile, overrides, logs, seed=seed, name=name, parent=parent, force=force, trust_code=trust_code
-    ).create(logs)
+    """Makes a run folder under `logs` from `plan_run`'s arguments. Bad input leaves nothing."""
+    return plan_run(profile, overrides, logs, **options).create(logs)
 
 
 def _finished_run(name: str | Path, logs: Path) -> RunFolder:
@@ -139,12 +130,12 @@ def _finished_run(name: str | Path, logs: Path) -> RunFolder:
 
 
 def _run_around(file: Path, settings: Profile) -> RunFolder | None:
-    """A run's own profile.toml stands for the code that the run keeps, which the user has not named."""
+    """Returns the run whose own profile.toml `file` is, as the user has not named that run's code."""
     run = RunFolder(file.resolve().parent)
     is_its_profile = method_file(settings) and file.resolve() == run.profile_file and run.is_run()
     return run if is_its_profile and run.profile().method.name == settings.method.name else None
 
 
 def _is_folder_name(name: str) -> bool:
-    plain = name.strip() not in ("", ".", "..") and "/" not in name and name == printable(name)
-    return plain and len(name.encode()) <= limits.NAME_LENGTH
+    is_bare = name.strip() not in ("", ".", "..") and "/" not in name and name == printable(name)
+    return is_bare and len(name.encode()) <= limits.NAME_LENGTH

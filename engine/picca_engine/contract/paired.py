@@ -9,7 +9,7 @@ Z_95 = NormalDist().inv_cdf(0.975)
 
 
 class Change(NamedTuple):
-    """Only the images that one model has right and the other wrong say anything about a change."""
+    """Counts of paired answers. Only images that one model has right and the other wrong show a change."""
 
     images: int
     broken: int
@@ -17,7 +17,7 @@ class Change(NamedTuple):
 
     @classmethod
     def unpaired(cls, images: int, hits_before: int, hits: int) -> Self:
-        """Of the pairings that these counts allow, the one with the widest interval."""
+        """Returns the pairing with the widest interval, of those that these counts allow."""
         broken = min(hits_before, images - hits)
         return cls(images, broken, broken + hits - hits_before)
 
@@ -33,7 +33,7 @@ class Change(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _lowest(images: int, broken: int, fixed: int) -> float:
-    """By bisection: the lowest true change that these counts do not reject."""
+    """Returns the lowest true change that these counts do not reject, by bisection."""
     low, high = -1.0, (fixed - broken) / images
     for _ in range(40):
         change = (low + high) / 2

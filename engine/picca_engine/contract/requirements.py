@@ -38,9 +38,9 @@ class Verdict(BaseModel):
 
 
 def read_verdicts(run: RunFolder) -> list[Verdict]:
-    """Those of each key's latest check."""
+    """Returns the verdicts of each key's latest check."""
     try:
-        return [Verdict.model_validate(one) for one in run.record().get("verdicts", [])]
+        return [Verdict.model_validate(stored) for stored in run.record().get("verdicts", [])]
     except (TypeError, ValidationError):
         raise InputError(
             f"{run.record_file}: its verdicts are damaged; restore it from a copy of the run"
@@ -48,7 +48,7 @@ def read_verdicts(run: RunFolder) -> list[Verdict]:
 
 
 def store_verdicts(run: RunFolder, verdicts: Sequence[Verdict], *, settles: bool = False) -> None:
-    """They replace the earlier ones of their keys, and no others. Raises OSError in a read-only folder.
+    """Stores verdicts in place of the earlier ones of their keys. Raises OSError in a read-only folder.
 
     With `settles`, they answer all that was unjudged.
     """
@@ -60,7 +60,7 @@ def store_verdicts(run: RunFolder, verdicts: Sequence[Verdict], *, settles: bool
 
 
 def unjudged(run: RunFolder, given: Sequence["Requirement"] = ()) -> list["Requirement"]:
-    """The requirements that await a run's end. Those `given` now take the place of any on their keys."""
+    """Returns the requirements that await a run's end. Those `given` now replace any on their keys."""
 
     def as_matched(key: str) -> str:
         return class_key(key) if key.startswith(CLASS) else key
@@ -71,7 +71,7 @@ def unjudged(run: RunFolder, given: Sequence["Requirement"] = ()) -> list["Requi
 
 
 def store_requirements(run: RunFolder, requirements: Sequence["Requirement"]) -> None:
-    """For a run that is yet to finish. Raises OSError in a read-only folder."""
+    """Stores requirements for a run that is yet to finish. Raises OSError in a read-only folder."""
     with _locked(run):
         run.update_record(unjudged=list(map(str, unjudged(run, requirements))))
 
@@ -88,23 +88,21 @@ def misses(verdicts: Sequence[Verdict]) -> list[Verdict]:
 
 
 def standing_verdicts(run: RunFolder) -> list[Verdict]:
-    """The stored verdicts, and a miss for each requirement that is unjudged."""
+    """Returns the stored verdicts, and a miss for each requirement that is unjudged."""
     waiting = [
-        Verdict(
-            key=asked.key, requirement=str(asked), value=None, holds=False, message=f"{asked} is unjudged"
-        )
-        for asked in unjudged(run)
+        Verdict(key=rule.key, requirement=str(rule), value=None, holds=False, message=f"{rule} is unjudged")
+        for rule in unjudged(run)
     ]
     return read_verdicts(run) + waiting
 
 
 def refuse_if_missed(run: RunFolder) -> None:
-    """An unjudged requirement bars the way as a missed one does."""
+    """Raises if a run has a missed or an unjudged requirement."""
     reasons = [
         f"{verdict.message}. The miss stands until --require checks {verdict.key} again and it holds"
         for verdict in misses(read_verdicts(run))
     ]
-    reasons += [f"{asked} is unjudged. `{run.resume_command()}` judges it" for asked in unjudged(run)]
+    reasons += [f"{rule} is unjudged. `{run.resume_command()}` judges it" for rule in unjudged(run)]
     if reasons:
         way_out = "to go ahead with this run anyway, add --force (in Python, force=True)"
         raise InputError(*(f"{run.path}: {reason}; {way_out}" for reason in reasons))
@@ -112,7 +110,7 @@ def refuse_if_missed(run: RunFolder) -> None:
 
 SCORED, CLASS = "scored.", "class."
 ANY_CLASS = f"{CLASS}NAME"
-"""Among the keys, it stands for classes, whose names are known only once the data has been read."""
+"""The key that stands for all classes, whose names are known only once the data has been read."""
 MOST_NAMED_CELLS = 12
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
@@ -139,11 +137,12 @@ class Requirement:
 
     def holds(self, figures: Mapping[str, Score]) -> bool:
         value = figures.get(self.key)
-        # Rounded, so that 70.1 - 65.1 is 5 and not 4.999999999999993.
+        # It is rounded, so that 70.1 - 65.1 is 5 and not 4.999999999999993.
         return value is not None and COMPARISONS[self.comparison](round(value, 9), self.bound)
 
     def judge(self, figures: Mapping[str, Score], why_null: str = "it was not measured") -> Verdict:
-        value, holds = figures.get(self.key), self.holds(figures)
+        value = figures.get(self.key)
+        holds = self.holds(figures)
         finding = f"null, as {why_null}" if value is None else f"{value:.6g}"
         message = f"{self} {'holds' if holds else 'is missed'}: {self.key} is {finding}"
         return Verdict(key=self.key, requirement=str(self), value=value, holds=holds, message=message)
@@ -158,17 +157,17 @@ class Cell(NamedTuple):
 
 
 def parse_requirements(texts: Iterable[str], keys: Collection[str]) -> list[Requirement]:
-    """`keys` are those that the figures will have; any other is refused now, before the work is done."""
+    """Parses conditions on `keys`, the figures to come. Any other key is refused before the work is done."""
     return [_parse(text, keys) for text in texts]
 
 
 def judge_summary(requirement: Requirement, summary: Summary) -> Verdict:
-    """A null figure meets no requirement."""
+    """Judges a requirement on a summary's figures. A null figure meets none."""
     return requirement.judge(figures_of(summary), _why_null(summary, requirement.key))
 
 
 def figure_names(profile: Profile) -> list[str]:
-    """The keys that `figures_of` will give for a run of this profile."""
+    """Returns the keys that `figures_of` will give for a run of this profile."""
     benchmark = profile.benchmark
     start = events.Start(
         protocol=benchmark.protocol,
@@ -183,33 +182,35 @@ def figure_names(profile: Profile) -> list[str]:
 
 
 def figures_of(summary: Summary) -> dict[str, Score]:
-    """The metrics, and each task's and held-out set's final score and its change over the run."""
+    """Returns the metrics, and each task's and held-out set's final score and its change over the run."""
     return dict(_figures(summary))
 
 
 def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
     yield from summary["metrics"].items()
-    if (alone := summary["holdout_without_head"]) is not None:
-        yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(alone).items())
+    if (merged := summary["holdout_without_head"]) is not None:
+        yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(merged).items())
     yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
     for kind, name, before, after in single_scores(summary):
         yield from zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
 
 
 def cells_behind(summary: Summary, key: str) -> list[Cell]:
-    """The scores that a figure is defined over, measured or not."""
+    """Returns the scores that a figure is defined over, measured or not."""
     metric = key.removeprefix(SCORED)
-    cells, further = [], next((name for name in summary["further"] if metric.endswith(f"_{name}")), None)
+    cells = []
+    further = next((name for name in summary["further"] if metric.endswith(f"_{name}")), None)
     for kind, name, before, after in single_scores(summary):
-        own = _keys_of(kind, name)
+        keys = _keys_of(kind, name)
         of_all = kind == "holdout" and metric.startswith("holdout") and "." not in metric
-        if key == own[1] or (of_all and "_change" in metric):
+        if key == keys[1] or (of_all and "_change" in metric):
             cells.append(Cell(name, "before the run", before))
-        if key in own or of_all:
+        if key in keys or of_all:
             cells.append(Cell(name, "at the end", after))
     if "." in metric or metric.startswith("holdout"):
         return cells
-    tasks, matrix = summary["tasks"], (summary["further"][further] if further else summary)["matrix"]
+    tasks = summary["tasks"]
+    matrix = (summary["further"][further] if further else summary)["matrix"]
     return [
         Cell(tasks[task], f"after {tasks[row]}", matrix[row][task])
         for row, task in cells_of(metric.removesuffix(f"_{further}"), len(tasks))
@@ -224,14 +225,14 @@ def _why_null(summary: Summary, key: str) -> str:
 
 
 def not_scored(gaps: Sequence[str], key: str | None = None, how: str = "") -> str:
-    """Why a figure is null. Give `key` if its `scored.` form has a value."""
+    """Returns why a figure is null. Give `key` if its `scored.` form has a value."""
     more = f" and {len(gaps) - MOST_NAMED_CELLS:,} more" if gaps[MOST_NAMED_CELLS:] else ""
     instead = f" ({SCORED}{key} leaves them out)" if key else ""
     return f"these were not scored{how}: {', '.join(gaps[:MOST_NAMED_CELLS])}{more}{instead}"
 
 
 def single_scores(summary: Summary) -> Iterator[tuple[str, str, Score, Score]]:
-    """("task" or "holdout", name, score before the run, score after it)"""
+    """Yields ("task" or "holdout", name, score before the run, score after it) for each set."""
     final = summary["matrix"][-1] if summary["matrix"] else []
     for name, before, after in zip(summary["tasks"], summary["before"], final, strict=True):
         yield "task", name, before, after
@@ -244,13 +245,13 @@ def _keys_of(kind: str, name: str) -> tuple[str, str]:
 
 
 def _read(text: str) -> Requirement:
-    found = _CONDITION.fullmatch(text.strip())
-    if not found or not math.isfinite(bound := float(found[3].translate(_AS_TYPESET))):
+    match = _CONDITION.fullmatch(text.strip())
+    if not match or not math.isfinite(bound := float(match[3].translate(_AS_TYPESET))):
         raise InputError(
             f"--require {text}: write a key, one of {' '.join(COMPARISONS)} and a number, "
             'in quotes so that the shell leaves it alone, as in --require "forgetting<=5.5"'
         )
-    return Requirement(found[1], found[2].translate(_AS_TYPESET), bound)
+    return Requirement(match[1], match[2].translate(_AS_TYPESET), bound)
 
 
 def _parse(text: str, keys: Collection[str]) -> Requirement:

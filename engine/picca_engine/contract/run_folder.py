@@ -17,7 +17,7 @@ from picca_engine.contract.liveness import Liveness
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, summarise
 from picca_engine.errors import InputError, suggest
-from picca_engine.migration import retired_settings, unsupported_settings
+from picca_engine.migration import refuse_resuming, retired_settings
 from picca_engine.settings.loading import dump_profile, load_profile, read_table, to_table
 from picca_engine.settings.profile import Profile, Table
 from picca_engine.stored import (
@@ -34,7 +34,7 @@ from picca_engine.stored import (
 )
 
 Request = Literal["stop", "pause", "evaluate", "save"]
-"""`pause` holds while its file exists; the engine removes the others' files as it obeys."""
+"""What a viewer asks of an engine. `pause` holds while its file exists; the engine removes the others."""
 _SEAL_MARK = b"\n# crc32 "
 
 
@@ -55,7 +55,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, logs: Path, label: str, *, exact: bool = False) -> Self:
-        """A new, empty folder under `logs`: named `label` if exact, else after the time and label."""
+        """Makes an empty folder under `logs`: named `label` if exact, else after the time and label."""
         stem = label if exact else f"{time.strftime('%Y%m%d-%H%M%S')}-{slug(label)}"
         try:
             logs.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ class RunFolder:
     def initialise(
         self, profile: Profile, source: str = "", parent: Path | None = None, requirements: Sequence[str] = ()
     ) -> None:
-        """Write what an engine needs to begin. `source` names the profile, for people."""
+        """Writes what an engine needs to begin. `source` names the profile, for people."""
         # A run that starts over keeps its gate.
         earlier = self.record().get("unjudged", []) if self.is_run() else []
         self.checkpoints.mkdir(0o700, exist_ok=True)
@@ -92,11 +92,11 @@ class RunFolder:
 
     def is_half_made(self) -> bool:
         """Whether it holds nothing but what an interrupted `initialise` leaves."""
-        ours = {self.checkpoints, self.requests, self.events_file, self.log_file, self.record_file}
-        ours |= {self.liveness.lock_file, self.liveness.heartbeat_file, self.path / "method"}
+        initial = {self.checkpoints, self.requests, self.events_file, self.log_file, self.record_file}
+        initial |= {self.liveness.lock_file, self.liveness.heartbeat_file, self.path / "method"}
         if not self.path.is_dir() or self.has_progress():
             return False
-        return all(path in ours or path.suffix == ".partial" for path in self.path.iterdir())
+        return all(path in initial or path.suffix == ".partial" for path in self.path.iterdir())
 
     def has_progress(self) -> bool:
         """Whether starting over would lose a checkpoint or a result."""
@@ -105,7 +105,7 @@ class RunFolder:
         return state.saved is not None or state.status == "finished" or any(stored)
 
     def clear(self) -> None:
-        """Forget the attempts so far. Files that are not ours stay."""
+        """Deletes the results of the attempts so far. The user's own files stay."""
         for file in (self.summary_file, self.snapshot_file, self.events_file):
             file.unlink(missing_ok=True)
 
@@ -115,14 +115,14 @@ class RunFolder:
         return run_id_of(self.path)
 
     def read_json(self, file: Path) -> dict[str, Any]:
-        """Refuses, by name, a file that is damaged or that another run wrote."""
+        """Reads a JSON file of the run, and refuses one that is damaged or that another run wrote."""
         return read_json(file, run_id=self.id)
 
     def write_json(self, file: Path, content: dict[str, Any]) -> None:
         write_json(file, content, run_id=self.id)
 
     def write_summary(self, summary: Summary) -> None:
-        """With no seal, so that equal runs have equal summaries. No command takes results from it."""
+        """Writes summary.json unsealed, so that equal runs have equal ones. No command relies on it."""
         write_atomically(self.summary_file, f"{json.dumps(summary, indent=1, allow_nan=False)}\n".encode())
 
     def mend_summary(self, summary: Summary) -> None:
@@ -139,9 +139,10 @@ class RunFolder:
             self.write_summary(summary)
 
     def profile_text(self) -> str:
-        """As it was written, but for its seal."""
+        """Returns the stored profile's text without its seal. Raises if it is damaged."""
         try:
-            content, run_id = self.profile_file.read_bytes(), self.id
+            content = self.profile_file.read_bytes()
+            run_id = self.id
         except OSError as error:
             raise unreadable(self.profile_file, error) from None
         text = content.partition(_SEAL_MARK)[0]
@@ -159,18 +160,14 @@ class RunFolder:
         return load_profile(self.profile_file)
 
     def settings(self) -> Table:
-        """As they are stored, those that this release no longer has included."""
+        """Returns the settings as they are stored, retired keys included."""
         return to_table(self.profile(), read_table(self.profile_file))
 
     def refuse_unless_resumable(self) -> None:
-        for setting in unsupported_settings(self.settings()):
-            raise InputError(
-                f"{self.path}: it was begun with {setting}, so it cannot be resumed; finish it with the "
-                "release that began it, or start a new run"
-            )
+        refuse_resuming(self.path, self.settings())
 
     def write_profile(self, profile: Profile) -> None:
-        """Retired settings stay, as the run was trained with them."""
+        """Replaces the stored profile. Retired keys stay, as the run was trained with them."""
         self._write_profile_text(dump_profile(profile, retired_settings(read_table(self.profile_file))))
 
     def _write_profile_text(self, text: str) -> None:
@@ -186,8 +183,8 @@ class RunFolder:
         return EventReader(self.events_file, from_snapshot=True)
 
     def refresh(self, reader: EventReader) -> RunState:
-        """Bring a reader up to date, with the run's true status."""
-        # Asked first: an engine that ends between the two looks has left its final event by then.
+        """Brings a reader up to date, with the run's true status."""
+        # This comes first: an engine that ends between the two looks has left its final event by then.
         alive = self.liveness.is_alive()
         state = reader.catch_up()
         if state.end is None:
@@ -203,7 +200,7 @@ class RunFolder:
         return self.refresh(self.reader())
 
     def summary(self) -> Summary:
-        """The results so far, with the true status and the folder's present place."""
+        """Returns the results so far, with the true status and the folder's present path."""
         self.record()  # Refuses a newer format.
         return summarise(self.state(), self.path)
 
@@ -242,7 +239,7 @@ def slug(text: str) -> str:
 
 
 def list_runs(logs: Path) -> list[RunFolder]:
-    """Oldest first."""
+    """Returns the runs under `logs`, oldest first."""
     runs = [RunFolder(path) for path in logs.iterdir()] if logs.is_dir() else []
     return sorted((run for run in runs if run.is_run()), key=lambda run: (_created(run), run.name))
 
@@ -251,15 +248,15 @@ def _created(run: RunFolder) -> float:
     try:
         return float(run.record()["created"])
     except (InputError, KeyError, TypeError, ValueError):
-        # Or a command that is given no run would pass over a damaged newest one in silence.
+        # A command that is given no run would else pass over a damaged newest one in silence.
         return run.record_file.stat().st_mtime
 
 
 def find_run(name: str | Path | None, logs: Path) -> RunFolder:
-    """A run by its folder or by its name under `logs`; with no name, the newest."""
+    """Returns a run by its folder or by its name under `logs`; with no name, the newest."""
     # Shells leave the ~ of `--from=~/run` alone.
-    places = [] if name is None else [Path(os.path.expanduser(name)), logs / name]  # noqa: PTH111 (never raises)
-    for candidate in map(RunFolder, places):
+    paths = [] if name is None else [Path(os.path.expanduser(name)), logs / name]  # noqa: PTH111 (never raises)
+    for candidate in map(RunFolder, paths):
         if candidate.is_run():
             candidate.record()  # Refuses a newer format.
             return candidate
@@ -267,8 +264,8 @@ def find_run(name: str | Path | None, logs: Path) -> RunFolder:
     if name is None and runs:
         return find_run(runs[-1].path, logs)
     if not runs:
-        place = f"{name}: not a run folder, and " if name else ""
+        prefix = f"{name}: not a run folder, and " if name else ""
         raise InputError(
-            f"{place}{logs} holds no runs; use --logs DIR, or start one with `picca-tui run demo`"
+            f"{prefix}{logs} holds no runs; use --logs DIR, or start one with `picca-tui run demo`"
         )
     raise InputError(f"{name}: no such run in {logs}; {suggest(str(name), [run.name for run in runs[-20:]])}")

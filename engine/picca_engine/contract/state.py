@@ -78,14 +78,14 @@ class RunState:
     recent_steps: list[events.Step] = field(default_factory=list)
     skipped_steps: int = 0
     skips: Series = field(default_factory=Series)
-    """Where the skipped steps fell."""
+    """The steps that were skipped."""
     losses: dict[str, Series] = field(default_factory=dict)
     step_ms: Series = field(default_factory=Series)
     data_ms: Series = field(default_factory=Series)
     evaluations: dict[int, events.Evaluation] = field(default_factory=dict)
     estimates: list[events.Estimate] = field(default_factory=list)
     best_estimates: dict[int, float] = field(default_factory=dict)
-    """Each finished task's best on its sample, from the end of its own training on."""
+    """Each finished task's best estimate, from the end of its own training on."""
     best_estimates_without_head: dict[int, float] = field(default_factory=dict)
     drifts: list[events.Drift] = field(default_factory=list)
     systems: list[events.System] = field(default_factory=list)
@@ -97,6 +97,15 @@ class RunState:
         return self.start.tasks if self.start else []
 
     @property
+    def holdout(self) -> list[str]:
+        return self.start.holdout if self.start else []
+
+    @property
+    def inherited(self) -> int:
+        """How many of `tasks`, from the front, the parent run trained."""
+        return self.start.inherited if self.start else 0
+
+    @property
     def step(self) -> int:
         return self.recent_steps[-1].step if self.recent_steps else 0
 
@@ -106,13 +115,13 @@ class RunState:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace so far, evaluations included. None until there is a pace."""
+        """The time to the end at the pace so far, evaluations included. None until there is a pace."""
         if self.step < 2 or self.total_steps < self.step:
             return None
         return (self.seconds - self.seconds_to_first_step) / (self.step - 1) * (self.total_steps - self.step)
 
     def row(self, after: int, further: str | None = None) -> list[Score]:
-        """Scores after a task (-1: untrained), of the main matrix or a further one."""
+        """Returns the scores after a task (-1: the base model's), of the main matrix or a further one."""
         evaluation = self.evaluations.get(after)
         scores = (evaluation.further.get(further, []) if further else evaluation.scores) if evaluation else []
         return [*scores, *[None] * len(self.tasks)][: len(self.tasks)]
@@ -149,7 +158,10 @@ class RunState:
             case events.Step():
                 self._apply_step(event)
             case events.Start():
-                self.start, self.status, self.end, self.paused = event, "running", None, False
+                self.start = event
+                self.status = "running"
+                self.end = None
+                self.paused = False
             case events.Phase():
                 self.phase = event
             case events.Plan():
@@ -171,7 +183,10 @@ class RunState:
             case events.Pause():
                 self.paused = event.paused
             case events.End():
-                self.end, self.status, self.phase, self.paused = event, event.status, None, False
+                self.end = event
+                self.status = event.status
+                self.phase = None
+                self.paused = False
 
     def _apply_step(self, event: events.Step) -> None:
         self.phase = None
@@ -214,7 +229,7 @@ def merged_scores(frame: Scored) -> Scored:
 
 
 def _add_frame(frames: list[Frame], frame: Frame) -> None:
-    """Append in step order. When full, thin evenly, but keep the first frame and each task's last."""
+    """Appends a frame in step order. Thinning a full list keeps its first frame and each task's last."""
     if frames and frame.step < frames[-1].step:
         return
     if frames and frame.step == frames[-1].step and _task_of(frame) == _task_of(frames[-1]):

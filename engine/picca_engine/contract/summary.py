@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from picca_engine import migration
 from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
@@ -17,29 +18,20 @@ PER_CLASS = "per_class"
 
 def further_matrices(protocol: str, has_head: bool) -> tuple[str, ...]:
     rules = PROTOCOLS.get(protocol)
-    own = (*rules.further_matrices, *[PER_CLASS] * (rules.kind == "classes")) if rules else ()
-    return (*own, *[WITHOUT_HEAD] * has_head)
+    names = (*rules.further_matrices, *[PER_CLASS] * (rules.kind == "classes")) if rules else ()
+    return (*names, *[WITHOUT_HEAD] * has_head)
 
 
 def summarise(state: RunState, run_dir: Path) -> Summary:
     start = state.start or events.Start(protocol="", method="", model="", seed=0, tasks=[])
     plan = state.plan or events.Plan(steps=[], metric="", device="")
     before, after = start.inherited - 1, len(start.tasks) - 1
-    holdout, alone = (
-        {
-            name: {
-                "before": holdout_score(state, before, name, with_head=with_head),
-                "after": holdout_score(state, after, name, with_head=with_head),
-            }
-            for name in start.holdout
-        }
-        for with_head in (True, False)
-    )
+    holdout = _holdout_scores(state, before, after)
+    merged = state.without_head()
     caveats = [*plan.caveats, *(f"{name} is not scored" for name in plan.unscored)]
     further = further_matrices(start.protocol, plan.head is not None)
-    if -1 in state.evaluations and PER_CLASS not in state.evaluations[-1].further:
-        # The run was begun by a release that did not measure it.
-        further = tuple(name for name in further if name != PER_CLASS)
+    if -1 in state.evaluations:
+        further = migration.further_matrices(further, state.evaluations[-1].further)
     return {
         "format": FORMAT,
         "status": state.status,
@@ -63,7 +55,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "metrics": _metrics(state, start.protocol, further, holdout),
         "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
         "holdout": holdout,
-        "holdout_without_head": alone if plan.head else None,
+        "holdout_without_head": _holdout_scores(merged, before, after) if merged else None,
         "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,
         "parent": start.parent,
         "unscored": plan.unscored,
@@ -82,18 +74,18 @@ def metric_names(state: RunState) -> dict[str, str]:
 
 
 def task_metrics(state: RunState) -> list[str]:
-    """Several where tasks of labels and of captions share a run."""
+    """Returns the tasks' distinct metrics: several where tasks of labels and of captions share a run."""
     names = metric_names(state)
     return list(dict.fromkeys(names[task] for task in state.tasks if names.get(task)))
 
 
 def only_scored(summary: Summary) -> dict[str, Score]:
-    """The figures over what was scored, where the metric of that name is null."""
+    """Returns the figures over what was scored, where the metric of that name is null."""
     return {key: score for key, score in summary["scored"].items() if score != summary["metrics"][key]}
 
 
 def drift_figures(drift: events.Movement) -> dict[str, Score]:
-    """Mean principal angle of each tower in degrees, and the distance between the spectra."""
+    """Returns each tower's mean principal angle in degrees, and the distance between the spectra."""
     changes = [
         metrics.difference(now, then) for now, then in zip(drift.spectrum, drift.start_spectrum, strict=False)
     ]
@@ -104,11 +96,15 @@ def drift_figures(drift: events.Movement) -> dict[str, Score]:
     }
 
 
-def holdout_score(state: RunState, row: int, name: str, *, with_head: bool = True) -> Score:
-    if (evaluation := state.evaluations.get(row)) is None:
-        return None
-    # Only rows that a head took part in have both.
-    return (evaluation.holdout | ({} if with_head else evaluation.holdout_without_head)).get(name)
+def holdout_score(state: RunState, row: int, name: str) -> Score:
+    return state.evaluations[row].holdout.get(name) if row in state.evaluations else None
+
+
+def _holdout_scores(state: RunState, before: int, after: int) -> dict[str, dict[str, Score]]:
+    return {
+        name: {"before": holdout_score(state, before, name), "after": holdout_score(state, after, name)}
+        for name in state.holdout
+    }
 
 
 def holdout_metrics(
@@ -116,16 +112,20 @@ def holdout_metrics(
 ) -> dict[str, Score]:
     return {
         "holdout": mean(scores["after"] for scores in holdout.values()),
-        "holdout_change": mean(metrics.difference(one["after"], one["before"]) for one in holdout.values()),
+        "holdout_change": mean(
+            metrics.difference(ends["after"], ends["before"]) for ends in holdout.values()
+        ),
     }
 
 
 def _metrics(
     state: RunState, protocol: str, further: Iterable[str], holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
-    found = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
+    figures = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
     if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
-        found["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
+        figures["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further:
-        found |= {f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()}
-    return found
+        figures |= {
+            f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()
+        }
+    return figures

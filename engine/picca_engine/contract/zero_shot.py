@@ -1,4 +1,4 @@
-"""The untrained model's scores beside the published ones: the quickest sign of wrong data or weights."""
+"""The base model's scores beside the published ones: the quickest sign of wrong data or weights."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +37,8 @@ STANDARD_ERRORS = 3
 
 
 class Beside(NamedTuple):
+    """A task's zero-shot score beside the published one."""
+
     task: str
     score: float
     published: float
@@ -54,13 +56,14 @@ class Beside(NamedTuple):
 
 
 def beside_published(profile: Profile, state: RunState, images: Mapping[str, int]) -> list[Beside]:
-    """For each task whose model, protocol and prompts are those of a published figure."""
+    """Returns a row for each task whose model, protocol and prompts are those of a published figure."""
     benchmark = profile.benchmark
     if not is_published_model(profile.model) or not _is_official(benchmark):
         return []
     if state.start is None or state.start.parent or state.plan is None:
         return []
-    published, scores = PUBLISHED[benchmark.protocol], dict(zip(state.tasks, state.row(-1), strict=True))
+    published = PUBLISHED[benchmark.protocol]
+    scores = dict(zip(state.tasks, state.row(-1), strict=True))
     rows = []
     for name in (entry.name for entry in benchmark.tasks if _has_official_prompts(entry)):
         if name in published and (score := scores.get(name)) is not None:
@@ -71,7 +74,7 @@ def beside_published(profile: Profile, state: RunState, images: Mapping[str, int
 
 
 def zero_shot_of(run: RunFolder, state: RunState) -> list[Beside]:
-    """For a viewer, which shows a run's scores even if its profile cannot be read."""
+    """Returns a run's rows, or none if its profile cannot be read, as a viewer shows its scores anyway."""
     with suppress(InputError):
         return beside_published(run.profile(), state, state.plan.scored_images if state.plan else {})
     return []
@@ -80,7 +83,7 @@ def zero_shot_of(run: RunFolder, state: RunState) -> list[Beside]:
 def zero_shot_notices(
     profile: Profile, state: RunState, images: Mapping[str, int]
 ) -> Iterator[tuple[str, bool]]:
-    """(message, whether it is a warning), once the untrained model has been scored."""
+    """Yields (message, whether it is a warning), once the base model has been scored."""
     rows = beside_published(profile, state, images)
     if rows:
         pairs = ", ".join(f"{row.task} {row.score:.1f} ({row.published:.1f})" for row in rows)
@@ -119,8 +122,8 @@ def _has_official_prompts(entry: TaskSettings) -> bool:
 
 def _official_count(name: str, benchmark: BenchmarkSettings) -> int | None:
     sizes = CATALOGUE[name].sizes
-    own = sizes.get("") or sizes[benchmark.rules.published_splits]
-    return own.test if benchmark.split == "test" else None
+    official = sizes.get("") or sizes[benchmark.rules.published_splits]
+    return official.test if benchmark.split == "test" else None
 
 
 def _noise(percent: float, images: int) -> float:
@@ -128,7 +131,10 @@ def _noise(percent: float, images: int) -> float:
 
 
 def _ties(name: str, benchmark: BenchmarkSettings) -> float:
-    """Of two classes with one name the first wins, and in the published order that is caltech101's."""
+    """Returns the points that the task order may move a score by.
+
+    Of two classes with one name the first wins, and in the published order that is caltech101's.
+    """
     if not benchmark.rules.joint_labels:
         return 0.0
     order = [entry.name for entry in (*benchmark.tasks, *benchmark.left_out.tasks)]
