@@ -3,7 +3,8 @@
 import difflib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from importlib import import_module
 from types import ModuleType
@@ -53,6 +54,15 @@ class InputError(PiccaError):
     """An error in what the user gave. Nothing was trained."""
 
     exit_code = ExitCode.BAD_INPUT
+
+
+@contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Adds an InputError's problems to a list, so that all of them can be reported at once."""
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems
 
 
 def counted(count: int, thing: str) -> str:

@@ -319,11 +319,7 @@ def serve_tar(server, *members):
     return f"{server.url}/set.tar.gz"
 
 
-def test_an_archive_is_unpacked_by_a_python_without_filters(server, tmp_path, monkeypatch):
-    def as_in_3_11_2(self, member, path="", set_attrs=True, *, numeric_owner=False):
-        raise AssertionError("without a filter it follows links")
-
-    monkeypatch.setattr(tarfile.TarFile, "extract", as_in_3_11_2)
+def test_an_archive_yields_its_files_and_links_without_their_permissions(server, tmp_path):
     url = serve_tar(
         server,
         ("./", tarfile.DIRTYPE, ""),
@@ -337,7 +333,8 @@ def test_an_archive_is_unpacked_by_a_python_without_filters(server, tmp_path, mo
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if not path.is_dir()}
     assert files.keys() == {"a/file", "b/first", "b/soft", "b/hard", "rooted"}
     for file in files.values():
-        assert file.read_text() == "text" and not file.is_symlink() and not file.stat().st_mode & 0o4111
+        assert file.read_text() == "text" and file.resolve().is_relative_to(folder)
+        assert not file.stat().st_mode & 0o4022
 
 
 @pytest.mark.parametrize(

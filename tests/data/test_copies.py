@@ -15,7 +15,6 @@ from tests.support.datasets import (
     load,
     refusal,
     write_class_folders,
-    write_rows,
     write_split_folders,
 )
 from tests.support.engine import new_run, resume, train
@@ -63,25 +62,17 @@ def test_a_run_says_what_it_left_out_and_scores_the_same_images_without_its_trai
     assert child.state().plan.scored_images["low"] == 18 and not child.summary()["caveats"]
 
 
-def as_released(path, **keys):
-    """The task as a run of the first release finds it, whose record has no `reading`."""
-    benchmark, record = benchmark_of(path, **keys), TaskRecord("ours", "classes", [], [], None, None)
-    (task,) = load_entry(benchmark.tasks[0], benchmark, ignore_progress, records={"ours": record})
-    return ["/".join(Path(image.name).parts[-2:]) for image in task.test.images], task
+def test_a_run_that_recorded_no_copies_keeps_the_split_that_it_was_given(tmp_path):
+    def as_known(folder):
+        benchmark, record = benchmark_of(folder), TaskRecord("ours", "classes", [], [], None, None)
+        return load_entry(benchmark.tasks[0], benchmark, ignore_progress, records={"ours": record})[0]
 
-
-def test_a_run_of_the_first_release_keeps_the_split_that_it_was_given(tmp_path):
-    # The names are those that the first release scored.
-    assert as_released(with_copies(tmp_path / "copies"))[0] == [
+    scored = as_known(with_copies(tmp_path / "copies")).test.images
+    # These are the images that the first release scored.
+    assert ["/".join(Path(image.name).parts[-2:]) for image in scored] == [
         "cat/0.png",
         "cat/2 copy.png",
         "dog/0 copy.png",
         "dog/1 copy.png",
     ]
-    within = write_split_folders(tmp_path / "within", ["cat", "dog"], ["train", "test"])
-    assert as_released(within)[0] == ["test/1.png", "train/2.png", "test/3.png", "train/0.png"]
-    rows = [(f"img/{n}.png", "ab"[n % 2], "x", "y", "train" if n < 6 else "test") for n in range(12)]
-    table = write_rows(tmp_path / "table.csv", "image,label,caption,caption_2,phase", rows)
-    assert as_released(table)[0] == ["img/9.png", "img/10.png"]
-    assert set(as_released(table, protocol="retrieval")[1].test.captions) == {("x",)}
-    assert as_released(write_class_folders(tmp_path / "lone", ["cat"]))[1].classes == ["cat"]
+    assert as_known(write_class_folders(tmp_path / "lone", ["cat"])).classes == ["cat"]

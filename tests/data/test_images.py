@@ -5,6 +5,7 @@ import struct
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image, PngImagePlugin
@@ -82,7 +83,7 @@ def test_heic_is_read_and_turned_once(tmp_path):
     image, exif = Image.new("RGB", (64, 32), "red"), Image.Exif()
     image.paste("blue", (32, 0, 64, 32))
     exif[0x0112] = 6
-    image.save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
+    pillow_heif.encode("RGB", image.size, image.tobytes(), tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
     seen = FileImage(tmp_path / "IMG_1.HEIC").open()
     assert seen.size == (32, 64) and seen.getpixel((16, 8)) == pytest.approx((255, 0, 0), abs=8)
 

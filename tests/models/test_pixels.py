@@ -122,7 +122,7 @@ def test_a_run_that_recorded_no_rule_scales_by_type_as_it_was_trained(tmp_path):
     write_json(run.path / TASKS_FILE, {"tasks": stored["tasks"]}, run_id=run_id_of(run.path))
     model, grey, colour = picca_engine.load_model(run.path), tmp_path / "xray/dog/0.png", tmp_path / "rgb.png"
     colour.write_bytes(imagecodecs.png_encode(noise("rgb").astype(np.uint16) * 16))
-    wanted = [scaled(grey, (0, 65535)), Image.open(colour).convert("RGB")]
+    wanted = [scaled(grey, (0, 65535)), Image.fromarray((noise("rgb") / 257 * 16).round().astype(np.uint8))]
     assert_close(model.embed_images([grey, colour]), model.embed_images(wanted))
 
 

@@ -26,12 +26,6 @@ def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings)
     return found
 
 
-def unreadable_caveats(entry: TaskSettings, task: Task) -> list[str]:
-    if entry.name in CATALOGUE and task.skipped:
-        return [f"{len(task.skipped):,} of its images cannot be read"]
-    return []
-
-
 def skipped_caveats(benchmark: BenchmarkSettings, rivals: Sequence[Task]) -> list[str]:
     """One line for the sets whose class names still compete, and one for the others."""
     named = [task.name for task in rivals]

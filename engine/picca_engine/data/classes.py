@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -78,8 +78,17 @@ def _may_differ(names: list[str], asked: set[str]) -> bool:
     return len(asked.intersection(names)) > 1 or (names[0].isascii() and len(spelling(names[0])) <= 2)
 
 
-def in_words(names: list[str]) -> list[str]:
-    """WordNet ids become their first lemma, with its definition where two classes share it."""
+def prompt_names(dataset: Dataset, names: list[str], recorded: Collection[str]) -> list[str]:
+    """Puts class names into words, but keeps a number or an id that a run has `recorded` as the name."""
+    codes = [dataset.numbers.get(on_disk, name) for on_disk, name in zip(dataset.classes, names, strict=True)]
+    return [
+        code if code in recorded and words not in recorded else words
+        for code, words in zip(codes, _in_words(names), strict=True)
+    ]
+
+
+def _in_words(names: list[str]) -> list[str]:
+    """Turns WordNet ids into their first lemma, with its definition where two classes share it."""
     if not any(map(WORDNET_ID.fullmatch, names)):
         return names
     words = [
@@ -103,15 +112,15 @@ def _wordnet(what: str) -> dict[str, str]:
     return dict(line.partition("\t")[::2] for line in read_lines(file)) if file.is_file() else {}
 
 
-def class_parts(entry: TaskSettings, on_disk: Sequence[str], names: Sequence[str]) -> list[dict[int, str]]:
+def class_parts(entry: TaskSettings, dataset: Dataset, names: Sequence[str]) -> list[dict[int, str]]:
     """For each part, {the dataset's label: the name in prompts}, in the part's own label order."""
-    if not on_disk:
+    if not dataset.classes:
         for key in ("classes", "class_names", "parts"):
             if getattr(entry, key) not in (None, 1):
                 raise InputError(f"{key} is set, but the dataset has no classes; remove that key")
         return [{}]
-    find = _Finder(on_disk, names)
-    labels = find("classes", entry.classes) if entry.classes else list(range(len(on_disk)))
+    find = partial(_labels_named, dataset, names)
+    labels = find("classes", entry.classes) if entry.classes else list(range(len(names)))
     kept = {label: names[label] for label in labels}
     if isinstance(entry.class_names, dict):
         renamed = zip(find("class_names", list(entry.class_names)), entry.class_names.values(), strict=True)
@@ -138,29 +147,19 @@ def _cut(classes: list[tuple[int, str]], parts: int) -> list[dict[int, str]]:
     return [dict(classes[ends[part] : ends[part + 1]]) for part in range(parts)]
 
 
-class _Finder:
-    """Users may name a class as it is on disk or as it is in prompts."""
-
-    def __init__(self, on_disk: Sequence[str], names: Sequence[str]) -> None:
-        self.on_disk = on_disk
-        self.exact = {name: label for listed in (names, on_disk) for label, name in enumerate(listed)}
-        self.loose = {_loose(name): label for name, label in self.exact.items()}
-
-    def __call__(self, key: str, wanted: list[str]) -> list[int]:
-        unknown = [name for name in wanted if _loose(name) not in self.loose]
-        if unknown:
-            raise InputError(
-                *(f"{key} has {name!r}, which is not a class; {self._hint(name)}" for name in unknown)
-            )
-        return [self.exact.get(name, self.loose[_loose(name)]) for name in wanted]
-
-    def _hint(self, name: str) -> str:
-        hint = suggest(name, self.on_disk)
-        return hint if hint.endswith("?") else f"use one of {_listed(self.on_disk)}"
-
-
-def _loose(name: str) -> str:
-    return spelling(name)
+def _labels_named(dataset: Dataset, names: Sequence[str], key: str, wanted: list[str]) -> list[int]:
+    """Returns the labels of the classes that a profile's `key` names, as on disk or as in prompts."""
+    numbers = [dataset.numbers.get(name, name) for name in dataset.classes]
+    exact = {name: label for listed in (numbers, names, dataset.classes) for label, name in enumerate(listed)}
+    loose = {spelling(name): label for name, label in exact.items()}
+    problems = []
+    for name in (name for name in wanted if spelling(name) not in loose):
+        hint = suggest(name, dataset.classes)
+        hint = hint if hint.endswith("?") else f"use one of {_listed(dataset.classes)}"
+        problems.append(f"{key} has {name!r}, which is not a class; {hint}")
+    if problems:
+        raise InputError(*problems)
+    return [exact.get(name, loose[spelling(name)]) for name in wanted]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -96,6 +96,8 @@ class Dataset:
     left_out: Mapping[Path, str] = field(default_factory=dict)
     """Files and folders that the reader passed over for a harmless reason, with that reason."""
     notes: Sequence[str] = ()
+    numbers: Mapping[str, str] = field(default_factory=dict)
+    """For each class that a list of names has named, the number that its table gives it."""
 
     def examples(self) -> Iterable[Example]:
         return chain.from_iterable(self.splits.values())
@@ -121,5 +123,3 @@ class ReadOptions:
     """Whether to look for what is left out. A run does so once, when it first reads the data."""
     had_splits: bool = False
     """Whether a run has found splits here, of which the training one may be deleted by now."""
-    as_released: bool = False
-    """For a run of the first release, which inferred less, and whose tasks must stay as they were."""

@@ -1,25 +1,27 @@
 """From an image file's bytes to its upright values, at the depth at which they are stored."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PREFIXES, SAMPLEFORMAT, TiffImageFile
 
 from picca_engine import limits
 from picca_engine.data.pixels import Decoded, Deep, as_stored
+from picca_engine.errors import InputError, import_extra
 
 # Left to itself Pillow would also hand a file that holds PostScript to Ghostscript. TGA has no signature.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "TGA")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA")
 METADATA_BYTES = 64 * 1024 * 1024
 TOO_NARROW = f"and the limit for the ratio of its sides is {limits.ASPECT_RATIO:,}; crop or remove it"
 TOO_LARGE = f"it has more than {limits.IMAGE_PIXELS:,} pixels, the limit; scale it down or remove it"
 TOO_WORDY = f"it has more than {METADATA_BYTES:,} bytes of metadata, the limit; strip that or remove it"
-PAST_A_LIMIT = (TOO_NARROW, TOO_LARGE, TOO_WORDY)
-"""How the faults end for which a task is refused, and not the image skipped."""
+FATAL_ENDINGS = (TOO_NARROW, TOO_LARGE, TOO_WORDY, '[heic]"')
+"""The endings of the faults for which a task is refused, where other faults only skip the image."""
+_HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,7 +36,6 @@ _PNG_DEPTH_AT = 24
 Image.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 # Pillow's 1 MB is less than an editor's history or a printer's colour profile.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
-pillow_heif.register_heif_opener()
 
 
 def size_fault(width: int, height: int) -> str:
@@ -46,23 +47,22 @@ def size_fault(width: int, height: int) -> str:
     return ""
 
 
-def decode(content: bytes, *, side: int | None = None, by_pillow: bool = False) -> Decoded:
-    """Raises OSError. With `side`, a JPEG may come reduced, to no less than that.
-
-    With `by_pillow`, deep colour is cut to its high byte, as in the first release.
-    """
+def decode(content: bytes, *, side: int | None = None) -> Decoded:
+    """Decodes an image file, or raises OSError. With `side`, a JPEG may come reduced, to no less."""
     Image.init()
     with _explained(content):
         try:
             image = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
         except UnidentifiedImageError:
-            if not content.startswith(tuple(PREFIXES)):
+            if content.startswith(tuple(PREFIXES)):
+                return _read_tiff(content)
+            if not _HEIC_START.match(content):
                 raise
-            return _read_tiff(content)
+            image = import_extra("pillow_heif", "heic", "a HEIC image").HeifImageFile(io.BytesIO(content))
         _refuse_size(*image.size)
-        if not by_pillow and isinstance(image, TiffImageFile) and _is_deep(image):
+        if isinstance(image, TiffImageFile) and _is_deep(image):
             return _read_tiff(content)
-        if not by_pillow and image.format == "PNG" and content[_PNG_DEPTH_AT] == 16 and image.mode[0] == "R":
+        if image.format == "PNG" and content[_PNG_DEPTH_AT] == 16 and image.mode[0] == "R":
             return _read_png(content, image)
         if side:
             image.draft(None, (side, side))
@@ -98,6 +98,8 @@ def _explained(content: bytes) -> Iterator[None]:
         if content.startswith(b"version https://git-lfs"):
             raise OSError("it is a Git LFS pointer, and not the image; run `git lfs pull`") from None
         raise OSError("not an image in a format that can be read" if content else "it is empty") from None
+    except InputError as error:
+        raise OSError(str(error)) from None
     except (OSError, MemoryError):
         raise
     except Exception as error:  # Decoders raise many kinds on damaged files.

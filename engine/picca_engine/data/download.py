@@ -3,8 +3,6 @@
 import gzip
 import hashlib
 import http.client
-import posixpath
-import shutil
 import tarfile
 import tempfile
 import urllib.request
@@ -97,43 +95,22 @@ def _unpack(archive: Path, progress: Progress) -> None:
         else:
             size = archive.stat().st_size
             with archive.open("rb") as stream, tarfile.open(fileobj=stream) as packed:
-                _untar(packed, archive, lambda: progress(what, stream.tell(), size))
-    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+                _untar(packed, archive.parent, lambda: progress(what, stream.tell(), size))
+    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, KeyError) as error:
         raise InputError(f"{archive.name}: cannot be unpacked ({error}); fetch it by hand") from error
     archive.unlink()
 
 
-def _untar(packed: tarfile.TarFile, archive: Path, advance: Callable[[], None]) -> None:
-    """Writes nothing but folders and plain files, so no path can lead out. Links become copies.
-
-    Not `extract`, which is safe only with a `filter`, and Debian 12's Python 3.11.2 has none.
-    """
-    links: dict[Path, Path] = {}
+def _untar(packed: tarfile.TarFile, folder: Path, advance: Callable[[], None]) -> None:
     for member in packed:
         advance()
-        place = _inside(archive, member.name.lstrip("/"), member)
-        if member.isdir():
-            place.mkdir(parents=True, exist_ok=True)
-            continue
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if member.issym() or member.islnk():
-            start = posixpath.dirname(member.name) if member.issym() else ""
-            links[place] = _inside(archive, posixpath.join(start, member.linkname), member)
-        elif member.isfile() and (content := packed.extractfile(member)):
-            with place.open("wb") as file:
-                shutil.copyfileobj(content, file)
-        else:
-            raise tarfile.TarError(f"{member.name!r} is a device or a pipe")
-    while links:
-        if not (ready := [place for place, target in links.items() if target.is_file()]):
-            name = str(next(iter(links)).relative_to(archive.parent))
-            raise tarfile.TarError(f"the link {name!r} names no file in it")
-        for place in ready:
-            shutil.copyfile(links.pop(place), place)
-
-
-def _inside(archive: Path, name: str, member: tarfile.TarInfo) -> Path:
-    name = posixpath.normpath(name)
-    if name.partition("/")[0] in ("", "..", archive.name):
-        raise tarfile.TarError(f"{member.name!r} leads out of its folder")
-    return archive.parent / name
+        if not member.issym():
+            packed.extract(member, folder, filter="data")
+    # Links come last and may only name files, as links to folders get round the filter before Python 3.11.13.
+    links = [member for member in packed if member.issym()]
+    for link in links:
+        packed.extract(link, folder, filter="data")
+        if (folder / link.name).is_dir():
+            raise tarfile.TarError(f"the link {link.name!r} names a folder")
+    if broken := [link.name for link in links if not (folder / link.name).is_file()]:
+        raise tarfile.TarError(f"the link {broken[0]!r} names no file in it")

@@ -48,16 +48,16 @@ def walk_files(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[os.D
             yield entry
 
 
-def walk_images(folder: Path | str, *, by_suffix: bool = False) -> Iterator[str]:
-    return (entry.path for entry in walk_files(folder) if is_image(entry, by_suffix=by_suffix))
+def walk_images(folder: Path | str) -> Iterator[str]:
+    return (entry.path for entry in walk_files(folder) if is_image(entry))
 
 
-def is_image(entry: os.DirEntry[str], *, by_suffix: bool = False) -> bool:
+def is_image(entry: os.DirEntry[str]) -> bool:
     """Downloaded images often have no suffix, or an address's query after it."""
     name = entry.name.lower()
     if name.endswith(IMAGE_SUFFIXES):
         return True
-    if by_suffix or re.search(r"\.[a-z]\w{0,7}$", name) or not entry.is_file():
+    if re.search(r"\.[a-z]\w{0,7}$", name) or not entry.is_file():
         return False
     with suppress(OSError), open(entry.path, "rb") as stream:  # noqa: PTH123
         return bool(_IMAGE_START.match(stream.read(12)))

@@ -72,7 +72,7 @@ class EncodedImage(ABC):
         return f"|{self.rule}" if DEEP in self.traits or self.rule.ground != WHITE else ""
 
     def stored(self, side: int | None = None) -> Decoded:
-        return decode(self.read(), side=side, by_pillow=self.rule.range == "type")
+        return decode(self.read(), side=side)
 
     def open(self, side: int | None = None) -> Image.Image:
         """With `side`, a JPEG may come reduced, to no less than that."""

@@ -93,8 +93,6 @@ def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
     )
     listed = (*map(_as_published, published), hub.read_saved, table_folders.read_folder, _read_lone_json)
     packed = (hub.read_parquet, shards.read_folder)
-    if request.as_released:
-        return (*listed, class_folders.read, *packed, class_folders.read_bare)
     loose: tuple[Reader, ...] = (_read_several_classes, sidecars.read)
     loose = loose[::-1] if request.kind == "captions" else loose
     if request.layout == "table":

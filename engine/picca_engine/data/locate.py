@@ -15,7 +15,7 @@ from picca_engine.data.remote import fetch_remote, read_remote
 from picca_engine.data.selection import Reading
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError, Progress, suggest
-from picca_engine.settings.benchmark import BenchmarkSettings, Columns, TaskSettings
+from picca_engine.settings.benchmark import BenchmarkSettings, Columns, Layout, TaskSettings
 from picca_engine.settings.catalogue import CATALOGUE, SOURCES, Known
 from picca_engine.settings.presence import fetched_copy, is_remote, places_under
 
@@ -25,7 +25,11 @@ class NotOnDiskError(InputError):
 
 
 def read_entry(
-    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, record: TaskRecord | None
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress,
+    record: TaskRecord | None,
+    layout: Layout | None,
 ) -> Dataset:
     """`record` is what a run knows of it, if one has read it before."""
     request = ReadOptions(
@@ -37,11 +41,10 @@ def read_entry(
         images=entry.images,
         columns=entry.columns or Columns(),
         progress=progress,
-        layout=entry.layout,
+        layout=layout,
         catalogued=entry.path is None,
         accounts=record is None,
         had_splits=Reading.of(record).had_splits,
-        as_released=record is not None and record.reading is None,
     )
     known = CATALOGUE.get(entry.name)
     if entry.path is not None:

@@ -23,7 +23,7 @@ class PixelRule(NamedTuple):
     """It leaves opaque eight-bit images as they are."""
 
     range: Range | Literal["type"] | None = None
-    """Of deep images. With None each has its own; "type" is the first release's, which went by their type."""
+    """The range of deep images. With None each image has its own, and with "type" that of its data type."""
     ground: int = WHITE
     """The grey that shows where an image is transparent."""
 

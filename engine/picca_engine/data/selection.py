@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Self
 
 from picca_engine.data.dataset import UNSPLIT, Dataset, Example
-from picca_engine.data.decoding import PAST_A_LIMIT
+from picca_engine.data.decoding import FATAL_ENDINGS
 from picca_engine.data.judging import refuse_two_labels
 from picca_engine.data.splits import splits_we_divide, take_shots, train_and_scored
 from picca_engine.data.task_records import TaskRecord
@@ -29,8 +29,7 @@ class Reading:
 
     @classmethod
     def of(cls, record: TaskRecord | None) -> Self:
-        """The first release recorded none, as it told images by name alone."""
-        stored = (record and record.reading) or {}
+        stored = record.reading if record else {}
         return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
 
 
@@ -88,7 +87,7 @@ def select(
 
 def refuse_unreadable(name: str, examples: list[Example], unreadable: dict[str, str]) -> None:
     """Unless they are few enough to skip."""
-    if past := [line for line in skipped_lines(unreadable) if line.endswith(PAST_A_LIMIT)]:
+    if past := [line for line in skipped_lines(unreadable) if line.endswith(FATAL_ENDINGS)]:
         raise InputError(f"{name}: {_first_of(past).lstrip()}")
     total = len({example.image.name for example in examples}) if unreadable else 0
     if len(unreadable) > UNREADABLE_SHARE * total:

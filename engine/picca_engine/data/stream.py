@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
+from typing import get_args
 
-from picca_engine.data.caveats import caveats, unreadable_caveats
-from picca_engine.data.classes import class_parts, in_words, tidied
+from picca_engine.data.caveats import caveats
+from picca_engine.data.classes import class_parts, prompt_names, tidied
 from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.judging import judge
 from picca_engine.data.locate import read_entry, read_place
@@ -19,10 +20,10 @@ from picca_engine.data.task_pixels import keep_pixels, settle_pixels
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.data.tasks import Split, Stream, Task
 from picca_engine.data.verify import find_unreadable
-from picca_engine.errors import InputError, Progress, ignore_progress
+from picca_engine.errors import InputError, Progress, collecting, ignore_progress
 from picca_engine.limits import text_fault
 from picca_engine.protocols import PROTOCOLS, Kind, protocols_for
-from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.benchmark import BenchmarkSettings, Layout, TaskSettings
 from picca_engine.settings.catalogue import CATALOGUE
 
 Records = Mapping[str, TaskRecord]
@@ -38,10 +39,8 @@ def load_stream(
     tasks: list[Task] = []
     problems: list[str] = []
     for entry in (*benchmark.tasks, *benchmark.holdout):
-        try:
+        with collecting(problems):
             tasks += load_entry(entry, benchmark, progress, trained)
-        except InputError as error:
-            problems += error.problems
     if problems:
         raise InputError(*problems)
     count = len(benchmark.task_names())
@@ -49,22 +48,21 @@ def load_stream(
 
 
 def rivals(benchmark: BenchmarkSettings) -> list[Task]:
-    """Under `xtail`, the skipped tasks whose class names are known, without images."""
-    found = []
-    for entry in (
-        benchmark.left_out.tasks if benchmark.rules.joint_labels and not benchmark.rules.grows else ()
-    ):
+    """Returns the skipped tasks whose class names still compete under `xtail`, without images."""
+    if not benchmark.rules.joint_labels or benchmark.rules.grows:
+        return []
+    tasks = []
+    for entry in benchmark.left_out.tasks:
         listed = entry.class_names if isinstance(entry.class_names, list) else None
         if not (classes := entry.classes or listed or label_space(entry.name)):
             continue
-        names, templates = benchmark_prompts(entry, Dataset("", "", "classes", {}, classes), benchmark)
+        dataset = Dataset("", "", "classes", {}, classes)
+        names, templates = benchmark_prompts(entry, dataset, benchmark)
         with _named_after(entry):
-            parts = class_parts(entry, classes, names)
-        names = [name for part in parts for name in part.values()]
-        found.append(
-            Task(entry.name, "classes", Split(), Split(), names, tuple(entry.templates or templates))
-        )
-    return found
+            names = [name for part in class_parts(entry, dataset, names) for name in part.values()]
+        templates = tuple(entry.templates or templates)
+        tasks.append(Task(entry.name, "classes", Split(), Split(), names, templates))
+    return tasks
 
 
 def load_scored(
@@ -149,19 +147,21 @@ def _uncollected() -> Iterator[None]:
 
 @_uncollected()
 def list_entry(
-    entry: TaskSettings, benchmark: BenchmarkSettings, progress: Progress, records: Records | None = None
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress,
+    record: TaskRecord | None = None,
+    layout: Layout | None = None,
 ) -> Dataset:
     """Reads an entry's listings, and decodes no image."""
-    record = (records or {}).get(entry.part_names()[0])
-    benchmark = _as_first_read(benchmark, record)
     with _named_after(entry):
         progress(f"Reading {entry.name}", 0, 1)
-        dataset = read_entry(entry, benchmark, progress, record)
+        dataset = read_entry(entry, benchmark, progress, record, layout or entry.layout)
         _refuse_long_texts(dataset)
-    # One's own data may well be called "pets".
+    # A user's data may well be called "pets".
     if entry.name in CATALOGUE and (entry.path is None or not caveats(entry, dataset, benchmark)):
         dataset = replace(dataset, published=True)
-    return dataset if record and record.reading is None else tidied(dataset, entry)
+    return tidied(dataset, entry)
 
 
 def load_entry(
@@ -172,20 +172,72 @@ def load_entry(
     listed: Dataset | None = None,
     records: Records | None = None,
 ) -> list[Task]:
-    """The tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
-    held_out, dataset = entry in benchmark.holdout, listed or list_entry(entry, benchmark, progress, records)
-    known = [(records or {}).get(name) for name in entry.part_names()]
-    benchmark = _as_first_read(benchmark, known[0])
-    trains = [not held_out and name not in trained for name in entry.part_names()]
+    """Returns the tasks that one entry of `benchmark.tasks` or `benchmark.holdout` makes."""
+    if records and entry.part_names()[0] in records:
+        return _load_known(entry, benchmark, progress, trained, records)
+    return _tasks_of(
+        listed or list_entry(entry, benchmark, progress), entry, benchmark, progress, trained, {}
+    )
+
+
+def _load_known(
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress,
+    trained: Collection[str],
+    records: Records,
+) -> list[Task]:
+    """Loads a set that a run knows. Where its folder fits several layouts, the run's record decides.
+
+    So a file of labels that the run did not read, such as one added since, changes nothing for that run.
+    """
+    record = records[entry.part_names()[0]]
+    benchmark = benchmark.model_copy(update={"protocol": record.protocol or benchmark.protocol})
+
+    def is_as_recorded(tasks: list[Task]) -> bool:
+        return not any(records[task.name].changes(TaskRecord.of(task)) for task in tasks)
+
+    def in_another_layout(dataset: Dataset | None) -> list[Task] | None:
+        if entry.layout or (dataset and not dataset.tables):
+            return None
+        for layout in get_args(Layout):
+            with suppress(InputError):
+                dataset = list_entry(entry, benchmark, progress, record, layout)
+                if is_as_recorded(tasks := _tasks_of(dataset, entry, benchmark, progress, trained, records)):
+                    return tasks
+        return None
+
+    dataset = None
+    try:
+        dataset = list_entry(entry, benchmark, progress, record)
+        tasks = _tasks_of(dataset, entry, benchmark, progress, trained, records)
+    except InputError:
+        if as_recorded := in_another_layout(dataset):
+            return as_recorded
+        raise
+    return tasks if is_as_recorded(tasks) else in_another_layout(dataset) or tasks
+
+
+def _tasks_of(
+    dataset: Dataset,
+    entry: TaskSettings,
+    benchmark: BenchmarkSettings,
+    progress: Progress,
+    trained: Collection[str],
+    records: Records,
+) -> list[Task]:
+    held_out = entry in benchmark.holdout
+    known = {name: records[name] for name in entry.part_names() if name in records}
+    to_train = {name for name in entry.part_names() if not held_out and name not in trained}
     with _named_after(entry):
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
         whole = completed(entry, dataset) if benchmark.missing == "skip" else dataset
         names, templates = benchmark_prompts(entry, whole, benchmark)
-        names = names if known[0] and known[0].reading is None else in_words(names)
-        parts = class_parts(entry, whole.classes, names)
-        learned = {label for part, own in zip(parts, trains, strict=True) if own for label in part or [-1]}
-        kept = {label for part in parts for label in part or [-1]}
-        reading = Reading.of(known[0]) if known[0] else None
+        names = prompt_names(whole, names, {name for record in known.values() for name in record.classes})
+        parts = dict(zip(entry.part_names(), class_parts(entry, whole, names), strict=True))
+        learned = {label for name in to_train for label in parts[name] or [-1]}
+        kept = {label for part in parts.values() for label in part or [-1]}
+        reading = next(map(Reading.of, known.values()), None)
         chosen = select(entry, dataset, benchmark, kept, learned, reading, progress)
     blank = Task(
         entry.name,
@@ -199,38 +251,28 @@ def load_entry(
         published=dataset.published,
     )
     rules, order = benchmark.rules, benchmark.task_names()
-    tasks, problems = [], []
-    for name, classes, own, record in zip(entry.part_names(), parts, trains, known, strict=True):
+    tasks: list[Task] = []
+    problems: list[str] = []
+    for name, classes in parts.items():
         alone = not rules.joint_labels or (order[:1] if rules.grows else order) == [name]
-        try:
-            task = _fill_task(replace(blank, name=name), classes, chosen, trains=own)
-            notes = [] if record else judge(task, meant=_written(entry, task), alone=alone)
-        except InputError as error:
-            problems += error.problems
-        else:
-            tasks.append(
-                replace(task, caveats=[*task.caveats, *unreadable_caveats(entry, task)], notes=notes)
-            )
+        with collecting(problems):
+            task = _fill_task(replace(blank, name=name), classes, chosen, trains=name in to_train)
+            if entry.name in CATALOGUE and task.skipped:
+                task = replace(
+                    task, caveats=[*task.caveats, f"{len(task.skipped):,} of its images cannot be read"]
+                )
+            notes = [] if known else judge(task, meant=_written(entry, task), alone=alone)
+            tasks.append(replace(task, notes=notes))
     if problems:
         raise InputError(*problems)
     settle_pixels(tasks)
-    for task, record in zip(tasks, known, strict=True):
-        if record:
+    for index, task in enumerate(tasks):
+        if record := known.get(task.name):
             keep_pixels(task, record.pixel_rule)
-    tasks = [
-        record.copies.left_out_of(task) if record else task for task, record in zip(tasks, known, strict=True)
-    ]
+            tasks[index] = record.copies.left_out_of(task)
     # What holds for the whole dataset goes with its first part.
     notes = [*dataset.notes, *chosen.notes, *tasks[0].notes]
     return [replace(tasks[0], notes=notes, reading=asdict(chosen.reading)), *tasks[1:]]
-
-
-def _as_first_read(benchmark: BenchmarkSettings, record: TaskRecord | None) -> BenchmarkSettings:
-    return (
-        benchmark.model_copy(update={"protocol": record.protocol})
-        if record and record.protocol
-        else benchmark
-    )
 
 
 @contextmanager

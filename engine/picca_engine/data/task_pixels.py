@@ -48,7 +48,7 @@ def keep_pixels(task: Task, rule: PixelRule) -> None:
 def follow_pixels(task: Task, earlier: Sequence[tuple[Task, PixelRule]]) -> Task:
     """A served image comes with no task, so the first task to need a range or a ground gives it to all."""
     own = rule_of(task)
-    # The first release gave "type" to every set, whatever its images.
+    # "type" is measured on no image, so a set may have it and hold no deep one.
     ranges = (rule.range for _, rule in earlier if rule.range not in (None, "type"))
     grounds = (rule.ground for one, rule in earlier if rule.ground != WHITE or _has(one, TRANSPARENT))
     rule = PixelRule(next(ranges, own.range), next(grounds, own.ground))

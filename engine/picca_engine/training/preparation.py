@@ -10,15 +10,14 @@ from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.copies import Copies, Hashes, Separation, read_hashes
-from picca_engine.data.dataset import Dataset
 from picca_engine.data.stream import Records, list_entry, load_entry, rivals, scored_readings
 from picca_engine.data.task_pixels import follow_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
-from picca_engine.errors import InputError, Progress
+from picca_engine.errors import InputError, Progress, collecting
 from picca_engine.host.text import class_key
 from picca_engine.migration import misreading_hint, unsupported_settings
-from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.benchmark import TaskSettings
 from picca_engine.settings.presence import check_command
 from picca_engine.settings.profile import Profile
 
@@ -70,21 +69,24 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         known = bequest(parent, profile)
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
     entries = [*benchmark.tasks, *benchmark.holdout]
-    own = [e for e in entries if not all(name in known and known[name].inherited for name in e.part_names())]
-    listed = _list_all(own, benchmark, known, progress)
-    sets, problems = Sets(profile, known, progress, misreading_hint(run.path)), []
-    for entry in entries:
-        try:
-            if entry.name in listed:
-                sets.add_own(
-                    entry, load_entry(entry, benchmark, progress, trained, listed.pop(entry.name), known)
-                )
-            else:
-                sets.add_inherited(entry)
-        except InputError as error:
-            problems += error.problems
+    problems: list[str] = []
+    listed = {}
+    # All are listed first, so that the last set's faults need not wait until the others have been decoded.
+    for entry in (entry for entry in entries if entry.part_names()[0] not in known):
+        with collecting(problems):
+            listed[entry.name] = list_entry(entry, benchmark, progress)
     if problems:
         raise InputError(*problems)
+    sets = Sets(profile, known, progress)
+    for entry in entries:
+        with collecting(problems):
+            if all(name in known and known[name].inherited for name in entry.part_names()):
+                sets.add_inherited(entry)
+            else:
+                dataset = listed.pop(entry.name, None)
+                sets.add_own(entry, load_entry(entry, benchmark, progress, trained, dataset, known))
+    if problems:
+        raise InputError(*(problem + misreading_hint(run.path) * bool(known) for problem in problems))
     hashes = sets.keep_apart(parent) if parent or checkpoint is None else {}
     tasks, count = sets.tasks, len(benchmark.task_names())
     stream = Stream(tasks[:count], tasks[count:], rivals(benchmark))
@@ -121,21 +123,6 @@ def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
         yield f"the parent's scores under {before} are left out, and its last model is scored under {now}"
 
 
-def _list_all(
-    entries: list[TaskSettings], benchmark: BenchmarkSettings, known: Records, progress: Progress
-) -> dict[str, Dataset]:
-    """First of all, so that the last set's faults need not wait until the others have been decoded."""
-    listed, problems = {}, []
-    for entry in entries:
-        try:
-            listed[entry.name] = list_entry(entry, benchmark, progress, known)
-        except InputError as error:
-            problems += error.problems
-    if problems:
-        raise InputError(*problems)
-    return listed
-
-
 def bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
     """The parent's sets, but for those that it held out and that are trained on now."""
     theirs = parent.profile().benchmark
@@ -150,12 +137,11 @@ def bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
 class Sets:
     """Reads a run's sets one by one, and holds each against what is `known` of it."""
 
-    def __init__(
-        self, profile: Profile, known: dict[str, TaskRecord], progress: Progress, hint: str = ""
-    ) -> None:
-        """`hint` ends the message about a set that is not as it was."""
-        self.hint = hint
-        self.profile, self.benchmark, self.known, self.progress = profile, profile.benchmark, known, progress
+    def __init__(self, profile: Profile, known: Records, progress: Progress) -> None:
+        self.profile = profile
+        self.benchmark = profile.benchmark
+        self.known = known
+        self.progress = progress
         self.tasks: list[Task] = []
         self.task_records: list[TaskRecord] = []
         self.warnings: list[str] = []
@@ -177,7 +163,7 @@ class Sets:
             if changes := before.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
-                    f"({task.location}); put the data back as it was, or start a new run" + self.hint
+                    f"({task.location}); put the data back as it was, or start a new run"
                 )
             self.tasks.append(task)
             self.task_records.append(before)

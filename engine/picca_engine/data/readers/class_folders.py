@@ -35,8 +35,8 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
     places, left_out = split_folders(folder, request), {}
     found = {split: list_classes(place, request) for split, place in places.items()}
     if UNSPLIT in found:
-        found = (not request.as_released and _split_within_classes(found[UNSPLIT])) or found
-    elif not request.as_released and not (test := found.get("test", {})).keys() & found.get("train", ()):
+        found = _split_within_classes(found[UNSPLIT]) or found
+    elif not (test := found.get("test", {})).keys() & found.get("train", ()):
         if len(test) == 1 and min(test).lower() in _PLACEHOLDERS:
             found["test"] = {}
         left_out = {places["test"]: NO_LABELS} if found.get("test") == {} else {}
@@ -66,7 +66,7 @@ def _unwrapped(folder: Path, request: ReadOptions) -> Path:
         if UNSPLIT not in split_folders(inner, request):
             return inner
         # A cover picture does not make a wrapper a class.
-        if len(files_in(children[0], *IMAGE_SUFFIXES)) > (0 if request.as_released else 2):
+        if len(files_in(children[0], *IMAGE_SUFFIXES)) > 2:
             return folder
         inner = children[0]
     return inner if children else folder
@@ -82,8 +82,7 @@ def split_folders(folder: Path, request: ReadOptions) -> dict[str, Path]:
     named = [child for child in children if child.name.lower() in SPLIT_NAMES]
     if request.layout == "class folders":
         return {UNSPLIT: folder}
-    if not request.as_released:
-        named += _loosely_named(children, named, request)
+    named += _loosely_named(children, named, request)
     others = [child for child in children if child not in named]
     if not named or (len(named) == 1 and others and _is_a_class(named[0], others, request)):
         return {UNSPLIT: folder}
@@ -115,8 +114,8 @@ def _is_a_class(lone: Path, others: list[Path], request: ReadOptions) -> bool:
     """A folder called "train" among others may be the vehicle."""
     if request.layout == "split folders" or (request.had_splits and split_and_rest(lone.name)[0] != "train"):
         return False
-    if not subfolders(lone) or request.as_released:
-        return not subfolders(lone)
+    if not subfolders(lone):
+        return True
     rivals = [
         other
         for other in others
@@ -169,8 +168,7 @@ def list_images(folders: dict[str, Path], request: ReadOptions) -> Listed:
     for number, (name, folder) in enumerate(folders.items()):
         request.progress(f"Listing {folder.parent.name}", number, len(folders))
         start = len(str(folder))
-        files = walk_images(folder, by_suffix=request.as_released)
-        if paths := {name + composed(path[start:]): path for path in files}:
+        if paths := {name + composed(path[start:]): path for path in walk_images(folder)}:
             listed[name] = paths
     return listed
 

@@ -85,7 +85,7 @@ def match_columns(header: Sequence[str], request: ReadOptions) -> dict[str, int]
     found = {}
     for role, usual in COLUMN_NAMES.items():
         chosen = getattr(request.columns, role)
-        known = (*usual, *(() if request.as_released else LOOSE_NAMES.get(role, ())))
+        known = (*usual, *LOOSE_NAMES.get(role, ()))
         if name := next(
             (name for name in (known if chosen is None else [bare(chosen)]) if name in names), ""
         ):
@@ -102,9 +102,8 @@ def read_columns(
         if [bare(name) for name in header].count(bare(header[position])) > 1:
             raise InputError(f"{place}: two columns are named {header[position]!r}; keep one for the {role}")
     found = {role: column(position) for role, position in matched.items()}
-    if not request.as_released:
-        spare = {name: column(at) for at, name in enumerate(header) if at not in matched.values()}
-        _infer(place, {role: bare(header[at]) for role, at in matched.items()}, found, spare, request)
+    spare = {name: column(at) for at, name in enumerate(header) if at not in matched.values()}
+    _infer(place, {role: bare(header[at]) for role, at in matched.items()}, found, spare, request)
     offered = [kind for kind, roles in NEEDED.items() if all(role in found for role in roles)]
     kind = request.kind or "classes"
     if offered and request.any_kind and (request.kind is None or kind not in offered):

@@ -144,10 +144,7 @@ def _dataset(
     classes: list[str] = []
     notes = []
     # The training split's names come first.
-    order = (
-        tables if request.as_released else sorted(tables, key=lambda name: split_named_in(name) != "train")
-    )
-    for name, table in ((name, tables[name]) for name in order):
+    for name, table in sorted(tables.items(), key=lambda named: split_named_in(named[0]) != "train"):
         split = split_named_in(name) if len(tables) > 1 else UNSPLIT
         request.progress(f"Reading {location.name}", 0, len(table))
         try:
@@ -163,7 +160,7 @@ def _dataset(
         elif not own or all(row.label == -1 for row in own):
             notes.append(f"{counted(len(table), 'row')} of {name} left out, as they have no labels")
         else:
-            if names and classes and names != classes and not request.as_released:
+            if names and classes and names != classes:
                 own, names = _renumbered(own, names, classes)
             rows, classes = rows + own, names or classes
     dataset = build_dataset("Hugging Face", location, kind, rows, classes)

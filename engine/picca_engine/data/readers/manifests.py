@@ -65,12 +65,7 @@ def read_part(
     if "" in names:
         line = table.lines[names.index("")]
         raise InputError(f"{file}: row {line:,} names no image; fill it in, or remove the row")
-    if (
-        split == UNSPLIT
-        and "split" not in columns
-        and request.columns.split is None
-        and not request.as_released
-    ):
+    if split == UNSPLIT and "split" not in columns and request.columns.split is None:
         columns |= _splits_in_paths(names)
     try:
         find = image_finder(file, names, request, usual)
@@ -111,13 +106,13 @@ def as_dataset(
     )
     dataset = replace(dataset, stratify=False, tables=[part.file for part in parts])
     numbered = dataset.classes and list(dataset.classes) == list(map(str, range(len(dataset.classes))))
-    for file in (parts[0].file.parent / name for name in NAME_LISTS if numbered and not request.as_released):
+    for file in (parts[0].file.parent / name for name in NAME_LISTS if numbered):
         if (
             file.is_file()
             and not names_images(file)
             and len(names := read_lines(file)) == len(dataset.classes)
         ):
-            return replace(
-                dataset, classes=names, notes=[f"its labels are named by the lines of {file.name}"]
-            )
+            notes = [f"its labels are named by the lines of {file.name}"]
+            numbers = dict(zip(names, dataset.classes, strict=True))
+            return replace(dataset, classes=names, numbers=numbers, notes=notes)
     return dataset

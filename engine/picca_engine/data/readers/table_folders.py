@@ -45,7 +45,7 @@ def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
     for (split, _), fault in unusable.items():
         if split == "train" and all(part.split != "train" for part in parts):
             raise fault
-    by_folder = None if request.as_released or parts[0].kind != "classes" else _by_folders(folder, request)
+    by_folder = _by_folders(folder, request) if parts[0].kind == "classes" else None
     more = _splits_in_folders(by_folder, parts) if by_folder else []
     is_scored = parts[0].split == "test" or (parts[0].split == "val" and request.had_splits)
     alone = len(parts) == 1 and not more and parts[0].file.parent == folder and not is_scored
@@ -70,7 +70,7 @@ def read_beside_folders(
         ):
             raise
         return None
-    if dataset is None or not dataset.tables or dataset.kind != "classes" or request.as_released:
+    if dataset is None or not dataset.tables or dataset.kind != "classes":
         return dataset
     return _weighed(dataset, _by_folders(file.parent, request), request)
 
@@ -114,8 +114,6 @@ def _asks_for_table(request: ReadOptions) -> bool:
 
 def _tables_in(folder: Path, request: ReadOptions) -> list[Path]:
     tables = [file for file in files_in(folder, *SUFFIXES) if not is_submission(file)]
-    if request.as_released:
-        return [file for file in tables if names_images(file)]
     lists = [file for file in files_in(folder, ".txt") if file not in tables and is_list(file)]
     # A table that names no image may hold ids.
     return [*tables, *filter(names_images, lists)]

@@ -155,9 +155,7 @@ def _csv_rows(
     file: Path, text: str, delimiter: str, skipped: int, header: list[str], request: ReadOptions
 ) -> Rows:
     # In Flickr30K's bar-separated file, and in a TSV whose quotes do not enclose its cells, a quote is text.
-    unquoted = delimiter == "|" or (
-        delimiter == "\t" and not request.as_released and _LOOSE_QUOTE.search(text)
-    )
+    unquoted = delimiter == "|" or (delimiter == "\t" and _LOOSE_QUOTE.search(text))
     quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
@@ -166,7 +164,7 @@ def _csv_rows(
     caption_last = match_columns(header, request).get("caption") == width - 1
     try:
         for number, cells in enumerate(reader):
-            if reader.line_num > line + 1 and not request.as_released and any(map(_ROW_WITHIN.search, cells)):
+            if reader.line_num > line + 1 and any(map(_ROW_WITHIN.search, cells)):
                 raise csv.Error("it takes in the rows after it")
             line = reader.line_num
             if number <= skipped or not _trimmed(cells) or cells == header:
