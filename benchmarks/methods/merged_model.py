@@ -11,17 +11,18 @@ from picca_engine.data.perturb import UNSEEN_TEMPLATES
 from picca_engine.data.stream import load_entry
 from picca_engine.data.tasks import fill
 from picca_engine.errors import ignore_progress
-from picca_engine.jobs.prompts import prompt_curves, scorer_of
+from picca_engine.evaluation.evaluate import evaluate
+from picca_engine.jobs.prompts import merged_model, prompt_curves
 
 
 @torch.no_grad()
 def measure(run: RunFolder) -> Figures:
     """`unseen` is the tasks' mean accuracy under templates that training never saw."""
-    scorer = scorer_of(run, None, ignore_progress)
-    curves = prompt_curves(scorer, [0.0], len(UNSEEN_TEMPLATES), ignore_progress, untouched=False)
+    model, sets, cache = merged_model(run, None, ignore_progress)
+    curves = prompt_curves(evaluate(model, sets, cache), [0.0], len(UNSEEN_TEMPLATES), ignore_progress)
     figures = {"unseen": round(curves["unseen"][0], 3)}
-    if scorer.profile.benchmark.holdout:
-        figures["divergence"] = round(divergence(run, scorer.reader), 5)
+    if sets.profile.benchmark.holdout:
+        figures["divergence"] = round(divergence(run, cache.reader), 5)
     return figures
 
 

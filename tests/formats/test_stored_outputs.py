@@ -42,6 +42,7 @@ def test_a_command_prints_what_it_did(folder, name):
     assert result.code == 0, result.err
     stored = (RELEASE / "outputs" / f"{name}.json").read_text().replace(HOMES[-1], str(folder))
     stored = stored.replace("the untrained model", "the base model")
+    stored = stored.replace("its untrained model", "its base model")
     assert_holds(result.lines, [json.loads(line) for line in stored.splitlines()])
 
 

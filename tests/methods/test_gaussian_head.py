@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from picca_engine.evaluation.heads import Asked, GaussianFit, gaussian
+from picca_engine.evaluation.heads import GaussianFit, HeadInputs, gaussian
 from picca_engine.geometry.sums import MOST_IMAGES
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import HeadSettings
@@ -29,7 +29,7 @@ def fitted(*tasks, **settings):
 
 def scores(fit, seen, columns, logits=0.0, untouched=0.0):
     full = [torch.tensor(one).expand(len(seen), len(columns)) for one in (logits, untouched)]
-    return fit.fitted([("task", "class")] * fit.learned).blend(Asked(full[0], seen, full[1]), columns)
+    return fit.fitted([("task", "class")] * fit.learned).blend(HeadInputs(full[0], seen, full[1]), columns)
 
 
 def test_among_learned_labels_it_is_a_shrunk_discriminant_added_to_the_model_s_logits():

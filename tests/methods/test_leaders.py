@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from picca_engine.evaluation.heads import Asked, LadaHead
+from picca_engine.evaluation.heads import HeadInputs, LadaHead
 from picca_engine.methods.base import under
 from picca_engine.methods.keeplora import principal_inputs, widened
 from picca_engine.settings.loading import load_profile
@@ -78,7 +78,10 @@ def test_lada_s_memory_speaks_only_where_a_tuned_vector_beats_the_unlearned_labe
     }
     head, image = LadaHead(tensors, [("a", "x"), ("a", "y")], 0.8), torch.tensor([[1.0, 0.0]])
     logits = torch.tensor([[0.0, 0.0, 1.95], [0.0, 0.0, 2.05]])
-    assert head.blend(Asked(logits, image.expand(2, -1)), [[0], [1], []]).argmax(dim=1).tolist() == [1, 2]
+    assert head.blend(HeadInputs(logits, image.expand(2, -1)), [[0], [1], []]).argmax(dim=1).tolist() == [
+        1,
+        2,
+    ]
 
 
 def test_a_recipe_lies_beneath_what_the_profile_states():

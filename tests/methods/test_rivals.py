@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from torch.nn import functional
 
 from picca_engine.errors import InputError
-from picca_engine.evaluation.heads import Asked, RidgeFit
+from picca_engine.evaluation.heads import HeadInputs, RidgeFit
 from picca_engine.methods.base import distillation
 from picca_engine.methods.mod_x import screened_divergence
 from picca_engine.methods.registry import check_method
@@ -145,7 +145,7 @@ def test_rail_leaves_a_small_class_to_the_model_and_overrules_a_class_without_im
     images = functional.normalize(2 + torch.randn(11, 32, generator=torch.Generator().manual_seed(0)))
     fit = RidgeFit(HeadSettings(name="ridge", features=64), 32, 0, torch.device("cpu"))
     fit.learn(images, labels, 3)
-    picked = Asked(10 * torch.eye(3), images[:3])
+    picked = HeadInputs(10 * torch.eye(3), images[:3])
     scores = fit.fitted([("task", name) for name in "abc"]).blend(picked, [[0], [1], [2]])
     assert scores.argmax(dim=1).tolist() == [0, 1, 0]
 

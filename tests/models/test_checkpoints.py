@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import picca_engine
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
+from picca_engine.evaluation.served import ServedModel
 from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import ModelSettings
@@ -211,7 +212,7 @@ def test_the_configuration_beside_the_weights_is_used_unless_the_library_loads_t
     for strict in ("true", "false"):
         profile = load_profile(profile_of(CLIPS[0]), [f"model.pretrained={file}", f"model.strict={strict}"])
         name = f"local-dir:{tmp_path}" if profile.model.strict else profile.model.name
-        ours = picca_engine.Model(build_model(profile, Placement()))
+        ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
         assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **plain_user.load(name)))
 
 

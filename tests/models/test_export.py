@@ -16,9 +16,9 @@ import picca_engine
 from picca_engine.contract.checkpoints import task_folder, write_task_files
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import InputError, PiccaError
-from picca_engine.evaluation.scorer import Scorer
 from picca_engine.methods.picca.issuing import load_certificate
 from picca_engine.stored import read_json
+from picca_engine.training import evaluations
 from tests.models import plain_user
 from tests.support.engine import train
 from tests.support.libraries import KINDS, python_blocks
@@ -66,13 +66,13 @@ def test_exports_give_the_runs_embeddings_without_our_code(run_of, photos, tmp_p
 
 @pytest.mark.parametrize("method", ["lora", "c-clip"])
 def test_a_loaded_model_gives_the_embeddings_that_the_run_scored(method, profile_of, monkeypatch):
-    scored, embed = [], Scorer.embed
+    scored, embed = [], evaluations.evaluate
     monkeypatch.setattr(
-        Scorer, "embed", lambda *args, **more: scored.append(embed(*args, **more)) or scored[-1]
+        evaluations, "evaluate", lambda *args, **more: scored.append(embed(*args, **more)) or scored[-1]
     )
     run = train(profile_of(CLIP), f"method.name={method}")
     for after, row in zip((0, "low", None), scored, strict=True):
-        model, first = picca_engine.load_model(run.path, after=after), row[0]
+        model, first = picca_engine.load_model(run.path, after=after), row.embedded["low"]
         assert_close(model.embed_images(image.open() for image in first.set.split.images), first.images)
         assert_close(model.embed_texts(first.set.texts), first.texts)
 

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import picca_engine
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
+from picca_engine.evaluation.served import ServedModel
 from picca_engine.models.factory import build_model, check_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import ModelSettings
@@ -48,10 +49,10 @@ def gradients(profile, *overrides):
 @pytest.mark.parametrize("kind", KINDS)
 def test_zero_adapters_give_the_library_s_own_embeddings(kind, blocks, profile_of, photos):
     profile = load_profile(profile_of(kind), [f"lora.blocks={blocks}"])
-    ours = picca_engine.Model(build_model(profile, Placement()))
+    ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
     theirs = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
     assert_close(embeddings(ours, photos), theirs)
-    live = ours.encoder.embed_texts(ours.encoder.prepare_texts(plain_user.TEXTS))
+    live = ours.served.encoder.embed_texts(ours.served.encoder.prepare_texts(plain_user.TEXTS))
     assert_close(live, theirs[1])
 
 
@@ -122,7 +123,7 @@ def test_other_open_clip_architectures_keep_their_embeddings(changes, tmp_path, 
     theirs = plain_user.load(name)
     safetensors.torch.save_file(theirs["model"].state_dict(), tmp_path / "open_clip_model.safetensors")
     profile = load_profile(profile_of("open_clip-clip"), [f"model.name={name}"])
-    ours = picca_engine.Model(build_model(profile, Placement()))
+    ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
     assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
 
 

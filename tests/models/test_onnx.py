@@ -71,7 +71,7 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
     folder, record, model = exported(run_of(kind))
     names = by_the_card(folder)
     wanted = [model.classify(odd_photos), model.embed_images(odd_photos)]
-    ours = [model.encoder.backbone.resizer(FileImage(file).open()) for file in odd_photos]
+    ours = [model.served.encoder.backbone.resizer(FileImage(file).open()) for file in odd_photos]
     pixels = torch.stack(ours).permute(0, 2, 3, 1).numpy()
     gap = np.abs(np.stack([names["pixels"](file) for file in odd_photos]).astype(int) - pixels)
     # Pillow and torchvision round a few pixels differently.

@@ -16,6 +16,7 @@ from picca_engine.data.task_pixels import keep_pixels, rule_of
 from picca_engine.data.task_records import TASKS_FILE
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, ignore_progress
+from picca_engine.evaluation.served import ServedModel
 from picca_engine.jobs import check, init
 from picca_engine.jobs.check_model import GAP, LINE, TILE
 from picca_engine.models.encoder import plain_resizer
@@ -153,7 +154,10 @@ def test_a_fit_is_what_it_says_and_the_saved_model_has_it(kind, fit, profile_of,
     assert backbone.resizer(Image.new("RGB", (1000, 1))).shape == (3, 32, 32)
     backbone.save(tmp_path, backbone.library_state(encoder.adapters.merged_state()))
     theirs = plain_user.load(f"{'local-dir' if kind.startswith('open') else 'transformers'}:{tmp_path}")
-    assert_close(picca_engine.Model(encoder).embed_images(photos), plain_user.embeddings(photos, **theirs)[0])
+    assert_close(
+        picca_engine.Model(ServedModel(encoder)).embed_images(photos),
+        plain_user.embeddings(photos, **theirs)[0],
+    )
 
 
 def test_a_run_refuses_what_the_crop_makes_alike_and_pads_on_request(tmp_path):

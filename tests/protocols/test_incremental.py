@@ -229,7 +229,12 @@ def test_a_head_can_begin_with_a_month_of_captions(months, head):
     own = ["method.name=lada"] if head == "lada" else ["method.name=lora", f"head.name={head}"]
     parent = train(profile_of(months, "mar"), *own, "head.features=64", *QUICK)
     model, images = load_model(parent.path), images_of(months / "jan")[:2]
-    assert torch.equal(*(one.classify(images, DIGITS) for one in (model, replace(model, head=None))))
+    assert torch.equal(
+        *(
+            one.classify(images, DIGITS)
+            for one in (model, replace(model, served=replace(model.served, head=None)))
+        )
+    )
     run = train(profile_of(months, "jan"), *QUICK, parent=parent.path)
     assert run.summary()["matrix"][1][1:] == served_scores(load_model(run.path), months, "jan")
 

@@ -23,9 +23,9 @@ def test_a_held_out_set_of_one_class_has_no_score_and_is_no_probe(profile, tmp_p
     assert "rest has one class" in run.state().notices[-1].message
 
 
-@pytest.mark.parametrize("part", ["prepare", "fill_caches", "embed", "estimate", "drift"])
+@pytest.mark.parametrize("part", ["set_probe", "fill_caches", "evaluate", "within", "drift"])
 def test_a_fault_of_the_monitor_is_told_once_and_changes_no_score(part, profile, monkeypatch):
-    def broken(*_):
+    def broken(*_, **__):
         raise RuntimeError("out of memory")
 
     whole = train(profile).summary()

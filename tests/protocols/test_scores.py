@@ -1,5 +1,8 @@
 """The scoring rules, on embeddings that the tests choose."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,30 +13,32 @@ from torchmetrics.functional.retrieval import retrieval_r_precision
 from picca_engine.contract.breakdown import ClassFigures, Mistake
 from picca_engine.contract.summary import PER_CLASS
 from picca_engine.data.tasks import Split, Task
-from picca_engine.evaluation import answers, scores
-from picca_engine.evaluation.answers import Classifier
-from picca_engine.evaluation.scores import (
-    MAIN,
-    EmbeddedSet,
-    TestSet,
-    index_recall,
-    score_concepts,
-    score_retrieval,
-)
+from picca_engine.evaluation import answers, retrieval
+from picca_engine.evaluation.answers import MAIN, answer, classifier_of
+from picca_engine.evaluation.retrieval import index_recall, score_pairs
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.sets import EmbeddedSet, TestSet
 from tests.protocols.reference import recalls
 
 X, Y, Z = torch.eye(3)
+NUMBERS = count()
 
 
 @pytest.fixture(autouse=True)
 def _seeded_and_in_several_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(scores, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr(retrieval, "QUERIES_AT_ONCE", 16)
     monkeypatch.setattr(answers, "IMAGES_AT_ONCE", 16)
 
 
 def answered(scored, among, *, merged=False):
-    return Classifier.of(among, None, merged=merged, joint=True).answer(scored, 100.0)
+    model = ServedModel(SimpleNamespace(logit_scale=100.0))
+    return answer(classifier_of(model, among, joined=merged), scored)
+
+
+def score_retrieval(sets, pooled):
+    scores = score_pairs(sets, pooled=pooled)
+    return [scores.get(embedded.set.name, {}) for embedded in sets]
 
 
 def mtil(sets):
@@ -53,7 +58,7 @@ def classified(names, texts, labels, images):
 
 def captioned(captions, vectors, images, kind="captions"):
     split = Split([None] * len(captions), captions=captions)
-    found = TestSet(Task("task", kind, Split(), split), split)
+    found = TestSet(Task(f"task {next(NUMBERS)}", kind, Split(), split), split)
     return EmbeddedSet(found, images, torch.stack([vectors[text] for text in found.texts]))
 
 
@@ -181,4 +186,4 @@ def test_a_collapsed_model_retrieves_nothing(vector):
 def test_a_true_caption_has_to_score_strictly_higher():
     pairs = [("x", "y"), ("y", "x"), ("y", "z"), ("x", "x")]
     task = captioned(pairs, {"x": X, "y": Y, "z": Z}, X.expand(4, 3), kind="concepts")
-    assert score_concepts([task]) == [{MAIN: 25}]
+    assert score_retrieval([task], pooled=False) == [{MAIN: 25}]

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from picca_engine.evaluation.scorer import Scorer
+from picca_engine.training import evaluations
 from picca_engine.training.step import Optimiser
 
 
@@ -41,7 +41,7 @@ def killed_in_a_step(nth, run):
 def killed_in_an_evaluation(nth, run):
     """In one after a task, as the zero-shot one precedes every checkpoint."""
 
-    before_call(Scorer, "score", nth, die, lambda *_: any(run.checkpoints.glob("*.json")))
+    before_call(evaluations, "_as_row", nth, die, lambda *_: any(run.checkpoints.glob("*.json")))
 
 
 def killed_writing_a_checkpoint(nth, run):

@@ -17,10 +17,11 @@ from transformers import BertConfig, BertModel
 
 from picca_engine.batches import texts
 from picca_engine.batches.texts import TextBank
-from picca_engine.data.tasks import Stream
 from picca_engine.devices.placement import Placement, seeded
+from picca_engine.evaluation.evaluate import FeatureCache, evaluate
 from picca_engine.evaluation.live import LiveSamples
-from picca_engine.evaluation.scorer import Scorer
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.sets import TestSets
 from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, iterated_whitener, mean_variance, moment, whitener
 from picca_engine.jobs.bench.clock import MemoryMeter, flop_counter
 from picca_engine.jobs.bench.geometry import Geometry, LiteralGeometry
@@ -134,11 +135,17 @@ def test_kept_lower_blocks_change_no_loss_or_gradient_and_save_their_arithmetic(
     assert found[0][2].get_total_flops() < 0.5 * found[1][2].get_total_flops()
 
 
+def for_evaluation(stepper, **changes):
+    model = ServedModel(stepper.model, stepper.model.adapters.state_dict())
+    sets = TestSets.of(stepper.stream, stepper.profile.model_copy(update=changes))
+    return model, sets, FeatureCache(stepper.reader)
+
+
 def test_runs_that_keep_different_blocks_do_not_read_each_other_s_cache(tiny, own_cache):
     found = []
     for blocks in (1, 0, 99, 1):
         stepper = Stepper(tiny, f"lora.blocks={blocks}", method="lora")
-        found.append(Scorer(stepper.stream, stepper.reader, stepper.profile, None).embed({0})[0][1:3])
+        found.append(evaluate(*for_evaluation(stepper), {"low"}).embedded["low"][1:3])
     assert_close(found[1:], found[:-1])
 
 
@@ -159,22 +166,23 @@ def test_kept_trimmed_and_joined_texts_embed_as_whole_ones_do(ours, monkeypatch,
 
 
 def test_merged_and_cached_evaluation_is_the_plain_one_and_restores_every_bit(ours, own_cache):
-    plain, scorer = plain_twin(ours), Scorer(Stream(ours.stream.tasks[:1]), ours.reader, ours.profile, None)
+    plain, arguments = plain_twin(ours), (*for_evaluation(ours), {"low"})
     before = {name: tensor.clone() for name, tensor in ours.model.backbone.state_dict().items()}
-    cold, warm = scorer.embed({0})[0], scorer.embed({0})
+    cold, warm = evaluate(*arguments).embedded["low"], evaluate(*arguments)
     wanted = functional.normalize(plain.encode_images(pixels_of(ours, ours.stream.tasks[0].test)))
     assert_close(cold.images, wanted)
     assert_close(cold.texts, plain.embed_classes())
-    assert torch.equal(warm[0].images, cold.images)
-    assert scorer.score(warm, {0}).scores[0] == plain.evaluate(batch_size=5, workers=0)
+    assert torch.equal(warm.embedded["low"].images, cold.images)
+    assert warm.score("low") == plain.evaluate(batch_size=5, workers=0)
     assert_close(ours.model.backbone.state_dict(), before, rtol=0, atol=0)
 
 
 def test_samples_taken_from_a_full_evaluation_are_those_that_an_estimate_embeds(ours):
     monitor = ours.profile.monitor.model_copy(update={"samples": 7, "probe_pairs": 9})
-    scorer = Scorer(ours.stream, ours.reader, ours.profile.model_copy(update={"monitor": monitor}), None)
-    watch = LiveSamples(scorer)
-    taken, embedded = watch.within(scorer.embed(scorer.wanted(-1))), watch.embed()
+    model, sets, cache = for_evaluation(ours, monitor=monitor)
+    samples = LiveSamples(sets, cache)
+    taken = samples.within(evaluate(model, sets, cache)).embedded.values()
+    embedded = samples.evaluate(model).embedded.values()
     assert [len(found.images) for found in taken] == [7, 7, 9]
     assert_close([found[1:3] for found in taken], [found[1:3] for found in embedded])
 

@@ -40,7 +40,7 @@ WAY_OUT = "export without --onnx, and serve it with picca_engine.load_checkpoint
 @torch.no_grad()
 def write_onnx(export: Path, model: Model, fit: Fit | None) -> dict[str, Any]:
     """Beside the merged model. Returns its share of export.json."""
-    folder, backbone = export / ONNX_FOLDER, model.encoder.backbone
+    folder, backbone = export / ONNX_FOLDER, model.served.encoder.backbone
     folder.mkdir()
     classifies, steps = len(model.classes) > 1, preprocessing(backbone, export, fit, model.tasks)
     (folder / "preprocess.json").write_text(json.dumps({"format": FORMAT, **steps}, indent=2))
@@ -75,14 +75,14 @@ def write_onnx(export: Path, model: Model, fit: Fit | None) -> dict[str, Any]:
 
 def _write_image_tower(folder: Path, model: Model, pixels: Tensor) -> ModelProto:
     """The weights of what is returned are references to the file that holds them."""
-    backbone = model.encoder.backbone
+    backbone = model.served.encoder.backbone
 
     def embed(pixels: Tensor) -> Tensor:
         return functional.normalize(
             backbone.embed_images(backbone.image_features(pixels.permute(0, 3, 1, 2)))
         )
 
-    with model.encoder.adapters.merged():
+    with model.served.loaded():
         tower = _traced(embed, {"pixels": pixels}, "embeddings", backbone)
     onnx.save(tower, folder / "image.onnx", save_as_external_data=True, location="image.weights")
     return tower
@@ -90,30 +90,30 @@ def _write_image_tower(folder: Path, model: Model, pixels: Tensor) -> ModelProto
 
 def _classifier(tower: ModelProto, model: Model, pixels: Tensor) -> ModelProto:
     """Grows the image tower into it, so that both read one file of weights."""
-    encoder, head, graph = model.encoder, model.head, tower.graph
+    encoder, head, graph = model.served.encoder, model.served.head, tower.graph
     given = {"embeddings": torch.zeros(1, encoder.dim)}
     if head is not None:
 
         def read(pixels: Tensor) -> Tensor:
             return head.read(encoder, encoder.backbone.image_features(pixels.permute(0, 3, 1, 2)))
 
-        with encoder.adapters.off():
-            given["seen"] = read(pixels)
-            untouched = _traced(read, {"pixels": pixels}, "seen", encoder.backbone, weights=False)
-        _graft(graph, untouched.graph, "untouched/", _take_out(graph, encoder.adapters.whole_updates()))
+        with model.served.base.loaded():
+            given["head_features"] = read(pixels)
+            base = _traced(read, {"pixels": pixels}, "head_features", encoder.backbone, weights=False)
+        _graft(graph, base.graph, "base/", _take_out(graph, encoder.adapters.whole_updates()))
 
-    scoring = _traced(model.scorer(model.classes), given, "scores").graph
+    scoring = _traced(model.classifier(model.classes).scores, given, "scores").graph
     graph.output.insert(0, scoring.output[0])
     _graft(graph, scoring, "classifier/", {})
     return tower
 
 
 def _take_out(graph: GraphProto, updates: Mapping[str, Factors]) -> dict[str, str]:
-    """Adds nodes that give each adapted weight as it was untouched, and returns their names by the weight's.
+    """Adds nodes that give each adapted weight as it is in the base, and returns their names by the weight's.
 
     A runtime computes them once, as it loads, and the file holds only the thin factors.
     """
-    shapes, untouched = {one.name: one.dims for one in graph.initializer}, {}
+    shapes, base = {one.name: one.dims for one in graph.initializer}, {}
     for layer, (up, down) in updates.items():
         if (name := f"backbone.net.{layer}.weight") not in shapes:
             name = f"backbone.net.{layer}.base_layer.weight"
@@ -121,15 +121,15 @@ def _take_out(graph: GraphProto, updates: Mapping[str, Factors]) -> dict[str, st
             continue
         arrays = {"up": up.detach().numpy(), "down": down.detach().numpy(), "shape": np.array(shapes[name])}
         graph.initializer.extend(numpy_helper.from_array(one, f"{name}/{key}") for key, one in arrays.items())
-        untouched[name] = f"{name}/untouched"
+        base[name] = f"{name}/base"
         graph.node.extend(
             [
                 helper.make_node("MatMul", [f"{name}/up", f"{name}/down"], [f"{name}/flat"]),
                 helper.make_node("Reshape", [f"{name}/flat", f"{name}/shape"], [f"{name}/update"]),
-                helper.make_node("Sub", [name, f"{name}/update"], [untouched[name]]),
+                helper.make_node("Sub", [name, f"{name}/update"], [base[name]]),
             ]
         )
-    return untouched
+    return base
 
 
 def _graft(graph: GraphProto, other: GraphProto, prefix: str, instead: Mapping[str, str]) -> None:
@@ -167,7 +167,7 @@ def _alias(value: str, name: str) -> NodeProto:
 
 
 def _write_text_tower(folder: Path, model: Model) -> dict[str, Any]:
-    backbone = model.encoder.backbone
+    backbone = model.served.encoder.backbone
     tokens, lengths = backbone.tokenize(TEXTS)
     # A backbone that masks a padding which it also reads marks it by negative ids.
     marks = bool((tokens < 0).any())
@@ -182,7 +182,7 @@ def _write_text_tower(folder: Path, model: Model) -> dict[str, Any]:
         tokens = torch.where(mask > 0, ids, -1 - ids) if marks else ids
         return functional.normalize(backbone.embed_texts(backbone.text_features(tokens, lengths), lengths))
 
-    with model.encoder.adapters.merged():
+    with model.served.loaded():
         tower = _traced(embed, {name: one[:2] for name, one in given.items()}, "embeddings", backbone)
     onnx.save(tower, folder / "text.onnx", save_as_external_data=True, location="text.weights")
     feed = {one.name: given[one.name].numpy() for one in tower.graph.input}
@@ -267,13 +267,13 @@ def _check(session: Any, graph: str, feed: Mapping[str, np.ndarray], wanted: Map
     except Exception as error:  # onnxruntime's errors have no base of their own.
         raise PiccaError(f"{graph}.onnx does not run ({error}); {WAY_OUT}") from error
     return max(
-        _require_close(f"{graph}.onnx", found, wanted[name], TOLERANCE[name])
-        for name, found in zip(names, outputs, strict=True)
+        _require_close(f"{graph}.onnx", actual, wanted[name], TOLERANCE[name])
+        for name, actual in zip(names, outputs, strict=True)
     )
 
 
-def _require_close(file: str, found: np.ndarray, wanted: Tensor, tolerance: float) -> float:
-    difference = np.abs(found - wanted.float().numpy()).max() if found.shape == wanted.shape else np.inf
+def _require_close(file: str, actual: np.ndarray, wanted: Tensor, tolerance: float) -> float:
+    difference = np.abs(actual - wanted.float().numpy()).max() if actual.shape == wanted.shape else np.inf
     if not difference <= tolerance:
         raise PiccaError(
             f"{file} differs from the model by {difference:.2g}, so nothing is written; {WAY_OUT}"

@@ -10,8 +10,8 @@ from peft import LoraConfig
 from PIL import Image
 from torch import nn
 
-from picca_engine.api.model import model_at, read_head
-from picca_engine.api.restore import in_full_precision
+from picca_engine.api.model import model_at
+from picca_engine.api.restore import in_full_precision, read_head
 from picca_engine.api.task_ends import TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE
 from picca_engine.errors import InputError
@@ -31,12 +31,12 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
             f"{task_end.run.path}: it no longer keeps the head as it was after {task_end.tasks[-1]}; "
             "export its last finished task"
         )
-    served = model_at(task_end, in_full_precision("cpu"))
-    encoder, model = served.encoder, profile.model
+    loaded = model_at(task_end, in_full_precision("cpu"))
+    encoder, model = loaded.served.encoder, profile.model
     backbone, adapters = encoder.backbone, encoder.adapters
     # A diverged model raises here, before anything is written.
-    served.embed_texts("a photo.")
-    served.embed_images([Image.new("RGB", (32, 32), "gray")])
+    loaded.embed_texts("a photo.")
+    loaded.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:
         backbone.save(folder, backbone.library_state(adapters.merged_state()))
     place = model.name.partition(":")[2]
@@ -48,7 +48,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
     if onnx:
         from picca_engine.api.export_onnx import write_onnx
 
-        portable = write_onnx(folder, served, model.fit)
+        portable = write_onnx(folder, loaded, model.fit)
     changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
     # A tower that this run did not train is its parent's.
     trained = {tower for tower in changed if profile.lora.towers in (tower, "both")}

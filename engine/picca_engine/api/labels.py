@@ -2,78 +2,71 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent
 from picca_engine.data.prompts import DEFAULT_TEMPLATES
 from picca_engine.data.task_records import TaskRecord
-from picca_engine.data.tasks import class_key, fill, label_space
+from picca_engine.data.tasks import Label, class_key, every_class, label_space
 from picca_engine.errors import InputError
 from picca_engine.limits import text_fault
-
-
-class Label(NamedTuple):
-    name: str
-    prompts: list[str]
 
 
 def resolve_labels(
     names: Sequence[str], template: str | None, sets: Sequence[TaskRecord], joined: Sequence[TaskRecord] = ()
 ) -> list[Label]:
-    """Where the labels are all classes of the run's sets, each gets the prompts that it was scored with.
+    """Gives each name the prompts that it was scored with, where all are classes of the run's sets.
 
     `joined` are those of the sets whose classes make up one label space.
     """
     _check(names, template)
-    wanted = [class_key(name) for name in names]
+    keys = [class_key(name) for name in names]
     # Sets may share a class name. The one that holds the most labels is meant, and of those the last.
     by_fit = sorted(
-        (one for one in sets if one not in joined),
-        key=lambda one: len(set(wanted) & set(map(class_key, one.classes))),
+        (record for record in sets if record not in joined),
+        key=lambda record: len(set(keys) & set(map(class_key, record.classes))),
     )
-    prompts = {
-        class_key(name): [fill(own, name) for own in one.templates] for one in by_fit for name in one.classes
-    }
-    served = {class_key(label.name): label.prompts for label in label_space(joined)}
+    labels = {class_key(label.name): label for label in every_class(by_fit)}
+    served = {class_key(label.name): label for label in label_space(joined)}
     # Classes outside the label space are scored among their set's, with that set's prompts.
-    alone = [set(map(class_key, one.classes)) for one in by_fit]
-    if set(wanted) <= set(served) or set(wanted) not in alone:
-        prompts |= served
-    if template is None and all(key in prompts for key in wanted):
-        return [Label(name, prompts[key]) for name, key in zip(names, wanted, strict=True)]
-    return [Label(name, [fill(template or DEFAULT_TEMPLATES[0], name)]) for name in names]
+    alone = [set(map(class_key, record.classes)) for record in by_fit]
+    if set(keys) <= set(served) or set(keys) not in alone:
+        labels |= served
+    if template is None and all(key in labels for key in keys):
+        return [labels[key] for key in keys]
+    return [Label(name, "", [template or DEFAULT_TEMPLATES[0]]) for name in names]
 
 
 def sets_meant(
     names: Sequence[str], tasks: Sequence[TaskRecord], others: Sequence[TaskRecord]
 ) -> list[Sequence[TaskRecord]]:
-    """Likeliest first: those that hold all the labels, those that hold some, and then any."""
-    wanted, sets = set(map(class_key, names)), [*tasks, *others]
-    shared = [(one, wanted & set(map(class_key, one.classes))) for one in sets]
-    whole = [one for one, found in shared if found and found == wanted]
-    return [whole] if whole else [[one for one, found in shared if found], tasks, others]
+    """Ranks groups of sets, likeliest first: those that hold all the labels, some of them, and none."""
+    keys = set(map(class_key, names))
+    overlaps = [(record, keys & set(map(class_key, record.classes))) for record in (*tasks, *others)]
+    whole = [record for record, shared in overlaps if shared and shared == keys]
+    return [whole] if whole else [[record for record, shared in overlaps if shared], tasks, others]
 
 
 def rule_for(image: Decoded, meant: Sequence[Sequence[TaskRecord]]) -> PixelRule:
-    """That of the likeliest sets that have one for such an image. Raises ValueError if they differ."""
+    """Returns the rule of the likeliest sets with one for such an image, or raises ValueError."""
     span = agreed_rule(meant, "range", None) if isinstance(image, Deep) else None
     return PixelRule(span, agreed_rule(meant, "ground", WHITE) if is_transparent(image) else WHITE)
 
 
 def agreed_rule(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -> Any:
     for sets in meant:
-        found = {getattr(one.pixel_rule, key): one.name for one in sets}
-        found.pop(default, None)
-        if len(found) > 1:
+        rules = {getattr(record.pixel_rule, key): record.name for record in sets}
+        rules.pop(default, None)
+        if len(rules) > 1:
             # A measured range outranks the one that goes by data type.
-            found.pop("type", None)
-        if len(found) > 1:
+            rules.pop("type", None)
+        if len(rules) > 1:
             raise ValueError(
-                f"{' and '.join(found.values())} differ in the {key} that they give such an image; "
+                f"{' and '.join(rules.values())} differ in the {key} that they give such an image; "
                 "give the labels of one of them, or in Python its name as task="
             )
-        if found:
-            return next(iter(found))
+        if rules:
+            return next(iter(rules))
     return default
 
 

@@ -2,10 +2,9 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -19,10 +18,9 @@ from picca_engine.api.labels import class_names, resolve_labels, rule_for, sets_
 from picca_engine.api.restore import (
     exported_head,
     exported_sets,
-    head_tensors,
     in_full_precision,
     open_encoder,
-    restore_encoder,
+    served_at,
     with_update,
 )
 from picca_engine.api.runs import PathName, read_run
@@ -34,13 +32,14 @@ from picca_engine.data.pixels import as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
-from picca_engine.evaluation.heads import HEADS, Asked, Head, untouched_logits
-from picca_engine.evaluation.scores import are_unit_rows
+from picca_engine.evaluation.served import Classifier, ServedModel
+from picca_engine.evaluation.sets import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.protocols import PROTOCOLS
 
 AT_ONCE = 64
+KEPT_CLASSIFIERS = 8
 Picture = Image.Image | PathName
 Meant = Sequence[Sequence[TaskRecord]]
 Item = TypeVar("Item")
@@ -48,23 +47,19 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
-    """Results are fp32 tensors on the CPU, without gradients."""
+    """A served model for images and texts as users hold them. Results are fp32 tensors on the CPU."""
 
-    encoder: DualEncoder
+    served: ServedModel
     tasks: Sequence[TaskRecord] = ()
-    head: Head | None = None
-    trained: bool = True
     other_sets: Sequence[TaskRecord] = ()
-    """Those that the run scored it on without training it on them."""
-    base: Callable[[], DualEncoder] | None = None
-    """Where the update is merged into `encoder`, this gives the encoder without it."""
+    """The sets that the run scored it on without training it on them."""
     joined: bool = False
     """Whether its tasks' classes are one label space, in which equal names are one class."""
 
-    @property
+    @cached_property
     def untrained(self) -> "Model":
-        """The model that the run began with. A run's shares this one's memory."""
-        return replace(self, head=None, trained=False)
+        """The base model. A run's shares this one's memory."""
+        return replace(self, served=self.served.base)
 
     @property
     def classes(self) -> list[str]:
@@ -72,18 +67,17 @@ class Model:
         return class_names(self.tasks)
 
     def embed_images(self, images: Iterable[Picture], *, task: str | None = None) -> Tensor:
-        """Unit-length rows, for files or Pillow images. `task` says whose range deep ones get."""
-        rows = map(self._embed, self._features(images, self._meant(task)))
-        return torch.cat([torch.zeros(0, self.encoder.dim), *rows])
+        """Returns unit-length rows for files or Pillow images. `task` says whose range deep ones get."""
+        rows = map(self._embed, self._prepared(images, self._meant(task)))
+        return torch.cat([torch.zeros(0, self.served.encoder.dim), *rows])
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
-        """Unit-length rows."""
-        encoder, rows = self.encoder_of(self.trained), [torch.zeros(0, self.encoder.dim)]
-        with encoder.adapters.merged() if self.trained else encoder.adapters.off():
-            rows += [
+        """Returns unit-length rows."""
+        with self.served.loaded() as encoder:
+            rows = [
                 encoder.embed_texts(encoder.prepare_texts(_checked(part))).cpu() for part in _parts(texts)
             ]
-        return _finite(torch.cat(rows))
+        return _finite(torch.cat([torch.zeros(0, encoder.dim), *rows]))
 
     def classify(
         self,
@@ -93,110 +87,84 @@ class Model:
         *,
         task: str | None = None,
     ) -> Tensor:
-        """(images, labels): a softmax over the labels, by default `classes`, blended with any head."""
-        return self.classify_by([self], images, labels, template, task)[0]
-
-    def classify_by(
-        self,
-        versions: Sequence["Model"],
-        images: Iterable[Picture],
-        labels: Sequence[str] | None,
-        template: str | None = None,
-        task: str | None = None,
-    ) -> list[Tensor]:
-        """`classify` by this model or its untrained one, or by both with one pass through what they share."""
+        """Returns (images, labels) scores: a softmax over the labels, by default `classes`, and any head."""
         labels = self.classes if labels is None else labels
-        scorers = [version.scorer(labels, template) for version in versions]
-        found = [[torch.zeros(0, len(labels))] for _ in versions]
-        for features in self._features(images, self._meant(task, labels)):
-            for version, score, rows in zip(versions, scorers, found, strict=True):
-                rows.append(score(version._embed(features), version._seen(features)))
-        return [torch.cat(rows) for rows in found]
+        classifier = self.classifier(labels, template)
+        rows = [
+            classifier.scores(*self._read(part)) for part in self._prepared(images, self._meant(task, labels))
+        ]
+        return torch.cat([torch.zeros(0, len(labels)), *rows])
 
-    def label_vectors(self, labels: Sequence[str], template: str | None = None) -> Tensor:
-        """(labels, d): the mean embedding of each label's prompts, at unit length."""
+    def classify_beside_base(
+        self, images: Iterable[Picture], labels: Sequence[str], template: str | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the base model's scores and this one's for each part of the images, from shared passes."""
+        base, served = self.untrained.classifier(labels, template), self.classifier(labels, template)
+        for part in self._prepared(images, self._meant(None, labels)):
+            embeddings, features = self._read(part)
+            base_embeddings = (
+                self.untrained._embed(part) if features is None else features[:, : embeddings.shape[1]]
+            )
+            yield base.scores(base_embeddings), served.scores(embeddings, features)
+
+    def classifier(self, labels: Sequence[str], template: str | None = None) -> Classifier:
+        return self._classifiers(labels if isinstance(labels, str) else tuple(labels), template)
+
+    @cached_property
+    def _classifiers(self) -> Callable[[Sequence[str], str | None], Classifier]:
+        # Embedding the labels costs more than an image does, and a server asks with the same ones each time.
+        return lru_cache(KEPT_CLASSIFIERS)(self._build_classifier)
+
+    def _build_classifier(self, names: Sequence[str], template: str | None) -> Classifier:
         sets = [*self.other_sets, *self.tasks]
-        chosen = resolve_labels(labels, template, sets, self.tasks if self.joined else ())
-        prompts = self.embed_texts(prompt for label in chosen for prompt in label.prompts)
-        means = [rows.mean(dim=0) for rows in prompts.split([len(label.prompts) for label in chosen])]
-        return functional.normalize(torch.stack(means))
-
-    def scorer(self, labels: Sequence[str], template: str | None = None) -> Callable[..., Tensor]:
-        """Gives the labels' scores from images' embeddings, and from what the head has seen of them."""
-        head, scale, vectors = self.head, self.encoder.logit_scale, self.label_vectors(labels, template)
-        columns = head.columns_for(labels, joined=self.joined) if head else ()
-        before = self.untrained.label_vectors(labels, template) if head and head.reads_hidden_states else None
-
-        def score(embeddings: Tensor, seen: Tensor | None = None) -> Tensor:
-            logits = scale * embeddings @ vectors.T
-            if head is None or seen is None:
-                return logits.softmax(dim=1)
-            return head.blend(Asked(logits, seen, untouched_logits(seen, before, scale)), columns)
-
-        return score
-
-    def encoder_of(self, trained: bool) -> DualEncoder:
-        return self.encoder if trained or self.base is None else self.base()
+        labels = resolve_labels(names, template, sets, self.tasks if self.joined else ())
+        prompts = self.embed_texts(prompt for label in labels for prompt in label.prompts)
+        means = [rows.mean(dim=0) for rows in prompts.split([len(label.templates) for label in labels])]
+        base = self.untrained.classifier(names, template).vectors if self.served.reads_hidden_states else None
+        return Classifier(self.served, labels, functional.normalize(torch.stack(means)), base, self.joined)
 
     def _meant(self, task: str | None, labels: Sequence[str] = ()) -> Meant:
         if task is None:
             return sets_meant(labels, self.tasks, self.other_sets)
-        sets = {one.name: one for one in (*self.tasks, *self.other_sets)}
+        sets = {record.name: record for record in (*self.tasks, *self.other_sets)}
         if task not in sets:
             raise InputError(f"task is {task!r}; {suggest(task, sets) if sets else 'this model has none'}")
         return [[sets[task]]]
 
-    def _features(self, images: Iterable[Picture], meant: Meant) -> Iterator[Tensor]:
-        """After the frozen stage. An update lies above it, so the untrained model's are the same."""
+    def _prepared(self, images: Iterable[Picture], meant: Meant) -> Iterator[Tensor]:
+        """Takes images through the frozen stage. Updates lie above it, so the base model's is the same."""
+        encoder = self.served.encoder
         for part in _parts(images):
-            pixels = torch.stack([self.encoder.backbone.resizer(_decoded(image, meant)) for image in part])
-            yield self.encoder.prepare_images(pixels)
+            pixels = torch.stack([encoder.backbone.resizer(_decoded(image, meant)) for image in part])
+            yield encoder.prepare_images(pixels)
 
-    def _embed(self, features: Tensor) -> Tensor:
-        encoder = self.encoder_of(self.trained)
-        with encoder.adapters.merged() if self.trained else encoder.adapters.off():
-            return _finite(encoder.embed_images(features).cpu())
+    def _embed(self, prepared: Tensor) -> Tensor:
+        with self.served.loaded() as encoder:
+            return _finite(encoder.embed_images(prepared).cpu())
 
-    def _seen(self, features: Tensor) -> Tensor | None:
-        if self.head is None:
-            return None
-        encoder = self.encoder_of(False)
-        with encoder.adapters.off():
-            return self.head.read(encoder, features).cpu()
+    def _read(self, prepared: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns what a classifier takes: the embeddings, and any head features."""
+        if self.served.head is None:
+            return self._embed(prepared), None
+        with self.served.base.loaded() as base:
+            features = self.served.head.read(base, prepared).cpu()
+        return self._embed(prepared), features
 
 
 def load_model(run: PathName, *, after: int | str | None = None, device: str = "auto") -> Model:
-    """A run's model after its last finished task, or `after` a task's name or a number of tasks."""
+    """Loads a run's model after its last finished task, or `after` a task's name or a number of tasks."""
     return model_at(find_task_end(read_run(run).folder, after), in_full_precision(device))
 
 
 def model_at(task_end: TaskEnd, placement: Placement, progress: Progress = ignore_progress) -> Model:
-    tasks, head = task_end.entries(), read_head(task_end)
-    if head is None and tasks and task_end.run.profile().has_head:
-        lost = f"{task_end.run.path} no longer keeps its head of {tasks[-1].name}: this is the model alone"
-        warnings.warn(lost, stacklevel=3)
-    task_records = read_task_records(task_end.run.path) if tasks else {}
+    served = served_at(task_end, placement, progress)
+    task_records = read_task_records(task_end.run.path) if task_end.tasks else {}
     others = [entry for name, entry in task_records.items() if name not in task_end.tasks]
-    encoder, joined = (
-        restore_encoder(task_end, placement, progress),
-        task_end.run.profile().benchmark.rules.grows,
-    )
-    return Model(encoder, tasks, head, other_sets=others, joined=joined)
-
-
-def read_head(task_end: TaskEnd) -> Head | None:
-    """None if the run has no head, or is of the first release and has pruned that of this moment."""
-    profile = task_end.run.profile()
-    file = task_end.head_file() if profile.has_head and task_end.tasks else None
-    if file is None:
-        return None
-    kind = HEADS[str(profile.head_name)]
-    classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
-    return kind(head_tensors(file, kind, "head."), classes, profile.head.share)
+    return Model(served, task_end.entries(), others, task_end.run.profile().benchmark.rules.grows)
 
 
 def load_checkpoint(name: PathName, pretrained: PathName | None = None, *, device: str = "auto") -> Model:
-    """An export with its head and classes, or whatever `model.name` and `model.pretrained` can name."""
+    """Loads an export with its head and classes, or whatever `model.name` and `model.pretrained` can name."""
     weights = None if pretrained is None else os.fspath(pretrained)
     return open_model(os.fspath(name), weights, in_full_precision(device))
 
@@ -209,7 +177,7 @@ def open_model(
     if record is None:
         if pretrained is None and os.path.isfile(folder / HEAD_FILE):  # noqa: PTH113 (never raises)
             raise InputError(f"{folder / RECORD_FILE}: it is missing, and the head needs it; {WAY_OUT}")
-        return Model(open_encoder(name, pretrained, placement, progress))
+        return Model(ServedModel(open_encoder(name, pretrained, placement, progress)))
     is_merged = record["library"] is not None
     verify_export(folder)
     sets = exported_sets(record)
@@ -219,14 +187,13 @@ def open_model(
         encoder = open_encoder(name, None, placement, progress, fit=fit, strict=record["base"]["strict"])
         return with_update(encoder, folder, sign) if sign else encoder
 
-    return Model(
-        opened(0 if is_merged else 1),
-        [one for one in sets if one.name in record["tasks"]],
-        exported_head(folder, record),
-        other_sets=[one for one in sets if one.name not in record["tasks"]],
-        base=cache(lambda: opened(-1 if is_merged else 0)),
-        joined=PROTOCOLS[record["results"]["protocol"]].grows,
+    tasks = [entry for entry in sets if entry.name in record["tasks"]]
+    others = [entry for entry in sets if entry.name not in record["tasks"]]
+    encoder = opened(0 if is_merged else 1)
+    served = ServedModel(
+        encoder, {}, exported_head(folder, record), tasks, lambda: opened(-1 if is_merged else 0)
     )
+    return Model(served, tasks, others, PROTOCOLS[record["results"]["protocol"]].grows)
 
 
 def _finite(embeddings: Tensor) -> Tensor:
@@ -259,7 +226,7 @@ def _decoded(image: Picture, meant: Meant) -> Image.Image:
 
 
 def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """A single text or image counts as a list of one, and not as a list of letters."""
+    """Cuts items into parts. A single text or image counts as a list of one,."""
     stream = iter([items] if isinstance(items, str | os.PathLike | Image.Image) else items)
     while part := list(islice(stream, AT_ONCE)):
         yield part  # type: ignore[misc]

@@ -1,5 +1,6 @@
-"""Encoders outside training: a run's after a task, any checkpoint's, or an export with its head."""
+"""Loads models outside training: a run's after a task, any checkpoint's, or an export with its head."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.evaluation.heads import HEADS, Head
+from picca_engine.evaluation.served import ServedModel
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.open_clip.blocks import PARTS
@@ -33,19 +35,43 @@ def in_full_precision(device: str) -> Placement:
         raise InputError(f"device is {device!r}; use auto, cpu, mps, cuda or cuda:N") from None
 
 
-def restore_encoder(
-    task_end: TaskEnd, placement: Placement, progress: Progress = ignore_progress
-) -> DualEncoder:
-    """With the run's adapters; under `adapters.off()` it is the model that the run began with."""
+def served_at(
+    task_end: TaskEnd,
+    placement: Placement,
+    progress: Progress = ignore_progress,
+    encoder: DualEncoder | None = None,
+) -> ServedModel:
+    """Loads a run's model at a task's end. It may share the `encoder` of a later model of the same line."""
     file = task_end.file(ADAPTER_FILE) if task_end.tasks else None
     adapter = read_tensors(file) if file else None
-    profile = task_end.run.profile()
-    plain = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
-    encoder = build_model(profile.model_copy(update={"train": plain}), placement, progress)
+    profile, head = task_end.run.profile(), read_head(task_end)
+    if head is None and task_end.tasks and profile.has_head:
+        lost = (
+            f"{task_end.run.path} no longer keeps its head of {task_end.tasks[-1]}: this is the model alone"
+        )
+        warnings.warn(lost, stacklevel=4)
+    is_shared = encoder is not None
+    if encoder is None:
+        eager = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
+        encoder = build_model(profile.model_copy(update={"train": eager}), placement, progress)
     if adapter is not None:
         require_same_weights(task_end.run, encoder.weights_hash)
-        encoder.adapters.load_state_dict(adapter)
-    return encoder
+        adapter = {name: tensor.to(placement.device, copy=True) for name, tensor in adapter.items()}
+        if not is_shared:
+            # This tells the encoder of towers that only earlier runs trained, and exports read it there.
+            encoder.adapters.load_state_dict(adapter)
+    return ServedModel(encoder, adapter, head, task_end.entries())
+
+
+def read_head(task_end: TaskEnd) -> Head | None:
+    """Returns the head of that moment, unless the run has none, or has pruned it with its checkpoint."""
+    profile = task_end.run.profile()
+    file = task_end.head_file() if profile.has_head and task_end.tasks else None
+    if file is None:
+        return None
+    kind = HEADS[str(profile.head_name)]
+    classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
+    return kind(head_tensors(file, kind, "head."), classes, profile.head.share)
 
 
 def open_encoder(
@@ -57,7 +83,7 @@ def open_encoder(
     fit: Fit | None = None,
     strict: bool = True,
 ) -> DualEncoder:
-    """A model as `[model]` names it, with no adapters. A model's folder needs no prefix here."""
+    """Loads a model as `[model]` names it, with no adapters. A model's folder needs no prefix here."""
     name = with_scheme(name)
     table = model_defaults(name, None).get("model", {}) | {"name": name, "fit": fit, "strict": strict}
     if pretrained is not None:
@@ -70,7 +96,7 @@ def open_encoder(
 
 
 def read_tensors(file: Path, names: Sequence[str] = (), optional: Sequence[str] = ()) -> dict[str, Tensor]:
-    """Of a file that a run wrote: all its tensors, or the named ones."""
+    """Reads all tensors of a file that a run wrote, or the named ones."""
     try:
         with safe_open(file, "pt") as opened:
             number = (opened.metadata() or {}).get("format", "")
@@ -86,14 +112,16 @@ def read_tensors(file: Path, names: Sequence[str] = (), optional: Sequence[str] 
 
 
 def head_tensors(file: Path, kind: type[Head], prefix: str = "") -> dict[str, Tensor]:
-    """A run's files put a `prefix` before each name, and an export's do not."""
+    """Reads a head's tensors. A run's files put a `prefix` before each name, and an export's do not."""
     required, optional = ([prefix + name for name in names] for names in (kind.TENSORS, kind.OPTIONAL))
     stored = read_tensors(file, required, optional)
     return {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
 
 
 def exported_sets(record: dict[str, Any]) -> list[TaskRecord]:
-    return [TaskRecord.from_json(one | {"train_sha256": None, "test_sha256": None}) for one in record["sets"]]
+    return [
+        TaskRecord.from_json(entry | {"train_sha256": None, "test_sha256": None}) for entry in record["sets"]
+    ]
 
 
 def exported_head(folder: Path, record: dict[str, Any]) -> Head | None:
@@ -122,9 +150,9 @@ def with_update(encoder: DualEncoder, folder: Path, sign: int) -> DualEncoder:
             update = factors[key.replace(".lora_A.", ".lora_B.")].flatten(1) @ factors[key].flatten(1)
             is_packed = file.parent == folder / ADAPTER_FOLDER / "qkv"
             layers = [f"{name}.{part}" for part in PARTS] if is_packed else [name]
-            for layer, own in zip(layers, update.chunk(len(layers)), strict=True):
+            for layer, part in zip(layers, update.chunk(len(layers)), strict=True):
                 weight = encoder.backbone.net.get_parameter(f"{layer}.weight")
-                weight.add_(own.view_as(weight).to(weight), alpha=sign)
-    # Or the cache would take it for the model that was loaded.
+                weight.add_(part.view_as(weight).to(weight), alpha=sign)
+    # A new hash keeps the cache from taking it for the model that was loaded.
     encoder.weights_hash += f"{sign:+}{hash_files(folder / ADAPTER_FOLDER)}"
     return encoder

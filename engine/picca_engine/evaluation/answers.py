@@ -1,9 +1,8 @@
 """Which labels an image competes among, the answer that it is served, and what those answers add up to."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,16 @@ from torch import Tensor
 from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, Mistake, SetFigures
 from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
 from picca_engine.data.tasks import Label, Task, every_class, label_space
-from picca_engine.evaluation.heads import Asked, Columns, Head, untouched_logits
-from picca_engine.evaluation.scores import MAIN, EmbeddedSet, percent
+from picca_engine.evaluation.served import Classifier, ServedModel
+from picca_engine.evaluation.sets import EmbeddedSet, TestSets
 from picca_engine.host.text import class_key
 
+MAIN = "main"
 IMAGES_AT_ONCE = 512
+
+
+def percent(hits: Tensor | np.ndarray) -> float:
+    return 100 * int(hits.sum()) / len(hits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +29,7 @@ class Answers:
 
     task: str
     labels: Sequence[Label]
-    own: np.ndarray
+    class_labels: np.ndarray
     """The label of each of the set's classes."""
     truth: np.ndarray
     served: np.ndarray
@@ -46,14 +50,15 @@ class Answers:
         images, hits = np.bincount(self.truth), np.bincount(self.truth, self.hits)
         # Over the classes that have scored images, so that a large class hides no small one.
         per_class = 100 * float(np.mean(hits[images > 0] / images[images > 0]))
-        found = {MAIN: percent(self.hits), PER_CLASS: per_class}
+        scores = {MAIN: percent(self.hits), PER_CLASS: per_class}
         if self.without_head is not None:
-            found[WITHOUT_HEAD] = percent(self.without_head == self.truth)
-        return found
+            scores[WITHOUT_HEAD] = percent(self.without_head == self.truth)
+        return scores
 
     def figures(self, hits_before: np.ndarray | None = None) -> SetFigures:
-        """`hits_before` are another model's on the same images."""
-        hits, (mistakes, answered_by) = self.hits, self._mistakes()
+        """Counts the answers by class. `hits_before` are another model's for the same images."""
+        hits = self.hits
+        mistakes, answered_by = self._mistakes()
         counted = [np.ones_like(hits), hits]
         counted += [] if hits_before is None else [hits_before & ~hits, ~hits_before & hits]
         present, of_image = np.unique(self.truth, return_inverse=True)
@@ -70,12 +75,12 @@ class Answers:
         )
 
     def _mistakes(self) -> tuple[dict[int, list[Mistake]], Counter[str]]:
-        """For each label, and by the other task. Only pairs that occur are counted, never a whole matrix."""
+        """Counts mistakes by label and by the answering task, over the pairs that occur, never a matrix."""
         pairs, counts = np.unique(
             (self.truth * len(self.labels) + self.served)[~self.hits], return_counts=True
         )
         truths, answers = np.divmod(pairs, len(self.labels))
-        columns = np.stack([truths, answers, counts, np.isin(answers, self.own)])
+        columns = np.stack([truths, answers, counts, np.isin(answers, self.class_labels)])
         mistakes: dict[int, list[Mistake]] = {}
         answered_by: Counter[str] = Counter()
         for truth, answer, count, is_own in zip(
@@ -89,82 +94,110 @@ class Answers:
         return mistakes, answered_by
 
 
-class Classifier(NamedTuple):
-    """The classes of some sets, as one list of labels to choose from."""
-
-    labels: Sequence[Label]
-    own: dict[str, list[int]]
-    """For each set, the label of each of its classes."""
-    vectors: Tensor
-    tied: Tensor
-    """For each label, the first that has the same prompts."""
-    head: Head | None
-    columns: Columns
-    untouched_vectors: Tensor | None
-
-    @classmethod
-    def of(cls, sets: Sequence[EmbeddedSet], head: Head | None, *, merged: bool, joint: bool) -> "Classifier":
-        """`merged`: equal names are one label. Else, if `joint`, the head tells equal names apart by task."""
-        sets = [one for one in sets if one.set.task.kind == "classes"]
-        tasks = [one.set.task for one in sets]
-        classes = every_class(tasks)
-        labels = label_space(tasks) if merged else classes
-        by_key = {class_key(label.name): place for place, label in enumerate(labels)} if merged else {}
-        own: dict[str, list[int]] = {}
-        source = [0] * len(labels)
-        for row, one in enumerate(classes):
-            place = by_key[class_key(one.name)] if merged else row
-            own.setdefault(one.task, []).append(place)
-            # The last of a name is the one that `label_space` keeps.
-            source[place] = row
-        vectors = torch.cat([one.texts for one in sets if one.texts is not None])[source]
-        prompts = [prompts for one in sets for prompts in one.set.class_prompts]
-        first: dict[tuple[str, ...], int] = {}
-        tied = [first.setdefault(prompts[row], place) for place, row in enumerate(source)]
-        columns: Columns = ()
-        if head is not None and joint and not merged:
-            columns = [column for task in tasks for column in head.columns_of(task.name, len(task.classes))]
-        elif head is not None:
-            # As a user is served who gives these names as the labels.
-            columns = head.columns_for([label.name for label in labels], joined=merged)
-        untouched = [one.untouched_texts for one in sets if one.untouched_texts is not None]
-        before = torch.cat(untouched)[source] if untouched else None
-        return cls(labels, own, vectors, torch.tensor(tied).to(vectors.device), head, columns, before)
-
-    def answer(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
-        """For one of its sets. Of labels with equal prompts the first wins."""
-        return self._answer(scored, np.array(self.own[scored.set.task.name]), logit_scale)
-
-    def answer_by_name(self, scored: EmbeddedSet, logit_scale: float) -> Answers:
-        """For any set, if its images' classes are among the labels. Its other classes count as absent."""
-        return self._answer(scored, _indices(scored.set.task.classes, self.labels), logit_scale)
-
-    def _answer(self, scored: EmbeddedSet, own: np.ndarray, logit_scale: float) -> Answers:
-        assert scored.images is not None
-        name, seen = scored.set.task.name, scored.untouched_images
-        among = torch.from_numpy(np.unique(own[own >= 0])).to(self.vectors.device)
-        head, found = None if seen is None else self.head, []
-        for start in range(0, len(scored.images), IMAGES_AT_ONCE):
-            rows = slice(start, start + IMAGES_AT_ONCE)
-            # A copied column makes the tie exact: equal texts embedded apart can differ in their last bits.
-            scores = cosines = (scored.images[rows] @ self.vectors.T)[:, self.tied]
-            if head is not None and seen is not None:
-                untouched = untouched_logits(seen[rows], self.untouched_vectors, logit_scale)
-                untouched = None if untouched is None else untouched[:, self.tied]
-                scores = head.blend(Asked(logit_scale * cosines, seen[rows], untouched), self.columns)
-            # Where the own classes' probabilities have all underflowed, the cosines still rank them.
-            ours = scores[:, among]
-            best = cosines[:, among].masked_fill(ours < ours.amax(dim=1, keepdim=True), -torch.inf)
-            answers = scores.argmax(dim=1)
-            within = torch.where(torch.isin(answers, among), answers, among[best.argmax(dim=1)])
-            found.append(torch.stack([answers, within, cosines.argmax(dim=1)]))
-        served, within_own, plain = torch.cat(found, dim=1).cpu().numpy()
-        truth = own[np.asarray(scored.set.split.labels)]
-        return Answers(name, self.labels, own, truth, served, within_own, plain if head else None)
+def answer_sets(
+    model: ServedModel, sets: TestSets, embedded: Mapping[str, EmbeddedSet], names: Collection[str]
+) -> dict[str, Answers]:
+    """Classifies the images of the named, labelled sets, each among the labels that the protocol gives it."""
+    rules, answers = sets.rules, {}
+    tasks = [embedded[test_set.name] for test_set in sets.tasks]
+    rivals = [embedded[test_set.name] for test_set in sets.rivals]
+    learned = _tasks_learned(model, sets)
+    competing, classifier = range(0), None
+    for index, scored in enumerate(tasks):
+        if scored.set.task.kind != "classes" or scored.set.name not in names:
+            continue
+        if rules.grows:
+            # A task that is yet to come meets the labels that will be served once it is learned.
+            among = range(max(learned, index + 1))
+        else:
+            among = range(len(tasks) + len(rivals)) if rules.joint_labels else range(index, index + 1)
+        if classifier is None or among != competing:
+            competing = among
+            by_task = rules.joint_labels and not rules.grows
+            chosen = [*tasks, *rivals][among.start : among.stop]
+            classifier = classifier_of(model, chosen, joined=rules.grows, by_task=by_task)
+        answers[scored.set.name] = answer(classifier, scored)
+    for scored in (embedded[test_set.name] for test_set in sets.holdout if test_set.name in names):
+        task = scored.set.task
+        if sets.is_served(task) and not sets.has_no_choice(task):
+            answers[task.name] = _gathered(task, list(_served_parts(model, sets, tasks, scored, learned)))
+        elif task.kind == "classes" and not sets.has_no_choice(task):
+            answers[task.name] = answer(classifier_of(model, [scored], joined=rules.grows), scored)
+    return answers
 
 
-def gathered(task: Task, parts: Sequence[tuple[np.ndarray, Answers]]) -> Answers:
-    """A set's answers from (rows, their answers), where the parts met other labels. A name is one label."""
+def _tasks_learned(model: ServedModel, sets: TestSets) -> int:
+    """A model from the middle of the stream meets the labels of its time, and one of another stream all."""
+    learned = [task.name for task in model.tasks]
+    is_ours = learned == [test_set.name for test_set in sets.tasks[: len(learned)]]
+    return len(learned) if is_ours else len(sets.tasks)
+
+
+def _served_parts(
+    model: ServedModel, sets: TestSets, tasks: Sequence[EmbeddedSet], scored: EmbeddedSet, learned: int
+) -> Iterator[tuple[np.ndarray, Answers]]:
+    """A held-out image of a task's class meets the labels that the task's own images meet.
+
+    No served label is right for an image of any other class, so that meets its own set's classes.
+    """
+    firsts = [sets.first_task_of.get(class_key(name)) for name in scored.set.task.classes]
+    tasks_met = np.array([0 if index is None else max(index + 1, learned) for index in firsts])
+    of_image = tasks_met[np.asarray(scored.set.split.labels)]
+    for count in sorted(set(of_image.tolist()), key=lambda count: count or np.inf):
+        rows = np.flatnonzero(of_image == count)
+        part = scored.sample(scored.set.sample(rows))
+        yield rows, answer(classifier_of(model, tasks[:count] or [part], joined=True), part)
+
+
+def classifier_of(
+    model: ServedModel, sets: Sequence[EmbeddedSet], *, joined: bool, by_task: bool = False
+) -> Classifier:
+    """Builds the classifier among all classes of these sets."""
+    sets = [embedded for embedded in sets if embedded.set.task.kind == "classes"]
+    tasks = [embedded.set.task for embedded in sets]
+    classes = every_class(tasks)
+    # The last of a name is the one that `label_space` keeps.
+    last_rows = {class_key(label.name) if joined else row: row for row, label in enumerate(classes)}
+    rows = list(last_rows.values())
+    vectors = torch.cat([embedded.texts for embedded in sets if embedded.texts is not None])[rows]
+    base_texts = [embedded.base_texts for embedded in sets if embedded.base_texts is not None]
+    base_vectors = torch.cat(base_texts)[rows] if base_texts else None
+    return Classifier(
+        model, label_space(tasks) if joined else classes, vectors, base_vectors, joined, by_task
+    )
+
+
+def answer(classifier: Classifier, scored: EmbeddedSet) -> Answers:
+    """Classifies a set whose images' classes are all among the labels. Of equal prompts the first wins."""
+    assert scored.images is not None
+    task, labels, head_features = scored.set.task, classifier.labels, scored.head_features
+    if classifier.joined:
+        class_labels = _indices(task.classes, labels)
+    else:
+        class_labels = np.array([index for index, label in enumerate(labels) if label.task == task.name])
+    among = torch.from_numpy(np.unique(class_labels[class_labels >= 0])).to(scored.images.device)
+    choices = []
+    for start in range(0, len(scored.images), IMAGES_AT_ONCE):
+        rows = slice(start, start + IMAGES_AT_ONCE)
+        scores = classifier.scores(
+            scored.images[rows], None if head_features is None else head_features[rows]
+        )
+        logits = classifier.logits(scored.images[rows])
+        # Where the probabilities of the set's classes have all underflowed, the logits still rank them.
+        is_behind = scores[:, among] < scores[:, among].amax(dim=1, keepdim=True)
+        best_within = among[logits[:, among].masked_fill(is_behind, -torch.inf).argmax(dim=1)]
+        best = scores.argmax(dim=1)
+        choices.append(
+            torch.stack([best, torch.where(torch.isin(best, among), best, best_within), logits.argmax(dim=1)])
+        )
+    served, within, merged = torch.cat(choices, dim=1).cpu().numpy()
+    truth = class_labels[np.asarray(scored.set.split.labels)]
+    without_head = None if head_features is None else merged
+    return Answers(task.name, labels, class_labels, truth, served, within, without_head)
+
+
+def _gathered(task: Task, parts: Sequence[tuple[np.ndarray, Answers]]) -> Answers:
+    """Joins (rows, their answers) of a set whose parts met other labels. A name is one label."""
     labels: dict[str, Label] = {}
     for label in (label for _, part in parts for label in part.labels):
         labels.setdefault(class_key(label.name), label)
@@ -183,6 +216,6 @@ def gathered(task: Task, parts: Sequence[tuple[np.ndarray, Answers]]) -> Answers
 
 
 def _indices(names: Sequence[str], labels: Sequence[Label]) -> np.ndarray:
-    """Of each name's label, or -1."""
+    """Returns the index of each name's label, or -1."""
     by_key = {class_key(label.name): index for index, label in enumerate(labels)}
     return np.array([by_key.get(class_key(name), -1) for name in names])

@@ -54,13 +54,14 @@ def main(
             _label_again(diff, old, new, sets, profile, device, progress)
     if thumbnails:
         images = {image.name: image for task in sets.values() for image in task.test.images}
+        flips = [flip for change in diff.sets for flip in change.flips or ()]
         for broke in (True, False):
-            _add_thumbnails([f for one in diff.sets for f in one.flips or () if f.broke == broke], images)
+            _add_thumbnails([flip for flip in flips if flip.broke == broke], images)
     return diff.model_dump()
 
 
 def _side(run: RunFolder, task: str | None, option: str) -> Side:
-    """Needs no weights, so that stored figures outlive those too."""
+    """Picks a run's model by its events alone, so that stored figures outlive the weights too."""
     state = run.state()
     ended = [row for row in state.evaluations if row >= (state.start.inherited if state.start else 0)]
     if not ended:
@@ -98,14 +99,18 @@ def _moved(run: RunFolder, overrides: Sequence[str]) -> Profile:
 
 def _sets_on_disk(new: Side, profile: Profile, diff: Diff, progress: Progress) -> dict[str, Task]:
     unscored = new.state.plan.unscored if new.state.plan else []
-    names = [one.name for one in diff.sets if one.name not in unscored]
+    names = [change.name for change in diff.sets if change.name not in unscored]
     sets, reasons = sets_as_scored(new.run, profile.benchmark, names, progress)
     diff.notes += [f"{STORED_ALONE}, as {reason}." for reason in reasons]
     diff.notes += ["If the images have only moved, say where with --set."] * bool(reasons)
-    if profile.gallery == "pooled" and any(one.name in names and one.name not in sets for one in diff.tasks):
+    if profile.gallery == "pooled" and any(
+        task.name in names and task.name not in sets for task in diff.tasks
+    ):
         # In a smaller gallery the others would score more than they did.
         return {
-            name: one for name, one in sets.items() if name not in new.state.tasks or one.kind != "captions"
+            name: task
+            for name, task in sets.items()
+            if name not in new.state.tasks or task.kind != "captions"
         }
     return sets
 
@@ -114,50 +119,47 @@ def _label_again(
     diff: Diff, old: Side, new: Side, sets: dict[str, Task], profile: Profile, device: str, progress: Progress
 ) -> None:
     progress("loading torch", 0, 0)
-    from picca_engine.api.model import model_at
-    from picca_engine.api.restore import in_full_precision
-    from picca_engine.evaluation.scores import index_recall
-    from picca_engine.jobs.audit.models import view_sets
+    from picca_engine.api.restore import in_full_precision, served_at
+    from picca_engine.batches.images import ImageReader
+    from picca_engine.evaluation.evaluate import FeatureCache, compare, evaluate
+    from picca_engine.evaluation.sets import TestSets
 
     placement, records = in_full_precision(device), read_task_records(new.run.path)
-    tasks, held_out = (
-        [
-            sets.get(one.name) or records[one.name].without_images()
-            for one in diff.sets
-            if one.held_out == held
-        ]
-        for held in (False, True)
-    )
-    stream, views = Stream(tasks, held_out, rivals(profile.benchmark)), []
+    tasks = {
+        change.name: sets.get(change.name) or records[change.name].without_images() for change in diff.sets
+    }
+    holdout = [tasks.pop(change.name) for change in diff.sets if change.held_out]
+    test_sets = TestSets.of(Stream(list(tasks.values()), holdout, rivals(profile.benchmark)), profile)
     try:
-        # One model at a time is in memory, but a missing one is found before any work is done.
-        for end in [find_task_end(side.run, side.row + 1) for side in (old, new)]:
-            model = model_at(end, placement, progress)
-            views.append(
-                view_sets(model if end.tasks else model.untrained, stream, list(sets), profile, progress)
-            )
+        old_end, new_end = (find_task_end(side.run, side.row + 1) for side in (old, new))
+        later = served_at(new_end, placement, progress)
+        is_same_line = old.run.path == new.run.path and old.row <= new.row
+        earlier = served_at(old_end, placement, progress, later.encoder if is_same_line else None)
     except DamageError:
         raise
     except InputError as error:
         diff.notes.append(f"{STORED_ALONE}, as a model cannot be opened: {error.problems[0]}.")
         return
-    unlike = []
-    for one in (one for one in diff.sets if one.name in sets):
-        was, now = (view[one.name] for view in views)
-        gaps = (difference(was.score, one.before), difference(now.score, one.after))
-        unlike += [one.name] * any(abs(gap or 0) >= LEAST_GAP for gap in gaps)
-        one.before, one.after, one.metric = was.score, now.score, METRICS[sets[one.name].kind]
-        if was.answers and now.answers:
-            one.was, one.now = was.answers.figures(), now.answers.figures(was.answers.hits)
-            one.flips = list(_flips(sets[one.name].test.images, was.answers, now.answers))
-        if was.images.shape == now.images.shape:
-            one.index = index_recall(was.embedded, now.embedded)
+    hidden_states = earlier.reads_hidden_states or later.reads_hidden_states
+    cache = FeatureCache(ImageReader(later.encoder, profile, progress), hidden_states=hidden_states)
+    before, after = (evaluate(model, test_sets, cache).require_finite() for model in (earlier, later))
+    pairs, unlike = compare(before, after), []
+    for change in (change for change in diff.sets if change.name in sets):
+        name, pair = change.name, pairs[change.name]
+        gaps = (difference(before.score(name), change.before), difference(after.score(name), change.after))
+        unlike += [name] * any(abs(gap or 0) >= LEAST_GAP for gap in gaps)
+        change.before, change.after = before.score(name), after.score(name)
+        change.metric = METRICS[sets[name].kind]
+        change.index = pair.index_recall()
+        if pair.answers_before and pair.answers_after:
+            change.was, change.now = pair.answers_before.figures(), pair.figures()
+            change.flips = list(_flips(sets[name].test.images, pair.answers_before, pair.answers_after))
     if unlike:
         diff.notes.append(
             f"The stored scores of {', '.join(unlike)} differ from these, which are measured in fp32 on "
             "this run's labels. Requirements are judged on the stored ones."
         )
-    if any(views[0][name].images.shape != views[1][name].images.shape for name in sets):
+    if earlier.encoder.dim != later.encoder.dim:
         diff.notes.append(
             "The two models' embeddings differ in size, so neither can query the other's index."
         )
@@ -176,19 +178,19 @@ def _flips(images: Sequence[ImageSource], was: "Answers", now: "Answers") -> Ite
 
 
 def _answer(answers: "Answers", row: int) -> str:
-    """Another task's class comes with that task's name, as it may be called like the right one."""
+    """Names an image's answer, with its task if that is another, whose class may have the same name."""
     label = answers.labels[answers.served[row]]
-    return label.name if answers.served[row] in answers.own else f"{label.name} ({label.task})"
+    return label.name if answers.served[row] in answers.class_labels else f"{label.name} ({label.task})"
 
 
 def _add_thumbnails(flips: Sequence[Flip], images: dict[str, ImageSource]) -> None:
-    """Each class gets one before any gets a second."""
-    seen: Counter[str] = Counter()
+    """Adds thumbnails, so that each class gets one before any gets a second."""
+    counts: Counter[str] = Counter()
     turns = []
     for flip in flips:
-        seen[flip.label] += 1
-        turns.append((seen[flip.label], flip))
-    turns.sort(key=lambda turn: (turn[0], -seen[turn[1].label]))
+        counts[flip.label] += 1
+        turns.append((counts[flip.label], flip))
+    turns.sort(key=lambda turn: (turn[0], -counts[turn[1].label]))
     for _, flip in turns[:MOST_THUMBNAILS]:
         # It was read a moment ago, and one that has gone since keeps its path.
         with suppress(OSError):

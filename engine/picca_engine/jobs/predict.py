@@ -1,4 +1,4 @@
-"""`picca-tui predict`: the likeliest labels of some images, before and after training."""
+"""`picca-tui predict`: the likeliest labels of some images, under the base model and the served one."""
 
 import json
 import os
@@ -44,10 +44,11 @@ def main(
         from picca_engine.api.restore import in_full_precision
 
         model = model_at(task_end, in_full_precision(device))
-        before, now = (
-            [_ranked(row, labels, top) for row in scores.tolist()]
-            for scores in model.classify_by([model.untrained, model], files, labels, template)
-        )
+        before: list[Ranked] = []
+        now: list[Ranked] = []
+        for base_scores, scores in model.classify_beside_base(files, labels, template):
+            before += [_ranked(row, labels, top) for row in base_scores.tolist()]
+            now += [_ranked(row, labels, top) for row in scores.tolist()]
         rows = list(zip(files, before, now, strict=True))
         if as_json:
             for file, was, is_now in rows:
@@ -61,18 +62,18 @@ def main(
     return ExitCode.DONE
 
 
-def _readable(places: list[str]) -> tuple[list[str], list[str]]:
-    """(files, problems). One bad image costs none of the others their answer."""
+def _readable(paths: list[str]) -> tuple[list[str], list[str]]:
+    """Returns (files, problems), so that one bad image costs none of the others their answer."""
     files, problems = [], []
-    for place in places:
+    for path in paths:
         try:
-            found = list(walk_images(place)) if os.path.isdir(place) else [place]  # noqa: PTH112 (never raises)
+            images = list(walk_images(path)) if os.path.isdir(path) else [path]  # noqa: PTH112 (never raises)
         except OSError as error:
             problems.append(f"{error.filename}: {error.strerror}")
             continue
-        if not found:
-            problems.append(f"{place}: it holds no images; name image files, or a folder of them")
-        for file in found:
+        if not images:
+            problems.append(f"{path}: it holds no images; name image files, or a folder of them")
+        for file in images:
             try:
                 FileImage(file).verify()
                 files.append(file)
@@ -87,15 +88,15 @@ def _ranked(scores: list[float], labels: list[str], top: int) -> Ranked:
 
 
 def _print_table(rows: list[tuple[str, Ranked, Ranked]], task: str) -> None:
-    titles = ("image", "before training", "%", f"after {task}", "%")
+    titles = ("image", "base model", "%", f"after {task}", "%")
     columns = [
         Column(Text(printable(title)), justify="right" if title == "%" else "left", overflow="fold")
         for title in titles
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for file, before, after in rows:
-        for place, guesses in enumerate(zip(before, after, strict=True)):
+        for rank, guesses in enumerate(zip(before, after, strict=True)):
             cells = [cell for guess in guesses for cell in (guess["label"], f"{guess['score']:z.1f}")]
-            texts = (Text(printable(cell)) for cell in ("" if place else file, *cells))
-            table.add_row(*texts, style="dim" if place else "")
+            texts = (Text(printable(cell)) for cell in ("" if rank else file, *cells))
+            table.add_row(*texts, style="dim" if rank else "")
     Console(width=None if sys.stdout.isatty() else LOG_WIDTH).print(table)

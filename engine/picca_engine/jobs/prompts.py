@@ -3,12 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from picca_engine.api.restore import restore_encoder
+from picca_engine.api.restore import served_at
 from picca_engine.api.task_ends import find_task_end
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import TextBank
@@ -20,8 +21,9 @@ from picca_engine.data.tasks import Stream
 from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import generator
 from picca_engine.errors import ExitCode, PiccaError, Progress
-from picca_engine.evaluation.scorer import Scorer
-from picca_engine.evaluation.scores import EmbeddedSet, TestSet
+from picca_engine.evaluation.evaluate import Evaluation, FeatureCache, evaluate
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.sets import EmbeddedSet, TestSet, TestSets
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.stored import write_json
 
@@ -31,7 +33,7 @@ Curves = dict[str, list[float]]
 
 
 def drawn_templates(kind: str, strength: float, draws: int) -> list[str]:
-    """The same for every run, and perturbed from the same templates at every strength."""
+    """Draws the same templates for every run and strength, and perturbs them."""
     templates = TEMPLATES[kind]
     order = generator(0, "scored templates").permutation(len(templates))
     return [
@@ -41,36 +43,32 @@ def drawn_templates(kind: str, strength: float, draws: int) -> list[str]:
 
 
 def prompt_curves(
-    scorer: Scorer, strengths: Sequence[float], draws: int, progress: Progress, *, untouched: bool
+    evaluation: Evaluation, strengths: Sequence[float], draws: int, progress: Progress
 ) -> Curves:
-    """The mean over the tasks, under the run's protocol and without a head."""
-    model, wanted = scorer.model, range(scorer.tasks)
-    embedded = scorer.embed(wanted, untouched=untouched)
+    """Scores an evaluation's images under each drawn template, as the mean over the tasks."""
     drawn = {kind: [drawn_templates(kind, strength, draws) for strength in strengths] for kind in TEMPLATES}
-    distinct = list(dict.fromkeys(one for points in drawn.values() for point in points for one in point))
-
-    def in_template(found: EmbeddedSet, template: str) -> EmbeddedSet:
-        reworded = TestSet(replace(found.set.task, templates=(template,)), found.set.split)
-        return EmbeddedSet(
-            reworded, found.images, reworded.pooled(TextBank(model, reworded.texts).embed_all())
-        )
-
+    distinct = list(dict.fromkeys(each for points in drawn.values() for point in points for each in point))
     accuracy: dict[str, float] = {}
-    with model.adapters.off() if untouched else model.adapters.merged():
+    with evaluation.model.loaded() as encoder:
         for template in distinct:
             progress("scoring perturbed prompts", len(accuracy), len(distinct))
-            row = scorer.score([in_template(found, template) for found in embedded], wanted)
-            accuracy[template] = fmean(score for score in row.scores if score is not None)
+            reworded = {}
+            for name, embedded in evaluation.embedded.items():
+                test_set = TestSet(replace(embedded.set.task, templates=(template,)), embedded.set.split)
+                texts = test_set.pooled(TextBank(encoder, test_set.texts).embed_all())
+                reworded[name] = EmbeddedSet(test_set, embedded.images, texts)
+            scored = replace(evaluation, embedded=reworded)
+            accuracy[template] = fmean(score for score in map(scored.score, reworded) if score is not None)
     return {
         kind: [fmean(map(accuracy.__getitem__, point)) for point in points] for kind, points in drawn.items()
     }
 
 
 def main(files: dict[str, str], strengths: list[float], draws: int, gpu: int | None = None) -> int:
-    """`files` says where each run's scores go. They share their tasks. One's failure spares the rest."""
+    """Scores runs that share their tasks into `files`. One run's failure spares the rest."""
     # So that `gpu` counts as --devices does.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    untrained: dict[str, Curves] = {}
+    of_base: dict[str, Curves] = {}
     code = ExitCode.DONE
     for number, (folder, file) in enumerate(files.items(), 1):
         run = RunFolder(Path(folder))
@@ -80,25 +78,32 @@ def main(files: dict[str, str], strengths: list[float], draws: int, gpu: int | N
                 def progress(what: str, done: int, total: int, number: int = number) -> None:
                     show(f"run {number}/{len(files)}: {what}", done, total)
 
-                scorer = scorer_of(run, gpu, progress)
-                weights = scorer.model.weights_hash
-                if weights not in untrained:
-                    untrained[weights] = prompt_curves(scorer, strengths, draws, progress, untouched=True)
-                trained = prompt_curves(scorer, strengths, draws, progress, untouched=False)
+                model, sets, cache = merged_model(run, gpu, progress)
+                curves = partial(prompt_curves, strengths=strengths, draws=draws, progress=progress)
+                if (weights := model.encoder.weights_hash) not in of_base:
+                    of_base[weights] = curves(evaluate(replace(model.base, tasks=model.tasks), sets, cache))
+                trained = curves(evaluate(model, sets, cache).require_finite())
             made_for = {"strengths": strengths, "draws": draws, "run_created": run.record().get("created")}
             Path(file).parent.mkdir(exist_ok=True)
-            write_json(Path(file), made_for | {"trained": trained, "untrained": untrained[weights]})
+            write_json(Path(file), made_for | {"trained": trained, "untrained": of_base[weights]})
         except (PiccaError, OSError) as error:
             code = PiccaError(f"{run.name} cannot be scored: {error}").report()
     return code
 
 
-def scorer_of(run: RunFolder, gpu: int | None, progress: Progress) -> Scorer:
+def merged_model(
+    run: RunFolder, gpu: int | None, progress: Progress
+) -> tuple[ServedModel, TestSets, FeatureCache]:
+    """Returns what `evaluate` takes to score a finished run's tasks without its head."""
     profile = run.profile()
     train = profile.train
     if gpu is not None and train.device in ("auto", "cuda") and torch.cuda.is_available():
         train = train.model_copy(update={"device": f"cuda:{gpu}"})
-    model = restore_encoder(find_task_end(run), choose_placement(train), progress)
+    model = replace(served_at(find_task_end(run), choose_placement(train), progress), head=None)
     benchmark, records = profile.benchmark, read_task_records(run.path)
     tasks = [task for entry in benchmark.tasks for task in load_scored(entry, benchmark, progress, records)]
-    return Scorer(Stream(tasks), ImageReader(model, profile, progress), profile, None)
+    return (
+        model,
+        TestSets.of(Stream(tasks), profile),
+        FeatureCache(ImageReader(model.encoder, profile, progress)),
+    )

@@ -1,4 +1,4 @@
-"""Puts together the model, the method and the scorer of a run, and announces its plan."""
+"""Puts together the model, the method and the evaluations of a run, and announces its plan."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from picca_engine.data.task_records import TaskRecord, write_task_records
 from picca_engine.data.tasks import Split
 from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ExitCode, InputError, printable
-from picca_engine.evaluation.scorer import Scorer
+from picca_engine.evaluation.sets import TestSets
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method, check_method, resolve_method
 from picca_engine.models.encoder import Backbone
@@ -35,7 +35,7 @@ from picca_engine.training.trainer import Trainer
 
 
 def model_problems(profile: Profile, *, needs_start: bool) -> list[str]:
-    """What can be told without loading the model. What a method started from need not exist for ever."""
+    """Checks what needs no loaded model. What a method started from is checked only if `needs_start`."""
     checks: list[Callable[[], object]] = [lambda: check_model(profile.model, False)]
     # A custom method is checked in `set_up_trainer`, which knows whether its code may run.
     if needs_start and not is_custom(profile.method.name):
@@ -100,33 +100,28 @@ def set_up_trainer(
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
     journal.write(_plan(profile, prepared, placement.describe(), notes))
-    scorer = Scorer(prepared.stream, reader, profile, learner.head)
+    sets = TestSets.of(prepared.stream, profile)
     for task in prepared.stream.holdout:
-        if scorer.has_no_choice(task):
+        if sets.has_no_choice(task):
             journal.notice(
                 f"held-out {task.name} has one class, which any model would pick, so it has no score"
             )
-    return Trainer(
-        prepared,
-        learner,
-        Evaluations(scorer, journal, prepared.task_records, learner.method),
-        checkpoints,
-        controls,
-    )
+    evaluations = Evaluations(sets, learner, journal, prepared.task_records)
+    return Trainer(prepared, learner, evaluations, checkpoints, controls)
 
 
 def _notes(prepared: Prepared, backbone: Backbone) -> list[str]:
-    """What `check` says of the new sets. Raises InputError where the model could not learn one."""
+    """Returns the notes of `check` on the new sets. Raises InputError where the model could not learn one."""
     new = [
         task for task, known in zip(prepared.sets, prepared.task_records, strict=True) if not known.inherited
     ]
-    own = [f"{task.name}: {note}" for task in new for note in task.notes]
-    found = [*backbone.notes, *inspect_images(new, backbone.resizer), *judge_texts(new, backbone.tokenize)]
-    return [printable(note) for note in (*own, *found)]
+    of_data = [f"{task.name}: {note}" for task in new for note in task.notes]
+    of_model = [*backbone.notes, *inspect_images(new, backbone.resizer), *judge_texts(new, backbone.tokenize)]
+    return [printable(note) for note in (*of_data, *of_model)]
 
 
 def _give_up(journal: Journal, cause: str) -> None:
-    """The main thread is stuck on a GPU, in a collective with a rank that is gone."""
+    """Ends a run whose main thread is stuck on a GPU, in a collective with a rank that is gone."""
     try:
         journal.close(events.End(status="failed", exit_code=ExitCode.FAILED, message=cause))
     finally:

@@ -14,12 +14,12 @@ PAUSE_POLL_SECONDS = 0.1
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that no library takes it for a failure of its own."""
+    """Ends a run on request. It is no Exception, so that no library takes it for a failure of its own."""
 
 
 @dataclass
 class StopSignal:
-    """Safe to set from a signal handler or any thread."""
+    """A request to stop, which is safe to set from a signal handler or any thread."""
 
     reason: str = ""
 
@@ -51,14 +51,15 @@ class Controls:
         self._reported: tuple[str, int, int] | None = None
 
     def poll(self) -> None:
-        """Called from another thread, so that no step waits for a network file system."""
+        """Reads the requests from another thread, so that no step waits for a network file system."""
         folder = self.journal.run.requests
         self._requested = {file.name for file in folder.iterdir()} if folder.is_dir() else set()
         if "stop" in self._requested:
             self.stop.set("a stop was requested")
 
     def due(self) -> Due:
-        self.last_moved, self._reported = time.monotonic(), None
+        self.last_moved = time.monotonic()
+        self._reported = None
         due = Due.STOP if self.stop.reason else Due.PAUSE if "pause" in self._requested else Due(0)
         for request, action in ONE_OFF.items():
             if request in self._requested and (self.journal.run.requests / request).exists():

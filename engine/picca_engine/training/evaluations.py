@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -12,20 +13,21 @@ from picca_engine.contract.breakdown import Breakdown, SetFigures, read_breakdow
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
+from picca_engine.contract.summary import further_matrices
 from picca_engine.contract.zero_shot import zero_shot_notices
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError
+from picca_engine.evaluation.evaluate import Evaluation, FeatureCache, compare, evaluate
 from picca_engine.evaluation.live import LiveSamples
-from picca_engine.evaluation.reference import Hits, Reference
-from picca_engine.evaluation.scorer import Row, Scorer, require_finite
-from picca_engine.evaluation.scores import EmbeddedSet
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.sets import TestSets
 from picca_engine.geometry.drift import Movement
-from picca_engine.methods.base import Method
 from picca_engine.training.journal import Journal
+from picca_engine.training.learner import Learner
 
 
 def is_paced(affordable: float, earned_per_step: float, steps_since: int, steps_left: int) -> bool:
-    """Whether to take an estimate now, if all that the budget allows are spread over the rest of a task.
+    """Decides whether to estimate now, if all that the budget allows are spread over the rest of a task.
 
     Reading a task's images saves up many, which would otherwise all go on its first steps.
     """
@@ -33,80 +35,95 @@ def is_paced(affordable: float, earned_per_step: float, steps_since: int, steps_
 
 
 class Evaluations:
+    """Every rank must call its methods alike, as they embed."""
+
     def __init__(
-        self, scorer: Scorer, journal: Journal, task_records: Sequence[TaskRecord], method: Method
+        self, sets: TestSets, learner: Learner, journal: Journal, task_records: Sequence[TaskRecord]
     ) -> None:
-        self.scorer, self.journal, self._method = scorer, journal, method
-        self.trains = method.changes_model
-        self.settings = scorer.profile.monitor
-        self.watch = LiveSamples(scorer)
+        self.sets, self.learner, self.journal = sets, learner, journal
+        self.settings, self.placement = sets.profile.monitor, learner.model.placement
+        self.base = ServedModel(learner.model)
+        self.reference: ServedModel | None = self.base
+        """The model that answers are paired with: the parent's last, if it is known, or else the base."""
+        hidden_states = learner.head is not None and learner.head.kind.reads_hidden_states
+        self.cache = FeatureCache(learner.method.context.reader, hidden_states=hidden_states)
+        self.samples = LiveSamples(sets, self.cache)
+        self._task_records = task_records
+        self._faults: set[str] = set()
         self._cost = self._spent = 0.0
-        self._task_records, self._faults = task_records, set[str]()
-        scorer.keeps_untouched |= not self.trains
-        inherited = sum(entry.inherited for entry in task_records[: scorer.tasks])
-        self.reference = Reference(self.watch, inherited - 1, trains=self.trains)
 
     def prepare(self, *, resumes: bool) -> None:
         self._began, self._first_step = time.monotonic(), self.journal.state.step
         self._last = self._first_step, self._began
-        if resumes:
-            self.reference.recall(self.journal.run.checkpoints)
         with self._surviving(together=True):
-            untouched = self.watch.embed_untouched()
+            probed = self.samples.evaluate(self.base, self.samples.probed)
             with self._surviving():
-                self.watch.prepare(untouched)
-        if self.settings.enabled and self.trains:
-            # Or the first estimate would seem to cost many times what the others do.
+                self.samples.set_probe(probed)
+        if self.settings.enabled and self.learner.method.changes_model:
+            # Filled now, or the first estimate would seem to cost many times what the others do.
             with self._surviving(together=True):
-                self.watch.fill_caches()
+                self.samples.fill_caches(self.base, has_head=self.learner.head is not None)
                 if resumes:
-                    self.reference.sampled_hits()
+                    _ = self._reference_samples
         self._setup = time.monotonic() - self._began
 
     def before_training(self, parent: RunFolder | None) -> None:
-        """The untouched model's row; and for a continued run, its parent's rows and where it starts."""
-        wanted = self.scorer.wanted(-1)
-        embedded = self.scorer.embed(wanted, untouched=True)
-        untouched = self.scorer.score(embedded, wanted, -1)
+        """Writes the base model's row; and for a continued run, its parent's rows and where it starts."""
+        start = self._reference_whole
+        assert start is not None
+        last = len(start.model.tasks) - 1
         if parent is None:
-            self.reference.keep(embedded, untouched)
-            self._write_row(0, -1, untouched, _figures(untouched, self.reference.hits()))
-            images = {found.task.name: len(found.split) for found in self.scorer.sets}
-            for message, warning in zero_shot_notices(self.scorer.profile, self.journal.state, images):
+            self._write_row(_as_row(start, 0, -1), _figures(start, start))
+            images = {test_set.name: len(test_set.split) for test_set in self.sets.all}
+            for message, warning in zero_shot_notices(self.sets.profile, self.journal.state, images):
                 if warning:
                     # A banner, as a notice shows only on the log page. It stops no run.
                     self.journal.write(events.Alert(step=0, kind="zero_shot", message=message))
                 else:
                     self.journal.notice(message, warning=False)
-            self._write_live(0, -1, embedded)
-            return
-        state, last = parent.reader().catch_up(), self.reference.row
-        inherit = partial(self._write_inherited, parent, state)
-        inherit(-1, untouched)
-        for row in range(last):
-            if row in state.evaluations:
-                inherit(row, None)
-        embedded = self.scorer.embed(wanted, untouched=not self.trains)
-        start = self.scorer.score(embedded, wanted, last)
-        self.reference.keep(embedded, start)
-        inherit(last, start)
-        self._write_live(0, last, embedded)
+        else:
+            state = parent.reader().catch_up()
+            inherit = partial(self._write_inherited, parent, state)
+            inherit(-1, evaluate(self.base, self.sets, self.cache).require_finite())
+            for row in range(last):
+                if row in state.evaluations:
+                    inherit(row, None)
+            inherit(last, start)
+        self._write_live(0, last, start)
 
     def after_task(self, step: int, task: int) -> None:
-        if wanted := self.scorer.wanted(task):
-            before = self.reference.hits()
-            embedded = self.scorer.embed(wanted, untouched=not self.trains)
-            self._write_live(step, task, embedded)
-            found = self.scorer.score(embedded, wanted, task)
-            index = self.reference.index(embedded) if task == self.scorer.tasks - 1 else {}
-            self._write_row(step, task, found, _figures(found, before), index)
+        if not (names := self.sets.due_after(task)):
+            # One sample is enough to see that a model has diverged.
+            self.samples.evaluate(self._live_model(task), self.samples.scored[:1]).require_finite()
+            if self.settings.enabled:
+                self.estimate(step, task)
             return
-        require_finite(self.watch.glance())
-        if self.settings.enabled:
-            self.estimate(step, task)
+        before = self._reference_whole
+        after = evaluate(self._live_model(task), self.sets, self.cache, names).require_finite()
+        self._write_live(step, task, after)
+        row = _as_row(after, step, task)
+        if task == len(self.sets.tasks) - 1:
+            recalls = {name: pair.index_recall() for name, pair in compare(before, after).items()}
+            row.index = {name: recall for name, recall in recalls.items() if recall}
+        self._write_row(row, _figures(before, after))
+
+    def _live_model(self, task: int) -> ServedModel:
+        return self.learner.served([test_set.task for test_set in self.sets.tasks[: task + 1]])
+
+    @cached_property
+    def _reference_whole(self) -> Evaluation | None:
+        """The reference's answers for single images stay in memory, so a resumed run works them out again."""
+        return evaluate(self.reference, self.sets, self.cache).require_finite() if self.reference else None
+
+    @cached_property
+    def _reference_samples(self) -> Evaluation | None:
+        # A resumed run's estimates need not wait for the whole sets.
+        if whole := vars(self).get("_reference_whole"):
+            return self.samples.within(whole)
+        return self.samples.evaluate(self.reference) if self.reference else None
 
     def estimate_is_due(self, step: int, steps_left: int) -> bool:
-        """By the step if the profile says so, else within the budget. `steps_left` are the task's."""
+        """Goes by the step if the profile says so, else by the budget. `steps_left` are the task's."""
         if not self.settings.enabled:
             return False
         if self.settings.every is not None:
@@ -116,7 +133,8 @@ class Evaluations:
             return True
         # Setting up is paid off over the whole run, or the first minutes would have no estimates.
         done = (step - self._first_step) / max(self.journal.state.total_steps - self._first_step, 1)
-        now, budget, (last_step, last_time) = time.monotonic(), self.settings.budget, self._last
+        now, budget = time.monotonic(), self.settings.budget
+        last_step, last_time = self._last
         saved = budget * (now - self._began) - self._setup * done - self._spent
         steps_since = max(step - last_step, 1)
         per_step = budget * (now - last_time) / steps_since
@@ -127,128 +145,142 @@ class Evaluations:
         self._write_live(step, task, None)
         self._cost = time.monotonic() - began
 
-    def _write_live(self, step: int, task: int, whole: Sequence[EmbeddedSet] | None) -> None:
-        """From `whole` test sets, where they have just been embedded."""
+    def _write_live(self, step: int, task: int, whole: Evaluation | None) -> None:
+        """Writes an estimate and the drift. They come from `whole`, if that has just been embedded."""
         # Work that is still queued on a GPU belongs to the evaluation.
-        self.scorer.model.placement.wait()
+        self.placement.wait()
         began = time.monotonic()
-        samples, before = None, {}
+        before = samples = None
         with self._surviving(together=True):
-            before = self.reference.sampled_hits()
-            samples = self.watch.embed() if whole is None else self.watch.within(whole)
+            before = self._reference_samples
+            samples = self.samples.within(whole) if whole else self.samples.evaluate(self._live_model(task))
         # The end of the task will tell whether the model has diverged for good.
-        if samples is not None and all(found.is_finite for found in samples):
-            for event in (partial(self._estimate, before), self._drift):
-                found = None
+        if samples is not None and samples.is_finite:
+            for measure in (partial(self._estimate, before), self._drift):
+                event = None
                 with self._surviving():
-                    found = event(step, task, samples)
-                if found is not None:
-                    self.journal.write(found)
+                    event = measure(step, task, samples)
+                if event is not None:
+                    self.journal.write(event)
         self._spent += time.monotonic() - began
         self._last = step, time.monotonic()
 
     def _estimate(
-        self, before: Hits, step: int, task: int, samples: Sequence[EmbeddedSet]
+        self, before: Evaluation | None, step: int, task: int, samples: Evaluation
     ) -> events.Event | None:
-        row = self.watch.estimate(samples, task)
-        self._write_breakdown(Breakdown(step=step, row=task, sets=_figures(row, before)), live=True)
-        return events.Estimate(
-            step=step,
-            task=task,
-            scores=row.scores,
-            holdout=row.holdout,
-            within=row.within,
-            without_head=row.further.get(WITHOUT_HEAD, []),
-            holdout_without_head=row.holdout_without_head,
-        )
+        self._write_breakdown(Breakdown(step=step, row=task, sets=_figures(before, samples)), live=True)
+        row = _as_row(samples, step, task)
+        shared = row.model_dump(include={"step", "scores", "holdout", "within", "holdout_without_head"})
+        return events.Estimate(task=task, without_head=row.further.get(WITHOUT_HEAD, []), **shared)
 
-    def _drift(self, step: int, task: int, samples: Sequence[EmbeddedSet]) -> events.Event | None:
-        if (drift := self.watch.drift(samples)) is None:
+    def _drift(self, step: int, task: int, samples: Evaluation) -> events.Event | None:
+        if (drift := self.samples.drift(samples)) is None:
             return None
-        certified = self._method.certificate_drift()
+        certified = self.learner.method.certificate_drift()
         certificate = None if certified is None else _as_event(certified)
         return events.Drift(step=step, task=task, certificate=certificate, **dict(_as_event(drift)))
 
     @contextmanager
     def _surviving(self, *, together: bool = False) -> Iterator[None]:
-        """Monitoring never ends a run. `together` is work in which ranks wait for each other."""
+        """Keeps a fault of monitoring from ending the run. In work done `together`, ranks meet."""
         try:
             yield
         except Exception as error:
             # A rank that left a collective would be out of step with the others for good.
-            if together and self.scorer.model.placement.world.size > 1:
+            if together and self.placement.world.size > 1:
                 raise
             if (kind := type(error).__name__) not in self._faults:
                 self._faults.add(kind)
                 self.journal.notice(f"a live estimate or the drift is left out: {kind}: {str(error)[:300]}")
 
-    def _write_row(
-        self,
-        step: int,
-        row: int,
-        found: Row,
-        figures: dict[str, SetFigures],
-        index: dict[str, events.IndexRecall] | None = None,
-    ) -> None:
-        # First, so that whoever sees the event finds it.
-        self._write_breakdown(Breakdown(step=step, row=row, sets=figures))
-        scores = {name: value for name, value in found._asdict().items() if name != "answers"}
-        self.journal.write(events.Evaluation(step=step, row=row, index=index or {}, **scores))
+    def _write_row(self, row: events.Evaluation, figures: dict[str, SetFigures]) -> None:
+        # The breakdown comes first, so that whoever sees the event finds it.
+        self._write_breakdown(Breakdown(step=row.step, row=row.row, sets=figures))
+        self.journal.write(row.model_copy(update={"time": time.time()}))
         self.journal.write_summary()
 
     def _write_breakdown(self, breakdown: Breakdown, *, live: bool = False) -> None:
-        if breakdown.sets and self.scorer.model.placement.world.leads:
+        if breakdown.sets and self.placement.world.leads:
             write_breakdown(self.journal.run, breakdown, live=live)
 
-    def _write_inherited(self, parent: RunFolder, state: RunState, row: int, measured: Row | None) -> None:
-        """The parent's scores, wherever this run has none of its own, and would have measured the same."""
-        blank: list[Score] = [None] * self.scorer.tasks
+    def _write_inherited(
+        self, parent: RunFolder, state: RunState, row: int, measured: Evaluation | None
+    ) -> None:
+        """Writes a row with the parent's scores wherever this run has none, and would measure the same."""
+        blank: list[Score] = [None] * len(self.sets.tasks)
         void = self._void(state)
 
-        def joined(ours: list[Score], theirs: list[Score]) -> list[Score]:
-            kept = [None if name in void else old for name, old in zip(state.tasks, theirs, strict=False)]
-            return [old if new is None else new for new, old in zip(ours, [*kept, *blank], strict=False)]
+        def joined(scores: list[Score], stored: list[Score]) -> list[Score]:
+            kept = [None if name in void else old for name, old in zip(state.tasks, stored, strict=False)]
+            return [old if new is None else new for new, old in zip(scores, [*kept, *blank], strict=False)]
 
-        def joined_by_name(ours: dict[str, Score], theirs: dict[str, Score]) -> dict[str, Score]:
-            kept = {name: score for name, score in theirs.items() if name not in void}
-            return kept | {name: score for name, score in ours.items() if score is not None}
+        def without_void(stored: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in stored.items() if name not in void}
 
-        known = state.evaluations[row]
-        ours = measured or Row(
-            blank, dict.fromkeys(known.further, blank), {}, {}, blank * bool(known.within), {}
+        def joined_by_name(scores: dict[str, Score], stored: dict[str, Score]) -> dict[str, Score]:
+            return without_void(stored) | {name: score for name, score in scores.items() if score is not None}
+
+        stored = state.evaluations[row]
+        event = events.Evaluation(
+            step=0,
+            row=row,
+            scores=blank,
+            further=dict.fromkeys(stored.further, blank),
+            within=blank * bool(stored.within),
         )
-        found = Row(
-            joined(ours.scores, known.scores),
-            {name: joined(scores, known.further.get(name, [])) for name, scores in ours.further.items()},
-            joined_by_name(ours.holdout, known.holdout),
-            joined_by_name(ours.holdout_without_head, known.holdout_without_head),
-            joined(ours.within, known.within),
-            {},
-        )
-        try:
-            stored = read_breakdown(parent, row)
-        except InputError as error:
-            stored = None
-            self.journal.notice(f"its figures by class are left out: {error}")
-        kept = {
-            name: own.unpaired() for name, own in (stored.sets if stored else {}).items() if name not in void
+        if measured is not None:
+            event = _as_row(measured, 0, row)
+        event.scores = joined(event.scores, stored.scores)
+        event.within = joined(event.within, stored.within)
+        event.further = {
+            name: joined(each, stored.further.get(name, [])) for name, each in event.further.items()
         }
-        before = self.reference.hits() if row == self.reference.row else {}
-        self._write_row(0, row, found, kept | _figures(ours, before))
+        event.holdout = joined_by_name(event.holdout, stored.holdout)
+        event.holdout_without_head = joined_by_name(event.holdout_without_head, stored.holdout_without_head)
+        try:
+            breakdown = read_breakdown(parent, row)
+        except InputError as error:
+            breakdown = None
+            self.journal.notice(f"its figures by class are left out: {error}")
+        figures = {
+            name: each.unpaired() for name, each in without_void(breakdown.sets if breakdown else {}).items()
+        }
+        if measured is not None:
+            figures |= _figures(measured if measured.model is self.reference else None, measured)
+        self._write_row(event, figures)
 
     def _void(self, parent: RunState) -> set[str]:
-        """The sets that the parent scored on other images, or under another protocol."""
+        """Returns the sets that the parent scored on other images, or under another protocol."""
         then = {entry.name: entry.test_sha256 for entry in self._task_records}
         then |= parent.plan.scored_sha256 if parent.plan else {}
         now = self.journal.state.plan.scored_sha256 if self.journal.state.plan else {}
         void = {name for name, digest in now.items() if then.get(name) != digest}
-        if parent.start and parent.start.protocol != self.scorer.profile.benchmark.protocol:
+        if parent.start and parent.start.protocol != self.sets.profile.benchmark.protocol:
             void |= set(parent.tasks)
         return void
 
 
-def _figures(found: Row, before: Hits) -> dict[str, SetFigures]:
-    return {name: answers.figures(before.get(name)) for name, answers in found.answers.items()}
+def _as_row(evaluation: Evaluation, step: int, row: int) -> events.Evaluation:
+    sets, answers, scores = evaluation.sets, evaluation.answers, evaluation.scores
+    tasks = [test_set.name for test_set in sets.tasks]
+    holdout = [test_set.name for test_set in sets.holdout]
+    further = further_matrices(sets.profile.benchmark.protocol, sets.profile.has_head)
+    within = [answers[name].score_within if name in answers else None for name in tasks]
+    return events.Evaluation(
+        step=step,
+        row=row,
+        scores=[evaluation.score(name) for name in tasks],
+        further={kind: [evaluation.score(name, kind) for name in tasks] for kind in further},
+        holdout={name: evaluation.score(name) for name in holdout},
+        holdout_without_head={
+            name: scores[name][WITHOUT_HEAD] for name in holdout if WITHOUT_HEAD in scores.get(name, {})
+        },
+        within=within if sets.rules.joint_labels else [],
+    )
+
+
+def _figures(before: Evaluation | None, after: Evaluation) -> dict[str, SetFigures]:
+    return {name: figures for name, pair in compare(before, after).items() if (figures := pair.figures())}
 
 
 def _as_event(movement: Movement) -> events.Movement:

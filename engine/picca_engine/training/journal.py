@@ -20,11 +20,11 @@ MESSAGE_LENGTH = 100_000
 
 
 class Journal:
-    """Append-only. What a resumed run does again is not written again, so no curve doubles back."""
+    """An append-only log. What a resumed run does again is not written again, so no curve doubles back."""
 
     def __init__(self, run: RunFolder) -> None:
-        self.run, self._lock = run, threading.RLock()
-        self._run_id, self._snapshot_lock = run.id, threading.Lock()
+        self.run, self._run_id = run, run.id
+        self._lock, self._snapshot_lock = threading.RLock(), threading.Lock()
         reader = run.reader()
         self._snapshot_offset = reader.offset
         self.state = reader.catch_up()
@@ -42,7 +42,7 @@ class Journal:
             leftover.unlink(missing_ok=True)
 
     def reserve_room(self) -> None:
-        """Given up at the end, so that a run which fills the disk can still say so."""
+        """Holds disk space until the end, so that a run which fills the disk can still say so."""
         self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
 
     def write(self, event: events.Event) -> None:
@@ -77,7 +77,7 @@ class Journal:
             self._write_snapshot()
 
     def close(self, end: events.End) -> None:
-        """The summary comes first: whoever sees the final event finds it."""
+        """Writes the summary and then the final event, so that whoever sees that event finds it."""
         self._reserve.unlink(missing_ok=True)
         end.message = _storable(end.message)
         self.state.apply(end)
@@ -131,5 +131,5 @@ class Journal:
 
 
 def _storable(message: str) -> str:
-    """It may quote a file name that is not UTF-8, which no event can hold."""
+    """Escapes a message, which may quote a file name that is not UTF-8 and that no event could hold."""
     return printable(message[:MESSAGE_LENGTH], keep_lines=True)

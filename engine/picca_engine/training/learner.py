@@ -3,7 +3,7 @@
 The engine's `Trainer` and a user's `PiccaLoss` both take a method through its tasks with this.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from picca_engine.batches.feed import Feed
+from picca_engine.data.tasks import HasClasses, every_class
 from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
+from picca_engine.evaluation.served import ServedModel
 from picca_engine.geometry.sums import FEWEST_IMAGES
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
@@ -48,7 +50,7 @@ class Learner:
         self.head = _head_for(method)
         self._head_before_task: dict[str, Tensor] | None = None
         self.obeys_rule = True
-        """False with sums that an earlier release stored."""
+        """False for restored sums that do not say so, which `training/migration.py` then thins."""
 
     @torch.no_grad()
     def start(self, feed: Any) -> None:
@@ -76,12 +78,12 @@ class Learner:
         feed.release()
 
     def state(self) -> dict[str, Tensor]:
-        """What steps change."""
+        """Returns the tensors that steps change."""
         adapters = prefixed("adapter.", self.model.adapters.snapshot())
         return adapters | prefixed("running.", self.method.running.values)
 
     def carried(self) -> dict[str, Tensor]:
-        """What changes only at task ends. A resumed task fits its own part of the head again."""
+        """Returns what changes only at task ends. A resumed task fits its own part of the head again."""
         head = prefixed("head.", self._head_before_task or self.head.carried) if self.head else {}
         return (
             prefixed("adapter.", self.model.adapters.absorbed())
@@ -91,22 +93,31 @@ class Learner:
         )
 
     def carried_bytes(self) -> int:
-        """All that passes from one task to the next, beside the adapter in training."""
+        """Counts all that passes from one task to the next, beside the adapter in training."""
         return sum(
             tensor.nbytes for tensor in (*self.carried().values(), *self.method.running.values.values())
         )
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """From copies of `state` and `carried`."""
-        own = {name: tensor.to(self.model.placement.device, copy=True) for name, tensor in saved.items()}
-        self.model.adapters.load_state_dict(under("adapter.", own))
-        self.method.carried, self.method.running.values = under("method.", own), under("running.", own)
+        """Restores copies of what `state` and `carried` returned."""
+        tensors = {name: tensor.to(self.model.placement.device, copy=True) for name, tensor in saved.items()}
+        self.model.adapters.load_state_dict(under("adapter.", tensors))
+        self.method.carried, self.method.running.values = (
+            under("method.", tensors),
+            under("running.", tensors),
+        )
         self.obeys_rule = RULE in saved
         if self.head is not None:
-            self.head.carried = under("head.", own)
+            self.head.carried = under("head.", tensors)
+
+    def served(self, tasks: Sequence[HasClasses]) -> ServedModel:
+        """Returns the model as it stands, which has learned these tasks or is learning their last."""
+        classes = [(label.task, label.name) for label in every_class(tasks)]
+        adapter = self.model.adapters.state_dict() if self.method.changes_model else None
+        return ServedModel(self.model, adapter, self.head.fitted(classes) if self.head else None, tasks)
 
     def task_files(self) -> dict[str, bytes]:
-        """What serving the model as it stands takes."""
+        """Returns the files that serving the model as it stands takes."""
         files = {"adapter.safetensors": dump(self.model.adapters.state_dict())}
         if (certificate := self.method.certificate()) is not None:
             files["certificate.safetensors"] = dump_certificate(certificate)
@@ -117,8 +128,8 @@ class Learner:
     def _fit_head(self, head: ClosedFormFit, feed: Feed) -> None:
         rows = head.chosen(np.array(feed.task.train.labels), feed.rng("head"))
         with self.model.adapters.off():
-            seen = feed.embed_training_images(
+            features = feed.embed_training_images(
                 rows, "fitting the head", hidden_states=head.kind.reads_hidden_states
             )
-        labels = torch.tensor(feed.task.train.labels)[rows].to(seen.device)
-        head.learn(seen, labels, len(feed.task.classes))
+        labels = torch.tensor(feed.task.train.labels)[rows].to(features.device)
+        head.learn(features, labels, len(feed.task.classes))

@@ -47,21 +47,24 @@ class TaskTraining:
                         raise
                     # The same batch again, with nothing left of this attempt.
                     losses, total = {}, torch.zeros(())
-                    batch.rng.bit_generator.state, method.running.proposed = drawn, {}
+                    batch.rng.bit_generator.state = drawn
+                    method.running.proposed = {}
 
-            self.is_between_steps, rate = False, self.rate(batch.step)
+            self.is_between_steps = False
+            rate = self.rate(batch.step)
             with torch.no_grad():
                 finite = optimiser.update(total, gradients, rate)
                 method.running.commit(finite)
                 method.after_step(batch)
-            self.is_between_steps, self.steps_done = True, batch.step + 1
+            self.steps_done = batch.step + 1
+            self.is_between_steps = True
 
             losses, total = {name: loss.detach() for name, loss in losses.items()}, total.detach()
             log(batch, rate, losses, finite)
             yield
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that last for this task alone."""
+        """Returns the live tensors that last for this task alone."""
         return prefixed("optimiser.", self.optimiser.state()) | prefixed("own.", self.method.parameters())
 
     @torch.no_grad()
@@ -83,7 +86,7 @@ def _total(losses: object, method: Method) -> Tensor:
 
 
 def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -> float:
-    """For `step`, counted from 0, of a task with `steps`."""
+    """Returns the rate for `step`, counted from 0, of a task with `steps`."""
     warmup = round(settings.warmup * steps)
     if step < warmup:
         return peak * (step + 1) / warmup
@@ -110,7 +113,7 @@ class Optimiser:
         self._scale = torch.full((), LOSS_SCALE, device=placement.device) if scaled else None
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors: copying into them restores the optimiser."""
+        """Returns the live tensors: copying into them restores the optimiser."""
         return ({} if self._scale is None else {"scale": self._scale}) | {
             f"{kind}.{name}": self._adamw.state[parameter][key]
             for kind, key in (("first", "exp_avg"), ("second", "exp_avg_sq"), ("count", "step"))
@@ -118,17 +121,20 @@ class Optimiser:
         }
 
     def gradients(self, loss: Tensor) -> list[Tensor]:
-        """Averaged over the ranks. In fp16 they carry the loss scale, which `update` takes out."""
-        world, scaled = self.placement.world, loss if self._scale is None else loss * self._scale
+        """Averages the gradients over the ranks. In fp16 they carry a loss scale until `update`."""
+        world = self.placement.world
+        scaled = loss if self._scale is None else loss * self._scale
         with self.placement.tensor_cores():
-            found = torch.autograd.grad(scaled, list(self.parameters.values()), materialize_grads=True)
+            gradients = torch.autograd.grad(scaled, list(self.parameters.values()), materialize_grads=True)
         if world.size == 1:
             # The fused update needs the parameters' own layout.
-            return [gradient.contiguous() for gradient in found]
-        flat = world.sum(torch.cat([gradient.flatten() for gradient in found])) / world.size
+            return [gradient.contiguous() for gradient in gradients]
+        flat = world.sum(torch.cat([gradient.flatten() for gradient in gradients])) / world.size
         return [
-            part.view_as(one)
-            for part, one in zip(flat.split([one.numel() for one in found]), found, strict=True)
+            part.view_as(gradient)
+            for part, gradient in zip(
+                flat.split([gradient.numel() for gradient in gradients]), gradients, strict=True
+            )
         ]
 
     @torch.no_grad()

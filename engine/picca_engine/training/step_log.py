@@ -55,12 +55,14 @@ class StepLog:
         self._unread: deque[_Unread] = deque()
 
     def timed(self, batches: Iterable[Batch], task: int, steps_before: int) -> Iterator[Batch]:
-        """The same batches, each of which starts the clock for `record`."""
-        self._task, self._steps_before, asked = task, steps_before, time.perf_counter()
+        """Yields the same batches, each of which starts the clock for `record`."""
+        self._task, self._steps_before = task, steps_before
+        waiting_since = time.perf_counter()
         for batch in batches:
-            self._waited, self._stopwatch = time.perf_counter() - asked, Stopwatch(self.placement)
+            self._waited = time.perf_counter() - waiting_since
+            self._stopwatch = Stopwatch(self.placement)
             yield batch
-            asked = time.perf_counter()
+            waiting_since = time.perf_counter()
 
     def record(self, batch: Batch, rate: float, losses: dict[str, Tensor], finite: Tensor) -> None:
         event = events.Step(

@@ -2,7 +2,9 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor
@@ -10,9 +12,11 @@ from torch import Tensor
 from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder, write_task_files
+from picca_engine.data.tasks import Task
 from picca_engine.errors import PiccaError
-from picca_engine.evaluation.reference import PARENT_FOLDER
-from picca_engine.methods.base import RemembersAdapters, prefixed
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.methods.base import RemembersAdapters, prefixed, under
+from picca_engine.stored import verify_task_file
 from picca_engine.training import migration
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
 from picca_engine.training.evaluations import Evaluations
@@ -20,6 +24,8 @@ from picca_engine.training.learner import Learner, dump
 from picca_engine.training.preparation import Prepared
 from picca_engine.training.step import TaskTraining, learning_rate
 from picca_engine.training.step_log import StepLog
+
+PARENT_FOLDER = "parent"
 
 
 class Trainer:
@@ -51,7 +57,14 @@ class Trainer:
         return self._steps_before + self.position.task_step
 
     def run(self) -> None:
-        prepared, within_task = self.prepared, self._restore()
+        prepared = self.prepared
+        within_task = self._restore()
+        if inherited := self.tasks[
+            : sum(record.inherited for record in prepared.task_records[: len(self.tasks)])
+        ]:
+            self.evaluations.reference = (
+                self.learner.served(inherited) if prepared.parent else self._parent(inherited)
+            )
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
         self.evaluations.prepare(resumes=prepared.resumes)
@@ -79,7 +92,9 @@ class Trainer:
                 prefixed("adapter.", fresh) | prefixed("method.previous.", fresh if remembers else {}) | saved
             )
         self.learner.restore(saved)
-        return {name: one.clone() for name, one in saved.items() if name.startswith(("optimiser.", "own."))}
+        return {
+            name: tensor.clone() for name, tensor in saved.items() if name.startswith(("optimiser.", "own."))
+        }
 
     def _inherit(self) -> None:
         """Copies the parent's model, so that a resumed run can be compared with it whatever became of it."""
@@ -90,6 +105,23 @@ class Trainer:
             files["head.safetensors"] = dump(prefixed("head.", head.served()))
         if self.placement.world.leads:
             write_task_files(self.checkpoints.folder / PARENT_FOLDER, files)
+
+    def _parent(self, tasks: list[Task]) -> ServedModel | None:
+        """Reads the copy that `_inherit` made, if the run has one."""
+        if not (folder := self.checkpoints.folder / PARENT_FOLDER).is_dir():
+            return None
+        live = self.learner.served(tasks)
+        head = live.head and replace(
+            live.head, tensors=under("head.", self._read(folder / "head.safetensors"))
+        )
+        adapter = live.adapter and self._read(folder / "adapter.safetensors")
+        return replace(live, adapter=adapter, head=head)
+
+    def _read(self, file: Path) -> dict[str, Tensor]:
+        verify_task_file(file)
+        # Copied, as a product's last bits can depend on its input's alignment.
+        stored = safetensors.torch.load_file(file)
+        return {name: tensor.to(self.placement.device, copy=True) for name, tensor in stored.items()}
 
     def _learn_task(self, index: int, steps_done: int, saved: dict[str, Tensor]) -> None:
         steps = self.prepared.task_records[index].steps
@@ -122,7 +154,9 @@ class Trainer:
         self.evaluations.after_task(self.step, index)
         if self.placement.world.leads:
             write_task_files(task_folder(self.checkpoints.folder, index + 1), self.learner.task_files())
-        self._steps_before, self._task, self._training = self.step, index + 1, None
+        self._steps_before = self.step
+        self._task = index + 1
+        self._training = None
         self._save()
 
     def _take_steps(self, training: TaskTraining, feed: Feed) -> None:

@@ -1,7 +1,7 @@
 """The default head: a Gaussian for each class, and a gate between learned labels and all others.
 
 Among learned labels, a discriminant with one shared covariance is added to the model's logits. The winner
-then meets the other labels in the untouched model, with a bonus for an image that is usual for its class.
+then meets the other labels in the base model, with a bonus for an image that is usual for its class.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.evaluation.heads.base import Asked, ClosedFormFit, Columns, Head, by_label
+from picca_engine.evaluation.heads.base import ClosedFormFit, Columns, Head, HeadInputs, by_label
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -59,10 +59,10 @@ class Domain(NamedTuple):
         owners = torch.zeros_like(counts, dtype=torch.long)
         return cls(centre[None], basis[None], owners, pointers, (offsets * pointers).sum(dim=1))
 
-    def measure(self, seen: Tensor, classes: Tensor) -> Tensor:
+    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
         """(n, 2): each image's log distance to its one of `classes`, and its cosine with that class."""
         owners, pointers, lengths = self.owners[classes], self.pointers[classes], self.lengths[classes]
-        offsets = seen - self.centres[owners]
+        offsets = features - self.centres[owners]
         discounted = (self.bases[owners] @ offsets[:, :, None]).square().sum(dim=(1, 2))
         reach, along = offsets.square().sum(dim=1) - discounted, (offsets * pointers).sum(dim=1)
         distances = (reach - 2 * along + lengths).clamp(min=TINY)
@@ -73,51 +73,60 @@ class GaussianHead(Head):
     name, reads_hidden_states = "gaussian", True
     TENSORS = ("means", "weights", "counts", "noise", "gates", *Domain._fields)
 
-    def blend(self, asked: Asked, columns: Columns) -> Tensor:
-        """A class that has had no image is not learned."""
+    def blend(self, inputs: HeadInputs, columns: Columns) -> Tensor:
+        """Leaves a class that has had no image to the model."""
         counts, has_mean = self.tensors["counts"].tolist(), self.tensors["means"].any(dim=1).tolist()
-        if not any(has_mean[column] for own in columns for column in own):
-            return asked.logits.softmax(dim=1)
-        return super().blend(asked, [[column for column in own if counts[column]] for own in columns])
+        if not any(has_mean[column] for group in columns for column in group):
+            return inputs.logits.softmax(dim=1)
+        return super().blend(inputs, [[column for column in group if counts[column]] for group in columns])
 
-    def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
-        logits, seen, untouched = asked
-        assert untouched is not None
+    def _blend(
+        self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
+    ) -> Tensor:
+        logits, features, base_logits = inputs
+        assert base_logits is not None
         counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
-        apart, pooled = _discriminants(tensors, seen, labels, taken, counts, logits)
+        apart, pooled = _discriminants(tensors, features, labels, taken, counts, logits)
         # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
-        own = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
+        head_scores = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
         # The model alone ranks a class that is too small for a mean against the best of the others.
-        best = own.gather(1, (logits + own).argmax(dim=1, keepdim=True))
+        best = head_scores.gather(1, (logits + head_scores).argmax(dim=1, keepdim=True))
         is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
-        scores = torch.where(is_learned, logits + torch.where(own > -torch.inf, own - best, 0), -torch.inf)
+        scores = torch.where(
+            is_learned, logits + torch.where(head_scores > -torch.inf, head_scores - best, 0), -torch.inf
+        )
 
         top, winner = scores.max(dim=1, keepdim=True)
         column = taken[torch.where(labels == winner, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
         domain = Domain(*(tensors[name] for name in Domain._fields))
         gates = tensors["gates"][column]
-        # Never a penalty: in a new domain, a learned name does as well as it did untrained.
-        bonus = (gates[:, :1] + (gates[:, 1:] * domain.measure(seen, column)).sum(1, keepdim=True)).relu()
-        return torch.where(is_learned, scores - top, untouched - untouched.gather(1, winner) - bonus).softmax(
-            1
-        )
+        # Never a penalty: in a new domain, a learned name does as well as it did in the base model.
+        bonus = (gates[:, :1] + (gates[:, 1:] * domain.measure(features, column)).sum(1, keepdim=True)).relu()
+        return torch.where(
+            is_learned, scores - top, base_logits - base_logits.gather(1, winner) - bonus
+        ).softmax(1)
 
 
 def _discriminants(
-    tensors: Mapping[str, Tensor], seen: Tensor, labels: Tensor, taken: Tensor, counts: Tensor, like: Tensor
+    tensors: Mapping[str, Tensor],
+    features: Tensor,
+    labels: Tensor,
+    taken: Tensor,
+    counts: Tensor,
+    like: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Of each taken column, and of each label's columns as one. Minus infinity where there is no mean."""
+    """Scores each taken column, and each label's columns as one; minus infinity where there is no mean."""
     means, weights, noise = (tensors[name][taken] for name in ("means", "weights", "noise"))
     # Images of one domain are much alike, and far from the origin their differences would drown in rounding.
     origin = tensors["centres"].mean(dim=0)
-    seen, means = seen - origin, means - origin
+    features, means = features - origin, means - origin
 
     def summed(rows: Tensor) -> Tensor:
         empty = rows.new_zeros(like.shape[1], rows.shape[1])
         return empty.scatter_add(0, labels[:, None].expand_as(rows), rows)
 
     totals = summed(counts[:, None])[:, 0]
-    shares, products = counts / totals[labels].clamp(min=1), seen @ weights.T
+    shares, products = counts / totals[labels].clamp(min=1), features @ weights.T
     # The mean of few images lies further from the class's others than the true one, by its `noise`.
     apart = products + (noise - (means * weights).sum(dim=1)) / 2
     squares = (summed(shares[:, None] * means) * summed(shares[:, None] * weights)).sum(dim=1)
@@ -145,14 +154,14 @@ class GaussianFit(ClosedFormFit):
     def chosen(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sample_by_class(labels, rng)
 
-    def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int) -> None:
         state, counts = self.carried, labels.bincount(minlength=classes)
-        seen, labels = summable(seen, labels)
-        sums = ClassSums.of(seen, labels, classes)
+        features, labels = summable(features, labels)
+        sums = ClassSums.of(features, labels, classes)
         freedom, domain = sums.freedom, Domain.of(sums)
         state["scatter"] = state["scatter"] + sums.scatter() / (freedom + ENOUGH_FREEDOM)
         state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
-        gate = _gate(seen, labels, classes) if self.settings.gate and freedom else seen.new_zeros(3)
+        gate = _gate(features, labels, classes) if self.settings.gate and freedom else features.new_zeros(3)
         new = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
             "means": sums.means,
             "counts": counts.float(),
@@ -174,14 +183,16 @@ class GaussianFit(ClosedFormFit):
         state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
 
 
-def _gate(seen: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """The bonus's constant and its two slopes, from what is usual for images that the fit has not seen."""
+def _gate(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Fits the bonus's constant and its two slopes to what is usual for images held out of the sums."""
     folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
-    found: list[Tensor] = []
-    for fold in range(1 if len(seen) > ROWS_FOR_ONE_FOLD else FOLDS):
+    folds_measured: list[Tensor] = []
+    for fold in range(1 if len(features) > ROWS_FOR_ONE_FOLD else FOLDS):
         held = folds == fold
-        domain = Domain.of(ClassSums.of(seen[~held], labels[~held], classes))
-        found += map(domain.measure, seen[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS))
-    measured = torch.cat(found)
-    slopes = seen.new_tensor(SLOPES) / measured.std(dim=0).clamp(min=LEAST_SPREAD)
+        domain = Domain.of(ClassSums.of(features[~held], labels[~held], classes))
+        folds_measured += map(
+            domain.measure, features[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS)
+        )
+    measured = torch.cat(folds_measured)
+    slopes = features.new_tensor(SLOPES) / measured.std(dim=0).clamp(min=LEAST_SPREAD)
     return torch.cat([BONUS - slopes[None] @ measured.quantile(0.5, dim=0), slopes])

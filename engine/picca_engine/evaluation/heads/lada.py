@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from picca_engine.evaluation.heads.base import Asked, Head, HeadFit, by_label, picks_known
+from picca_engine.evaluation.heads.base import Head, HeadFit, HeadInputs, by_label, picks_known
 from picca_engine.models.lada_memory import remembered
 from picca_engine.settings.profile import HeadSettings
 
@@ -15,17 +15,21 @@ class LadaHead(Head):
 
     name, TENSORS = "lada", ("vectors", "memory", "weights", "sharpness")
 
-    def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
-        logits, seen, _ = asked
-        tuned = seen @ tensors["vectors"][taken].T
-        near = remembered(seen, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
-        gate, own = (by_label(scores, labels, logits, "amax", -torch.inf) for scores in (tuned, tuned + near))
+    def _blend(
+        self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
+    ) -> Tensor:
+        logits, features, _ = inputs
+        tuned = features @ tensors["vectors"][taken].T
+        near = remembered(features, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
+        gate, head_scores = (
+            by_label(scores, labels, logits, "amax", -torch.inf) for scores in (tuned, tuned + near)
+        )
         gate = torch.where(gate.isfinite(), gate, logits)
-        return torch.where(picks_known(gate, labels), own, gate).softmax(dim=1)
+        return torch.where(picks_known(gate, labels), head_scores, gate).softmax(dim=1)
 
 
 class LadaFit(HeadFit):
-    """Its method trains and carries it."""
+    """The head that the `lada` method trains and carries."""
 
     kind = LadaHead
 

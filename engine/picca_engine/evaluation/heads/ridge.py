@@ -7,36 +7,41 @@ from torch import Tensor
 
 from picca_engine.devices.placement import generator
 from picca_engine.evaluation.heads.base import (
-    ROWS_AT_ONCE,
-    Asked,
     ClosedFormFit,
     Columns,
     Head,
+    HeadInputs,
     by_label,
     picks_known,
 )
 from picca_engine.geometry.sums import add_scatter, class_totals, shared_root, summable
 from picca_engine.settings.profile import HeadSettings
 
+ROWS_AT_ONCE = 4096
+
 
 class RidgeHead(Head):
-    """RAIL's. Where the model picks a label that has no column, its answer stands."""
+    """RAIL's head. Where the model picks a label that has no column, its answer stands."""
 
     name, TENSORS = "ridge", ("expansion", "weights")
     OPTIONAL = ("small",)
 
-    def blend(self, asked: Asked, columns: Columns) -> Tensor:
+    def blend(self, inputs: HeadInputs, columns: Columns) -> Tensor:
         """A class that is too small for a sum is left to the model."""
         if "small" in self.tensors:
             is_small = self.tensors["small"].tolist()
             columns = [[column for column in group if not is_small[column]] for group in columns]
-        return super().blend(asked, columns)
+        return super().blend(inputs, columns)
 
-    def _blend(self, tensors: Mapping[str, Tensor], asked: Asked, labels: Tensor, taken: Tensor) -> Tensor:
-        logits, seen, _ = asked
-        scores = (seen @ tensors["expansion"]).relu() @ tensors["weights"][:, taken]
-        own, probabilities = by_label(scores, labels, logits, "sum", 0), logits.softmax(dim=1)
-        return torch.where(picks_known(logits, labels), probabilities.lerp(own, self.share), probabilities)
+    def _blend(
+        self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
+    ) -> Tensor:
+        logits, features, _ = inputs
+        scores = (features @ tensors["expansion"]).relu() @ tensors["weights"][:, taken]
+        head_scores, probabilities = by_label(scores, labels, logits, "sum", 0), logits.softmax(dim=1)
+        return torch.where(
+            picks_known(logits, labels), probabilities.lerp(head_scores, self.share), probabilities
+        )
 
 
 class RidgeFit(ClosedFormFit):
@@ -61,9 +66,9 @@ class RidgeFit(ClosedFormFit):
     def expand(self, embeddings: Tensor) -> Tensor:
         return (embeddings @ self.carried["expansion"]).relu()
 
-    def learn(self, seen: Tensor, labels: Tensor, classes: int) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int) -> None:
         state, given = self.carried, labels.bincount(minlength=classes)
-        embeddings, labels = summable(seen, labels)
+        embeddings, labels = summable(features, labels)
         counts, parts = labels.bincount(minlength=classes), len(labels) // ROWS_AT_ONCE + 1
         is_small = (given > 0) & (counts == 0)
         blocks = list(zip(embeddings.tensor_split(parts), labels.tensor_split(parts), strict=True))

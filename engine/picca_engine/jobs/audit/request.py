@@ -46,37 +46,37 @@ class AuditRequest:
 
     @property
     def scope(self) -> str:
-        """Goes into a verdict's key, so that an audit of other sets or models lifts no miss."""
+        """The part of a verdict's key by which an audit of other sets or models lifts no miss."""
         what = f"the audit on {', '.join(sorted(pairs.entry.name for pairs in self.pairs))}"
         what += f" after {self.tuned.after}" if self.tuned.after else ""
         return what + (f" against {self.base.label}" if self.base else "")
 
 
 def subjects(tuned: str, base: str | None, after: str | None, logs: Path) -> tuple[Subject | None, Subject]:
-    """(base, tuned)"""
-    ours, theirs = _subject(tuned, logs), None if base is None else _subject(base, logs)
-    if not ours.run and theirs is None:
+    """Returns (base, tuned)."""
+    subject, base_subject = _subject(tuned, logs), None if base is None else _subject(base, logs)
+    if not subject.run and base_subject is None:
         runs = [run.name for run in list_runs(logs)[-20:]]
-        hint = f" ({suggest(tuned, runs)})" if runs and not ours.file else ""
+        hint = f" ({suggest(tuned, runs)})" if runs and not subject.file else ""
         raise InputError(
             f"{tuned}: it is no run in {logs}{hint}; "
             f"for a model from elsewhere, say what it was fine-tuned from, as in {BASE_EXAMPLE}"
         )
-    if theirs is not None and theirs.file:
+    if base_subject is not None and base_subject.file:
         raise InputError(f"--base {base}: a file does not say its architecture; write NAME@{base}")
-    if after is not None and not ours.run:
+    if after is not None and not subject.run:
         raise InputError(f"--after {after}: it picks a task of a run, and {tuned} is none; leave it out")
-    label = ours.label if after is None else f"{ours.label} after {after}"
-    return theirs, replace(ours, after=after, label=label)
+    label = subject.label if after is None else f"{subject.label} after {after}"
+    return base_subject, replace(subject, after=after, label=label)
 
 
 def _subject(text: str, logs: Path) -> Subject:
     path = _located(text)
     if not text.strip():
         raise InputError("a model's name is empty; name a run, a folder, a file or a model")
-    for place in (path, logs / text):
-        if RunFolder(place).is_run():
-            return Subject(label=text, run=str(find_run(place, logs).path))
+    for folder in (path, logs / text):
+        if RunFolder(folder).is_run():
+            return Subject(label=text, run=str(find_run(folder, logs).path))
     if os.path.isfile(path):  # noqa: PTH113 (never raises)
         return Subject(label=text, file=str(path))
     name, _, weights = (text, "", "") if os.path.isdir(path) else text.partition("@")  # noqa: PTH112
@@ -91,32 +91,36 @@ def model_name(subject: Subject) -> str:
 
 
 def pairs_named(texts: Sequence[str], base: Subject | None, tuned: Subject, root: str | None) -> list[Pairs]:
-    """A run's own sets are read as the run read them. With none named, its held-out sets are taken."""
+    """Resolves --pairs, by default to a run's held-out sets. A run's sets are read as it read them."""
     run = tuned.run or (base.run if base else None)
-    own = RunFolder(Path(run)).profile().benchmark if run else None
-    if not texts and not (own and own.holdout):
+    of_run = RunFolder(Path(run)).profile().benchmark if run else None
+    if not texts and not (of_run and of_run.holdout):
         raise InputError(
             f"{tuned.label}: it brings no held-out set; name image-text pairs or labelled images with "
             "--pairs, as a path or a catalogue name"
         )
     table = {"model": {"name": model_name(base or tuned)}, "benchmark": {"tasks": [{"name": " "}]}}
     usual = build_profile(table, Path.cwd()).benchmark
-    found = [] if texts or own is None else [Pairs(entry=entry, benchmark=own) for entry in own.holdout]
+    chosen = (
+        [] if texts or of_run is None else [Pairs(entry=entry, benchmark=of_run) for entry in of_run.holdout]
+    )
     stems = Counter(_located(text).name for text in set(texts))
     for text in dict.fromkeys(texts):
-        found += _pairs(text, own, usual, by_stem=stems[_located(text).name] == 1)
-    names = Counter(name for pairs in found for name in pairs.entry.part_names())
+        chosen += _pairs(text, of_run, usual, by_stem=stems[_located(text).name] == 1)
+    names = Counter(name for pairs in chosen for name in pairs.entry.part_names())
     for name in (name for name, count in names.items() if count > 1):
         raise InputError(f"--pairs: two sets are named {name}; leave one out")
     moved = {"root": str(_located(root))} if root else {}
     return [
-        Pairs(one.entry, one.benchmark.model_copy(update=moved), run if one.benchmark is own else None)
-        for one in found
+        Pairs(
+            pairs.entry, pairs.benchmark.model_copy(update=moved), run if pairs.benchmark is of_run else None
+        )
+        for pairs in chosen
     ]
 
 
 def _pairs(
-    text: str, own: BenchmarkSettings | None, usual: BenchmarkSettings, *, by_stem: bool
+    text: str, of_run: BenchmarkSettings | None, usual: BenchmarkSettings, *, by_stem: bool
 ) -> list[Pairs]:
     if not text.strip():
         raise InputError("--pairs is empty; give a path or a catalogue name")
@@ -124,17 +128,17 @@ def _pairs(
         benchmark = load_profile(text).benchmark
         return [Pairs(entry=entry, benchmark=benchmark) for entry in (*benchmark.tasks, *benchmark.holdout)]
     path = _located(text)
-    for entry in (*own.tasks, *own.holdout) if own else ():
+    for entry in (*of_run.tasks, *of_run.holdout) if of_run else ():
         # By its path too, or a folder that the run split would be scored with its training images.
-        if own and (entry.name == text or (entry.path and Path(entry.path).resolve() == path.resolve())):
-            return [Pairs(entry=entry, benchmark=own)]
+        if of_run and (entry.name == text or (entry.path and Path(entry.path).resolve() == path.resolve())):
+            return [Pairs(entry=entry, benchmark=of_run)]
     if "://" in text or text.startswith("hf:"):
         entry = TaskSettings(name=text[-limits.NAME_LENGTH :], path=text)
     elif os.path.exists(path) or "/" in text or "." in text:  # noqa: PTH110
         entry = TaskSettings(name=((by_stem and path.name) or text)[-limits.NAME_LENGTH :], path=str(path))
     else:
         entry = TaskSettings(name=text[: limits.NAME_LENGTH])
-    kept = own.model_dump(include={"root", "prompts", "split_source"}, exclude_none=True) if own else {}
+    kept = of_run.model_dump(include={"root", "prompts", "split_source"}, exclude_none=True) if of_run else {}
     placeholder = TaskSettings(name=f"not {entry.name}"[: limits.NAME_LENGTH])
     benchmark = usual.model_copy(update=kept | {"tasks": [placeholder], "holdout": [entry]})
     return [Pairs(entry=entry, benchmark=benchmark)]

@@ -17,7 +17,9 @@ from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import Phrases, TextBank
 from picca_engine.data.tasks import Stream
 from picca_engine.errors import Progress, ignore_progress
-from picca_engine.evaluation.scorer import Scorer
+from picca_engine.evaluation.evaluate import FeatureCache, evaluate
+from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.sets import TestSets
 from picca_engine.jobs.bench.clock import (
     Clock,
     MemoryMeter,
@@ -87,10 +89,13 @@ def time_evaluation(
 
     Images and prompts are timed apart too, as the whole depends on how many there are of each.
     """
-    scorer, spans = Scorer(Stream([workload.task]), reader, workload.profile, None), Spans(clock)
+    sets, cache = TestSets.of(Stream([workload.task]), workload.profile), FeatureCache(reader)
+    model = ServedModel(reader.model, reader.model.adapters.state_dict())
+    bank = cache.bank(reader.model, sets.tasks[0])
+    spans = Spans(clock)
 
     def ours() -> float:
-        return clock.time(lambda: scorer.score(scorer.embed({0}), {0}))
+        return clock.time(lambda: evaluate(model, sets, cache).scores)
 
     def theirs() -> float:
         return clock.time(lambda: plain.evaluate(reader.chunk, reader.workers))
@@ -101,11 +106,11 @@ def time_evaluation(
     if not clock.placement.on_cpu:
         theirs()
         reader.embed(workload.task.test.images, "warming up", cached=False)
-        TextBank(reader.model, scorer.banks[0].texts).embed_all()
+        TextBank(reader.model, bank.texts).embed_all()
     progress("filling the cache", 0, 0)
-    with spans.timing("first", scorer.banks[0], "embed_all"):
+    with spans.timing("first", bank, "embed_all"):
         first = ours()
-    with spans.timing("picca", scorer.banks[0], "embed_all"), spans.timing("plain", plain, "embed_classes"):
+    with spans.timing("picca", bank, "embed_all"), spans.timing("plain", plain, "embed_classes"):
         times = alternate({"plain": theirs, "picca": ours}, rounds, "timing evaluations", progress)
     repeated = statistics.median(times["picca"])
     times["picca"] = [charged(first, ms) for ms in times["picca"]]
