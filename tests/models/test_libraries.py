@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import sys
+from unittest.mock import PropertyMock
 
 import open_clip
 import pytest
@@ -23,6 +24,7 @@ from picca_engine.settings.profile import ModelSettings
 from tests.models import plain_user
 from tests.support.engine import adapter_of
 from tests.support.libraries import KINDS, write_model
+from tests.support.steps import AsOnGpu
 from tests.support.tiny import TINY_CLIP, write_tiny_clip
 
 
@@ -259,3 +261,16 @@ def test_a_tokenizer_that_lacks_its_extra_says_how_to_install_it(profile_of, mon
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with pytest.raises(InputError, match=r"pip install .*\[transformers\]"):
         picca_engine.load_checkpoint(folder)
+
+
+@torch.no_grad()
+def test_fused_blocks_follow_their_weights_where_torch_counts_no_writes(profile_of, monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "_version", PropertyMock(side_effect=AttributeError))
+    profile = load_profile(profile_of(KINDS[0]))
+    embedded = []
+    for placement in (Placement(), AsOnGpu()):
+        model = build_model(profile, placement)
+        model.embed_texts(model.prepare_texts(plain_user.TEXTS))
+        model.backbone.net.transformer.resblocks[0].mlp.c_fc.weight.mul_(2)
+        embedded.append(model.embed_texts(model.prepare_texts(plain_user.TEXTS)))
+    assert_close(*embedded)

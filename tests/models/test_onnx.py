@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -174,3 +175,11 @@ def test_the_missing_extra_is_named_at_once(run_of, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r'pip install "\.\[onnx\]"'):
         picca_engine.export(run_of(CLIP).path, tmp_path, onnx=True)
+
+
+@pytest.mark.parametrize("error", [ModuleNotFoundError("torchscript_exporter"), TypeError("no dynamo")])
+def test_a_torch_without_the_exporter_is_named(error, run_of, tmp_path, monkeypatch):
+    run = run_of(CLIP)
+    monkeypatch.setattr(torch.onnx, "export", Mock(side_effect=error))
+    with pytest.raises(PiccaError, match=r"TorchScript exporter.*export under torch 2\.14"):
+        picca_engine.export(run.path, tmp_path, onnx=True)

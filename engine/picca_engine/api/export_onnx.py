@@ -232,6 +232,11 @@ def _traced(
                 # The exporter that builds on torch.export takes forty times as long.
                 dynamo=False,
             )
+        except (ImportError, AttributeError, TypeError, NotImplementedError) as error:
+            raise PiccaError(
+                f"--onnx needs torch's deprecated TorchScript exporter, which fails in torch "
+                f"{torch.__version__} ({error}); export under torch 2.14, or {WAY_OUT}"
+            ) from error
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise PiccaError(f"this model cannot be written as ONNX ({reason}); {WAY_OUT}") from error

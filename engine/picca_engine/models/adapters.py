@@ -258,10 +258,11 @@ class Adapters:
         with torch.no_grad(), ExitStack() as stack:
             for name, weight in weights.items():
                 stack.enter_context(_holding(self._weight(name), weight))
-            # peft's enable_adapters also rewrites requires_grad, which costs milliseconds a step.
+            # peft skips an adapter that it takes for merged. Its `enable_adapters` would also rewrite
+            # requires_grad, which costs milliseconds a step.
             for layer in self.layers.values():
-                stack.callback(setattr, layer, "_disable_adapters", layer.disable_adapters)
-                layer._disable_adapters = True
+                layer.merged_adapters.append("default")
+                stack.callback(layer.merged_adapters.pop)
             yield
 
 

@@ -19,7 +19,7 @@ from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import Backbone, Resizer
 from picca_engine.models.open_clip.blocks import packed_state, split_attention, use_lean_gelu
-from picca_engine.models.open_clip.towers import PooledTower, is_hooked
+from picca_engine.models.open_clip.towers import Hooks, PooledTower
 from picca_engine.settings.profile import Fit
 
 RESIZE_MODES = {"crop": "shortest", "pad": "longest", "squash": "squash"}
@@ -55,6 +55,7 @@ class OpenClipBackbone(Backbone):
             and not visual.output_tokens
         )
         self._images = _pooled(visual.transformer, None) if pools_class_token else None
+        self._outer_hooks = Hooks([visual, visual.transformer, visual.ln_post] if self._images else [])
         self._texts = _pooled(net.transformer, self._causal) if self._trims and text is net else None
 
     def _resizer_for(self, fit: Fit) -> Resizer:
@@ -78,7 +79,7 @@ class OpenClipBackbone(Backbone):
 
     def embed_images(self, features: Tensor) -> Tensor:
         visual, tower = self.net.visual, self._images
-        if not tower or (not tower.cut and is_hooked((visual, visual.transformer, visual.ln_post))):
+        if not tower or (not tower.cut and self._outer_hooks.exist()):
             return self.net.encode_image(self.normalised(features))
         token = tower.upper(features if tower.cut else self._patches(features))
         return _projected(token, visual.ln_post, visual.proj)

@@ -133,8 +133,10 @@ class _AdaptedProduct(torch.autograd.Function):
 
 
 def _stamp(parameters: Sequence[Tensor]) -> object:
-    """Changes when one of them is written to or swapped."""
-    return [(one.data_ptr(), one._version) for one in parameters]
+    """Returns a value that changes when a parameter is written to or swapped."""
+    # torch's count of writes is private. Should it go, no two stamps are equal, which is slow but right.
+    unknown = object()
+    return [(parameter.data_ptr(), getattr(parameter, "_version", unknown)) for parameter in parameters]
 
 
 class _Cast:
@@ -237,7 +239,7 @@ class FusedBlocks:
         with without_autocast(hidden.device):
             inputs = {"hidden": hidden.float()}
             for name, products in self._products.items():
-                if products.adapted and not products.adapted[0].disable_adapters:
+                if products.adapted and not products.adapted[0].merged:
                     inputs[f"{name} up"], inputs[f"{name} down"] = self._adapters.stacked(products.adapted)
             if recorder and len(inputs) > 1 and recorder.replays("blocks"):
                 return recorder.run("blocks", compute, inputs, _stamp(self.frozen))[0]

@@ -15,13 +15,27 @@ from picca_engine.models.encoder import PassiveHook, mean_patch, tapped_depths
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
 
 
+class Hooks:
+    """The forward hooks of some modules, now and later. A hook expects to be called, and with every token."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables: list[Any] = []
+        for module in modules:
+            # torch lists no hooks, but a handle knows the table that it is in.
+            for handle in (module.register_forward_pre_hook(print), module.register_forward_hook(print)):
+                self._tables.append(handle.hooks_dict_ref())
+                handle.remove()
+
+    def exist(self, but: type | tuple[()] = ()) -> bool:
+        return any(not isinstance(hook, but) for table in self._tables if table for hook in table.values())
+
+
 class PooledTower:
     """A text tower has a causal `mask`, and is given each text's length. An image tower has neither."""
 
     def __init__(self, transformer: Any, mask: Callable[[int], Tensor] | None = None) -> None:
         self._transformer, self._mask = transformer, mask
         self._blocks = list(transformer.resblocks)
-        self._modules: list[nn.Module] = []
         self._fused: dict[range, FusedBlocks] = {}
         self._recorder: Recorder | None = None
         self.cut = 0
@@ -30,7 +44,12 @@ class PooledTower:
 
     def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
         """Once the adapters are in. All but the last `adapted` blocks join the frozen stage, unless 0."""
-        count, self._modules = len(self._blocks), list(self._transformer.modules())
+        count = len(self._blocks)
+        last = self._blocks[-1]
+        self._outer_hooks = Hooks([self._transformer])
+        self._all_hooks = Hooks(self._transformer.modules())
+        # An MLP takes each token alone, so a hook there cannot tell that only one is computed.
+        self._attention_hooks = Hooks([last, last.ln_1, *last.attn.modules()] if is_standard(last) else [])
         self.cut = max(count - adapted, 0) if adapted else 0
         spans = [range(count)] if placement.saves_launches else self._pieces(0, count - 1)
         fuses = placement.saves_launches or placement.precision != "fp32"
@@ -60,7 +79,7 @@ class PooledTower:
         if lengths is None and (whole := self.whole):
             recorder = None if recompute else self._recorder
             return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
-        if not self.cut and is_hooked([self._transformer]):
+        if not self.cut and self._outer_hooks.exist():
             return _read(self._transformer(hidden, attn_mask=self._mask_for(hidden)), lengths)
         if self.whole:
             return _read(self._through(range(len(self._blocks)), hidden), lengths)
@@ -93,14 +112,13 @@ class PooledTower:
 
     def _last(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
         last = self._blocks[-1]
-        # An MLP takes each token alone, so a hook there cannot tell.
-        if not is_standard(last) or is_hooked([last, last.ln_1, *last.attn.modules()], but=PassiveHook):
+        if not is_standard(last) or self._attention_hooks.exist(but=PassiveHook):
             return _read(self._call(last, hidden, attn_mask=self._mask_for(hidden)), lengths)
-        return self._call(_one_token, last, hidden, lengths)
+        return self._call(_one_token, last, hidden, lengths, self._attention_hooks.exist())
 
     def _usable(self, span: range) -> FusedBlocks | None:
         fused = self._fused.get(span)
-        if fused is None or is_hooked(self._modules) or any(one.requires_grad for one in fused.frozen):
+        if fused is None or self._all_hooks.exist() or any(one.requires_grad for one in fused.frozen):
             return None
         return fused
 
@@ -122,21 +140,13 @@ class PooledTower:
         return block(*inputs, **keywords)
 
 
-def is_hooked(modules: Iterable[nn.Module], but: type | tuple[()] = ()) -> bool:
-    """A hook expects to be called, and with every token."""
-    kinds = (
-        hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks) if hooks
-    )
-    return any(not isinstance(hook, but) for hooks in kinds for hook in hooks.values())
-
-
 def _read(hidden: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return hidden[:, 0]
     return hidden[torch.arange(hidden.shape[0], device=hidden.device), lengths - 1]
 
 
-def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
+def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: bool) -> Tensor:
     """A block's output for the one token, with no key or value formed. So little is left that fp32 is cheap.
 
     q·(Wx) is (Wᵀq)·x, and a mean of Wx is W of the mean. The keys' bias shifts all scores alike.
@@ -154,8 +164,8 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
             padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
             scores = scores.masked_fill(padding, -torch.inf)
         gathered = scores.softmax(dim=-1) @ normed
-        if is_hooked([attention.v_proj]):
-            # For an onlooker: what q reads, and what each head passes through v.
+        if is_watched:
+            # A passive hook is shown what q reads, and what each head passes through v.
             attention.v_proj(torch.cat([_read(normed, lengths)[:, None], gathered], dim=1))
         attended = torch.einsum("nhw,hdw->nhd", gathered, values)
         token = _read(hidden, lengths) + attention.out_proj(attended.flatten(1) + attention.v_proj.bias)
@@ -163,7 +173,7 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def _weight(layer: Any) -> Tensor:
-    if getattr(layer, "disable_adapters", True):
+    if getattr(layer, "merged", True):
         return layer.weight
     up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
     return layer.weight + layer.scaling["default"] * up @ down
