@@ -3,7 +3,7 @@
 import difflib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from importlib import import_module
@@ -67,6 +67,11 @@ def collecting(problems: list[str]) -> Iterator[None]:
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """Joins the first few names, and counts the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

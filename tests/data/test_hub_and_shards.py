@@ -5,10 +5,9 @@ import tarfile
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from picca_engine.data.images import digest
-from tests.support.datasets import contents, load, noise, refusal, write_images, write_text
+from tests.support.datasets import contents, load, noise, png, refusal, write_images, write_text
 
 datasets = pytest.importorskip("datasets")
 webdataset = pytest.importorskip("webdataset")
@@ -17,11 +16,6 @@ webdataset = pytest.importorskip("webdataset")
 @pytest.fixture(autouse=True)
 def _own_arrow_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "arrow")
-
-
-def png(seed):
-    Image.fromarray(noise(seed)).save(stream := io.BytesIO(), "PNG")
-    return stream.getvalue()
 
 
 def table(split, count=4, /, **columns):

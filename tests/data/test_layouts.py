@@ -6,12 +6,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from PIL import Image
 
-from picca_engine.data.images import FileImage
+from picca_engine.data.images import digest
 from picca_engine.data.stream import load_scored
 from picca_engine.data.task_records import TaskRecord
-from tests.support.datasets import benchmark_of, contents, load, noise, write_images, write_text
+from tests.support.datasets import benchmark_of, contents, load, png, write_images, write_text
 
 CLASSES = ("barn owl", "cat", "yak")
 ITEMS = [
@@ -41,8 +40,8 @@ class Layout:
         split, name, number = item
         path = f"{folder}/{len(self.identities)} {number}.png"
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(noise(item, 4)).save(self.folder / path)
-        self.identities[FileImage(self.folder / path).identity] = item
+        (self.folder / path).write_bytes(png(item, 4))
+        self.identities[digest(png(item, 4))] = item
         return path, self.spell[split](name)
 
     def table(self, name, header, rows):

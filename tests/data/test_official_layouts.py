@@ -95,7 +95,7 @@ def test_sun397_agrees_with_torchvision_but_for_the_split(torchvision_tree):
     "folder", ["fgvc-aircraft-2013b", "dtd", "flowers-102", "stanford_cars", "cifar-100-python"]
 )
 def test_a_path_alone_tells_the_layout(torchvision_tree, folder):
-    name = next(name for name, known in CATALOGUE.items() if folder in known.places)
+    name = next(name for name, known in CATALOGUE.items() if folder in known.locations)
     assert contents(load(torchvision_tree / folder), "test") == contents(
         load(name, root=torchvision_tree), "test"
     )

@@ -1,5 +1,7 @@
 """What the model sees of deep, transparent and wide images: in a run, in its export and in `check`."""
 
+from types import SimpleNamespace
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import picca_engine
+from picca_engine.api import runs
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.inspection import inspect_images
 from picca_engine.data.task_pixels import keep_pixels, rule_of
@@ -25,7 +28,7 @@ from picca_engine.settings.loading import load_profile
 from picca_engine.stored import read_json, run_id_of, write_json
 from tests.models import plain_user
 from tests.support.datasets import load, noise
-from tests.support.engine import train
+from tests.support.engine import resume, train
 from tests.support.libraries import KINDS
 from tests.support.tiny import write_tiny_clip
 
@@ -160,8 +163,13 @@ def test_a_fit_is_what_it_says_and_the_saved_model_has_it(kind, fit, profile_of,
     )
 
 
-def test_a_run_refuses_what_the_crop_makes_alike_and_pads_on_request(tmp_path):
+def test_a_run_refuses_what_the_crop_makes_alike_and_pads_on_request(tmp_path, monkeypatch):
     profile = write_profile(tmp_path, write_task(tmp_path / "strips", marked_at_the_ends(128)))
+
+    def in_this_process(run, detach):
+        return SimpleNamespace(wait=lambda: resume(run), communicate=lambda: None)
+
+    monkeypatch.setattr(runs, "start_engine", in_this_process)
     with pytest.raises(InputError, match=r'strips: all its images look alike.*75%.*model.fit = "pad"'):
         picca_engine.train(profile, logs=tmp_path / "logs")
     picca_engine.export(train(profile, "model.fit=pad").path, tmp_path / "out")

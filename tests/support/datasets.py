@@ -1,6 +1,8 @@
 """Small datasets on disk, and short ways to load them."""
 
+import io
 import zlib
+from functools import cache
 
 import numpy as np
 import pytest
@@ -18,10 +20,19 @@ def noise(seed, side=16):
     )
 
 
+@cache
+def png(seed, side=16):
+    Image.fromarray(noise(seed, side)).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
 def write_images(folder, names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(noise(name)).save(folder / name)
+        if str(name).endswith(".png"):
+            (folder / name).write_bytes(png(name))
+        else:
+            Image.fromarray(noise(name)).save(folder / name)
     return folder
 
 

@@ -13,20 +13,21 @@ from picca_engine.data.tasks import ImageSource, Task
 from picca_engine.errors import InputError
 from picca_engine.models.encoder import Resizer
 
-# In grey levels: what rounding and compression leave in an even image.
-UNSEEN = 2
+# Rounding and compression leave this many grey levels in an even image.
+INVISIBLE = 2
 MOST_BLANK, MOST_FLATTENED = 0.75, 0.25
-Seen = list[tuple[ImageSource, Image.Image]]
+Sample = list[tuple[ImageSource, Image.Image]]
 
 
 def inspect_images(tasks: Sequence[Task], resizer: Resizer) -> list[str]:
-    """Notes on what is done to the images. Raises one InputError for all tasks that show nothing."""
+    """Returns notes on what is done to the images. Raises for all tasks that show nothing."""
     notes, problems = [], []
     for task in tasks:
         images = [*task.train.images, *task.test.images]
         if not (sample := list(glance(spread(images, SAMPLE)))):
             continue
-        ratio, rule = elongation(image.size for _, image in sample), rule_of(task)
+        ratio = elongation(image.size for _, image in sample)
+        rule = rule_of(task)
         other_fit = f'set model.fit = "{fit_for(max(ratio, WIDE))}"'
         if fault := _flattened(sample, rule):
             problems.append(f"{task.name}: {fault}")
@@ -56,14 +57,14 @@ def rule_in_words(rule: PixelRule) -> Iterator[str]:
         yield f"its transparent images are laid on {ground}, as white would hide some"
 
 
-def _flattened(sample: Seen, rule: PixelRule) -> str:
-    """Images of several scales, of which the task's one range suits only some."""
+def _flattened(sample: Sample, rule: PixelRule) -> str:
+    """Returns a fault for images of several scales, of which the task's one range suits only some."""
     lost = [
         source.name
         for source, image in sample
         if isinstance(source, EncodedImage)
         and DEEP in source.traits
-        and contrast(image) <= UNSEEN < contrast(to_rgb(source.stored(), PixelRule()))
+        and contrast(image) <= INVISIBLE < contrast(to_rgb(source.stored(), PixelRule()))
     ]
     if len(lost) <= MOST_FLATTENED * len(sample) or not isinstance(rule.range, tuple):
         return ""
@@ -73,24 +74,23 @@ def _flattened(sample: Seen, rule: PixelRule) -> str:
     )
 
 
-def _blank(sample: Seen, resizer: Resizer) -> str:
-    """Even images of different colours can be told apart, and are not blank."""
-    # Before padding, whose bars would count as something to see.
-    crops = resizer.crops
-    shown = [resizer.resize(image) if crops else image for _, image in sample]
+def _blank(sample: Sample, resizer: Resizer) -> str:
+    """Returns a fault if most images are blank. Even images of different colours are not."""
+    # Padding's bars would count as something to see.
+    shown = [resizer.resize(image) if resizer.crops else image for _, image in sample]
     colours = Counter(
-        tuple(np.asarray(image)[0, 0] // (4 * UNSEEN)) for image in shown if contrast(image) <= UNSEEN
+        tuple(np.asarray(image)[0, 0] // (4 * INVISIBLE)) for image in shown if contrast(image) <= INVISIBLE
     )
     count = max(colours.values(), default=0)
     is_blank = count > max(1, MOST_BLANK * len(sample))
     return f"{count} of {len(sample)} sampled images are blank" if is_blank else ""
 
 
-def _alike(images: Sequence[ImageSource], sample: Seen, resizer: Resizer) -> str:
+def _alike(images: Sequence[ImageSource], sample: Sample, resizer: Resizer) -> str:
     first = resizer(sample[0][1]).int()
 
     def is_like(image: Image.Image) -> bool:
-        return bool((resizer(image) - first).abs().max() <= UNSEEN)
+        return bool((resizer(image) - first).abs().max() <= INVISIBLE)
 
     # The few that differ may be the point, so only all of them can tell.
     alike = all(is_like(image) for _, image in sample) and all(is_like(image) for _, image in glance(images))

@@ -12,7 +12,7 @@ from picca_engine.data.files import is_image, walk_files
 from picca_engine.data.readers.class_folders import NO_LABELS
 from picca_engine.data.readers.manifests import names_images
 from picca_engine.data.readers.table_folders import is_submission
-from picca_engine.errors import InputError, counted
+from picca_engine.errors import InputError, counted, some_of
 from picca_engine.host.text import read_text
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".tar", ".xlsx", ".xls", ".ods")
@@ -23,11 +23,10 @@ OTHER_IMAGES = (
 OTHER_FORMAT = "their format is not read"
 MOST_LEFT_OUT = 0.5
 MOST_IN_OTHER_FORMATS = 0.05
-MOST_NAMED = 4
 
 
 def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[str]:
-    """Notes on what is left out. Refuses if that is much, unless the task has chosen its layout."""
+    """Returns notes on what a dataset leaves out, and refuses much unless the task has chosen its layout."""
     images, others, tables = _unused(dataset, folder)
     unlisted = "no table lists them" if dataset.tables else "they are in none of its class folders"
     unlisted = "they have no caption" if dataset.kind == "captions" and not dataset.tables else unlisted
@@ -36,10 +35,10 @@ def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[st
 
     @cache
     def excuse(directory: Path) -> str:
-        places = [place for place in (directory, *directory.parents) if folder in place.parents]
-        known = next((dataset.left_out[place] for place in places if place in dataset.left_out), "")
-        bare = any(_is_for_predictions(place.name, dataset) for place in places)
-        return known or (NO_LABELS if bare else unlisted)
+        folders = [parent for parent in (directory, *directory.parents) if folder in parent.parents]
+        reason = next((dataset.left_out[parent] for parent in folders if parent in dataset.left_out), "")
+        bare = any(_is_for_predictions(parent.name, dataset) for parent in folders)
+        return reason or (NO_LABELS if bare else unlisted)
 
     for path in images:
         by_reason[NO_LABELS if path.stem in withheld else excuse(path.parent)].append(path)
@@ -61,7 +60,7 @@ def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[st
 
 
 def _unused(dataset: Dataset, folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
-    """(images, images in other formats, tables)"""
+    """Returns a folder's unused (images, images in other formats, tables)."""
     real = cache(os.path.realpath)
 
     def resolved(path: str) -> str:
@@ -83,14 +82,14 @@ def _unused(dataset: Dataset, folder: Path) -> tuple[list[Path], list[Path], lis
     # A camera's raw file, or an image's own notes, lie beside it under the same name.
     stems = {path.rpartition(".")[0] for path in (*used, *map(resolved, map(str, images))) if others or texts}
     others, texts = (
-        [p for p in own if resolved(p).rpartition(".")[0] not in stems] for own in (others, texts)
+        [p for p in paths if resolved(p).rpartition(".")[0] not in stems] for paths in (others, texts)
     )
     tables = [file for file in map(Path, texts) if file.name.lower().endswith(TABLES) or names_images(file)]
     return images, list(map(Path, others)), [] if dataset.published else tables
 
 
 def _refuse_larger_parquet(dataset: Dataset, tables: list[Path]) -> None:
-    """A repository's folders of figures read as classes too."""
+    """Refuses class folders beside larger Parquet files, as they may be a repository's figures."""
     packed = [table for table in tables if table.suffix.lower() == ".parquet"]
     if not packed or dataset.layout != "class folders":
         return
@@ -114,18 +113,18 @@ def _words(table: Path) -> Iterator[str]:
 
 
 def _is_for_predictions(name: str, dataset: Dataset) -> bool:
-    """Competitions ship the images to be answered in a folder of their own."""
+    """Tells whether a folder's name is that of the images which a competition wants answered."""
     if marks_unlabelled(name) or re.search(r"(^|[\W_])pred", name.lower()):
         return True
     return split_and_rest(name)[0] == "test" and not dataset.splits.get("test")
 
 
 def _where(paths: list[Path], folder: Path) -> str:
-    """Down to where their folders part, with the first image as an example."""
+    """Names the folders that hold the images, with the first image as an example."""
     shared = Path(os.path.commonpath([path.parent for path in paths]))
     tops = dict.fromkeys(path.relative_to(folder).parts[0] for path in paths if path.parent != folder)
-    places = [f"{shared.relative_to(folder)}/"] if shared != folder else [f"{top}/" for top in tops]
-    return f"{_some(places)}{', such as ' * bool(places)}{paths[0].relative_to(folder)}"
+    folders = [f"{shared.relative_to(folder)}/"] if shared != folder else [f"{top}/" for top in tops]
+    return f"{some_of(folders)}{', such as ' * bool(folders)}{paths[0].relative_to(folder)}"
 
 
 def _table_notes(tables: list[Path], dataset: Dataset, folder: Path) -> Iterator[str]:
@@ -134,15 +133,10 @@ def _table_notes(tables: list[Path], dataset: Dataset, folder: Path) -> Iterator
         reason = "it is a submission" if is_submission(table) else "set path to it if it is the dataset"
         by_reason[dataset.left_out.get(table, reason)].append(str(table.relative_to(folder)))
     for reason, names in by_reason.items():
-        yield f"{_some(names)}: not used; {reason}"
+        yield f"{some_of(names)}: not used; {reason}"
 
 
 def _layout_of(dataset: Dataset) -> str:
     if dataset.layout != "class folders":
         return "table"
     return "split folders" if len(dataset.splits) > 1 or "train" in dataset.splits else "class folders"
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else ""
-    return ", ".join(names[:MOST_NAMED]) + more

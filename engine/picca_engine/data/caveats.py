@@ -11,23 +11,23 @@ SOURCES = {"coop": "CoOp's", "torchvision": "torchvision's"}
 
 
 def caveats(entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings) -> list[str]:
-    known = CATALOGUE.get(entry.name)
-    if known is None:
+    catalogued = CATALOGUE.get(entry.name)
+    if catalogued is None:
         return []
     wanted = benchmark.wanted_source
-    found = [*_counts(dataset, known, wanted), *dataset.caveats]
-    if "coop" in known.sizes and dataset.source not in (SOURCES if wanted == "auto" else [wanted]):
+    reasons = [*_counts(dataset, catalogued, wanted), *dataset.caveats]
+    if "coop" in catalogued.sizes and dataset.source not in (SOURCES if wanted == "auto" else [wanted]):
         missing = SOURCES.get(wanted, "CoOp's or torchvision's")
-        found.append(f"{missing} split is not on disk, so {SOURCES.get(dataset.source, 'another')} is used")
+        reasons.append(f"{missing} split is not on disk, so {SOURCES.get(dataset.source, 'another')} is used")
     elif UNSPLIT in dataset.splits and entry not in benchmark.holdout:
-        found.append("it has no official split on disk, so the split is our own")
+        reasons.append("it has no official split on disk, so the split is our own")
     if entry.classes and len(entry.classes) < len(dataset.classes):
-        found.append(f"only {len(entry.classes):,} of its {len(dataset.classes):,} classes are kept")
-    return found
+        reasons.append(f"only {len(entry.classes):,} of its {len(dataset.classes):,} classes are kept")
+    return reasons
 
 
 def skipped_caveats(benchmark: BenchmarkSettings, rivals: Sequence[Task]) -> list[str]:
-    """One line for the sets whose class names still compete, and one for the others."""
+    """Returns a line for the skipped sets whose class names still compete, and one for the others."""
     named = [task.name for task in rivals]
     left_out = (*benchmark.left_out.tasks, *benchmark.left_out.holdout)
     others = [entry.name for entry in left_out if entry.name not in named]
@@ -39,17 +39,21 @@ def skipped_caveats(benchmark: BenchmarkSettings, rivals: Sequence[Task]) -> lis
     ]
 
 
-def _counts(dataset: Dataset, known: Known, wanted: str) -> list[str]:
-    official = known.sizes.get(wanted) or known.sizes.get(dataset.source) or next(iter(known.sizes.values()))
+def _counts(dataset: Dataset, catalogued: Known, wanted: str) -> list[str]:
+    official = (
+        catalogued.sizes.get(wanted)
+        or catalogued.sizes.get(dataset.source)
+        or next(iter(catalogued.sizes.values()))
+    )
     sizes = {split: len(examples) for split, examples in dataset.splits.items()}
-    found = Sizes(
+    on_disk = Sizes(
         len(dataset.classes), sizes.get("train"), sizes.get("test") or sizes.get("val"), sum(sizes.values())
     )
     differences = [
-        f"{own:,} {what} (official: {expected:,})"
-        for what, own, expected in zip(
-            ("classes", "training images", "test images", "pairs"), found, official, strict=True
+        f"{count:,} {what} (official: {expected:,})"
+        for what, count, expected in zip(
+            ("classes", "training images", "test images", "pairs"), on_disk, official, strict=True
         )
-        if own and expected and own != expected
+        if count and expected and count != expected
     ]
     return [f"it has {', '.join(differences)}"] if differences else []

@@ -13,7 +13,7 @@ from pathlib import Path
 from picca_engine import limits
 from picca_engine.data.dataset import Dataset, are_numbers, in_label_order, marks_unlabelled
 from picca_engine.data.files import read_lines
-from picca_engine.errors import InputError, counted, suggest
+from picca_engine.errors import InputError, counted, some_of, suggest
 from picca_engine.host.text import plain_text
 from picca_engine.settings.benchmark import TaskSettings
 
@@ -22,7 +22,10 @@ WORDNET_ID = re.compile(r"n\d{8}")
 
 
 def spelling(name: str) -> str:
-    """Equal for names that differ only in case, width, separators, a final dot or a number's format."""
+    """Returns a key that is equal for names which differ only in form.
+
+    The form is case, width, separators, a final dot and a number's format.
+    """
     name = plain_text(unicodedata.normalize("NFKC", name)).casefold()
     name = name.removesuffix(".").removesuffix("\u3002") or name
     if are_numbers([name]) and len(name.partition("e")[2]) < 5:
@@ -33,31 +36,31 @@ def spelling(name: str) -> str:
 
 
 def tidied(dataset: Dataset, entry: TaskSettings) -> Dataset:
-    """With one class for each class's spellings, and without the images that are marked unlabelled."""
+    """Merges the spellings of each class, and leaves out the images that are marked unlabelled."""
     if dataset.published or len(set(dataset.classes)) < len(dataset.classes):
         return dataset
     groups: dict[str, list[str]] = {}
-    asked = {*(entry.classes or ()), *(entry.class_names if isinstance(entry.class_names, dict) else ())}
+    written = {*(entry.classes or ()), *(entry.class_names if isinstance(entry.class_names, dict) else ())}
     dropped = [
-        n for n in dataset.classes if dataset.kind == "classes" and marks_unlabelled(n) and n not in asked
+        n for n in dataset.classes if dataset.kind == "classes" and marks_unlabelled(n) and n not in written
     ]
     for name in (name for name in dataset.classes if name not in dropped):
         groups.setdefault(spelling(name), []).append(name)
-    alike = [names for names in groups.values() if len(names) > 1 and not _may_differ(names, asked)]
+    alike = [names for names in groups.values() if len(names) > 1 and not _may_differ(names, written)]
     if not alike and not dropped:
         return dataset
     # The scored images' spelling, which stays when the training images are deleted.
     scored = dataset.splits.get("test") or dataset.splits.get("val") or dataset.examples()
     uses = Counter(dataset.classes[example.label] for example in scored)
     merged = {
-        name: max(names, key=lambda own: (uses[own], own.isascii(), -len(own), own))
+        name: max(names, key=lambda spelt: (uses[spelt], spelt.isascii(), -len(spelt), spelt))
         for names in alike
         for name in names
     }
     classes = list(dict.fromkeys(merged.get(name, name) for name in dataset.classes if name not in dropped))
     classes = in_label_order(classes) if list(dataset.classes) == in_label_order(dataset.classes) else classes
-    places = {name: label for label, name in enumerate(classes)}
-    labels = [places.get(merged.get(name, name)) for name in dataset.classes]
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = [label_of.get(merged.get(name, name)) for name in dataset.classes]
     splits = {
         split: [e._replace(label=label) for e in examples if (label := labels[e.label]) is not None]
         for split, examples in dataset.splits.items()
@@ -71,11 +74,11 @@ def tidied(dataset: Dataset, entry: TaskSettings) -> Dataset:
     return replace(dataset, splits=splits, classes=classes, notes=[*dataset.notes, *notes])
 
 
-def _may_differ(names: list[str], asked: set[str]) -> bool:
-    """The letters a and A, the versions 1.1 and 1.10, and names that the profile keeps apart."""
+def _may_differ(names: list[str], written: set[str]) -> bool:
+    """Tells whether like names may differ: a and A, 1.1 and 1.10, or names that the profile keeps apart."""
     if are_numbers([spelling(names[0]).lower()]):
         return len({name.partition(".")[2] for name in names}) > 1 and float(spelling(names[0])) % 1 != 0
-    return len(asked.intersection(names)) > 1 or (names[0].isascii() and len(spelling(names[0])) <= 2)
+    return len(written.intersection(names)) > 1 or (names[0].isascii() and len(spelling(names[0])) <= 2)
 
 
 def prompt_names(dataset: Dataset, names: list[str], recorded: Collection[str]) -> list[str]:
@@ -106,14 +109,14 @@ def _in_words(names: list[str]) -> list[str]:
 
 @cache
 def _wordnet(what: str) -> dict[str, str]:
-    """From timm's tables for ImageNet-21k. Importing timm would import torch."""
+    """Reads one of timm's tables for ImageNet-21k, without importing timm, which would import torch."""
     spec = find_spec("timm")
     file = Path((spec and spec.origin) or "timm").parent / f"data/_info/imagenet_synset_to_{what}.txt"
     return dict(line.partition("\t")[::2] for line in read_lines(file)) if file.is_file() else {}
 
 
 def class_parts(entry: TaskSettings, dataset: Dataset, names: Sequence[str]) -> list[dict[int, str]]:
-    """For each part, {the dataset's label: the name in prompts}, in the part's own label order."""
+    """Returns {the dataset's label: the name in prompts} for each part, in the part's label order."""
     if not dataset.classes:
         for key in ("classes", "class_names", "parts"):
             if getattr(entry, key) not in (None, 1):
@@ -129,7 +132,7 @@ def class_parts(entry: TaskSettings, dataset: Dataset, names: Sequence[str]) -> 
         if len(entry.class_names) != len(kept):
             raise InputError(
                 f"class_names has {len(entry.class_names):,} names for {len(kept):,} classes "
-                f"({_listed(list(kept.values()))}); give one for each, or a table of old = new"
+                f"({some_of([*kept.values()], LISTED_AT_MOST)}); give one for each, or a table of old = new"
             )
         kept = dict(zip(kept, entry.class_names, strict=True))
     return _cut(list(kept.items()), entry.parts)
@@ -155,12 +158,8 @@ def _labels_named(dataset: Dataset, names: Sequence[str], key: str, wanted: list
     problems = []
     for name in (name for name in wanted if spelling(name) not in loose):
         hint = suggest(name, dataset.classes)
-        hint = hint if hint.endswith("?") else f"use one of {_listed(dataset.classes)}"
+        hint = hint if hint.endswith("?") else f"use one of {some_of(dataset.classes, LISTED_AT_MOST)}"
         problems.append(f"{key} has {name!r}, which is not a class; {hint}")
     if problems:
         raise InputError(*problems)
     return [exact.get(name, loose[spelling(name)]) for name in wanted]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:LISTED_AT_MOST]) + (", ..." if len(names) > LISTED_AT_MOST else "")

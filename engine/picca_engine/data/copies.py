@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from picca_engine.data.tasks import Split, Task
+from picca_engine.errors import some_of
 from picca_engine.stored import FORMAT, verify_task_file
 
 HASHES_FILE = "hashes.safetensors"
@@ -33,7 +34,7 @@ def _spelt(hashes: Iterable[int]) -> list[str]:
 
 
 class Hashes(NamedTuple):
-    """Of a set's images, which outlive them."""
+    """The hashes of a set's images, which outlive the images."""
 
     trained: np.ndarray
     scored: np.ndarray
@@ -41,7 +42,7 @@ class Hashes(NamedTuple):
     @classmethod
     def of(cls, task: Task, earlier: "Hashes | None" = None) -> "Hashes":
         parts = [cls(hashes_of(task.train), hashes_of(task.test)), *([earlier] if earlier else [])]
-        # Sorted, so that they say nothing of an image's class.
+        # They are sorted, so that they say nothing of an image's class.
         return cls(*(np.unique(np.concatenate(side)) for side in zip(*parts, strict=True)))
 
 
@@ -66,7 +67,7 @@ class Copies:
     """The hashes of the images that are left out of training."""
     unscored: list[str] = field(default_factory=list)
     caveat: str | None = None
-    """Where a published split keeps images that were trained on."""
+    """The caveat of a published split that keeps images which were trained on."""
 
     def left_out_of(self, task: Task) -> Task:
         train, test = _without(task.train, self.untrained), _without(task.test, self.unscored)
@@ -85,10 +86,10 @@ class Separation:
     def __init__(
         self, sets: Sequence[Task], stored: Mapping[str, Hashes], published: Collection[str]
     ) -> None:
-        """`stored` are the hashes of the ancestors' sets, and `published` the names of benchmarks' sets."""
+        """Takes the `stored` hashes of the ancestors' sets, and the names of the `published` sets."""
         self.published = published
         self._hashes = {task.name: Hashes.of(task, stored.get(task.name)) for task in sets}
-        # Usually there are none, and only these go through Python.
+        # Only the shared hashes go through Python, and usually there are none.
         trained, scored = map(np.concatenate, zip(*self._hashes.values(), strict=True))
         self._shared = np.intersect1d(trained, scored)
         self._trained_by: dict[int, list[str]] = defaultdict(list)
@@ -100,16 +101,15 @@ class Separation:
                 self._claim(self._scored_by, name, hashes.scored)
 
     def of(self, task: Task) -> tuple[Copies, list[str]]:
-        """With notes that say what was found."""
-        name, hashes = task.name, self._hashes[task.name]
+        """Returns what to leave out of a set, and notes that say why."""
         if not len(self._shared):
             return Copies(), []
-        if name in self.published:
+        if task.name in self.published:
             return self._of_published(task)
         leaked = self._claimed(self._trained_by, hashes_of(task.test))
-        self._claim(self._scored_by, name, hashes.scored, but=leaked)
+        self._claim(self._scored_by, task.name, self._hashes[task.name].scored, but=leaked)
         taken = self._claimed(self._scored_by, hashes_of(task.train))
-        self._claim(self._trained_by, name, hashes_of(task.train), but=taken)
+        self._claim(self._trained_by, task.name, hashes_of(task.train), but=taken)
         notes = [
             f"{_finding(split, what, owners, use)}, so they are left out of {end}"
             for split, what, owners, use, end in (
@@ -151,5 +151,5 @@ def _finding(split: Split, what: str, owners: Mapping[int, list[str]], use: str)
     names = sorted({name for owning in owners.values() for name in owning})
     return (
         f"{len(rows):,} of its {len(split):,} {what} images, such as {split.images[rows[0]].name}, "
-        f"are {use} in {', '.join(names[:3])}{' and others' * (len(names) > 3)}"
+        f"are {use} in {some_of(names, 3)}"
     )

@@ -23,13 +23,13 @@ _UNLABELLED = re.compile("(no|un|not|without)label(s|ed|led)?|unannotated|unsort
 
 
 def split_named_in(name: str) -> str:
-    """The split that a name such as "train.csv" or "captions_val2017.json" speaks of."""
+    """Returns the split that a name such as "train.csv" or "captions_val2017.json" speaks of."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), UNSPLIT)
 
 
 def split_and_rest(name: str) -> tuple[str, str]:
-    """("train", "seg") for "seg_train", and ("test", "") for "TestSet1". Twin splits share the rest."""
+    """Returns a name's split and its other words: ("train", "seg") for "seg_train"."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = [word for word in (re.sub(f"{_FILLER}$", "", word) for word in words) if word]
     split = split_named_in(" ".join(words))
@@ -37,7 +37,7 @@ def split_and_rest(name: str) -> tuple[str, str]:
 
 
 def named_like_splits(names: Iterable[str]) -> list[str]:
-    """Such as "seg_train" with "seg_test", but not "bullet train" with "blood test"."""
+    """Returns names that pair up as splits, like "seg_train" and "seg_test" but not "blood test"."""
     by_rest: dict[str, dict[str, str]] = {}
     for name in names:
         split, rest = split_and_rest(name)
@@ -47,7 +47,7 @@ def named_like_splits(names: Iterable[str]) -> list[str]:
 
 
 def marks_unlabelled(name: str) -> bool:
-    """The names under which labelling tools export what nobody has labelled."""
+    """Tells whether labelling tools export what nobody has labelled under this name."""
     return bool(_UNLABELLED.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
@@ -56,7 +56,7 @@ def are_numbers(classes: Iterable[str]) -> bool:
 
 
 def in_label_order(classes: Collection[str]) -> list[str]:
-    """Numbers go by value, so that a list of `class_names` meets 2 before 10."""
+    """Sorts class names, and numbers by value, so that a list of `class_names` meets 2 before 10."""
     return sorted(sorted(classes), key=float) if are_numbers(classes) else sorted(classes)
 
 
@@ -69,7 +69,7 @@ class Example(NamedTuple):
 
 
 Splits = dict[str, list[Example]]
-"""By "train", "val" and "test", or all under UNSPLIT."""
+"""Examples by "train", "val" and "test", or all under UNSPLIT."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ class Dataset:
     """None for bare images."""
     splits: Splits
     classes: Sequence[str] = ()
-    """As they are on disk."""
+    """The class names as they are on disk."""
     stratify: bool = True
     """False where another task may give the same images other labels, and must split them alike."""
     test_share: float = 0.2
     source: str = ""
-    """"coop" or "torchvision", where the two differ."""
+    """Whose split it has, "coop" or "torchvision", where the two differ."""
     templates: Sequence[str] = ()
-    """Its own, where it ships some."""
+    """The templates that it ships, if any."""
     caveats: Sequence[str] = ()
     published: bool = False
     """Whether the layout is one that benchmarks are published in."""

@@ -39,7 +39,10 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
 
 
 def size_fault(width: int, height: int) -> str:
-    """A resize brings the short side up to the model's, and the long one with it. Empty if that is safe."""
+    """Returns why an image of this size is unsafe to resize, or nothing.
+
+    A resize brings the short side up to the model's, and the long one with it.
+    """
     if width * height > limits.IMAGE_PIXELS:
         return TOO_LARGE
     if max(width, height) > limits.ASPECT_RATIO * min(width, height):
@@ -70,7 +73,7 @@ def decode(content: bytes, *, side: int | None = None) -> Decoded:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Pillow's exif_transpose also writes the tags again, and fails on any that a camera got wrong."""
+    """Turns an image upright. Pillow's exif_transpose fails on any tag that a camera got wrong."""
     image.load()
     turn = _turn_of(image)
     return image if turn is None else image.transpose(turn)
@@ -79,7 +82,7 @@ def upright(image: Image.Image) -> Image.Image:
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
     try:
         return _TURNS.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
-    except Exception:  # Of many kinds. The pixels are whole, and viewers show them as they lie.
+    except Exception:  # The pixels are whole, and viewers show them as they lie.
         return None
 
 

@@ -18,7 +18,7 @@ Box = tuple[int, int, int, int]
 
 
 class Picture(NamedTuple):
-    """One class. Its training and test crops come from two boxes that do not overlap."""
+    """A picture that makes one class. Its training and test crops come from boxes that do not overlap."""
 
     name: str
     file: str
@@ -100,8 +100,8 @@ def _digits() -> Splits:
     bundle = import_extra("sklearn.datasets", "demo", "The demo").load_digits()
     splits: Splits = {"train": [], "test": []}
     for digit in range(10):
-        own = (bundle.images[bundle.target == digit] * (255 / 16)).astype(np.uint8)
-        for split, chosen in (("train", own[:28]), ("test", own[-15:])):
+        digit_images = (bundle.images[bundle.target == digit] * (255 / 16)).astype(np.uint8)
+        for split, chosen in (("train", digit_images[:28]), ("test", digit_images[-15:])):
             for number, pixels in enumerate(chosen):
                 key = f"demo-digits/{split}/{digit}/{number}"
                 larger = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BICUBIC)

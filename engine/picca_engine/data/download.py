@@ -35,11 +35,11 @@ def fetch_source(source: Source, target: Path, progress: Progress) -> None:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """An empty folder on `target`'s disk, removed afterwards."""
+    """Yields an empty folder on `target`'s disk, and removes it afterwards."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as folder:
-            # Made afresh, as a temporary folder is closed to the other users of a shared root.
+            # The temporary folder itself is closed to the other users of a shared root.
             (Path(folder) / "files").mkdir()
             yield Path(folder) / "files"
     except OSError as error:
@@ -49,7 +49,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def publish(folder: Path, target: Path) -> None:
-    """Whatever the user already has in `target`, such as a split file, stays."""
+    """Moves a folder to `target`, and keeps whatever the user has there, such as a split file."""
     if not target.exists():
         folder.rename(target)
         return
@@ -59,13 +59,12 @@ def publish(folder: Path, target: Path) -> None:
 
 
 def _fetch_file(url: str, md5: str | None, file: Path, progress: Progress) -> None:
-    checksum, done = hashlib.md5(usedforsecurity=False), 0
+    checksum = hashlib.md5(usedforsecurity=False)
     with file.open("wb") as stream:
         for block, size in _blocks(url):
             stream.write(block)
             checksum.update(block)
-            done += len(block)
-            progress(f"Downloading {file.name}", done, size)
+            progress(f"Downloading {file.name}", stream.tell(), size)
     if md5 is not None and checksum.hexdigest() != md5:
         raise InputError(
             f"{url}: its MD5 is {checksum.hexdigest()}, not {md5}; try again, or fetch it by hand"

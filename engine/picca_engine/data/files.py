@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """Sorted by name, without hidden files and what operating systems leave behind."""
-    with os.scandir(folder) as found:
-        kept = [entry for entry in found if not entry.name.startswith(".") and entry.name not in _LITTER]
+    """Lists a folder by name, without hidden files and what operating systems leave behind."""
+    with os.scandir(folder) as listing:
+        kept = [entry for entry in listing if not entry.name.startswith(".") and entry.name not in _LITTER]
     return sorted(kept, key=lambda entry: composed(entry.name))
 
 
@@ -37,7 +37,7 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
 
 def walk_files(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
-    """At any depth, through symbolic links, though not round a loop of them."""
+    """Yields a folder's files at any depth, through symbolic links but not round a loop of them."""
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -53,7 +53,7 @@ def walk_images(folder: Path | str) -> Iterator[str]:
 
 
 def is_image(entry: os.DirEntry[str]) -> bool:
-    """Downloaded images often have no suffix, or an address's query after it."""
+    """Tells an image by its suffix, or by its first bytes, as downloaded images often have no suffix."""
     name = entry.name.lower()
     if name.endswith(IMAGE_SUFFIXES):
         return True
@@ -69,14 +69,12 @@ def has_images(folder: Path) -> bool:
 
 
 def holding(folder: Path, file: str, *inner: str) -> Path | None:
-    """`folder` or the first of its `inner` folders that has `file`."""
-    return next(
-        (place for place in (folder, *(folder / name for name in inner)) if (place / file).exists()), None
-    )
+    """Returns `folder` or the first of its `inner` folders that has `file`."""
+    return next((folder / name for name in ("", *inner) if (folder / name / file).exists()), None)
 
 
 def read_lines(path: Path) -> list[str]:
-    """Stripped, without the empty ones."""
+    """Returns a file's lines, stripped and without the empty ones."""
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
@@ -88,12 +86,12 @@ def read_json(path: Path) -> Any:
 
 
 def shaped(file: Path, content: Any, shape: type[T]) -> T:
-    """A JSON file's content, once it is known to be as its layout says."""
+    """Returns a JSON file's content, or raises if it has not the shape that its layout says."""
     try:
         return TypeAdapter(shape).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "its top"
+        key = ".".join(map(str, first["loc"])) or "its top"
         raise InputError(
-            f"{file}: not as its layout should be ({place}: {first['msg']}); repair it or fetch it again"
+            f"{file}: not as its layout should be ({key}: {first['msg']}); repair it or fetch it again"
         ) from None

@@ -1,4 +1,4 @@
-"""The places an image can be stored."""
+"""Images in files and in memory."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -29,7 +29,8 @@ class EncodedImage(ABC):
     __slots__ = ("_identity", "rule", "traits")
 
     def __init__(self) -> None:
-        self._identity, self.rule = "", _NO_RULE
+        self._identity = ""
+        self.rule = _NO_RULE
         self.traits = ""
         """DEEP and TRANSPARENT, where `verify` has found it to be so. Only then does its rule matter."""
 
@@ -53,29 +54,25 @@ class EncodedImage(ABC):
         self._identity = self._identity or digest(self.read())
         return self._identity
 
-    @identity.setter
-    def identity(self, known: str) -> None:
-        self._identity = known
-
     @property
     def findings(self) -> str:
         """All that `verify` learns, for a record that spares it the next time."""
         return f"{self.identity} {self.traits}".rstrip()
 
     @findings.setter
-    def findings(self, known: str) -> None:
-        self._identity, _, self.traits = known.partition(" ")
+    def findings(self, findings: str) -> None:
+        self._identity, _, self.traits = findings.partition(" ")
 
     @property
     def rule_key(self) -> str:
-        """What its pixels depend on, besides the bytes that `cache_key` stands for."""
+        """A key for what its pixels depend on, besides the bytes that `cache_key` stands for."""
         return f"|{self.rule}" if DEEP in self.traits or self.rule.ground != WHITE else ""
 
     def stored(self, side: int | None = None) -> Decoded:
         return decode(self.read(), side=side)
 
     def open(self, side: int | None = None) -> Image.Image:
-        """With `side`, a JPEG may come reduced, to no less than that."""
+        """Returns the image as RGB. With `side`, a JPEG may come reduced, to no less than that."""
         return to_rgb(self.stored(side), self.rule)
 
     def verify(self) -> None:

@@ -13,10 +13,10 @@ from picca_engine.data.classes import WORDNET_ID, spelling
 from picca_engine.data.dataset import Example, are_numbers, named_like_splits
 from picca_engine.data.readers.records import NO_VALUE
 from picca_engine.data.tasks import Task, fill
-from picca_engine.errors import InputError, counted
+from picca_engine.errors import InputError, counted, some_of
 
 Tokenize = Callable[[Sequence[str]], tuple[Any, Any]]
-"""A model's token ids for each text, and their lengths."""
+"""Returns a model's token ids for each text, and their lengths."""
 
 MOST_NAMED = 10
 SAMPLED_CAPTIONS = 2_000
@@ -28,9 +28,13 @@ _FOREIGN = re.compile("[\x80-\xff\u0152-\u02dc\u2013-\u2122]{4}|[\x80-\x9f]")
 
 
 def judge(task: Task, *, meant: Collection[str], alone: bool) -> list[str]:
-    """Notes, or an InputError. The profile has written the `meant` names. `alone`: no others compete."""
+    """Returns notes on a task, or raises if it makes no sense.
+
+    The profile has spelt out the `meant` class names. A task is `alone` if no other task's classes
+    compete.
+    """
     if task.kind != "classes":
-        captions = [own[0] for own in task.test.captions[:SAMPLED_CAPTIONS]]
+        captions = [texts[0] for texts in task.test.captions[:SAMPLED_CAPTIONS]]
         garbled = list(filter(_is_garbled, captions))
         faults = [_garbled(garbled[0])] if 2 * len(garbled) > len(captions) else []
     else:
@@ -41,7 +45,7 @@ def judge(task: Task, *, meant: Collection[str], alone: bool) -> list[str]:
 
 
 def refuse_two_labels(examples: Iterable[tuple[str, Example]], classes: Sequence[str]) -> None:
-    """`examples` come with what tells equal images."""
+    """Raises if an image has two labels. Each example comes with a key that equal images share."""
     first: dict[str, Example] = {}
     clashes = [
         (earlier, example)
@@ -50,32 +54,32 @@ def refuse_two_labels(examples: Iterable[tuple[str, Example]], classes: Sequence
     ]
     if clashes:
         lines = (
-            f"\n  {one.image.name} is {classes[one.label]!r}, and "
-            f"{'also' if one.image.name == other.image.name else f'its copy {other.image.name} is'} "
-            f"{classes[other.label]!r}"
-            for one, other in clashes[:MOST_NAMED]
+            f"\n  {left.image.name} is {classes[left.label]!r}, and "
+            f"{'also' if left.image.name == right.image.name else f'its copy {right.image.name} is'} "
+            f"{classes[right.label]!r}"
+            for left, right in clashes[:MOST_NAMED]
         )
         raise InputError(
-            f"one image has two labels, in {counted(len(clashes), 'place')}; "
+            f"one image has two labels, in {counted(len(clashes), 'case')}; "
             f"keep one label for each, as a task has one for an image:{''.join(lines)}"
         )
 
 
 def judge_texts(tasks: Iterable[Task], tokenize: Tokenize) -> list[str]:
-    """Notes on texts that the model cannot tell apart, or an InputError for such classes."""
+    """Returns notes on texts that the model cannot tell apart, or raises for such classes."""
     notes, problems = [], []
     for task in tasks:
         if task.kind != "classes":
             notes += [f"{task.name}: {note}" for note in _cut_captions(task, tokenize)]
         elif twins := _same_prompts(task, tokenize):
-            found = (
+            finding = (
                 f"{task.name}: the classes {twins[0]!r} and {twins[1]!r} have the same prompt once it is "
                 "tokenised and cut to the model's context, so no model can tell them apart"
             )
             if task.published:
-                notes.append(found)
+                notes.append(finding)
             else:
-                problems.append(f"{found}; give them short, distinct class_names")
+                problems.append(f"{finding}; give them short, distinct class_names")
     if problems:
         raise InputError(*problems)
     return notes
@@ -128,7 +132,7 @@ def _faults_of_names(task: Task, meant: Collection[str]) -> Iterator[str]:
 
 
 def _several_labels(classes: Sequence[str]) -> str:
-    """A name that is made of other classes. "tabby, striped" and the odd "orange juice" are not."""
+    """Returns a name that is made of other classes, unlike "tabby, striped" or the odd "orange juice"."""
     known = {spelling(name) for name in classes}
     orders: dict[frozenset[str], list[str]] = {}
     for name in classes:
@@ -151,22 +155,20 @@ def _garbled(text: str) -> str:
 
 def _example(task: Task, name: str) -> str:
     label = task.classes.index(name)
-    found = (
-        split.images[split.labels.index(label)] for split in (task.train, task.test) if label in split.labels
-    )
-    return next((f" of {image.name}" for image in found), "")
+    splits = [split for split in (task.train, task.test) if label in split.labels]
+    return f" of {splits[0].images[splits[0].labels.index(label)].name}" if splits else ""
 
 
 def _named(task: Task, labels: Iterable[int]) -> str:
-    names = [repr(task.classes[label]) for label in islice(sorted(labels), 4)]
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return some_of([repr(task.classes[label]) for label in sorted(labels)], 3)
 
 
 def _notes(task: Task) -> Iterator[str]:
     if are_numbers(task.classes) or any(map(WORDNET_ID.fullmatch, task.classes)):
         what = "numbers" if are_numbers(task.classes) else "WordNet ids"
         yield f"its class names are {what}, which mean little in a prompt; set class_names"
-    trained, scored = Counter(task.train.labels), set(task.test.labels)
+    trained = Counter(task.train.labels)
+    scored = set(task.test.labels)
     if trained and (unseen := set(range(len(task.classes))) - trained.keys()):
         yield f"no training image for {len(unseen):,} of its classes: {_named(task, unseen)}"
     if unscored := trained.keys() - scored:
@@ -180,16 +182,16 @@ def _notes(task: Task) -> Iterator[str]:
 
 
 def _tokens(texts: Iterable[str], tokenize: Tokenize) -> list[Hashable]:
-    found: list[Hashable] = []
+    tokens: list[Hashable] = []
     cut = (text[: limits.TOKENISED_LENGTH] for text in texts)
     while chunk := list(islice(cut, 1024)):
         ids, lengths = tokenize(chunk)
-        found += [tuple(own[:length]) for own, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
-    return found
+        tokens += [tuple(row[:length]) for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+    return tokens
 
 
 def _same_prompts(task: Task, tokenize: Tokenize) -> tuple[str, str] | None:
-    """Under the template that training uses."""
+    """Returns two classes that have the same tokens under the template that training uses."""
     first: dict[Hashable, int] = {}
     prompts = (fill(task.templates[0], name) for name in task.classes)
     for label, tokens in enumerate(_tokens(prompts, tokenize)):
@@ -199,13 +201,13 @@ def _same_prompts(task: Task, tokenize: Tokenize) -> tuple[str, str] | None:
 
 
 def _cut_captions(task: Task, tokenize: Tokenize) -> Iterator[str]:
-    every = list(dict.fromkeys(text for own in task.test.captions for text in own))
+    every = list(dict.fromkeys(text for captions in task.test.captions for text in captions))
     texts = every[:: len(every) // SAMPLED_CAPTIONS + 1]
     if not texts:
         return
     # A text is cut if one more word at its end changes nothing.
-    own, longer = _tokens(texts, tokenize), _tokens((f"{text} end" for text in texts), tokenize)
-    if cut := [tokens for tokens, other in zip(own, longer, strict=True) if tokens == other]:
+    as_written, longer = _tokens(texts, tokenize), _tokens((f"{text} end" for text in texts), tokenize)
+    if cut := [tokens for tokens, other in zip(as_written, longer, strict=True) if tokens == other]:
         equal = sum(count for count in Counter(cut).values() if count > 1)
         yield (
             f"{len(cut):,} of {len(texts):,} scored captions are cut to the model's context"

@@ -57,7 +57,7 @@ def read_path(path: Path, request: ReadOptions) -> Dataset:
 
 
 def read_first(paths: Sequence[Path], request: ReadOptions) -> Dataset | None:
-    """The best layout that any of the paths has, with notes on what it leaves out."""
+    """Reads the best layout that any of the paths has, with notes on what it leaves out."""
     for read in _folder_readers(request):
         for path in paths:
             with explained(path):
@@ -76,7 +76,7 @@ def _accounted(dataset: Dataset, folder: Path, request: ReadOptions) -> Dataset:
 
 
 def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
-    """The more a layout demands of a folder, the earlier it stands."""
+    """Returns the readers to try. The more a layout demands of a folder, the earlier it stands."""
     if request.layout in ("class folders", "split folders"):
         return (class_folders.read,)
     by_source: tuple[Reader, ...] = (coop.read, *torchvision_sets.READERS)
@@ -107,7 +107,7 @@ def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
 
 
 def _as_published(read: Reader) -> Reader:
-    """These index into files of a fixed form, so a failed look-up is the file's fault."""
+    """Wraps a benchmark's reader. Its files have a fixed form, so a failed look-up is their fault."""
 
     def read_published(folder: Path, request: ReadOptions) -> Dataset | None:
         try:
@@ -123,7 +123,7 @@ def _as_published(read: Reader) -> Reader:
 
 
 def _within_wrappers(read: Reader) -> Reader:
-    """An unpacked archive often has a folder or two round the dataset."""
+    """Wraps a reader so that it looks into the folders that an archive puts round a dataset."""
 
     def read_within(folder: Path, request: ReadOptions) -> Dataset | None:
         for _ in range(MOST_WRAPPERS):
@@ -139,7 +139,7 @@ def _within_wrappers(read: Reader) -> Reader:
 
 
 def _read_several_classes(folder: Path, request: ReadOptions) -> Dataset | None:
-    """One folder of images may be a dataset's figures, or hold images with their captions."""
+    """Reads two or more class folders. A lone one may hold figures, or images with captions."""
     dataset = class_folders.read(folder, request)
     return dataset if dataset and len(dataset.classes) > 1 else None
 
@@ -180,7 +180,7 @@ def _read_lone_json(folder: Path, request: ReadOptions) -> Dataset | None:
 
 @contextmanager
 def explained(path: Path | str) -> Iterator[None]:
-    """A file that cannot be opened is bad input, not a crash."""
+    """Turns the error of a file that cannot be opened into an InputError."""
     try:
         yield
     except OSError as error:

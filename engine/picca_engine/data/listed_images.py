@@ -17,7 +17,7 @@ from picca_engine.errors import InputError
 from picca_engine.host.text import composed
 
 Finder = Callable[[str], tuple[FileImage, str]]
-"""From a name as it is written to the image and its key."""
+"""Returns the image and its key for a name as it is written."""
 
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
 # Label Studio's two kinds of address, and those of buckets and web servers.
@@ -29,29 +29,29 @@ _UPLOADED = re.compile("^[0-9a-f]{8}-")
 
 
 class ImagesNotFoundError(InputError):
-    """Not one of a listing's images is in any likely place."""
+    """None of a listing's images is in any likely folder."""
 
 
 def image_finder(
     listing: Path, names: Sequence[str], request: ReadOptions, usual: Iterable[Path] = ()
 ) -> Finder:
-    """Looks in `request.images` if that is set, else in the `usual` places and around the listing."""
-    places = _places(listing, request, list(usual))
+    """Returns a finder that looks in `request.images`, or else in `usual` and around the listing."""
+    folders = _likely_folders(listing, request, list(usual))
     loosely = _LooseNames()
-    # Spread over the whole list, as the training images in it may have been deleted.
+    # The sample is spread over the whole list, as the training images in it may have been deleted.
     for count, loose in ((50, False), (50, True), (2000, False)):
         sample = [_as_path(name) for name in names[:: len(names) // count + 1]]
         for foreign in _foreign_prefixes(sample):
             hits = []
-            for place in places:
-                paths = [_path(place, name, foreign) for name in sample]
+            for folder in folders:
+                paths = [_path(folder, name, foreign) for name in sample]
                 hits.append(sum(map(isfile, filter(None, map(loosely, paths)) if loose else paths)))
                 if hits == [len(sample)]:
-                    return finder_in(place, foreign, loosely)
+                    return finder_in(folder, foreign, loosely)
             if max(hits):
-                best = [place for place, hit in zip(places, hits, strict=True) if hit == max(hits)]
+                best = [folder for folder, hit in zip(folders, hits, strict=True) if hit == max(hits)]
                 return finder_in(_one_of(best, listing, sample, request, usual), foreign, loosely)
-    looked = ", ".join(str(place) for place in dict.fromkeys([*places[:3], *places[-2:]]))
+    looked = ", ".join(str(folder) for folder in dict.fromkeys([*folders[:3], *folders[-2:]]))
     raise ImagesNotFoundError(
         f"{listing}: its images, such as {names[0]}, are not in {looked}; "
         'put them there, or give their folder as images = "..."'
@@ -73,10 +73,11 @@ def finder_in(folder: Path, foreign: str = "", loosely: "_LooseNames | None" = N
 
 
 class _LooseNames:
-    """The file that a path means in any letter case, as on Windows, or as an id without its suffix."""
+    """Finds the file that a path means in any letter case, as on Windows, or as an id without a suffix."""
 
     def __init__(self) -> None:
-        self._names, self._spellings = cache(self._list), cache(self._spell)
+        self._names = cache(self._list)
+        self._spellings = cache(self._spell)
         self._folder = cache(lambda path: path if isdir(path or "/") else self(path))  # noqa: PTH112
 
     def __call__(self, path: str) -> str | None:
@@ -84,7 +85,8 @@ class _LooseNames:
         if not slash or (folder := self._folder(directory)) is None:
             return None
         if name not in self._names(folder):
-            spellings, loose = self._spellings(folder), composed(name).casefold()
+            spellings = self._spellings(folder)
+            loose = composed(name).casefold()
             fitting = spellings.get(loose) or spellings.get(_UPLOADED.sub("", loose), [])
             if len(fitting) > 1:
                 raise InputError(
@@ -112,7 +114,7 @@ class _LooseNames:
 
 
 def _as_path(name: str) -> str:
-    """An address becomes a path from another machine."""
+    """Turns a listed name into a path. An address becomes a path from another machine."""
     if address := _ADDRESS.fullmatch(name):
         return "/" + unquote(address["local"] or address["upload"] or address["web"]).lstrip("/")
     return name.replace("\\", "/")
@@ -128,16 +130,16 @@ def _path(folder: Path, name: str, foreign: str) -> str:
     return next(filter(isfile, spellings), path)
 
 
-def _places(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path]:
+def _likely_folders(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path]:
     starts = [start for start in (listing.parent, request.root) if start]
     if request.images is not None:
         return [start / expanduser(request.images.replace("\\", "/")) for start in starts]  # noqa: PTH111
-    own = split_named_in(listing.stem)
+    split = split_named_in(listing.stem)
     # train.csv and test.csv may both name "1.jpg", each in its own folder.
     beside = [
         child
         for child in subfolders(listing.parent)
-        if own == UNSPLIT or SPLIT_NAMES.get(child.name.lower(), own) == own
+        if split == UNSPLIT or SPLIT_NAMES.get(child.name.lower(), split) == split
     ]
     # An unpacked archive often doubles its folder.
     doubled = [child / child.name for child in beside if (child / child.name).is_dir()]
@@ -145,7 +147,7 @@ def _places(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path
 
 
 def _foreign_prefixes(sample: list[str]) -> list[str]:
-    """Nothing, then ever more of the folder that absolute paths from another machine share."""
+    """Returns no prefix, then ever more of the folder that paths from another machine share."""
     shared = posixpath.commonprefix([name for name in sample if _ABSOLUTE.match(name)])
     return ["", *(shared[: slash.end()] for slash in re.finditer("/", shared))]
 
@@ -153,14 +155,14 @@ def _foreign_prefixes(sample: list[str]) -> list[str]:
 def _one_of(
     best: list[Path], listing: Path, sample: list[str], request: ReadOptions, usual: Iterable[Path]
 ) -> Path:
-    rivals = [place for place in best if listing.parent in place.parents]
+    rivals = [folder for folder in best if listing.parent in folder.parents]
     settled = request.images or best[0] in usual or best[0] not in rivals
-    if settled or len({place.resolve() for place in rivals}) < 2:
+    if settled or len({folder.resolve() for folder in rivals}) < 2:
         return best[0]
-    own = split_named_in(listing.stem)
-    named = [place for place in rivals if place.name.lower() in ("images", "imgs", "img")]
-    if own != UNSPLIT:
-        named = [place for place in rivals if split_and_rest(place.name) == (own, "")] or named
+    split = split_named_in(listing.stem)
+    named = [folder for folder in rivals if folder.name.lower() in ("images", "imgs", "img")]
+    if split != UNSPLIT:
+        named = [folder for folder in rivals if split_and_rest(folder.name) == (split, "")] or named
     if len(named) == 1:
         return named[0]
     raise InputError(

@@ -71,7 +71,7 @@ UNSEEN_TEMPLATES = (
     "{}, shown in a still frame.",
     "here we have an example of {}.",
 )
-"""Never trained on, so that robustness to new wording can be tested."""
+"""Templates that are never trained on, so that robustness to new wording can be tested."""
 CAPTION_TEMPLATES = ("{}", "a photo of {}", "a picture showing {}", "in this image, {}")
 
 
@@ -87,14 +87,14 @@ def perturb_templates(count: int, strength: float, rng: np.random.Generator) -> 
 
 
 def perturb_caption(caption: str, strength: float, rng: np.random.Generator) -> str:
-    """A caption has no class name, so any of its words may change."""
+    """Perturbs a caption. It has no class name, so any of its words may change."""
     return fill(
         CAPTION_TEMPLATES[rng.integers(len(CAPTION_TEMPLATES))], perturb_words(caption, strength, rng)
     )
 
 
 def perturb_words(text: str, strength: float, rng: np.random.Generator) -> str:
-    """Each word but `{}`, with probability `strength`: a synonym, a drop, or a swap with the word before."""
+    """Replaces, drops or swaps each word but `{}`, with probability `strength`."""
     words: list[str] = []
     for word in text.split():
         if "{}" in word or rng.random() >= strength:

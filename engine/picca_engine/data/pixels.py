@@ -20,7 +20,7 @@ Range = tuple[float, float]
 
 
 class PixelRule(NamedTuple):
-    """It leaves opaque eight-bit images as they are."""
+    """How a task's deep and transparent images become RGB. Opaque eight-bit ones stay as they are."""
 
     range: Range | Literal["type"] | None = None
     """The range of deep images. With None each image has its own, and with "type" that of its data type."""
@@ -32,24 +32,23 @@ class Deep(NamedTuple):
     """An image with more than eight bits, or signed or floating-point values."""
 
     values: np.ndarray
-    """float32, (height, width, 1 or 3)."""
+    """The samples as float32: (height, width, 1 or 3)."""
     alpha: Image.Image | None = None
     top: int | None = None
     """The greatest value of its type, where that is unsigned."""
 
     @classmethod
     def of(cls, samples: np.ndarray, *, has_alpha: bool = False) -> "Deep":
-        """(height, width) or (height, width, channels). Alpha, if there is any, comes last."""
-        samples, alpha = np.atleast_3d(samples), None
+        """Takes samples of (height, width) or (height, width, channels), with any alpha last."""
+        samples = np.atleast_3d(samples)
         top = 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
-        if has_alpha:
-            alpha = Image.fromarray(_eight_bits(samples[..., -1], (0, top)))
+        alpha = Image.fromarray(_eight_bits(samples[..., -1], (0, top))) if has_alpha else None
         with np.errstate(over="ignore"):
             values = samples[..., : 3 if samples.shape[2] >= 3 else 1].astype(np.float32)
         return cls(values, alpha, top if top == USUAL_TOPS[-1] else None)
 
     def measured(self) -> np.ndarray:
-        """A seeded sample of its values, without those that stand for none."""
+        """Returns a seeded sample of its values, without those that stand for none."""
         values = self.values.ravel()
         if len(values) > VALUES_PER_IMAGE:
             values = values[np.random.default_rng(0).integers(len(values), size=VALUES_PER_IMAGE)]
@@ -62,7 +61,7 @@ Decoded = Image.Image | Deep
 def as_stored(image: Image.Image) -> Decoded:
     if image.mode.startswith(("I", "F")):
         return Deep.of(np.asarray(image))
-    # Here, so that an image whose mode cannot be converted counts as unreadable.
+    # It is converted now, so that an image whose mode cannot be converted counts as unreadable.
     mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
@@ -74,7 +73,8 @@ def is_transparent(image: Decoded) -> bool:
 def to_rgb(image: Decoded, rule: PixelRule) -> Image.Image:
     if isinstance(image, Deep):
         span = (None if rule.range == "type" else rule.range or range_of([image])) or _range_by_type(image)
-        pixels, alpha = _eight_bits(image.values, span), image.alpha
+        pixels = _eight_bits(image.values, span)
+        alpha = image.alpha
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if alpha is not None:
             image.putalpha(alpha)
@@ -85,7 +85,7 @@ def to_rgb(image: Decoded, rule: PixelRule) -> Image.Image:
 
 
 def range_of(images: Iterable[Deep]) -> Range | None:
-    """One for all of them, so that a darker image stays darker. None if they hold a single value."""
+    """Returns one range for all images, so that a darker one stays darker. None if they hold one value."""
     values = np.concatenate([np.zeros(0), *(image.measured() for image in images)])
     if not len(values) or values.min() == values.max():
         return None
@@ -100,7 +100,7 @@ def range_of(images: Iterable[Deep]) -> Range | None:
 
 
 def ground_for(images: Iterable[Decoded], rule: PixelRule) -> int:
-    """White, unless another ground hides fewer of the images."""
+    """Returns white as the ground, unless another one hides fewer of the images."""
     hidden = dict.fromkeys((WHITE, BLACK, GREY), 0)
     for image in images:
         shown = {ground: contrast(to_rgb(image, rule._replace(ground=ground))) for ground in hidden}
@@ -110,7 +110,7 @@ def ground_for(images: Iterable[Decoded], rule: PixelRule) -> int:
 
 
 def contrast(image: Image.Image) -> int:
-    """Between the darkest and the brightest pixel, in the channel where that is greatest."""
+    """Returns the span from the darkest to the brightest pixel, in the channel where it is greatest."""
     return int(np.ptp(np.reshape(image.getextrema(), (-1, 2)), axis=1).max())
 
 

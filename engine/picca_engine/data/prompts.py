@@ -25,13 +25,13 @@ def spoken(name: str) -> str:
 
 
 def label_space(name: str) -> list[str]:
-    """All classes of one of X-TAIL's sets, as CoOp names them; none for any other set."""
-    own = official().get(name, {})
-    return list(own.get("classes") or own.get("coop_names", {}).values())
+    """Returns all classes of one of X-TAIL's sets, as CoOp names them, and none for any other set."""
+    wording = official().get(name, {})
+    return list(wording.get("classes") or wording.get("coop_names", {}).values())
 
 
 def completed(entry: TaskSettings, dataset: Dataset) -> Dataset:
-    """With the benchmark's spelling, and after its own classes those of the benchmark that it lacks.
+    """Gives a dataset the benchmark's spelling, and appends the benchmark's classes that it lacks.
 
     A copy with other names stays as it is, since there is no telling which classes it lacks.
     """
@@ -39,13 +39,13 @@ def completed(entry: TaskSettings, dataset: Dataset) -> Dataset:
         return dataset
     whole = {_folder_spelling(name): name for name in label_space(entry.name)}
     renamed = official().get(entry.name, {}).get("coop_names", {})
-    own = [_folder_spelling(renamed.get(name, name)) for name in dataset.classes]
-    if not own or not whole.keys() >= set(own):
+    on_disk = [_folder_spelling(renamed.get(name, name)) for name in dataset.classes]
+    if not on_disk or not whole.keys() >= set(on_disk):
         return dataset
     names = [
-        whole[key] if "/" in whole[key] else name for key, name in zip(own, dataset.classes, strict=True)
+        whole[key] if "/" in whole[key] else name for key, name in zip(on_disk, dataset.classes, strict=True)
     ]
-    return replace(dataset, classes=[*names, *(name for key, name in whole.items() if key not in own)])
+    return replace(dataset, classes=[*names, *(name for key, name in whole.items() if key not in on_disk)])
 
 
 def _folder_spelling(name: str) -> str:
@@ -55,15 +55,15 @@ def _folder_spelling(name: str) -> str:
 def benchmark_prompts(
     entry: TaskSettings, dataset: Dataset, benchmark: BenchmarkSettings
 ) -> tuple[list[str], Sequence[str]]:
-    """(a name for each of the dataset's classes, templates), before the entry's own overrides."""
+    """Returns (a name for each of the dataset's classes, templates), before the entry's overrides."""
     if benchmark.prompts == "plain":
         return [spoken(name) for name in dataset.classes], DEFAULT_TEMPLATES
-    own = official().get(entry.name, {})
+    wording = official().get(entry.name, {})
     if benchmark.rules.one_template:
-        renamed = own.get("coop_names", {})
+        renamed = wording.get("coop_names", {})
         names = [renamed.get(name, spoken(name)) for name in dataset.classes]
-        return [own.get("xtail_name", "{}").replace("{}", name) for name in names], DEFAULT_TEMPLATES
+        return [wording.get("xtail_name", "{}").replace("{}", name) for name in names], DEFAULT_TEMPLATES
     # On CoOp's splits, MTIL takes its names from the split files.
-    renamed = {} if dataset.source == "coop" else own.get("zscl_names") or own.get("coop_names", {})
+    renamed = {} if dataset.source == "coop" else wording.get("zscl_names") or wording.get("coop_names", {})
     names = [renamed.get(name, spoken(name)) for name in dataset.classes]
-    return names, own.get("templates") or dataset.templates or DEFAULT_TEMPLATES
+    return names, wording.get("templates") or dataset.templates or DEFAULT_TEMPLATES

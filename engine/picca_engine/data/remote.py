@@ -4,24 +4,18 @@ import os
 import re
 from pathlib import Path
 
-from picca_engine.data.dataset import Dataset, ReadOptions
 from picca_engine.data.download import fetch_source, publish, staged
-from picca_engine.data.layouts import read_path
 from picca_engine.data.readers import hub, shards
 from picca_engine.errors import InputError, Progress
 from picca_engine.settings.catalogue import Source
-from picca_engine.settings.presence import download_places, fetched_copy
-
-
-def read_remote(path: str, request: ReadOptions) -> Dataset:
-    return read_path(fetch_remote(path, request.root, request.progress), request)
+from picca_engine.settings.presence import download_folders, fetched_copy
 
 
 def fetch_remote(path: str, root: Path | None, progress: Progress) -> Path:
-    """The copy on disk: under the root if that can be written, else in the cache."""
+    """Returns a remote path's copy on disk: under the root if that can be written, else in the cache."""
     if copy := fetched_copy(path, root):
         return copy
-    target = download_places(path, root if root and os.access(root, os.W_OK) else None)[0]
+    target = download_folders(path, root if root and os.access(root, os.W_OK) else None)[0]
     if path.startswith("hf:"):
         _fetch_from_hub(path, target, progress)
     elif path.startswith(("http://", "https://")):

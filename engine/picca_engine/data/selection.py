@@ -50,8 +50,12 @@ def select(
     reading: Reading | None,
     progress: Progress,
 ) -> Selection:
-    """Of the `kept` labels, and verified where they are scored or `learned`. A run's `reading` holds."""
-    held_out, divided = entry in benchmark.holdout, splits_we_divide(dataset, benchmark)
+    """Selects the images of the `kept` labels, and verifies those that are scored or `learned`.
+
+    A run's `reading` holds, and is not decided again.
+    """
+    held_out = entry in benchmark.holdout
+    divided = splits_we_divide(dataset, benchmark)
     images = _Images(f"Checking {entry.name}", progress)
 
     def split(twins: Mapping[str, str], unscored: Collection[str]) -> tuple[list[Example], list[Example]]:
@@ -65,7 +69,8 @@ def select(
 
     if reading is not None:
         return Selection(*split(reading.twins, set(reading.unscored)), images.unreadable, reading, [])
-    (train, scored), notes = split({}, ()), []
+    train, scored = split({}, ())
+    notes = []
     pool = [e for name in divided for e in dataset.splits.get(name, ()) if e.label in kept and not held_out]
     if twins := _twins_among(pool, images.identify(pool)):
         train, scored = split(twins, ())
@@ -77,8 +82,8 @@ def select(
             (identities.get(name := e.image.name, name), e) for e in dataset.examples() if e.label in kept
         )
         refuse_two_labels(named, dataset.classes)
-    seen = {identities.get(example.image.name) for example in train} - {None}
-    copies = [example for example in scored if identities.get(example.image.name) in seen]
+    trained_on = {identities.get(example.image.name) for example in train} - {None}
+    copies = [example for example in scored if identities.get(example.image.name) in trained_on]
     notes += _judge_copies(dataset, copies, len(scored))
     unscored = set() if dataset.published else {example.key for example in copies}
     reading = Reading(UNSPLIT not in dataset.splits, twins, sorted(unscored))
@@ -86,9 +91,9 @@ def select(
 
 
 def refuse_unreadable(name: str, examples: list[Example], unreadable: dict[str, str]) -> None:
-    """Unless they are few enough to skip."""
-    if past := [line for line in skipped_lines(unreadable) if line.endswith(FATAL_ENDINGS)]:
-        raise InputError(f"{name}: {_first_of(past).lstrip()}")
+    """Raises for unreadable images, unless they are few enough to skip."""
+    if fatal := [line for line in skipped_lines(unreadable) if line.endswith(FATAL_ENDINGS)]:
+        raise InputError(f"{name}: {_first_of(fatal).lstrip()}")
     total = len({example.image.name for example in examples}) if unreadable else 0
     if len(unreadable) > UNREADABLE_SHARE * total:
         raise InputError(
@@ -103,10 +108,11 @@ def skipped_lines(unreadable: dict[str, str]) -> Sequence[str]:
 
 
 class _Images:
-    """Reads no image twice."""
+    """Verifies and identifies images, and reads none twice."""
 
     def __init__(self, what: str, progress: Progress) -> None:
-        self.what, self.progress = what, progress
+        self.what = what
+        self.progress = progress
         self.unreadable: dict[str, str] = {}
         self._identities: dict[str, str] = {}
         self._verified: set[str] = set()
@@ -115,10 +121,10 @@ class _Images:
         if new := [example.image for example in examples if example.image.name not in self._verified]:
             self.unreadable |= find_unreadable(new, self.what, self.progress)
             self._verified.update(image.name for image in new)
-            self._identities |= {one.name: one.identity for one in new if one.name not in self.unreadable}
+            self._identities |= {img.name: img.identity for img in new if img.name not in self.unreadable}
 
     def identify(self, examples: list[Example]) -> Mapping[str, str]:
-        """By name: of these and of the verified ones, where they can be read."""
+        """Returns the identities of these images and of the verified ones, by name, where readable."""
         known = self._verified | self._identities.keys() if self.unreadable else self._identities
         if new := [example.image for example in examples if example.image.name not in known]:
             self._identities |= find_identities(new, self.what, self.progress)
@@ -134,7 +140,7 @@ def _twins_among(examples: Iterable[Example], identities: Mapping[str, str]) -> 
 
 
 def _with_twins(dataset: Dataset, twins: Mapping[str, str], splits: Collection[str]) -> Dataset:
-    """Seeded choices go by key, so copies that share one stay together."""
+    """Gives copies one key, so that seeded choices keep them together."""
     joined = {
         split: [e._replace(key=twins[e.key]) if e.key in twins else e for e in examples]
         for split, examples in dataset.splits.items()
@@ -147,12 +153,12 @@ def _judge_copies(dataset: Dataset, copies: list[Example], scored: int) -> list[
     if not copies:
         return []
     first = copies[0].image.name
-    found = f"{len(copies):,} of its {scored:,} scored images, such as {first}, are trained on too"
+    finding = f"{len(copies):,} of its {scored:,} scored images, such as {first}, are trained on too"
     if dataset.published:
-        return [f"{found}, as in the published split"]
+        return [f"{finding}, as in the published split"]
     if len(copies) == scored:
-        raise InputError(f"{found}, which leaves none to score; score other images, or remove that split")
-    return [f"{found}, so they are left out of scoring"]
+        raise InputError(f"{finding}, which leaves none to score; score other images, or remove that split")
+    return [f"{finding}, so they are left out of scoring"]
 
 
 def _first_of(lines: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ Pair = tuple[list[Example], list[Example]]
 
 
 def draw(salt: str, key: str) -> float:
-    """Uniform in [0, 1)."""
+    """Returns a key's seeded number, uniform in [0, 1)."""
     hashed = hashlib.blake2b(f"{salt}:{key}".encode(errors="surrogatepass"), digest_size=6)
     return int.from_bytes(hashed.digest()) / 2**48
 
@@ -47,7 +47,7 @@ def train_and_scored(dataset: Dataset, benchmark: BenchmarkSettings, *, held_out
 
 
 def splits_we_divide(dataset: Dataset, benchmark: BenchmarkSettings) -> set[str]:
-    """Those of the dataset's splits from which the scored images are drawn; none if they are given."""
+    """Returns the splits from which the scored images are drawn, or none if they are given."""
     given = {name for name, examples in dataset.splits.items() if examples} & {"val", "test"}
     if benchmark.folds:
         return {"train", UNSPLIT, *(given - {"test"} if "test" in given else ())}
@@ -55,7 +55,7 @@ def splits_we_divide(dataset: Dataset, benchmark: BenchmarkSettings) -> set[str]
 
 
 def take_shots(examples: list[Example], shots: int, seed: int) -> list[Example]:
-    """At most `shots` images a class. Fewer shots give a subset of more."""
+    """Takes at most `shots` images of each class. Fewer shots give a subset of more."""
     chosen = {key for keys in _shuffled_by_class(examples, f"{seed}:shots") for key in keys[:shots]}
     return [example for example in examples if example.key in chosen]
 
@@ -66,7 +66,7 @@ def take_sample(examples: list[Example], limit: int) -> list[Example]:
 
 
 def torch_random_split(examples: Sequence[Example]) -> Splits:
-    """MTIL's 80/20 split, as `torch.utils.data.random_split` makes it from seed 42."""
+    """Makes MTIL's 80/20 split, as `torch.utils.data.random_split` does from seed 42."""
     count = len(examples)
     # torch.randperm is a forward Fisher-Yates shuffle on the Mersenne Twister's raw 32-bit output.
     raw = np.random.RandomState(42).randint(0, 2**32, count, dtype=np.uint32).tolist()
@@ -79,7 +79,7 @@ def torch_random_split(examples: Sequence[Example]) -> Splits:
 
 
 def _set_aside(examples: list[Example], share: float, salt: str, dataset: Dataset) -> Pair:
-    """(the rest, about `share` of the images). Every class keeps a training image."""
+    """Returns (the rest, about `share` of the images). Every class keeps a training image."""
     aside: set[str] = set()
     groups = _shuffled_by_class(examples, salt)
     for keys in groups:
@@ -92,10 +92,11 @@ def _set_aside(examples: list[Example], share: float, salt: str, dataset: Datase
 
 
 def _fold(examples: list[Example], benchmark: BenchmarkSettings, dataset: Dataset) -> Pair:
-    salt, folds = f"{benchmark.seed}:fold", benchmark.folds
+    salt = f"{benchmark.seed}:fold"
+    folds = benchmark.folds
     keys = [key for group in _shuffled_by_class(examples, salt) for key in group]
     if dataset.classes:
-        # Dealt like cards, so that the folds differ by at most one image, in each class and in all.
+        # The keys are dealt like cards, so folds differ by at most one image, in each class and in all.
         return _divide(examples, set(list(dict.fromkeys(keys))[benchmark.fold :: folds]))
     return _divide(examples, {key for key in keys if int(draw(salt, key) * folds) == benchmark.fold})
 

@@ -12,7 +12,7 @@ from picca_engine.data.caveats import caveats
 from picca_engine.data.classes import class_parts, prompt_names, tidied
 from picca_engine.data.dataset import Dataset, Example, ReadOptions
 from picca_engine.data.judging import judge
-from picca_engine.data.locate import read_entry, read_place
+from picca_engine.data.locate import read_entry, read_location
 from picca_engine.data.prompts import DEFAULT_TEMPLATES, benchmark_prompts, completed, label_space, spoken
 from picca_engine.data.selection import Reading, Selection, refuse_unreadable, select, skipped_lines
 from picca_engine.data.splits import take_sample
@@ -35,10 +35,12 @@ CONTENTS = {"classes": "class labels", "captions": "captions", "concepts": "true
 def load_stream(
     benchmark: BenchmarkSettings, progress: Progress = ignore_progress, *, trained: Collection[str] = ()
 ) -> Stream:
-    """Raises one InputError with every task's problems. Tasks named in `trained` get no training split."""
+    """Loads a benchmark's sets, or raises with every set's problems. `trained` tasks get no training
+    split.
+    """
     tasks: list[Task] = []
     problems: list[str] = []
-    for entry in (*benchmark.tasks, *benchmark.holdout):
+    for entry in benchmark.entries:
         with collecting(problems):
             tasks += load_entry(entry, benchmark, progress, trained)
     if problems:
@@ -71,14 +73,14 @@ def load_scored(
     progress: Progress = ignore_progress,
     records: Records | None = None,
 ) -> list[Task]:
-    """An entry's parts without their training images, which need not exist any more."""
+    """Returns an entry's parts without their training images, which need not exist any more."""
     return load_entry(entry, benchmark, progress, entry.part_names(), records=records)
 
 
 def scored_readings(
     entry: TaskSettings, benchmark: BenchmarkSettings, records: Records, progress: Progress = ignore_progress
 ) -> Iterator[tuple[str | None, list[Task] | InputError]]:
-    """(root, its parts or why not) for each way in which a run's set may be found, the likeliest first."""
+    """Yields (root, its parts or why not) for each way of finding a run's set, the likeliest first."""
     record = records[entry.part_names()[0]]
     roots = [benchmark.root, *[record.root] * record.inherited]
     # Under "skip" a set's classes are made complete, and the parent may have chosen otherwise.
@@ -86,11 +88,9 @@ def scored_readings(
     for root, missing in dict.fromkeys(product(roots, ways)):
         settings = benchmark.model_copy(update={"root": root, "missing": missing})
         try:
-            found = load_scored(entry, settings, progress, records)
+            yield root, load_scored(entry, settings, progress, records)
         except InputError as error:
             yield root, error
-        else:
-            yield root, found
 
 
 def load_pairs(
@@ -101,11 +101,13 @@ def load_pairs(
     *,
     need_text: bool = True,
 ) -> Task:
-    """All of a dataset's images, or a seeded sample, as `Task.test`.
+    """Loads all of a dataset's images, or a seeded sample, as `Task.test`.
 
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
-    dataset = read_place(path, ReadOptions(Path(root) if root else None, progress=progress, accounts=False))
+    dataset = read_location(
+        path, ReadOptions(Path(root) if root else None, progress=progress, accounts=False)
+    )
     _refuse_long_texts(dataset)
     if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))
@@ -135,7 +137,7 @@ def load_pairs(
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """Rows make no cycles, and searching them for some again and again takes a third of the time."""
+    """Pauses garbage collection, which takes a third of the time though rows make no cycles."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -250,7 +252,8 @@ def _tasks_of(
         caveats=caveats(entry, dataset, benchmark),
         published=dataset.published,
     )
-    rules, order = benchmark.rules, benchmark.task_names()
+    rules = benchmark.rules
+    order = benchmark.task_names()
     tasks: list[Task] = []
     problems: list[str] = []
     for name, classes in parts.items():
@@ -284,7 +287,7 @@ def _named_after(entry: TaskSettings) -> Iterator[None]:
 
 
 def _refuse_long_texts(dataset: Dataset) -> None:
-    """In any layout. Those with rows have named the row already."""
+    """Raises for a text past a limit. Readers of rows have named the row already."""
     for what, texts in (("a class name", dataset.classes), ("a template", dataset.templates)):
         if fault := next(filter(None, map(text_fault, texts)), ""):
             raise InputError(f"{dataset.location}: {what} {fault}")
@@ -317,32 +320,31 @@ def _no_text(dataset: Dataset) -> str:
 
 
 def _written(entry: TaskSettings, task: Task) -> set[str]:
-    """The class names that the profile has spelt out."""
+    """Returns the class names that the profile has spelt out."""
     if entry.classes or isinstance(entry.class_names, list):
         return set(task.classes)
     return set((entry.class_names or {}).values())
 
 
 def _fill_task(task: Task, classes: dict[int, str], chosen: Selection, *, trains: bool) -> Task:
-    needed = {"images to score": chosen.scored} | ({"training images": chosen.train} if trains else {})
-    own = {
-        what: [e for e in examples if not classes or e.label in classes] for what, examples in needed.items()
-    }
-    examples = [example for examples in own.values() for example in examples]
-    faults = chosen.unreadable
-    unreadable = {e.image.name: faults[e.image.name] for e in examples if faults and e.image.name in faults}
-    refuse_unreadable(task.name, examples, unreadable)
-    splits = {what: _as_split(examples, task.kind, classes, unreadable) for what, examples in own.items()}
-    for what, split in splits.items():
-        if not split:
-            raise InputError(f"{task.name}: {task.location} has no {what}; add some, or remove the task")
-    return replace(
+    def of_part(examples: list[Example]) -> list[Example]:
+        return [example for example in examples if not classes or example.label in classes]
+
+    scored, train = of_part(chosen.scored), of_part(chosen.train) if trains else []
+    names = (example.image.name for example in (*scored, *train) if chosen.unreadable)
+    unreadable = {name: chosen.unreadable[name] for name in names if name in chosen.unreadable}
+    refuse_unreadable(task.name, [*scored, *train], unreadable)
+    task = replace(
         task,
-        train=splits.get("training images", Split()),
-        test=splits["images to score"],
+        train=_as_split(train, task.kind, classes, unreadable) if trains else Split(),
+        test=_as_split(scored, task.kind, classes, unreadable),
         classes=list(classes.values()) if task.kind == "classes" else (),
         skipped=skipped_lines(unreadable),
     )
+    if not task.test or (trains and not task.train):
+        what = "training images" if task.test else "images to score"
+        raise InputError(f"{task.name}: {task.location} has no {what}; add some, or remove the task")
+    return task
 
 
 def _as_split(
@@ -351,6 +353,6 @@ def _as_split(
     kept = [example for example in examples if example.image.name not in unreadable]
     images = [example.image for example in kept]
     if kind == "classes":
-        labels = {label: own for own, label in enumerate(classes)}
+        labels = {label: index for index, label in enumerate(classes)}
         return Split(images, labels=[labels[example.label] for example in kept])
     return Split(images, captions=[example.captions for example in kept if example.captions])

@@ -10,7 +10,7 @@ from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.layouts import explained, read_first
 from picca_engine.data.readers.manifests import names_images
 from picca_engine.data.readers.table_folders import is_list, is_submission
-from picca_engine.errors import InputError
+from picca_engine.errors import collecting
 
 # Such a name says nothing of a dataset, so the folder round it is the task.
 NAMELESS = {
@@ -28,7 +28,7 @@ NAMELESS = {
 
 
 def survey(folder: Path, known: Sequence[Path] = ()) -> tuple[dict[Path, Dataset], list[str]]:
-    """(the datasets in `folder`, or itself if it is one; what is wrong with those that cannot be read)
+    """Returns the datasets in `folder`, or itself if it is one, and the problems of unreadable ones.
 
     The `known` ones are left out. They may have lost their training images, or be gone.
     """
@@ -39,29 +39,34 @@ def survey(folder: Path, known: Sequence[Path] = ()) -> tuple[dict[Path, Dataset
         children = [Path(e.path) for e in entries(folder) if not e.name.lower().endswith(IMAGE_SUFFIXES)]
     around = {*taken, *(parent for path in taken for parent in path.parents)}
     old = [child for child in children if Path(os.path.realpath(child)) in around]
-    found, problems = _read_all([child for child in children if child not in old], folder)
+    datasets, problems = _read_all([child for child in children if child not in old], folder)
     # An old month's list still tells whose images a folder holds.
-    found |= _read_all([child for child in old if child.is_file()], folder)[0]
+    datasets |= _read_all([child for child in old if child.is_file()], folder)[0]
     # Splits, and the image folders of listings, are parts of a dataset.
-    listed = [_first_image(dataset) for path, dataset in found.items() if path.is_file()]
+    listed = [_first_image(dataset) for path, dataset in datasets.items() if path.is_file()]
     tasks = {
         path: dataset
-        for path, dataset in found.items()
-        if not (path in old or _is_split(path, found) or any(image.is_relative_to(path) for image in listed))
+        for path, dataset in datasets.items()
+        if not (
+            path in old or _is_split(path, datasets) or any(image.is_relative_to(path) for image in listed)
+        )
     }
     # Beside a folder called train, the others are its splits or its fellow classes.
     named = any(path.name.lower() in SPLIT_NAMES for path in tasks)
     if (len(tasks) > 1 and not named) or folder.resolve() in around:
         return tasks, problems
-    own, own_problems = _read_all([folder], folder.parent)
-    if own and (not tasks or named or _explains(own[folder], *next(iter(tasks.items())))):
+    whole, whole_problems = _read_all([folder], folder.parent)
+    if whole and (not tasks or named or _explains(whole[folder], *next(iter(tasks.items())))):
         # What it uses, or has a note on, is no fault of its own.
-        return own, []
-    return tasks, problems if tasks else own_problems or problems
+        return whole, []
+    return tasks, problems if tasks else whole_problems or problems
 
 
 def _explains(whole: Dataset, path: Path, part: Dataset) -> bool:
-    """Any folder of datasets also reads as class folders, one class for each dataset."""
+    """Tells whether a folder is meant as one dataset, though a part of it reads as one too.
+
+    Any folder of datasets also reads as class folders, with one class for each dataset.
+    """
     images = [{example.image.name for example in dataset.examples()} for dataset in (whole, part)]
     is_named = path.stem.lower() not in NAMELESS and split_named_in(path.stem) == UNSPLIT
     if is_named and images[0] == images[1] and (whole.kind == part.kind or len(whole.classes) == 1):
@@ -73,18 +78,15 @@ def _explains(whole: Dataset, path: Path, part: Dataset) -> bool:
 
 
 def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[str]]:
-    found, problems = {}, []
+    datasets = {}
+    problems: list[str] = []
     for path in paths:
-        try:
-            dataset = (
-                read_first([path], ReadOptions(root)) if path.is_dir() or _may_list_images(path) else None
-            )
-        except InputError as error:
-            problems += error.problems
-        else:
+        with collecting(problems):
+            may_be_one = path.is_dir() or _may_list_images(path)
+            dataset = read_first([path], ReadOptions(root)) if may_be_one else None
             if dataset and dataset.kind and any(dataset.splits.values()):
-                found[path] = dataset
-    return found, problems
+                datasets[path] = dataset
+    return datasets, problems
 
 
 def _may_list_images(file: Path) -> bool:
@@ -92,9 +94,9 @@ def _may_list_images(file: Path) -> bool:
     return (is_table or (is_list(file) and names_images(file))) and not is_submission(file)
 
 
-def _is_split(path: Path, found: dict[Path, Dataset]) -> bool:
-    """ "train" beside "test" is one, but "blood-test" beside "x-ray" is not."""
-    named = [other for other in found if split_named_in(other.stem) != UNSPLIT]
+def _is_split(path: Path, datasets: dict[Path, Dataset]) -> bool:
+    """Tells whether a dataset is a split: "train" beside "test" is, and "blood-test" alone is not."""
+    named = [other for other in datasets if split_named_in(other.stem) != UNSPLIT]
     return path in named and len(named) > 1
 
 

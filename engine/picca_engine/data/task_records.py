@@ -31,7 +31,7 @@ class TaskRecord:
     reading: dict[str, Any] = field(default_factory=dict)
     """What reading its data found and decided, as a `Reading`."""
     protocol: str | None = None
-    """Of an inherited set: the one that it was first read under, which gave it its names and templates."""
+    """The protocol that an inherited set was first read under, which gave it its names and templates."""
     published: bool = False
     hashed: bool = False
     """Whether the run holds the hashes of its training images."""
@@ -48,12 +48,12 @@ class TaskRecord:
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
         entry = migration.task_record(entry)
-        known = {key: entry[key] for key in {one.name for one in fields(cls)} & set(entry)}
+        values = {key: entry[key] for key in {key_field.name for key_field in fields(cls)} & set(entry)}
         stored = entry["pixel_rule"]
         span = tuple(stored["range"]) if isinstance(stored["range"], list) else stored["range"]
-        known["pixel_rule"] = PixelRule(span, stored["ground"])
-        known["copies"] = Copies(**entry.get("copies", {}))
-        return cls(**known)
+        values["pixel_rule"] = PixelRule(span, stored["ground"])
+        values["copies"] = Copies(**entry.get("copies", {}))
+        return cls(**values)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"pixel_rule": self.pixel_rule._asdict()}
@@ -62,20 +62,20 @@ class TaskRecord:
         return replace(self, train_sha256=_hash_split(task.train), test_sha256=_hash_split(task.test))
 
     def without_images(self) -> Task:
-        """Its class names still compete under `xtail`, and keep their columns in the head."""
+        """Returns the set without images. Its class names still compete, and keep their head columns."""
         return Task(self.name, self.kind, Split(), Split(), self.classes, self.templates)
 
     def same_classes(self, other: "TaskRecord") -> bool:
         return (self.kind, self.classes, self.templates) == (other.kind, other.classes, other.templates)
 
     def changes(self, now: "TaskRecord") -> list[str]:
-        """Splits that are not read any more cannot have changed."""
-        found = {
+        """Names what has changed since this record. Splits that are not read any more cannot have."""
+        differs = {
             "class names or templates": not self.same_classes(now),
             "training images or labels": now.train_sha256 not in (None, self.train_sha256),
             "scored images or labels": now.test_sha256 not in (None, self.test_sha256),
         }
-        return [what for what, changed in found.items() if changed]
+        return [what for what, changed in differs.items() if changed]
 
 
 def read_task_records(run_dir: Path) -> dict[str, TaskRecord]:

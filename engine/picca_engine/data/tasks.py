@@ -11,26 +11,26 @@ from picca_engine.protocols import Kind
 
 
 class ImageSource(Protocol):
-    """One image, wherever it is stored. Small and picklable, as loader workers receive it."""
+    """An image, wherever it is stored. It is small and picklable, as loader workers receive it."""
 
     @property
     def name(self) -> str:
-        """Where it is, for messages."""
+        """The image's location, for messages."""
 
     @property
     def identity(self) -> str:
-        """Stays the same when the dataset is moved or copied, and changes with the image."""
+        """A hash that changes with the image, and not when the dataset is moved or copied."""
 
     @property
     def cache_key(self) -> str:
-        """Differs between any two images on this machine, and changes when the image is edited."""
+        """A key that differs between any two images on a machine, and changes when one is edited."""
 
     @property
     def origins(self) -> tuple[str, ...]:
         """The `file_version` of each of the user's files that hold it. What is cached goes when they do."""
 
     def open(self) -> Image.Image:
-        """Decoded, upright and RGB. Raises OSError if it cannot be read."""
+        """Returns the image decoded, upright and RGB. Raises OSError if it cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Stream:
 
 
 def fill(template: str, name: str) -> str:
-    # Not str.format: users' templates and names may hold other braces.
+    # Users' templates and names may hold other braces, on which str.format would fail.
     return template.replace("{}", name)
 
 
@@ -111,7 +111,9 @@ class Label(NamedTuple):
 
     @property
     def prompts(self) -> list[str]:
-        """The label's vector is the mean of their embeddings, at unit length. Training uses the first."""
+        """The prompts whose mean embedding, at unit length, is the label's vector. Training uses the
+        first.
+        """
         return [fill(template, self.name) for template in self.templates]
 
 
@@ -120,7 +122,7 @@ def every_class(tasks: Iterable[HasClasses]) -> list[Label]:
 
 
 def label_space(tasks: Iterable[HasClasses]) -> list[Label]:
-    """What a model serves after these tasks: one label for each name, in the order in which they came.
+    """Returns the labels that a model serves after these tasks: one for each name, in order of arrival.
 
     The latest task that has a name gives its spelling and its templates, as it was the last to train it.
     """
@@ -128,7 +130,7 @@ def label_space(tasks: Iterable[HasClasses]) -> list[Label]:
 
 
 def pair_phrases(task: Task, split: Split) -> list[str]:
-    """Each image's class name, or else its first (true) caption."""
+    """Returns each image's class name, or else its first (true) caption."""
     if task.kind == "classes":
         return [task.classes[label] for label in split.labels]
     return [captions[0] for captions in split.captions]

@@ -17,7 +17,7 @@ from picca_engine.errors import Progress, ignore_progress
 from picca_engine.host.cache_folder import entry_path, open_cache, read_entry, write_entry
 
 CHUNK = 64
-# More threads than cores, as most of the wait on a network file system is for the disk.
+# There are more threads than cores, as a network file system keeps them waiting.
 THREADS = min(2 * (os.cpu_count() or 1), 16)
 # Smaller sets are decoded in a moment. Larger ones are not decoded again until one of their files changes.
 REMEMBERED_FROM = 2_000
@@ -26,7 +26,7 @@ Source = TypeVar("Source", bound=ImageSource)
 
 
 def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress) -> dict[str, str]:
-    """The reason for each image, by name, that cannot be decoded."""
+    """Returns the reason for each image, by name, that cannot be decoded."""
     open_cache()
     encoded = list(dict.fromkeys(image for image in images if isinstance(image, EncodedImage)))
     record = _record_of(encoded, what, progress) if len(encoded) >= REMEMBERED_FROM else None
@@ -49,9 +49,9 @@ def find_unreadable(images: Sequence[ImageSource], what: str, progress: Progress
 
 
 def find_identities(images: Sequence[ImageSource], what: str, progress: Progress) -> dict[str, str]:
-    """By name, of those that can be read. Nothing is decoded."""
-    found = zip(images, _in_threads(_identity, images, what, progress), strict=True)
-    return {image.name: identity for image, identity in found if identity}
+    """Returns the identity of each readable image, by name, and decodes none."""
+    identities = zip(images, _in_threads(_identity, images, what, progress), strict=True)
+    return {image.name: identity for image, identity in identities if identity}
 
 
 def _record_of(images: list[EncodedImage], what: str, progress: Progress) -> Path:
@@ -62,13 +62,13 @@ def _record_of(images: list[EncodedImage], what: str, progress: Progress) -> Pat
 
 
 def _not_in(record: Path, images: list[EncodedImage]) -> list[EncodedImage]:
-    """Those that the record does not vouch for. The others learn their findings from it."""
+    """Returns the images that a record does not vouch for, and gives the others its findings."""
     if (entry := read_entry(record)) is None:
         return images
-    known = list(zip(images, json.loads(bytes(entry.payload)), strict=True))
-    for image, findings in known:
+    recorded = list(zip(images, json.loads(bytes(entry.payload)), strict=True))
+    for image, findings in recorded:
         image.findings = findings or ""
-    return [image for image, findings in known if not findings]
+    return [image for image, findings in recorded if not findings]
 
 
 def _in_threads(

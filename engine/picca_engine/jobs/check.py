@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +14,11 @@ from rich.text import Text
 from picca_engine.contract.new_run import PlannedRun, plan_run
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
-from picca_engine.data.judging import judge_texts
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.stream import load_entry, rivals
 from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import HasClasses, Task, every_class, fill
-from picca_engine.errors import ExitCode, InputError, Progress, counted, printable
+from picca_engine.errors import ExitCode, InputError, Progress, collecting, counted, printable
 from picca_engine.host.text import class_key
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
@@ -45,21 +45,18 @@ def main(
     planned = partial(
         plan_run, profile, overrides, Path(logs), parent=parent, force=force, trust_code=trust_code
     )
-    plan, problems = planned(), []
+    plan = planned()
+    download_problems = []
     if download:
-        problems += _download(plan)
+        download_problems = _download(plan)
         # What was to be skipped may be there now.
         plan = planned()
-    try:
+    # With --download the weights are still to be fetched, perhaps on the only host that can.
+    with collecting(download_problems) if download else nullcontext():
         plan.refuse_missing_data()
-    except InputError as error:
-        # With --download the weights are still to be fetched, perhaps on the only host that can.
-        if not download:
-            raise
-        problems += error.problems
-    benchmark = plan.profile.benchmark
+    problems: list[str] = []
     with showing_progress() as progress:
-        tasks, notes, data_problems = _check_data(plan, download, progress)
+        tasks, notes = _check_data(plan, download, problems, progress)
     if tasks:
         console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
         console.print(_table(tasks, plan, wide=console.width >= WIDE))
@@ -67,74 +64,68 @@ def main(
     if kept := kept_features(plan.profile.method.name):
         _say(kept)
     with showing_progress() as progress:
-        notes, model_problems, loaded = _check_model(plan, tasks, download, preview, progress)
+        progress("Checking the model", 0, 0)
+        # This imports torch, so the table is shown first.
+        from picca_engine.jobs.check_model import try_model
+
+        notes, is_loaded = try_model(plan, tasks, problems, progress, download=download, preview=preview)
     _say(*notes)
-    if problems := [*data_problems, *model_problems, *problems]:
+    if problems := [*problems, *download_problems]:
         raise InputError(*(as_typed(problem, plan.check_command) for problem in problems))
-    _say("No problems in what is on disk." if _unfetched_in(benchmark) or not loaded else "Ready to run.")
+    is_ready = is_loaded and not _unfetched_in(plan.profile.benchmark)
+    _say("Ready to run." if is_ready else "No problems in what is on disk.")
     return ExitCode.DONE
 
 
 def _inherited(plan: PlannedRun) -> list[TaskSettings]:
-    """The entries that the run given by --from knew, whose data may be gone."""
+    """Returns the entries that the run given by --from knew, whose data may be gone."""
     if plan.parent is None:
         return []
     benchmark = plan.profile.benchmark
     added = added_sets(benchmark, RunFolder(plan.parent).profile().benchmark)
-    return [e for e in (*benchmark.tasks, *benchmark.holdout) if e not in (*added.tasks, *added.holdout)]
+    return [e for e in benchmark.entries if e not in (*added.tasks, *added.holdout)]
 
 
 def _download(plan: PlannedRun) -> list[str]:
     """Fetches the catalogue sets that are missing, skipped ones too. Returns the problems."""
-    benchmark, inherited, problems = plan.profile.benchmark.skipping(()), _inherited(plan), []
+    benchmark = plan.profile.benchmark.skipping(())
+    inherited = _inherited(plan)
+    problems: list[str] = []
     with showing_progress() as progress:
-        for entry in (*benchmark.tasks, *benchmark.holdout):
-            try:
+        for entry in benchmark.entries:
+            with collecting(problems):
                 if entry.path is None and entry not in inherited and is_missing(entry, benchmark):
                     download_entry(entry, benchmark, progress)
-            except InputError as error:
-                problems += error.problems
     return problems
 
 
 def _check_data(
-    plan: PlannedRun, download: bool, progress: Progress
-) -> tuple[list[Task], list[str], list[str]]:
-    """(tasks, notes, problems)"""
-    benchmark, inherited = plan.profile.benchmark, _inherited(plan)
+    plan: PlannedRun, download: bool, problems: list[str], progress: Progress
+) -> tuple[list[Task], list[str]]:
+    """Returns the sets that can be scored and notes on them, and adds to `problems`."""
+    benchmark = plan.profile.benchmark
     parent = RunFolder(plan.parent) if plan.parent else None
     sets = Sets(plan.profile, bequest(parent, plan.profile) if parent else {}, progress)
-    notes, problems = skipped_caveats(benchmark, rivals(benchmark)), []
-    for entry in inherited:
+    notes = skipped_caveats(benchmark, rivals(benchmark))
+    for entry in (inherited := _inherited(plan)):
         sets.add_inherited(entry)
     unfetched = [] if download else _unfetched_in(benchmark)
-    for entry in (*benchmark.tasks, *benchmark.holdout):
-        if entry in inherited or is_missing(entry, benchmark):
-            continue
+    for entry in (e for e in benchmark.entries if e not in inherited and not is_missing(e, benchmark)):
         if entry in unfetched:
             notes.append(f"{entry.name}: not downloaded yet; a run or --download fetches {entry.path}")
             continue
-        try:
+        with collecting(problems):
             sets.add_own(entry, _load(entry, benchmark, download, progress))
-        except InputError as error:
-            problems += error.problems
-    try:
+    with collecting(problems):
         sets.keep_apart(parent)
-    except InputError as error:
-        problems += error.problems
     notes += [*sets.warnings, *sets.altered, *sets.leaks]
     notes += changes_from(parent, plan.profile) if parent else ()
-    return [task for task in sets.tasks if task.test], notes, problems
+    return [task for task in sets.tasks if task.test], notes
 
 
 def _unfetched_in(benchmark: BenchmarkSettings) -> list[TaskSettings]:
-    root = Path(benchmark.root) if benchmark.root else None
-    entries = (*benchmark.tasks, *benchmark.holdout)
-    return [
-        entry
-        for entry in entries
-        if entry.path and is_remote(entry.path) and not fetched_copy(entry.path, root)
-    ]
+    root = benchmark.root_folder
+    return [e for e in benchmark.entries if e.path and is_remote(e.path) and not fetched_copy(e.path, root)]
 
 
 def _load(
@@ -147,41 +138,6 @@ def _load(
         if not (download and download_entry(entry, benchmark, progress)):
             raise
     return load_entry(entry, benchmark, progress)
-
-
-def _check_model(
-    plan: PlannedRun, tasks: list[Task], download: bool, preview: str | None, progress: Progress
-) -> tuple[list[str], list[str], bool]:
-    """(notes, problems, whether the model was loaded)"""
-    progress("Checking the model", 0, 0)
-    # These import torch, so the table is shown first.
-    from picca_engine.jobs.check_machine import describe_machine
-    from picca_engine.jobs.check_model import try_model
-    from picca_engine.methods.registry import check_method, resolve_method
-
-    profile = plan.profile
-    tried = try_model(profile, tasks, progress, download=download, preview=preview, parent=plan.parent)
-    notes, problems = [*tried.notes], [*tried.problems]
-    inherited = {name for entry in _inherited(plan) for name in entry.part_names()}
-    try:
-        if tried.model is not None:
-            notes += judge_texts((t for t in tasks if t.name not in inherited), tried.model.backbone.tokenize)
-    except InputError as error:
-        problems += error.problems
-    try:
-        # What a parent's method started from need not exist for ever.
-        (resolve_method if plan.parent else check_method)(profile, plan.code)
-    except InputError as error:
-        problems += error.problems
-    try:
-        notes += describe_machine(profile, tasks)
-    except InputError as error:
-        # Downloads are often made on a login node, which has no GPU.
-        if download:
-            notes += str(error).splitlines()
-        else:
-            problems += error.problems
-    return notes, problems, tried.model is not None
 
 
 def _table(tasks: list[Task], plan: PlannedRun, *, wide: bool) -> Table:
@@ -222,7 +178,7 @@ def _sample(task: Task) -> str:
 
 def _notes(task: Task) -> Iterator[str]:
     if task.skipped:
-        yield f"{task.name}: {len(task.skipped):,} unreadable image{'s' * (len(task.skipped) > 1)} skipped:"
+        yield f"{task.name}: {counted(len(task.skipped), 'unreadable image')} skipped:"
         yield from (f"  {line}" for line in task.skipped)
     if task.caveats:
         yield f"{task.name}: not comparable with published results: {'; '.join(task.caveats)}"
@@ -237,7 +193,7 @@ def _shared_names(tasks: list[Task], plan: PlannedRun) -> Iterator[str]:
     holders: dict[str, dict[str, str]] = {}
     for label in every_class(sets[name] for name in benchmark.task_names() if name in sets):
         holders.setdefault(class_key(label.name), {})[label.task] = label.name
-    shared = [own for own in holders.values() if len(own) > 1]
+    shared = [by_task for by_task in holders.values() if len(by_task) > 1]
     if shared and not benchmark.rules.grows:
         (first, name), (second, _) = list(shared[0].items())[:2]
         yield (

@@ -1,4 +1,4 @@
-"""What a run would use of this machine. Apart from `check`, since it imports torch. It loads no weights."""
+"""The part of `picca-tui check` that says what a run would use of this machine. It loads no weights."""
 
 import math
 import os
@@ -22,10 +22,11 @@ USUAL_SIDE = 224
 
 
 def describe_machine(profile: Profile, tasks: Sequence[Task]) -> list[str]:
-    """Raises InputError where the run would, for a device that cannot be used."""
+    """Describes the device, the loaders and the cache. Raises for a device that cannot be used."""
     ranks = profile.train.devices
     placement = choose_placement(profile.train, World(size=ranks, local_size=ranks))
-    loaders, driver = loader_count(profile, placement), driver_version()
+    loaders = loader_count(profile, placement)
+    driver = driver_version()
     decoding = f"{loaders}{' for each rank' * (ranks > 1)}" if loaders else "none, the engine decodes"
     return [
         f"device: {placement.describe()}",
@@ -36,8 +37,9 @@ def describe_machine(profile: Profile, tasks: Sequence[Task]) -> list[str]:
 
 
 def cached_bytes(profile: Profile, placement: Placement) -> int | None:
-    """What the cache keeps of one image. None where only loading the model would tell."""
-    name, config = architecture(profile.model), None
+    """Returns the bytes that the cache keeps of one image, or None if only the loaded model can tell."""
+    name = architecture(profile.model)
+    config = None
     if name in open_clip.list_models() or name.startswith("local-dir:"):
         with suppress(OSError, ValueError):
             config = open_clip.get_model_config(name)
@@ -45,11 +47,11 @@ def cached_bytes(profile: Profile, placement: Placement) -> int | None:
         return None
     vision = open_clip.CLIPVisionCfg(**config["vision_cfg"])
     sides = [vision.image_size] * 2 if isinstance(vision.image_size, int) else vision.image_size
-    is_plain_vit = isinstance(vision.layers, int) and not vision.timm_model_name and vision.pool_type == "tok"
+    is_usual_vit = isinstance(vision.layers, int) and not vision.timm_model_name and vision.pool_type == "tok"
     # On a CPU it is the float32 tokens that enter the first adapted block.
     if (
         placement.on_cpu
-        and is_plain_vit
+        and is_usual_vit
         and not vision.attentional_pool
         and 0 < profile.lora.blocks < vision.layers
     ):
@@ -58,7 +60,8 @@ def cached_bytes(profile: Profile, placement: Placement) -> int | None:
 
 
 def _cache_room(profile: Profile, placement: Placement, tasks: Sequence[Task]) -> list[str]:
-    settings, folder = profile.cache, cache_folder()
+    settings = profile.cache
+    folder = cache_folder()
     if not settings.enabled:
         return ["cache: off"]
     images = sum(len(task.test) + len(task.train) * settings.training for task in tasks)
@@ -79,7 +82,7 @@ def _cache_room(profile: Profile, placement: Placement, tasks: Sequence[Task]) -
 
 
 def _held() -> int:
-    """What is in the cache may be this run's own images."""
+    """Returns the size of the cache, whose entries may be this run's images."""
     with suppress(OSError):
         return sum(map(size_of, entries()))
     return 0

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -10,62 +9,69 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from picca_engine.batches.inspection import inspect_images
+from picca_engine.contract.new_run import PlannedRun
+from picca_engine.data.judging import judge_texts
 from picca_engine.data.task_pixels import spread
 from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import Split, Task, pair_texts
 from picca_engine.devices.placement import Placement
-from picca_engine.errors import InputError, Progress, printable
+from picca_engine.errors import InputError, Progress, collecting, printable
+from picca_engine.jobs.check_machine import describe_machine
+from picca_engine.methods.registry import check_method, resolve_method
 from picca_engine.models.encoder import DualEncoder, Resizer, plain_resizer
 from picca_engine.models.factory import NOT_DOWNLOADED, build_model, check_model
 from picca_engine.settings.profile import Profile
 
 COLUMNS, MOST_ROWS = 6, 60
-TILE, GAP, LINE, PROMPT_LINES, LETTERS = 224, 12, 18, 3, 28
-# No grey, so that white, black and padded images all show their edges.
+TILE, GAP, LINE = 224, 12, 18
+PROMPT_LINES, LETTERS = 3, 28
+# The paper is no grey, so that white, black and padded images all show their edges.
 PAPER, INK = (226, 232, 242), (20, 24, 32)
 MARK = "picca-tui check --preview"
 
 
-@dataclass
-class Tried:
-    model: DualEncoder | None = None
-    """On the CPU. None if it cannot be loaded, or has not been downloaded."""
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-
 def try_model(
-    profile: Profile,
+    plan: PlannedRun,
     tasks: Sequence[Task],
+    problems: list[str],
     progress: Progress,
     *,
-    download: bool = False,
-    preview: str | None = None,
-    parent: Path | None = None,
-) -> Tried:
-    tried, inherited = Tried(), read_task_records(parent) if parent else {}
-    try:
-        found = check_model(profile.model, False)
-        if download or NOT_DOWNLOADED not in found:
-            tried.model = _loaded(profile, progress)
-            found = f"{profile.model.name}: loads" if download else f"{found}; it loads"
-        tried.notes += [f"model {found}", *(tried.model.backbone.notes if tried.model else ())]
-    except InputError as error:
-        tried.problems += error.problems
+    download: bool,
+    preview: str | None,
+) -> tuple[list[str], bool]:
+    """Tries the model, the method and the device. Returns (notes, whether the model loaded).
+
+    What stands in a run's way is added to `problems`.
+    """
+    profile = plan.profile
+    inherited = read_task_records(plan.parent) if plan.parent else {}
+    new_tasks = [task for task in tasks if task.name not in inherited]
+    model = None
+    notes = []
+    with collecting(problems):
+        state = check_model(profile.model, False)
+        if download or NOT_DOWNLOADED not in state:
+            model = _loaded(profile, progress)
+            state = f"{profile.model.name}: loads" if download else f"{state}; it loads"
+        notes += [f"model {state}", *(model.backbone.notes if model else ())]
+        if preview and model is None:
+            raise InputError("--preview needs the model, which is not downloaded yet; add --download")
     # What is blank when it is whole is blank to any model.
-    resizer = tried.model.backbone.resizer if tried.model else plain_resizer((TILE, TILE), "squash")
-    try:
-        tried.notes += inspect_images([task for task in tasks if task.name not in inherited], resizer)
-    except InputError as error:
-        tried.problems += error.problems
-    if preview and tried.model is None and not tried.problems:
-        tried.problems.append("--preview needs the model, which is not downloaded yet; add --download")
-    if preview and tried.model and tasks:
-        try:
-            tried.notes.append(write_preview(Path(preview).expanduser(), tasks, resizer))
-        except InputError as error:
-            tried.problems += error.problems
-    return tried
+    resizer = model.backbone.resizer if model else plain_resizer((TILE, TILE), "squash")
+    with collecting(problems):
+        notes += inspect_images(new_tasks, resizer)
+    if preview and model and tasks:
+        with collecting(problems):
+            notes.append(write_preview(Path(preview).expanduser(), tasks, resizer))
+    with collecting(problems):
+        notes += judge_texts(new_tasks, model.backbone.tokenize) if model else ()
+    with collecting(problems):
+        # What a parent's method started from need not exist for ever.
+        (resolve_method if plan.parent else check_method)(profile, plan.code)
+    # Downloads are often made on a login node, which has no GPU.
+    with collecting(notes if download else problems):
+        notes += describe_machine(profile, tasks)
+    return [line for note in notes for line in note.splitlines()], model is not None
 
 
 @torch.no_grad()
@@ -78,7 +84,7 @@ def _loaded(profile: Profile, progress: Progress) -> DualEncoder:
 
 
 def write_preview(file: Path, tasks: Sequence[Task], resizer: Resizer) -> str:
-    """A row for each split of each task. Returns a note."""
+    """Draws a row of images for each split of each task, and returns a note."""
     from matplotlib import get_data_path
 
     font = ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
@@ -88,18 +94,21 @@ def write_preview(file: Path, tasks: Sequence[Task], resizer: Resizer) -> str:
         for what, split in (("to train on", task.train), ("to score", task.test))
         if split
     ]
-    rows, height = splits[:MOST_ROWS], GAP + LINE + GAP // 2 + TILE + PROMPT_LINES * LINE + GAP // 2
+    rows = splits[:MOST_ROWS]
+    height = GAP + LINE + GAP // 2 + TILE + PROMPT_LINES * LINE + GAP // 2
     sheet = Image.new("RGB", (GAP + COLUMNS * (TILE + GAP), len(rows) * height), PAPER)
     pen = ImageDraw.Draw(sheet)
     for row, (title, task, split) in enumerate(rows):
         pen.text((GAP, row * height + GAP), printable(title), INK, font, stroke_width=0.3)
-        top, shown = row * height + GAP + LINE + GAP // 2, _varied(split)
+        top = row * height + GAP + LINE + GAP // 2
+        shown = _varied(split)
         for column, (source, text) in enumerate(zip(shown.images, pair_texts(task, shown), strict=True)):
-            left, seen = GAP + column * (TILE + GAP), resizer.resize(source.open())
-            zoom = TILE / max(seen.size)
-            # Not smoothed, so that it shows how few pixels the model has.
-            size = (round(seen.width * zoom), round(seen.height * zoom))
-            sheet.paste(seen.resize(size, Image.Resampling.NEAREST if zoom >= 1 else None), (left, top))
+            left = GAP + column * (TILE + GAP)
+            image = resizer.resize(source.open())
+            zoom = TILE / max(image.size)
+            # It is not smoothed, so that it shows how few pixels the model has.
+            size = (round(image.width * zoom), round(image.height * zoom))
+            sheet.paste(image.resize(size, Image.Resampling.NEAREST if zoom >= 1 else None), (left, top))
             lines = textwrap.wrap(printable(text[:500]), LETTERS, max_lines=PROMPT_LINES, placeholder=" ...")
             pen.multiline_text((left, top + TILE + 3), "\n".join(lines), INK, font)
     try:
@@ -115,7 +124,7 @@ def write_preview(file: Path, tasks: Sequence[Task], resizer: Resizer) -> str:
 
 
 def _varied(split: Split) -> Split:
-    """A row's worth, of as many classes as fit."""
+    """Returns a row's worth of a split, with as many classes as fit."""
     by_label: dict[int, list[int]] = {}
     for index, label in enumerate(split.labels or [0] * len(split)):
         by_label.setdefault(label, []).append(index)

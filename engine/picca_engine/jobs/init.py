@@ -20,7 +20,7 @@ from picca_engine.data.layouts import LAYOUTS
 from picca_engine.data.stream import load_entry
 from picca_engine.data.survey import survey
 from picca_engine.data.task_pixels import fit_line
-from picca_engine.errors import ExitCode, InputError, Progress, printable
+from picca_engine.errors import ExitCode, InputError, Progress, collecting, printable
 from picca_engine.host.text import read_text
 from picca_engine.jobs.progress import showing_progress
 from picca_engine.protocols import PROTOCOLS, protocols_for
@@ -37,7 +37,7 @@ HEAD = """\
 name = "ViT-B-16-quickgelu"  # OpenAI's CLIP, for a GPU. "bridge" is a small stand-in that trains on a CPU.
 {fit}
 [method]
-name = "picca"  # "lora" is plain fine-tuning, to compare with.
+name = "picca"  # "lora" is ordinary fine-tuning, to compare with.
 
 [train]
 # steps = 500  # For each task; or epochs = 10. The defaults suit the model.
@@ -53,36 +53,34 @@ SHOTS = "# shots = 16  # Training images for each class; the default is all.\n"
 
 
 def main(folder: str, to: str | None = None) -> int:
-    place = Path(os.path.abspath(os.path.expanduser(folder)))  # noqa: PTH100, PTH111 (never raise)
-    if not place.is_dir():
+    location = Path(os.path.abspath(os.path.expanduser(folder)))  # noqa: PTH100, PTH111 (never raise)
+    if not location.is_dir():
         raise InputError(f"{folder}: not a folder; give the one that holds your tasks")
-    target = _target(place, to)
-    # Before the images are decoded, which may take minutes.
+    target = _target(location, to)
+    # This is read first, as decoding the images may take minutes.
     existing = _benchmark_in(target) if os.path.lexists(target) else None
-    known = [*existing.skipping(()).tasks, *existing.skipping(()).holdout] if existing else []
-    found, problems = survey(place, [Path(entry.path) for entry in known if entry.path])
-    if len(found) + len(known) > limits.TASKS:
-        raise InputError(f"{folder}: it has {len(found):,} datasets; the limit is {limits.TASKS:,} tasks")
-    names, notes = _names(list(found), {entry.name for entry in known}), {}
+    known = existing.skipping(()).entries if existing else []
+    datasets, problems = survey(location, [Path(entry.path) for entry in known if entry.path])
+    if len(datasets) + len(known) > limits.TASKS:
+        raise InputError(f"{folder}: it has {len(datasets):,} datasets; the limit is {limits.TASKS:,} tasks")
+    names = _names(list(datasets), {entry.name for entry in known})
+    notes = {}
     with showing_progress() as progress:
-        for path in list(found):
-            try:
-                found[path], notes[path] = _as_checked(names[path], found[path], existing, progress)
-            except InputError as error:
-                problems += error.problems
-                del found[path]
-    if not found:
+        for path in names:
+            with collecting(problems):
+                datasets[path], notes[path] = _as_checked(names[path], datasets.pop(path), existing, progress)
+    if not datasets:
         if existing is None or problems:
             raise InputError(*problems or [f"{folder}: no tasks found in it. The layouts are: {LAYOUTS}"])
         raise InputError(f"{folder}: no task found in it that {target} does not have already")
     home = target.absolute().parent
     if existing is None:
-        _write(target, _profile_text(found, names, home))
+        _write(target, _profile_text(datasets, names, home))
     else:
-        _write(target, _with_tasks(read_text(target), found, names, home), replacing=True)
+        _write(target, _with_tasks(read_text(target), datasets, names, home), replacing=True)
     for problem in problems:
         print(printable(f"left out: {problem}"), file=sys.stderr)
-    for path, dataset in found.items():
+    for path, dataset in datasets.items():
         for line in (_description(dataset), *notes[path]):
             print(printable(f"{names[path]}: {line}"))
     done, more = ("Added to", " --from LAST_RUN") if existing else ("Wrote", "")
@@ -103,13 +101,14 @@ def _benchmark_in(profile: Path) -> BenchmarkSettings:
 
 
 def _names(paths: Sequence[Path], taken: set[str]) -> dict[Path, str]:
-    """A second "jan" is named after its folder too, as in "2027-jan"."""
-    stems, names = Counter(map(_stem, paths)), {}
+    """Names each dataset's task. A second "jan" is named after its folder too, as in "2027-jan"."""
+    stems = Counter(map(_stem, paths))
+    names = {}
     for path in paths:
-        own = (_stem(path) if stems[_stem(path)] == 1 else path.name) or "data"
-        choices = chain([own, f"{path.parent.name}-{own}"], (f"{number}-{own}" for number in count(2)))
+        stem = (_stem(path) if stems[_stem(path)] == 1 else path.name) or "data"
+        choices = chain([stem, f"{path.parent.name}-{stem}"], (f"{number}-{stem}" for number in count(2)))
         names[path] = next(
-            name for one in choices if (name := printable(one)[: limits.NAME_LENGTH]) not in taken
+            name for choice in choices if (name := printable(choice)[: limits.NAME_LENGTH]) not in taken
         )
         taken.add(names[path])
     return names
@@ -118,7 +117,7 @@ def _names(paths: Sequence[Path], taken: set[str]) -> dict[Path, str]:
 def _as_checked(
     name: str, dataset: Dataset, existing: BenchmarkSettings | None, progress: Progress
 ) -> tuple[Dataset, Sequence[str]]:
-    """The dataset and the notes that `check` would give, or the InputError that it would."""
+    """Returns the dataset and the notes that `check` would give, or raises what it would."""
     entry = TaskSettings(name=name)
     if existing is None:
         protocol = protocols_for(dataset.kind or "classes")[0]
@@ -129,9 +128,9 @@ def _as_checked(
     return dataset, load_entry(entry, benchmark, progress, listed=dataset)[0].notes
 
 
-def _target(place: Path, to: str | None) -> Path:
+def _target(folder: Path, to: str | None) -> Path:
     if to is None:
-        return place / FILE_NAME if os.access(place, os.W_OK) else Path(FILE_NAME)
+        return folder / FILE_NAME if os.access(folder, os.W_OK) else Path(FILE_NAME)
     given = Path(os.path.expanduser(to))  # noqa: PTH111
     return given / FILE_NAME if given.is_dir() else given
 
@@ -154,31 +153,32 @@ def _write(target: Path, text: str, *, replacing: bool = False) -> None:
         raise InputError(f"{target}: cannot be written: {error.strerror}; {OTHER_FILE}") from None
 
 
-def _profile_text(found: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
-    suited = {path: protocols_for(dataset.kind or "classes")[0] for path, dataset in found.items()}
+def _profile_text(datasets: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
+    suited = {path: protocols_for(dataset.kind or "classes")[0] for path, dataset in datasets.items()}
     protocol = Counter(suited.values()).most_common(1)[0][0]
     text = HEAD.format(
-        fit=fit_line(found.values()),
+        fit=fit_line(datasets.values()),
         protocol=protocol,
         meaning=PROTOCOLS[protocol].meaning,
-        shots=SHOTS if any(dataset.classes for dataset in found.values()) else "",
+        shots=SHOTS if any(dataset.classes for dataset in datasets.values()) else "",
     )
-    for path in sorted(found, key=lambda path: suited[path] != protocol):
+    for path in sorted(datasets, key=lambda path: suited[path] != protocol):
         table = (
             "tasks]]"
             if suited[path] == protocol
             else f"holdout]]  # Scored only: {protocol} cannot train on it."
         )
-        text += _table(table, _entry(names[path], path, home), found[path])
+        text += _table(table, _entry(names[path], path, home), datasets[path])
     return text
 
 
-def _with_tasks(text: str, found: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
-    """All that the user wrote stays."""
-    entries, document = {path: _entry(names[path], path, home) for path in found}, tomlkit.parse(text)
+def _with_tasks(text: str, datasets: dict[Path, Dataset], names: dict[Path, str], home: Path) -> str:
+    """Adds tasks to a profile's text, and keeps all that the user wrote."""
+    entries = {path: _entry(names[path], path, home) for path in datasets}
+    document = tomlkit.parse(text)
     listed = document.get("benchmark", {}).get("tasks")
     if not isinstance(listed, Array):
-        added = (_table("tasks]]", entry, found[path]) for path, entry in entries.items())
+        added = (_table("tasks]]", entry, datasets[path]) for path, entry in entries.items())
         return text.rstrip("\n") + "\n" + "".join(added)
     # TOML lets no table follow a list that is written as `tasks = [...]`.
     for entry in entries.values():

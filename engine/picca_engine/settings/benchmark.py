@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -29,7 +30,7 @@ Layout = Literal["class folders", "split folders", "table"]
 
 
 class Columns(Section):
-    """For manifests and Hugging Face datasets whose columns have unusual names."""
+    """The columns of a manifest or a Hugging Face dataset, where they have unusual names."""
 
     image: str | None = Field(None, description="The column of images, or of their paths.")
     label: str | None = Field(None, description="The column of class names.")
@@ -73,7 +74,7 @@ class TaskSettings(Section):
         return self
 
     def part_names(self) -> list[str]:
-        """The names under which this entry's tasks are reported."""
+        """Returns the names under which this entry's tasks are reported."""
         if self.parts == 1:
             return [self.name]
         return [f"{self.name} {part}/{self.parts}" for part in range(1, self.parts + 1)]
@@ -135,20 +136,25 @@ class BenchmarkSettings(Section):
         return PROTOCOLS[self.protocol]
 
     @property
+    def entries(self) -> list[TaskSettings]:
+        return [*self.tasks, *self.holdout]
+
+    @property
+    def root_folder(self) -> Path | None:
+        return Path(self.root) if self.root else None
+
+    @property
     def left_out(self) -> Skipped:
         return self.skipped or Skipped()
 
     @property
     def wanted_source(self) -> str:
         """Whose splits the benchmark needs. X-TAIL is defined on CoOp's, and MTIL's `auto` takes either."""
-        return (
-            "coop"
-            if (self.rules.published_splits, self.split_source) == ("coop", "auto")
-            else self.split_source
-        )
+        is_coop = self.rules.published_splits == "coop" and self.split_source == "auto"
+        return "coop" if is_coop else self.split_source
 
     def skipping(self, names: Collection[str]) -> Self:
-        """With exactly these sets left out."""
+        """Returns the benchmark with exactly these sets left out."""
         tasks, holdout = [*self.tasks, *self.left_out.tasks], [*self.holdout, *self.left_out.holdout]
         skipped = Skipped(
             tasks=[entry for entry in tasks if entry.name in names],
@@ -166,7 +172,7 @@ class BenchmarkSettings(Section):
         return [name for task in self.tasks for name in task.part_names()]
 
     def entry_of(self, task: str) -> TaskSettings:
-        """A task that is not listed overrides nothing."""
+        """Returns a task's entry, or one that overrides nothing if it is not listed."""
         return next((entry for entry in self.tasks if task in entry.part_names()), TaskSettings(name=task))
 
     def holdout_names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The datasets that a profile can name: their places under the root, official sizes and downloads."""
+"""The datasets that a profile can name: their locations under the root, official sizes and downloads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,12 +16,12 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Known:
-    places: tuple[str, ...]
+    locations: tuple[str, ...]
     """Folders or files under the root; the first part may be in any case."""
     origin: str
     """Where to get it, short enough for a table."""
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
-    """By `Dataset.source`."""
+    """Its official counts, by `Dataset.source`."""
     hub: str = ""
     """The Hugging Face dataset that stands in for a folder under the root."""
     caption_column: str | None = None
@@ -36,8 +36,8 @@ _COOP_SPLITS = "CoOp's split files are linked from DATASETS.md at github.com/Kai
 _BUNDLE = "modelscope.cn/datasets/ForestLuo/X-TAIL"
 
 
-def _two_splits(places: tuple[str, ...], origin: str, torchvision: Sizes, coop: Sizes) -> Known:
-    return Known(places, origin, {"torchvision": torchvision, "coop": coop}, also=_COOP_SPLITS)
+def _two_splits(locations: tuple[str, ...], origin: str, torchvision: Sizes, coop: Sizes) -> Known:
+    return Known(locations, origin, {"torchvision": torchvision, "coop": coop}, also=_COOP_SPLITS)
 
 
 def _on_hub(name: str, repository: str, column: str, sizes: Sizes | None = None, share: float = 0.2) -> Known:
@@ -56,9 +56,9 @@ def _attribute(pairs: int | None, name: str) -> Known:
 
 
 def _sugarcrepe(pairs: int, file: str = "") -> Known:
-    places = tuple(f"{top}/data/{file}".rstrip("/") for top in ("sugar-crepe", "sugarcrepe"))
+    locations = tuple(f"{top}/data/{file}".rstrip("/") for top in ("sugar-crepe", "sugarcrepe"))
     also = "COCO's images go in coco/val2017 under the root"
-    return Known(places, "github.com/RAIVNLab/sugar-crepe", {"": Sizes(total=pairs)}, also=also)
+    return Known(locations, "github.com/RAIVNLab/sugar-crepe", {"": Sizes(total=pairs)}, also=also)
 
 
 _CLASSIFICATION = {

@@ -22,31 +22,31 @@ def is_remote(path: str) -> bool:
     return path.startswith("hf:") or "://" in path
 
 
-def download_places(path: str, root: Path | None) -> list[Path]:
-    """Where the copy of a remote path may lie, the preferred place first."""
+def download_folders(path: str, root: Path | None) -> list[Path]:
+    """Returns where the copy of a remote path may lie, the preferred folder first."""
     hashed = hashlib.sha256(path.encode(errors="replace")).hexdigest()[:8]
     name = f"{re.sub(r'[^A-Za-z0-9]+', '-', path)[-60:]}-{hashed}"
     return [start / "downloads" / name for start in (root, cache_folder()) if start]
 
 
 def fetched_copy(path: str, root: Path | None) -> Path | None:
-    return next((place for place in download_places(path, root) if os.path.isdir(place)), None)  # noqa: PTH112 (never raises)
+    return next((copy for copy in download_folders(path, root) if os.path.isdir(copy)), None)  # noqa: PTH112 (never raises)
 
 
-def places_under(root: Path, known: Known) -> list[Path]:
-    """A catalogue set's folders and files that exist. Raises OSError if the root cannot be listed."""
+def paths_under(root: Path, known: Known) -> list[Path]:
+    """Returns a catalogue set's folders and files that exist. Raises OSError for an unlistable root."""
     names = sorted(path.name for path in root.iterdir()) if root.is_dir() else []
-    wanted = [place.partition("/") for place in known.places]
-    found = [root / name / inner for top, _, inner in wanted for name in names if name.lower() == top.lower()]
-    return [place for place in found if place.exists()]
+    wanted = [location.partition("/") for location in known.locations]
+    paths = [root / name / inner for top, _, inner in wanted for name in names if name.lower() == top.lower()]
+    return [path for path in paths if path.exists()]
 
 
 def is_missing(entry: TaskSettings, benchmark: BenchmarkSettings) -> bool:
-    """Only what is plainly not there. Data that is there but unusable is for the readers to explain."""
-    return _place(entry, benchmark) is None
+    """Tells whether a set is plainly not there. Data that is there but unusable is for readers to explain."""
+    return _location(entry, benchmark) is None
 
 
-def _place(entry: TaskSettings, benchmark: BenchmarkSettings) -> Path | str | None:
+def _location(entry: TaskSettings, benchmark: BenchmarkSettings) -> Path | str | None:
     if entry.path is None and entry.name not in CATALOGUE:
         return ""
     if entry.path is not None and (is_remote(entry.path) or "{" in Path(entry.path).name):
@@ -57,19 +57,19 @@ def _place(entry: TaskSettings, benchmark: BenchmarkSettings) -> Path | str | No
 
 
 def _found_at(entry: TaskSettings, benchmark: BenchmarkSettings) -> Path | None:
-    root = Path(benchmark.root) if benchmark.root else None
+    root = benchmark.root_folder
     if entry.path is not None:
         return Path(entry.path) if Path(entry.path).exists() else None
     known = CATALOGUE[entry.name]
-    places = places_under(root, known) if root else []
-    filled = (place for place in places if entry.images or not place.is_dir() or any(_data_in(place)))
+    paths = paths_under(root, known) if root else []
+    filled = (path for path in paths if entry.images or not path.is_dir() or any(_data_in(path)))
     return next(filled, None) or (fetched_copy(f"hf:{known.hub}", root) if known.hub else None)
 
 
 def _data_in(folder: Path) -> Iterator[str]:
-    """CoOp's split file is fetched apart from the images, and is no dataset without them."""
-    with os.scandir(folder) as found:
-        names = (entry.name for entry in found if not entry.name.startswith((".", COOP_SPLIT_PREFIX)))
+    """Yields a folder's first file of data. CoOp's split file is no dataset without its images."""
+    with os.scandir(folder) as listing:
+        names = (entry.name for entry in listing if not entry.name.startswith((".", COOP_SPLIT_PREFIX)))
         yield from islice(names, 1)
 
 
@@ -77,7 +77,7 @@ def without_missing(benchmark: BenchmarkSettings) -> BenchmarkSettings:
     """Decides what `missing = "skip"` skips. A run stores the outcome, and keeps to it."""
     if benchmark.missing != "skip" or benchmark.skipped is not None:
         return benchmark
-    gone = {entry.name for entry in (*benchmark.tasks, *benchmark.holdout) if is_missing(entry, benchmark)}
+    gone = {entry.name for entry in benchmark.entries if is_missing(entry, benchmark)}
     # With no task left there is nothing to run, and the sets are refused as missing.
     return benchmark if gone >= {entry.name for entry in benchmark.tasks} else benchmark.skipping(gone)
 
@@ -88,40 +88,40 @@ def check_command(profile: str, overrides: Sequence[str] = (), parent: Path | No
 
 
 def as_typed(message: str, command: str) -> str:
-    """Code that knows no profile writes PROFILE in its hints. This puts the user's `check_command` there."""
+    """Puts the user's `check_command` into the hints of code that knows no profile."""
     return message.replace("picca-tui check PROFILE", command)
 
 
 def refuse_missing(benchmark: BenchmarkSettings, check: str) -> None:
-    """One table of all sets, which fits a screen. `check` is the `check_command` of their profile."""
-    places = {entry.name: _place(entry, benchmark) for entry in (*benchmark.tasks, *benchmark.holdout)}
-    missing = [entry for entry in (*benchmark.tasks, *benchmark.holdout) if places[entry.name] is None]
+    """Raises with one table of all sets if any is missing. `check` is their profile's `check_command`."""
+    locations = {entry.name: _location(entry, benchmark) for entry in benchmark.entries}
+    missing = [entry for entry in benchmark.entries if locations[entry.name] is None]
     if not missing:
         return
     known = {entry.name: CATALOGUE[entry.name] for entry in missing if entry.path is None}
-    headline = f"{len(missing):,} of {len(places):,} sets {'is' if len(missing) == 1 else 'are'} missing"
-    if len(places) == 1:
+    headline = f"{len(missing):,} of {len(locations):,} sets {'is' if len(missing) == 1 else 'are'} missing"
+    if len(locations) == 1:
         headline = "the data is missing"
     if known and benchmark.root:
         absent = "" if os.path.isdir(benchmark.root) else ", which is not a folder"  # noqa: PTH112
         headline += f" from {benchmark.root}{absent}"
-    lines = [headline, *_table(benchmark, places), *_ways_out(benchmark, missing, known, check)]
+    lines = [headline, *_table(benchmark, locations), *_ways_out(benchmark, missing, known, check)]
     raise InputError("\n".join(lines))
 
 
-def _table(benchmark: BenchmarkSettings, places: dict[str, Path | str | None]) -> Iterator[str]:
+def _table(benchmark: BenchmarkSettings, locations: dict[str, Path | str | None]) -> Iterator[str]:
     rows = []
-    for entry in (*benchmark.tasks, *benchmark.holdout):
-        place = places[entry.name]
-        if place is None:
+    for entry in benchmark.entries:
+        location = locations[entry.name]
+        if location is None:
             rows.append((entry.name, "missing", entry.path or CATALOGUE[entry.name].origin))
-        elif isinstance(place, Path):
-            inside = benchmark.root and place.is_relative_to(benchmark.root)
+        elif isinstance(location, Path):
+            inside = benchmark.root and location.is_relative_to(benchmark.root)
             rows.append(
-                (entry.name, "found", str(place.relative_to(benchmark.root or "") if inside else place))
+                (entry.name, "found", str(location.relative_to(benchmark.root or "") if inside else location))
             )
         else:
-            rows.append((entry.name, "-", place))
+            rows.append((entry.name, "-", location))
     if len(rows) > MOST_ROWS:
         rows.sort(key=lambda row: row[1] != "missing")
     shown = [("Set", "State", "Where from"), *rows[:MOST_ROWS]]
@@ -139,7 +139,7 @@ def _ways_out(
     if known and not benchmark.root:
         yield "Name the datasets' folder with $PICCA_DATA or --set benchmark.root=FOLDER."
         check += " --set benchmark.root=~/data"
-    if fetched := [name for name, own in known.items() if name in SOURCES or own.hub]:
+    if fetched := [name for name, source in known.items() if name in SOURCES or source.hub]:
         by_hand = [name for name in known if name not in fetched]
         short = by_hand and len(by_hand) < len(fetched)
         yield f"To download {'all but ' + ', '.join(by_hand) if short else ', '.join(fetched)}:"
@@ -147,7 +147,9 @@ def _ways_out(
     if len(known) > len(fetched):
         yield "docs/benchmarks.md names the folder that each set goes in."
     wanted = benchmark.wanted_source == "coop"
-    needs = (own.also for own in known.values() if own.also and (wanted or "coop" not in own.sizes))
+    needs = (
+        source.also for source in known.values() if source.also and (wanted or "coop" not in source.sizes)
+    )
     yield from (f"{also}." for also in dict.fromkeys(needs))
     if benchmark.missing != "skip" and any(entry not in missing for entry in benchmark.tasks):
         yield "To run without the missing sets, add: --set benchmark.missing=skip"

@@ -14,7 +14,7 @@ from picca_engine.data.stream import Records, list_entry, load_entry, rivals, sc
 from picca_engine.data.task_pixels import follow_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
-from picca_engine.errors import InputError, Progress, collecting
+from picca_engine.errors import InputError, Progress, collecting, counted
 from picca_engine.host.text import class_key
 from picca_engine.migration import misreading_hint, unsupported_settings
 from picca_engine.settings.benchmark import TaskSettings
@@ -32,11 +32,11 @@ class Prepared:
     """The tasks, then the held-out sets."""
     checkpoint: Checkpoint | None
     parent: RunFolder | None
-    """Set until the run has a checkpoint of its own; `checkpoint` is then the parent's last."""
+    """The parent, until the run has a checkpoint of its own; `checkpoint` is then the parent's last."""
     warnings: list[str]
     caveats: list[str]
     hashes: dict[str, Hashes]
-    """For the run to store. Empty if it resumes."""
+    """The image hashes for the run to store, or none if it resumes."""
 
     @property
     def position(self) -> Position:
@@ -61,24 +61,24 @@ def parent_of(run: RunFolder) -> RunFolder | None:
 
 
 def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, progress: Progress) -> Prepared:
-    """Raises one InputError with every task's problems."""
-    benchmark, parent = profile.benchmark, None if checkpoint else parent_of(run)
+    """Reads a run's sets and finds its checkpoint, or raises with every set's problems."""
+    benchmark = profile.benchmark
+    parent = None if checkpoint else parent_of(run)
     known = read_task_records(run.path) if checkpoint else {}
     if parent is not None:
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
         known = bequest(parent, profile)
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
-    entries = [*benchmark.tasks, *benchmark.holdout]
     problems: list[str] = []
     listed = {}
     # All are listed first, so that the last set's faults need not wait until the others have been decoded.
-    for entry in (entry for entry in entries if entry.part_names()[0] not in known):
+    for entry in (e for e in benchmark.entries if e.part_names()[0] not in known):
         with collecting(problems):
             listed[entry.name] = list_entry(entry, benchmark, progress)
     if problems:
         raise InputError(*problems)
     sets = Sets(profile, known, progress)
-    for entry in entries:
+    for entry in benchmark.entries:
         with collecting(problems):
             if all(name in known and known[name].inherited for name in entry.part_names()):
                 sets.add_inherited(entry)
@@ -88,7 +88,8 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     if problems:
         raise InputError(*(problem + misreading_hint(run.path) * bool(known) for problem in problems))
     hashes = sets.keep_apart(parent) if parent or checkpoint is None else {}
-    tasks, count = sets.tasks, len(benchmark.task_names())
+    tasks = sets.tasks
+    count = len(benchmark.task_names())
     stream = Stream(tasks[:count], tasks[count:], rivals(benchmark))
     check = check_command(str(run.profile_file))
     left_out = skipped_caveats(benchmark, stream.rivals)
@@ -118,19 +119,19 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
 def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
     for setting in unsupported_settings(parent.settings()):
         yield f"the parent was trained with {setting}, so the new tasks are trained without it"
-    before, now = parent.profile().benchmark.protocol, profile.benchmark.protocol
-    if before != now:
-        yield f"the parent's scores under {before} are left out, and its last model is scored under {now}"
+    then, now = parent.profile().benchmark.protocol, profile.benchmark.protocol
+    if then != now:
+        yield f"the parent's scores under {then} are left out, and its last model is scored under {now}"
 
 
 def bequest(parent: RunFolder, profile: Profile) -> dict[str, TaskRecord]:
-    """The parent's sets, but for those that it held out and that are trained on now."""
-    theirs = parent.profile().benchmark
-    still = {*theirs.task_names(), *profile.benchmark.holdout_names()}
+    """Returns the parent's sets, but for those that it held out and that are trained on now."""
+    parents = parent.profile().benchmark
+    kept = {*parents.task_names(), *profile.benchmark.holdout_names()}
     return {
-        name: replace(entry, steps=0, inherited=True, protocol=entry.protocol or theirs.protocol)
+        name: replace(entry, steps=0, inherited=True, protocol=entry.protocol or parents.protocol)
         for name, entry in read_task_records(parent.path).items()
-        if name in still
+        if name in kept
     }
 
 
@@ -159,17 +160,17 @@ class Sets:
             if self.benchmark.rules.grows and task.name not in self.known:
                 task = self._as_served(task)
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
-            before = self.known.get(task.name) or replace(now, reading=task.reading or {}, hashed=True)
-            if changes := before.changes(now):
+            record = self.known.get(task.name) or replace(now, reading=task.reading or {}, hashed=True)
+            if changes := record.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
                     f"({task.location}); put the data back as it was, or start a new run"
                 )
             self.tasks.append(task)
-            self.task_records.append(before)
+            self.task_records.append(record)
 
     def _as_served(self, task: Task) -> Task:
-        """The tasks' images, and held-out ones of their classes, all become pixels alike."""
+        """Gives a task, or a held-out set of learned classes, the pixel rule of the earlier tasks."""
         names = set(self.benchmark.task_names())
         pairs = zip(self.tasks, self.task_records, strict=True)
         earlier = [(other, record.pixel_rule) for other, record in pairs if other.name in names]
@@ -179,24 +180,25 @@ class Sets:
         return follow_pixels(task, earlier)
 
     def add_inherited(self, entry: TaskSettings) -> None:
-        """A parent's set is scored where its test images still exist: under our root, or under its own."""
-        earlier, reasons = [self.known[name] for name in entry.part_names()], []
-        for root, found in scored_readings(entry, self.benchmark, self.known, self.progress):
-            if isinstance(found, InputError):
-                reasons.append(found.problems[0])
+        """Adds a parent's set, which is scored if its test images lie under our root or the parent's."""
+        earlier = [self.known[name] for name in entry.part_names()]
+        reasons = []
+        for root, parts in scored_readings(entry, self.benchmark, self.known, self.progress):
+            if isinstance(parts, InputError):
+                reasons.append(parts.problems[0])
                 continue
-            pairs = list(zip(earlier, map(TaskRecord.of, found), strict=True))
-            if all(before.same_classes(now) for before, now in pairs):
-                changed = [before.name for before, now in pairs if before.changes(now)]
+            pairs = list(zip(earlier, map(TaskRecord.of, parts), strict=True))
+            if all(record.same_classes(now) for record, now in pairs):
+                changed = [record.name for record, now in pairs if record.changes(now)]
                 self.altered += [f"{name}: {ALTERED}" for name in changed]
-                self.tasks += found
+                self.tasks += parts
                 self.task_records += [
-                    replace(before, root=root, published=now.published) for before, now in pairs
+                    replace(record, root=root, published=now.published) for record, now in pairs
                 ]
                 return
             reasons.append(f"{entry.name}: its classes are not those of the parent run")
         self.warnings.append(f"{entry.name} is not scored. {reasons[0]}")
-        self.tasks += [before.without_images() for before in earlier]
+        self.tasks += [record.without_images() for record in earlier]
         self.task_records += earlier
 
     def keep_apart(self, parent: RunFolder | None) -> dict[str, Hashes]:
@@ -205,7 +207,8 @@ class Sets:
             return {}
         stored = self._hashes_from(parent) if parent else {}
         published = {record.name for record in self.task_records if record.published}
-        separation, names = Separation(self.tasks, stored, published), set(self.benchmark.task_names())
+        separation = Separation(self.tasks, stored, published)
+        names = set(self.benchmark.task_names())
         # A held-out set is scored before the run's first task is trained.
         ages = [(not record.inherited, record.name in names) for record in self.task_records]
         for index in sorted(range(len(ages)), key=ages.__getitem__):
@@ -236,13 +239,13 @@ class Sets:
         has_hashes = any(record.hashed for record in self.known.values())
         stored = read_hashes(parent.image_hashes, self.known) if has_hashes else {}
         # The parent's shots and seed chose its training images.
-        theirs = parent.profile().benchmark.model_copy(update={"holdout": self.benchmark.holdout})
+        parents = parent.profile().benchmark.model_copy(update={"holdout": self.benchmark.holdout})
         records = {record.name: record for record in self.task_records}
-        for entry in (*self.benchmark.tasks, *self.benchmark.holdout):
+        for entry in self.benchmark.entries:
             lacking = [name for name in entry.part_names() if name in self.known and not records[name].hashed]
             if not lacking:
                 continue
-            benchmark = theirs.model_copy(update={"root": records[lacking[0]].root or self.benchmark.root})
+            benchmark = parents.model_copy(update={"root": records[lacking[0]].root or self.benchmark.root})
             with suppress(InputError):
                 for task in load_entry(entry, benchmark, self.progress, records=self.known):
                     if TaskRecord.of(task).train_sha256 == records[task.name].train_sha256:
@@ -259,7 +262,8 @@ class Sets:
 
 
 def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
-    train, images = profile.train, len(task.train)
+    train = profile.train
+    images = len(task.train)
     if not images:
         return 0
     epochs = entry.epochs or (None if entry.steps else train.epochs)
@@ -271,5 +275,4 @@ def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
 def _skipped(task: Task, check: str) -> str:
     named = "".join(f"\n  {line}" for line in task.skipped[:MOST_NAMED_IMAGES])
     rest = f"\n  `{check}` names them all" if task.skipped[MOST_NAMED_IMAGES:] else ""
-    count = len(task.skipped)
-    return f"{task.name}: {count:,} unreadable image{'s' * (count > 1)} skipped:{named}{rest}"
+    return f"{task.name}: {counted(len(task.skipped), 'unreadable image')} skipped:{named}{rest}"

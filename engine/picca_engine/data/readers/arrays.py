@@ -16,30 +16,34 @@ DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 
 
 def read_mnist(folder: Path, request: ReadOptions) -> Dataset | None:
-    for place in (folder, folder / "raw", folder / "MNIST/raw"):
+    for location in (folder, folder / "raw", folder / "MNIST/raw"):
         splits = {}
         for split, prefix in (("train", "train"), ("test", "t10k")):
-            if images := _idx_file(place, f"{prefix}-images", 3):
-                labels = _idx_file(place, f"{prefix}-labels", 1) or place / f"{prefix}-labels-idx1-ubyte"
+            if images := _idx_file(location, f"{prefix}-images", 3):
+                labels = (
+                    _idx_file(location, f"{prefix}-labels", 1) or location / f"{prefix}-labels-idx1-ubyte"
+                )
                 splits[split] = _examples(images, split, _read_idx(images, 3), _read_idx(labels, 1).tolist())
         if splits:
             count = max(max((e.label for examples in splits.values() for e in examples), default=0) + 1, 10)
             classes = [f"number {DIGITS[label] if label < 10 else label}" for label in range(count)]
-            return Dataset("MNIST idx", place, "classes", splits, classes)
+            return Dataset("MNIST idx", location, "classes", splits, classes)
     return None
 
 
 def read_cifar100(folder: Path, request: ReadOptions) -> Dataset | None:
-    place = holding(folder, "meta", "cifar-100-python")
-    if place is None or not (place / "meta").is_file():
+    location = holding(folder, "meta", "cifar-100-python")
+    if location is None or not (location / "meta").is_file():
         return None
     splits = {}
     for split in ("train", "test"):
-        if (place / split).is_file():
-            batch = read_pickle(place / split)
+        if (location / split).is_file():
+            batch = read_pickle(location / split)
             pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-            splits[split] = _examples(place / split, split, pixels, batch["fine_labels"])
-    return Dataset("CIFAR pickles", place, "classes", splits, read_pickle(place / "meta")["fine_label_names"])
+            splits[split] = _examples(location / split, split, pixels, batch["fine_labels"])
+    return Dataset(
+        "CIFAR pickles", location, "classes", splits, read_pickle(location / "meta")["fine_label_names"]
+    )
 
 
 def _examples(file: Path, split: str, pixels: np.ndarray, labels: list[int]) -> list[Example]:

@@ -44,12 +44,12 @@ class _Coco(TypedDict):
 
 
 def read_karpathy(folder: Path, request: ReadOptions) -> Dataset | None:
-    files = [file for place in (folder, folder / "annotations") for file in files_in(place, ".json")]
+    files = [file for location in (folder, folder / "annotations") for file in files_in(location, ".json")]
     files = [file for file in files if re.fullmatch(r"dataset(_\w+)?\.json", file.name)]
-    own = [file for file in files if file.stem == f"dataset_{folder.name.lower()}"] or files
-    if len(own) > 1:
-        raise InputError(f"{folder}: it has {own[0].name} and {own[1].name}; set path to one of them")
-    return parse_karpathy(own[0], read_json(own[0]), request) if own else None
+    chosen = [file for file in files if file.stem == f"dataset_{folder.name.lower()}"] or files
+    if len(chosen) > 1:
+        raise InputError(f"{folder}: it has {chosen[0].name} and {chosen[1].name}; set path to one of them")
+    return parse_karpathy(chosen[0], read_json(chosen[0]), request) if chosen else None
 
 
 def parse_karpathy(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
@@ -72,20 +72,16 @@ def parse_karpathy(file: Path, content: Any, request: ReadOptions) -> Dataset | 
 
 
 def read_coco(folder: Path, request: ReadOptions) -> Dataset | None:
-    """COCO's own folder, or one of the image folders in it."""
+    """Reads COCO's folder, or one of the image folders in it."""
     for above in (folder.parent, folder.parent.parent):
         if (file := above / "annotations" / f"captions_{folder.name}.json").is_file():
-            return _coco(
-                folder, {UNSPLIT: _coco_examples(shaped(file, read_json(file), _Coco), finder_in(folder))}
-            )
+            return _coco(folder, {UNSPLIT: _coco_file(file, folder)})
     for year in ("2017", "2014"):
         splits = {}
         for split in ("train", "val"):
             if (file := folder / "annotations" / f"captions_{split}{year}.json").is_file():
                 base = folder / (request.images or ("images" if (folder / "images").is_dir() else ""))
-                splits[split] = _coco_examples(
-                    shaped(file, read_json(file), _Coco), finder_in(base / f"{split}{year}")
-                )
+                splits[split] = _coco_file(file, base / f"{split}{year}")
         if splits:
             return _coco(folder, splits)
     return None
@@ -94,8 +90,8 @@ def read_coco(folder: Path, request: ReadOptions) -> Dataset | None:
 def parse_coco(file: Path, content: Any, request: ReadOptions) -> Dataset | None:
     if not isinstance(content, dict) or not {"images", "annotations"} <= content.keys():
         return None
-    notes = shaped(file, content["annotations"], list[dict[str, Any]])
-    if notes and not any("caption" in note for note in notes):
+    annotations = shaped(file, content["annotations"], list[dict[str, Any]])
+    if annotations and not any("caption" in annotation for annotation in annotations):
         raise InputError(f"{file}: its annotations have no captions; use a captions_*.json file")
     content = shaped(file, content, _Coco)
     name = file.stem.removeprefix("captions_")
@@ -105,15 +101,15 @@ def parse_coco(file: Path, content: Any, request: ReadOptions) -> Dataset | None
 
 
 def read_flickr(folder: Path, request: ReadOptions) -> Dataset | None:
-    for place in (folder, *subfolders(folder)[:8]):
+    for location in (folder, *subfolders(folder)[:8]):
         # Flickr8k also ships its captions as lemmas.
-        if files := [file for file in files_in(place, *TOKEN_SUFFIXES) if "lemma" not in file.name]:
+        if files := [file for file in files_in(location, *TOKEN_SUFFIXES) if "lemma" not in file.name]:
             return read_tokens(files[0], request)
     return None
 
 
 def read_tokens(file: Path, request: ReadOptions) -> Dataset:
-    """Lines of "image.jpg#0", a tab and a caption; the split lists lie beside them."""
+    """Reads lines of "image.jpg#0", a tab and a caption, and the split lists beside them."""
     lines = [re.fullmatch(r"(.+?)#\d+\s+(.*)", line) or line for line in read_lines(file)]
     if wrong := [line for line in lines if isinstance(line, str)]:
         raise InputError(f"{file}: {wrong[0][:80]!r} is not a file name, #number, a tab and a caption")
@@ -129,19 +125,23 @@ def read_tokens(file: Path, request: ReadOptions) -> Dataset:
 
 
 def _beside(file: Path) -> list[Path]:
-    """Annotations often have a folder of their own, next to that of the images."""
+    """Returns the folders next to the annotations' folder, where they have one to themselves."""
     apart = re.search("annotation|text|caption", file.parent.name.lower()) and not subfolders(file.parent)
     return subfolders(file.parent.parent) if apart else []
 
 
 def _captioned(find: Finder, name: str, texts: list[str]) -> list[Example]:
-    """The image as an example, or nothing if it has no caption."""
+    """Returns the image as an example, or nothing if it has no caption."""
     captions = tuple(filter(None, map(plain_text, texts)))
     return [Example(*find(name), captions=captions)] if captions else []
 
 
 def _coco(location: Path, splits: Splits) -> Dataset:
     return Dataset("COCO captions", location, "captions", splits)
+
+
+def _coco_file(file: Path, images: Path) -> list[Example]:
+    return _coco_examples(shaped(file, read_json(file), _Coco), finder_in(images))
 
 
 def _coco_examples(content: _Coco, find: Finder) -> list[Example]:

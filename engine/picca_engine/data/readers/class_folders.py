@@ -22,7 +22,7 @@ from picca_engine.errors import InputError
 from picca_engine.host.text import composed
 
 Listed = dict[str, dict[str, str]]
-"""{class: {key: path}}"""
+"""Images as {class: {key: path}}."""
 
 # What people keep beside a split, and what they call the one folder in a split without labels.
 _NO_CLASS = re.compile("hold|held|extra|pred|backup|old|aug|mask|sample|raw|orig|misc|new|other|figure|plot")
@@ -32,15 +32,16 @@ NO_LABELS = "they have no labels"
 
 def read(folder: Path, request: ReadOptions) -> Dataset | None:
     folder = _unwrapped(folder, request)
-    places, left_out = split_folders(folder, request), {}
-    found = {split: list_classes(place, request) for split, place in places.items()}
-    if UNSPLIT in found:
-        found = _split_within_classes(found[UNSPLIT]) or found
-    elif not (test := found.get("test", {})).keys() & found.get("train", ()):
+    folders = split_folders(folder, request)
+    left_out = {}
+    by_split = {split: list_classes(location, request) for split, location in folders.items()}
+    if UNSPLIT in by_split:
+        by_split = _split_within_classes(by_split[UNSPLIT]) or by_split
+    elif not (test := by_split.get("test", {})).keys() & by_split.get("train", ()):
         if len(test) == 1 and min(test).lower() in _PLACEHOLDERS:
-            found["test"] = {}
-        left_out = {places["test"]: NO_LABELS} if found.get("test") == {} else {}
-    classes = in_label_order({name for listed in found.values() for name in listed})
+            by_split["test"] = {}
+        left_out = {folders["test"]: NO_LABELS} if by_split.get("test") == {} else {}
+    classes = in_label_order({name for listed in by_split.values() for name in listed})
     if not classes:
         return None
     for name in classes:
@@ -48,21 +49,24 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
             raise InputError(
                 f"{folder}: the class name {os.fsencode(name)!r} is not UTF-8; rename its folder"
             )
-    splits = {split: label_files(listed, classes) for split, listed in found.items()}
+    splits = {split: label_files(listed, classes) for split, listed in by_split.items()}
     return Dataset("class folders", folder, "classes", splits, classes, left_out=left_out)
 
 
 def read_bare(folder: Path, request: ReadOptions) -> Dataset | None:
-    """Images with neither classes nor captions."""
+    """Reads images that have neither classes nor captions."""
     examples = label_files(list_images({"": folder}, request), [""])
     return Dataset("images", folder, None, {UNSPLIT: examples}) if examples else None
 
 
 def _unwrapped(folder: Path, request: ReadOptions) -> Path:
-    """Unpacked archives often have more folders round the classes."""
-    inner, seen = folder, set()
-    while len(children := _with_images(inner)) == 1 and inner.resolve() not in seen:
-        seen.add(inner.resolve())
+    """Returns the folder that holds the classes, inside those that an archive has put round it."""
+    inner = folder
+    visited = set()
+    while (
+        len(children := list(filter(has_images, subfolders(inner)))) == 1 and inner.resolve() not in visited
+    ):
+        visited.add(inner.resolve())
         if UNSPLIT not in split_folders(inner, request):
             return inner
         # A cover picture does not make a wrapper a class.
@@ -72,12 +76,8 @@ def _unwrapped(folder: Path, request: ReadOptions) -> Path:
     return inner if children else folder
 
 
-def _with_images(folder: Path) -> list[Path]:
-    return [child for child in subfolders(folder) if has_images(child)]
-
-
 def split_folders(folder: Path, request: ReadOptions) -> dict[str, Path]:
-    """By split, or the folder itself under UNSPLIT."""
+    """Returns the folder of each split, or the folder itself under UNSPLIT."""
     children = subfolders(folder)
     named = [child for child in children if child.name.lower() in SPLIT_NAMES]
     if request.layout == "class folders":
@@ -92,11 +92,11 @@ def split_folders(folder: Path, request: ReadOptions) -> dict[str, Path]:
         raise InputError(
             f"{folder}: two of {names} name the same split; keep one each of train, val and test"
         )
-    return {split: _undoubled(place) for split, place in splits.items()}
+    return {split: _undoubled(child) for split, child in splits.items()}
 
 
 def _loosely_named(children: list[Path], exact: list[Path], request: ReadOptions) -> list[Path]:
-    """Such as seg_train or test_set, where the exact names leave nothing to train on or to score."""
+    """Returns splits such as seg_train or test_set, where the exact names leave a split missing."""
     have = {SPLIT_NAMES[child.name.lower()] for child in exact}
     names = named_like_splits(child.name for child in children)
     if not names and not exact and (request.had_splits or request.layout == "split folders"):
@@ -111,7 +111,7 @@ def _loosely_named(children: list[Path], exact: list[Path], request: ReadOptions
 
 
 def _is_a_class(lone: Path, others: list[Path], request: ReadOptions) -> bool:
-    """A folder called "train" among others may be the vehicle."""
+    """Tells whether a lone split folder is a class. "train" among others may be the vehicle."""
     if request.layout == "split folders" or (request.had_splits and split_and_rest(lone.name)[0] != "train"):
         return False
     if not subfolders(lone):
@@ -124,8 +124,8 @@ def _is_a_class(lone: Path, others: list[Path], request: ReadOptions) -> bool:
         and split_and_rest(other.name)[0] == UNSPLIT
         and has_images(other)
     ]
-    theirs = sum(1 for other in rivals for _ in walk_images(other))
-    share = theirs and theirs / (theirs + sum(1 for _ in walk_images(lone)))
+    rival_images = sum(1 for other in rivals for _ in walk_images(other))
+    share = rival_images and rival_images / (rival_images + sum(1 for _ in walk_images(lone)))
     if share < 0.1 or (len(rivals) > 1 and share > 0.4):
         return share >= 0.1
     raise InputError(
@@ -134,16 +134,16 @@ def _is_a_class(lone: Path, others: list[Path], request: ReadOptions) -> bool:
     )
 
 
-def _undoubled(place: Path) -> Path:
-    """train/train/CLASS and train/images/CLASS."""
-    children = subfolders(place)
-    is_doubled = len(children) == 1 and children[0].name.lower() in (place.name.lower(), "images", "data")
-    return children[0] if is_doubled and subfolders(children[0]) else place
+def _undoubled(folder: Path) -> Path:
+    """Steps into the inner folder of train/train/CLASS and train/images/CLASS."""
+    children = subfolders(folder)
+    is_doubled = len(children) == 1 and children[0].name.lower() in (folder.name.lower(), "images", "data")
+    return children[0] if is_doubled and subfolders(children[0]) else folder
 
 
 def _split_within_classes(listed: Listed) -> dict[str, Listed]:
-    """CLASS/train and CLASS/test. Empty unless most images lie so; the rest are left out."""
-    found: dict[str, Listed] = defaultdict(lambda: defaultdict(dict))
+    """Sorts CLASS/train and CLASS/test by split, if most images lie so, and leaves out the rest."""
+    by_split: dict[str, Listed] = defaultdict(lambda: defaultdict(dict))
     splits: dict[str, str] = {}
     placed = 0
     for name, paths in listed.items():
@@ -153,9 +153,9 @@ def _split_within_classes(listed: Listed) -> dict[str, Listed]:
                 split, rest = split_and_rest(inner)
                 splits[inner] = split if rest in ("", name.lower()) else UNSPLIT
             if slash and splits[inner] != UNSPLIT:
-                found[splits[inner]][name][key] = path
+                by_split[splits[inner]][name][key] = path
                 placed += 1
-    return found if found.keys() - {"train"} and 2 * placed > sum(map(len, listed.values())) else {}
+    return by_split if by_split.keys() - {"train"} and 2 * placed > sum(map(len, listed.values())) else {}
 
 
 def list_classes(folder: Path, request: ReadOptions) -> Listed:
@@ -163,7 +163,7 @@ def list_classes(folder: Path, request: ReadOptions) -> Listed:
 
 
 def list_images(folders: dict[str, Path], request: ReadOptions) -> Listed:
-    """For the classes that have images."""
+    """Lists each class's folder, for the classes that have images."""
     listed = {}
     for number, (name, folder) in enumerate(folders.items()):
         request.progress(f"Listing {folder.parent.name}", number, len(folders))

@@ -80,80 +80,80 @@ def split_in_cell(cell: str) -> str | None:
 
 
 def match_columns(header: Sequence[str], request: ReadOptions) -> dict[str, int]:
-    """{role: position} for the roles that the header has a column for."""
+    """Returns {role: index} for the roles that the header has a column for."""
     names = [bare(name) for name in header]
-    found = {}
+    indices = {}
     for role, usual in COLUMN_NAMES.items():
         chosen = getattr(request.columns, role)
-        known = (*usual, *LOOSE_NAMES.get(role, ()))
+        candidates = (*usual, *LOOSE_NAMES.get(role, ()))
         if name := next(
-            (name for name in (known if chosen is None else [bare(chosen)]) if name in names), ""
+            (name for name in (candidates if chosen is None else [bare(chosen)]) if name in names), ""
         ):
-            found[role] = names.index(name)
-    return found
+            indices[role] = names.index(name)
+    return indices
 
 
 def read_columns(
-    place: Path | str, header: Sequence[str], column: Callable[[int], Sequence[Any]], request: ReadOptions
+    location: Path | str, header: Sequence[str], column: Callable[[int], Sequence[Any]], request: ReadOptions
 ) -> tuple[Kind, Cells]:
-    """What the table is read as, and the cells for each role. `column` gives those at a position."""
+    """Returns what a table is read as, and the cells for each role. `column` gives those at an index."""
     matched = match_columns(header, request)
-    for role, position in matched.items():
-        if [bare(name) for name in header].count(bare(header[position])) > 1:
-            raise InputError(f"{place}: two columns are named {header[position]!r}; keep one for the {role}")
-    found = {role: column(position) for role, position in matched.items()}
+    for role, index in matched.items():
+        if [bare(name) for name in header].count(bare(header[index])) > 1:
+            raise InputError(f"{location}: two columns are named {header[index]!r}; keep one for the {role}")
+    cells = {role: column(index) for role, index in matched.items()}
     spare = {name: column(at) for at, name in enumerate(header) if at not in matched.values()}
-    _infer(place, {role: bare(header[at]) for role, at in matched.items()}, found, spare, request)
-    offered = [kind for kind, roles in NEEDED.items() if all(role in found for role in roles)]
+    _infer(location, {role: bare(header[at]) for role, at in matched.items()}, cells, spare, request)
+    offered = [kind for kind, roles in NEEDED.items() if all(role in cells for role in roles)]
     kind = request.kind or "classes"
     if offered and request.any_kind and (request.kind is None or kind not in offered):
         kind = offered[0]
     chosen = {role: name for role, name in request.columns.model_dump().items() if name}
     for role in ("image", *NEEDED[kind], *chosen):
-        if role not in found:
+        if role not in cells:
             raise MissingColumnError(
-                f"{place}: it has no {chosen.get(role, role)!r} column, "
+                f"{location}: it has no {chosen.get(role, role)!r} column, "
                 f"only {', '.join(map(repr, header[:12]))}; "
                 f'name one so in the first line, or set columns = {{ {role} = "..." }}'
             )
-    return kind, found
+    return kind, cells
 
 
 def _infer(
-    place: Path | str, named: dict[str, str], found: Cells, spare: Cells, request: ReadOptions
+    location: Path | str, named: dict[str, str], by_role: Cells, spare: Cells, request: ReadOptions
 ) -> None:
-    """Adds to `found` what the spare columns plainly hold, in the roles that the task leaves open."""
-    asked = request.columns
+    """Adds to `by_role` what the spare columns plainly hold, in the roles that the task leaves open."""
+    chosen = request.columns
     spare = {name: cells for name, cells in spare.items() if cells}
-    if asked.image is None and named.get("image", "id") in LOOSE_NAMES["image"]:
+    if chosen.image is None and named.get("image", "id") in LOOSE_NAMES["image"]:
         files = [name for name, cells in spare.items() if all(map(names_an_image, cells[:SAMPLE]))]
-        if len(files) == 1 and not all(map(names_an_image, found.get("image", [""])[:SAMPLE])):
-            found["image"] = spare.pop(files[0])
-    if asked.split is None and "split" not in found:
-        splits = {name: own for name, cells in spare.items() if (own := _as_splits(name, cells))}
+        if len(files) == 1 and not all(map(names_an_image, by_role.get("image", [""])[:SAMPLE])):
+            by_role["image"] = spare.pop(files[0])
+    if chosen.split is None and "split" not in by_role:
+        splits = {name: as_splits for name, cells in spare.items() if (as_splits := _as_splits(name, cells))}
         if len(splits) > 1:
             raise InputError(
-                f"{place}: both {' and '.join(map(repr, list(splits)[:2]))} say train or test; "
+                f"{location}: both {' and '.join(map(repr, list(splits)[:2]))} say train or test; "
                 'set columns = { split = "..." } to one of them'
             )
         for name in splits:
-            found["split"] = splits[name]
+            by_role["split"] = splits[name]
             del spare[name]
-    if asked.label is None and "label" not in found and (labels := _one_hot(spare)):
-        found["label"] = labels
-    for role in found.keys() & {"label", "caption", "negative"}:
-        found[role] = [
-            _as_list(cell) if type(cell) is str and cell[:1] in ("[", "{") else cell for cell in found[role]
+    if chosen.label is None and "label" not in by_role and (labels := _one_hot(spare)):
+        by_role["label"] = labels
+    for role in by_role.keys() & {"label", "caption", "negative"}:
+        by_role[role] = [
+            _as_list(cell) if type(cell) is str and cell[:1] in ("[", "{") else cell for cell in by_role[role]
         ]
-    if asked.caption is None and "negative" not in found:
+    if chosen.caption is None and "negative" not in by_role:
         stem = re.sub(r"s?\d*$", "", named.get("caption", "")) or "caption|text|sentence"
         if more := [cells for name, cells in spare.items() if re.fullmatch(rf"({stem})s?\d+", bare(name))]:
-            rows = zip(*([found["caption"]] if "caption" in found else []), *more, strict=True)
-            found["caption"] = [[text for cell in row for text in _listed(cell)] for row in rows]
+            rows = zip(*([by_role["caption"]] if "caption" in by_role else []), *more, strict=True)
+            by_role["caption"] = [[text for cell in row for text in cell_values(cell)] for row in rows]
 
 
 def _as_splits(name: str, cells: Sequence[Any]) -> Sequence[Any]:
-    """Of a column such as "phase", which says train or test, or "is_valid", which says yes or no."""
+    """Reads splits from a column such as "phase", with train or test, or "is_valid", with yes or no."""
     counts = Counter(map(str, cells))
     if len(counts) > 20:
         return ()
@@ -172,7 +172,7 @@ def _flags(cells: Sequence[Any]) -> list[bool]:
 
 
 def _one_hot(spare: Cells) -> list[list[str]]:
-    """Each row's classes, where there is a column of 0 and 1 for each class."""
+    """Returns each row's classes, where there is a column of 0 and 1 for each class."""
     flagged = {name: flags for name, cells in spare.items() if (flags := _flags(cells))}
     rows = [
         [name for name, flag in zip(flagged, row, strict=True) if flag]
@@ -182,7 +182,7 @@ def _one_hot(spare: Cells) -> list[list[str]]:
 
 
 def _as_list(cell: str) -> list[str] | str:
-    """pandas writes a list into a cell as Python or numpy would print it, and Label Studio as JSON."""
+    """Parses a list in a cell. pandas writes it as Python or numpy prints it, and Label Studio as JSON."""
     listed = cell.removeprefix('{"choices":').removesuffix("}").strip() if cell.startswith("{") else cell
     if _LIST.fullmatch(listed):
         with suppress(SyntaxError, ValueError):
@@ -190,5 +190,5 @@ def _as_list(cell: str) -> list[str] | str:
     return cell
 
 
-def _listed(cell: Any) -> list[Any]:
+def cell_values(cell: Any) -> list[Any]:
     return cell if isinstance(cell, list) else [cell]

@@ -27,16 +27,16 @@ class _Texts(TypedDict):
 
 
 def read_sugarcrepe(folder: Path, request: ReadOptions) -> Dataset | None:
-    """All of its subsets together."""
-    for place in (folder, folder / "data"):
+    """Reads all of SugarCrepe's subsets together."""
+    for location in (folder, folder / "data"):
         files = [
-            f for f in files_in(place, ".json") if re.fullmatch("(add|replace|swap)_(att|obj|rel)", f.stem)
+            f for f in files_in(location, ".json") if re.fullmatch("(add|replace|swap)_(att|obj|rel)", f.stem)
         ]
         if files:
             records = [
                 record for file in files for record in shaped(file, read_json(file), dict[str, Any]).values()
             ]
-            return replace(_sugarcrepe(files[0], records, request), location=place)
+            return replace(_sugarcrepe(files[0], records, request), location=location)
     return None
 
 
@@ -61,26 +61,22 @@ def parse_checklist(file: Path, content: Any, request: ReadOptions) -> Dataset |
 
 
 def read_construct(files: Sequence[str], folder: Path, request: ReadOptions) -> Dataset | None:
-    """One of ConStruct-VL's tasks: those of `files` that are there, split 80/10/10 by picture."""
-    place = next(filter(None, (holding(folder, name, "data") for name in files)), None)
-    if place is None:
+    """Reads one of ConStruct-VL's tasks from those of `files` that exist, split 80/10/10 by picture."""
+    location = next(filter(None, (holding(folder, name, "data") for name in files)), None)
+    if location is None:
         return None
-    present = [place / name for name in files if (place / name).is_file()]
-    examples = _checklist(
-        present[0],
-        [record for file in present for record in shaped(file, read_json(file), list[Any])],
-        request,
-    )
-    shipped = holding(place, "split_file.pickle", "..")
+    present = [location / name for name in files if (location / name).is_file()]
+    records = [record for file in present for record in shaped(file, read_json(file), list[Any])]
+    shipped = holding(location, "split_file.pickle", "..")
     listed = read_pickle(shipped / "split_file.pickle")["image_splits"] if shipped else {}
     splits: Splits = defaultdict(list)
-    for example in examples:
+    for example in _checklist(present[0], records, request):
         lot = draw(f"{request.seed}:construct", example.key)
         splits[("train", "val", "test")[listed.get(example.key, (lot >= 0.8) + (lot >= 0.9))]].append(example)
     caveats = ["published scores come from BLIP's matching head, and ours from CLIP's pairwise rule"]
     if not shipped:
-        caveats.append(f"ConStruct-VL's split_file.pickle is not in {place}, so the split is our own")
-    return Dataset("VL-CheckList", place, "concepts", dict(splits), caveats=caveats, published=True)
+        caveats.append(f"ConStruct-VL's split_file.pickle is not in {location}, so the split is our own")
+    return Dataset("VL-CheckList", location, "concepts", dict(splits), caveats=caveats, published=True)
 
 
 def _checklist(file: Path, records: list[Any], request: ReadOptions) -> list[Example]:

@@ -23,12 +23,15 @@ from picca_engine.protocols import Kind
 class Column:
     """A column of images in memory-mapped Arrow files, which pickles as their paths."""
 
-    def __init__(self, table: Any, name: str, place: str, origins: tuple[str, ...]) -> None:
-        self.table, self.name, self.place, self.origins = table, name, place, origins
+    def __init__(self, table: Any, name: str, location: str, origins: tuple[str, ...]) -> None:
+        self.table = table
+        self.name = name
+        self.location = location
+        self.origins = origins
         self.version = digest(ascii(origins).encode())
 
     def images(self) -> list[EncodedImage]:
-        """A cell holds an image's bytes, or else names its file."""
+        """Returns each row's image. A cell holds an image's bytes, or else names its file."""
         import pyarrow.compute as arrow
 
         cells = self.table.data.column(self.name)
@@ -49,7 +52,7 @@ class CellImage(EncodedImage):
 
     @property
     def name(self) -> str:
-        return f"{self.column.place}#{self.row}"
+        return f"{self.column.location}#{self.row}"
 
     @property
     def cache_key(self) -> str:
@@ -89,20 +92,21 @@ def read_saved(folder: Path, request: ReadOptions) -> Dataset | None:
 
 
 def read_parquet(path: Path, request: ReadOptions) -> Dataset | None:
-    places = [path, *subfolders(path)] if path.is_dir() else []
+    folders = [path, *subfolders(path)] if path.is_dir() else []
     files = defaultdict(list)
-    for file in [file for place in places for file in files_in(place, ".parquet")] if places else [path]:
+    for file in [file for folder in folders for file in files_in(folder, ".parquet")] if folders else [path]:
         files[split_named_in(str(file.relative_to(path)))].append(str(file))
     if not files:
         return None
-    datasets, tables = library(), {}
-    origins = {split: tuple(map(file_version, own)) for split, own in files.items()}
+    datasets = library()
+    tables = {}
+    origins = {split: tuple(map(file_version, paths)) for split, paths in files.items()}
     try:
-        for split, own in files.items():
-            _refuse_other_label_names(own)
+        for split, paths in files.items():
+            _refuse_other_label_names(paths)
             # In the library's own cache, its copy of the images would outlive them.
             with folder_for_copies(origins[split]) as copies, _home_in(copies):
-                tables[split] = datasets.Dataset.from_parquet(own, cache_dir=str(copies))
+                tables[split] = datasets.Dataset.from_parquet(paths, cache_dir=str(copies))
     except (datasets.exceptions.DatasetsError, ValueError) as error:
         raise InputError(f"{path}: not Parquet that can be read ({error.__cause__ or error})") from error
     return _dataset(path, tables, origins, files, request)
@@ -110,7 +114,7 @@ def read_parquet(path: Path, request: ReadOptions) -> Dataset | None:
 
 @contextmanager
 def _home_in(folder: Path) -> Iterator[None]:
-    """The library makes its own cache's folder even where it is given another."""
+    """Moves the library's cache folder, which it makes even where it is given another."""
     config = library().config
     before, config.HF_DATASETS_CACHE = config.HF_DATASETS_CACHE, folder
     try:
@@ -120,7 +124,7 @@ def _home_in(folder: Path) -> Iterator[None]:
 
 
 def _refuse_other_label_names(files: list[str]) -> None:
-    """The library would read them all by the first one's names."""
+    """Raises if files differ in their label names, as the library would use the first one's."""
     from pyarrow.parquet import read_schema
 
     def names(file: str) -> list[Any]:
@@ -148,38 +152,39 @@ def _dataset(
         split = split_named_in(name) if len(tables) > 1 else UNSPLIT
         request.progress(f"Reading {location.name}", 0, len(table))
         try:
-            kind, own, names = _rows(location, name, split, table, origins[name], request)
+            kind, split_rows, names = _rows(location, name, split, table, origins[name], request)
         except MissingColumnError:
             if len(tables) == 1 or split in ("train", "val"):
                 raise
-            own = []
+            split_rows = []
         if split == UNSPLIT and len(tables) > 1:
             what = Path(files[name][0]).name if files else f"the split {name!r}"
             notes.append(f"{counted(len(table), 'row')} left out, as {what} is not train, val or test")
         # A test split whose labels are withheld has -1 throughout.
-        elif not own or all(row.label == -1 for row in own):
+        elif not split_rows or all(row.label == -1 for row in split_rows):
             notes.append(f"{counted(len(table), 'row')} of {name} left out, as they have no labels")
         else:
             if names and classes and names != classes:
-                own, names = _renumbered(own, names, classes)
-            rows, classes = rows + own, names or classes
+                split_rows, names = _renumbered(split_rows, names, classes)
+            rows, classes = rows + split_rows, names or classes
     dataset = build_dataset("Hugging Face", location, kind, rows, classes)
-    return replace(dataset, notes=notes, tables=[Path(file) for own in files.values() for file in own])
+    return replace(dataset, notes=notes, tables=[Path(file) for paths in files.values() for file in paths])
 
 
 def _renumbered(rows: list[Row], names: list[str], classes: list[str]) -> tuple[list[Row], list[str]]:
-    """Each split's labels go by its own names."""
+    """Turns labels that go by a split's `names` into labels of `classes`, which it extends."""
     classes = [*classes, *(name for name in names if name not in classes)]
-    places = {name: label for label, name in enumerate(classes)}
-    labels = {own: places[name] for own, name in enumerate(names)}
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = {stored: label_of[name] for stored, name in enumerate(names)}
     return [row._replace(label=labels.get(row.label, -1)) for row in rows], classes
 
 
 def _rows(
     location: Path, name: str, split: str, table: Any, origins: tuple[str, ...], request: ReadOptions
 ) -> tuple[Kind, list[Row], list[str]]:
-    """(what it holds, its rows, the names of its labels)"""
-    header, place = table.column_names, f"{location}[{name}]"
+    """Returns (what a table holds, its rows, the names of its labels)."""
+    header = table.column_names
+    source = f"{location}[{name}]"
     matched = {role: header[at] for role, at in match_columns(header, request).items()}
     kind, columns = read_columns(location, header, partial(_cells, table, matched), request)
     if columns["image"]:
@@ -187,19 +192,20 @@ def _rows(
         listing = location / "_" if location.is_dir() else location
         images = list(map(image_finder(listing, names, request), names))
     else:
-        datasets, image = library(), matched["image"]
+        datasets = library()
+        image = matched["image"]
         alone = table.select_columns([image])
         if isinstance(table.features[image], datasets.Image):
             alone = alone.cast_column(image, datasets.Image(decode=False))
-        held = Column(alone, image, place, origins).images()
-        images = [(found, f"{name}#{row}") for row, found in enumerate(held)]  # type: ignore[misc]
+        held = Column(alone, image, source, origins).images()
+        images = [(cell, f"{name}#{row}") for row, cell in enumerate(held)]  # type: ignore[misc]
     classes = getattr(table.features.get(matched.get("label")), "names", [])
-    return kind, rows_of(place, range(len(table)), images, columns, split), classes
+    return kind, rows_of(source, range(len(table)), images, columns, split), classes
 
 
-def _cells(table: Any, matched: dict[str, str], position: int) -> Sequence[Any]:
-    """Nothing of images, nor of what is not text or a flag in a column of no known role."""
-    name = table.column_names[position]
+def _cells(table: Any, matched: dict[str, str], index: int) -> Sequence[Any]:
+    """Returns a column's cells, unless it holds images, or has no known role and neither texts nor flags."""
+    name = table.column_names[index]
     kind = getattr(table.features[name], "dtype", "")
     if name == matched.get("image"):
         return table[name][:] if kind.endswith("string") else ()

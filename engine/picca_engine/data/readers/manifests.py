@@ -28,15 +28,15 @@ class Part(NamedTuple):
 
 
 def read_file(file: Path, request: ReadOptions) -> Dataset:
-    return as_dataset("manifest", file, [read_part(file, read_table(file, request), request)], request)
+    return as_dataset("manifest", file, [read_part(file, read_table(file, request), request)])
 
 
 def read_objects(
     layout: str, file: Path, objects: Iterable[Any], request: ReadOptions, usual: Sequence[Path] = ()
 ) -> Dataset:
-    """The entries of a JSON file, as a manifest."""
+    """Reads the entries of a JSON file as a manifest."""
     table = object_table(file, enumerate(objects, 1))
-    return as_dataset(layout, file, [read_part(file, table, request, usual=usual)], request)
+    return as_dataset(layout, file, [read_part(file, table, request, usual=usual)])
 
 
 def names_images(file: Path) -> bool:
@@ -55,11 +55,7 @@ def read_part(
     may_be_gone: bool = False,
 ) -> Part:
     kind, columns = read_columns(file, *_with_folder_columns(table, split), request)
-    if (
-        split == "test"
-        and kind == "classes"
-        and {str(cell) for cell in columns["label"]} <= {"", "-1", "None"}
-    ):
+    if split == "test" and kind == "classes" and set(map(str, columns["label"])) <= {"", "-1", "None"}:
         raise MissingColumnError(f"{file}: its labels are withheld; set path to a table that has some")
     names = [str(name).strip() if type(name) in (str, int) else "" for name in columns["image"]]
     if "" in names:
@@ -78,7 +74,7 @@ def read_part(
 
 
 def _with_folder_columns(table: Table, split: str) -> tuple[list[str], Callable[[int], list[Any]]]:
-    """A list that only says which images belong to a split takes its labels from their folders."""
+    """Adds the images' folders as labels to a list that only says which split they belong to."""
     header, columns = table.header, table.columns
     says_split = len(header) == 2 and all(map(split_in_cell, set(map(str, columns[1]))))
     if says_split or (len(header) == 1 and split != UNSPLIT):
@@ -89,7 +85,7 @@ def _with_folder_columns(table: Table, split: str) -> tuple[list[str], Callable[
 
 
 def _splits_in_paths(names: list[str]) -> dict[str, Sequence[Any]]:
-    """Where every image lies in a folder called train, val or test."""
+    """Returns a column of splits, where every image lies in a folder called train, val or test."""
     folders = [name.replace("\\", "/").rpartition("/")[0] for name in names]
     steps = {folder: folder.split("/") for folder in set(folders)}
     for depth, level in enumerate(zip(*steps.values(), strict=False)):
@@ -98,9 +94,7 @@ def _splits_in_paths(names: list[str]) -> dict[str, Sequence[Any]]:
     return {}
 
 
-def as_dataset(
-    layout: str, location: Path, parts: list[Part], request: ReadOptions, more: Sequence[Row] = ()
-) -> Dataset:
+def as_dataset(layout: str, location: Path, parts: list[Part], more: Sequence[Row] = ()) -> Dataset:
     dataset = build_dataset(
         layout, location, parts[0].kind, [*more, *(r for part in parts for r in part.rows)]
     )

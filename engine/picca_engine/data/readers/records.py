@@ -7,14 +7,8 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from picca_engine.data.dataset import (
-    UNSPLIT,
-    Dataset,
-    Example,
-    Splits,
-    in_label_order,
-)
-from picca_engine.data.readers.columns import Cells, split_in_cell
+from picca_engine.data.dataset import UNSPLIT, Dataset, Example, Splits, in_label_order
+from picca_engine.data.readers.columns import Cells, cell_values, split_in_cell
 from picca_engine.data.tasks import ImageSource
 from picca_engine.errors import InputError
 from picca_engine.host.text import plain_text
@@ -26,7 +20,7 @@ NO_VALUE = {"NaN", "nan", "<NA>", "NULL", "n/a", "N/A", "#N/A", "#REF!", "#VALUE
 
 
 class Row(NamedTuple):
-    place: str
+    source: str
     """The file, for messages."""
     line: int | None
     image: ImageSource
@@ -38,13 +32,17 @@ class Row(NamedTuple):
 
 
 def rows_of(
-    place: str, lines: Iterable[int], images: Iterable[tuple[ImageSource, str]], columns: Cells, split: str
+    source: str,
+    lines: Iterable[int | None],
+    images: Iterable[tuple[ImageSource, str]],
+    columns: Cells,
+    split: str,
 ) -> list[Row]:
-    """`split` is that of the whole table, which a column of splits outranks."""
+    """Makes rows from a table's columns. `split` is the whole table's, which a column of splits outranks."""
     splits = (cell or "" for cell in columns["split"]) if "split" in columns else repeat(split)
     texts = (columns.get(role) or repeat(None) for role in ("label", "caption", "negative"))
     return [
-        Row(place, line, *image, *cells)
+        Row(source, line, *image, *cells)
         for line, image, *cells in zip(lines, images, splits, *texts, strict=False)
     ]
 
@@ -52,7 +50,7 @@ def rows_of(
 def build_dataset(
     layout: str, location: Path | str, kind: Kind, rows: list[Row], classes: Sequence[str] = ()
 ) -> Dataset:
-    """With `classes` the rows' labels are indices into it; without, they are names."""
+    """Builds a dataset from rows, whose labels are indices into `classes`, or else names."""
     if not rows:
         raise InputError(f"{location}: it lists no images; add some, or remove the task")
     labels = [-1] * len(rows)
@@ -69,18 +67,18 @@ def build_dataset(
 
 
 def merge_captions(examples: Iterable[Example]) -> list[Example]:
-    """One example for each image, with the captions of all its rows."""
+    """Returns one example for each image, with the captions of all its rows."""
     by_image = defaultdict(list)
     for example in examples:
         by_image[example.image.name].append(example)
     return [
-        own[0]._replace(captions=tuple(text for example in own for text in example.captions))
-        for own in by_image.values()
+        rows[0]._replace(captions=tuple(text for example in rows for text in example.captions))
+        for rows in by_image.values()
     ]
 
 
 def _fault(row: Row, fault: str) -> InputError:
-    return InputError(f"{row.place}: {'it' if row.line is None else f'row {row.line:,}'} {fault}")
+    return InputError(f"{row.source}: {'it' if row.line is None else f'row {row.line:,}'} {fault}")
 
 
 def _split(row: Row) -> str:
@@ -92,7 +90,7 @@ def _split(row: Row) -> str:
 
 
 def _texts(row: Row, kind: Kind) -> list[tuple[str, ...]]:
-    """The captions of each example that the row makes."""
+    """Returns the captions of each example that a row makes."""
     if kind == "classes":
         return [()]
     true = _captions(row, row.caption, "caption")
@@ -105,8 +103,8 @@ def _texts(row: Row, kind: Kind) -> list[tuple[str, ...]]:
 
 
 def _captions(row: Row, cell: Any, what: str) -> tuple[str, ...]:
-    cells = cell if isinstance(cell, list) else [cell]
-    if any(isinstance(one, dict | list) for one in cells):
+    cells = cell_values(cell)
+    if any(isinstance(value, dict | list) for value in cells):
         raise _fault(row, f"has a table for its {what}; give text, or a list of texts")
     if not (texts := tuple(text for text in map(plain_text, cells) if text and text not in NO_VALUE)):
         raise _fault(row, f"has no {what}; fill it in, or remove the row")
@@ -127,7 +125,7 @@ def _named(rows: list[Row], kind: Kind) -> tuple[list[int], Sequence[str]]:
     names: list[str] = []
     known: set[str] = set()
     for row in rows:
-        cells = row.label if isinstance(row.label, list) else [row.label]
+        cells = cell_values(row.label)
         if len(cells) > 1 or any(isinstance(cell, list | dict) for cell in cells):
             raise _fault(row, "has several labels; give it one, or remove the row")
         name = spelt(str(cells[0])) if cells and cells[0] is not None else ""

@@ -5,6 +5,7 @@ import tarfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,9 @@ class MemberImage(EncodedImage):
 
     def __init__(self, shard: str, member: tarfile.TarInfo) -> None:
         super().__init__()
-        self.shard, self.member, self.offset, self.size = shard, member.name, member.offset_data, member.size
+        self.shard = shard
+        self.member = member.name
+        self.offset, self.size = member.offset_data, member.size
 
     @property
     def name(self) -> str:
@@ -47,19 +50,20 @@ class MemberImage(EncodedImage):
 
 
 def expand(pattern: str) -> list[str]:
-    """The names that "shard-{000..127}.tar" stands for."""
+    """Returns the names that "shard-{000..127}.tar" stands for."""
     return list(import_extra("braceexpand", "hub", PURPOSE).braceexpand(pattern))
 
 
 def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
-    shards = [shard for place in (folder, *subfolders(folder)) for shard in files_in(place, ".tar")]
+    shards = [shard for location in (folder, *subfolders(folder)) for shard in files_in(location, ".tar")]
     return read_shards(shards, folder, request) if shards else None
 
 
 def read_shards(shards: Sequence[Path], folder: Path, request: ReadOptions) -> Dataset:
-    """`folder` holds the shards, and any list of class names or templates."""
+    """Reads shards. `folder` holds them, and any list of class names or templates."""
     splits = [split_named_in(str(shard.relative_to(folder))) for shard in shards]
-    rows, kinds = [], set()
+    rows = []
+    kinds = set()
     passed: list[str] = []
     for number, (shard, split) in enumerate(zip(shards, splits, strict=True)):
         request.progress(f"Reading {folder.name}", number, len(shards))
@@ -70,22 +74,19 @@ def read_shards(shards: Sequence[Path], folder: Path, request: ReadOptions) -> D
         try:
             kind, columns = read_columns(shard, header, cells.__getitem__, request)
         except MissingColumnError:
-            found = ", ".join([*(image.member for image, _, _ in samples[:1]), *passed[-2:]])
+            members = ", ".join([*(image.member for image, _, _ in samples[:1]), *passed[-2:]])
             raise InputError(
-                f"{shard}: its members ({found}, ...) lack what the task needs; give each image a member of "
-                "the same name that ends in .cls for its label, .txt for its captions or .json for columns"
+                f"{shard}: its members ({members}, ...) lack what the task needs; give each image a "
+                "member of its name that ends in .cls for its label, .txt for captions or .json for columns"
             ) from None
         kinds.add(kind)
         images = [(image, f"{shard.name}#{key}") for image, key, _ in samples]
-        own = split if len(set(splits)) > 1 else UNSPLIT
+        default = split if len(set(splits)) > 1 else UNSPLIT
         if "split" in columns:
-            columns["split"] = [own if cell is None else cell for cell in columns["split"]]
+            columns["split"] = [default if cell is None else cell for cell in columns["split"]]
         # A member's name says more than its row.
         rows += [
-            row._replace(place=image.name, line=None)
-            for row, (image, _) in zip(
-                rows_of("", range(len(images)), images, columns, own), images, strict=True
-            )
+            row._replace(source=row.image.name) for row in rows_of("", repeat(None), images, columns, default)
         ]
     if len(kinds) > 1:
         raise InputError(
@@ -101,12 +102,13 @@ def read_shards(shards: Sequence[Path], folder: Path, request: ReadOptions) -> D
 
 def _listed(folder: Path, name: str) -> list[str]:
     return next(
-        (read_lines(place / name) for place in (folder, folder.parent) if (place / name).is_file()), []
+        (read_lines(location / name) for location in (folder, folder.parent) if (location / name).is_file()),
+        [],
     )
 
 
 def _samples(shard: Path, passed: list[str]) -> Iterator[tuple[MemberImage, str, dict[str, Any]]]:
-    """The names of the members that belong to no sample are added to `passed`."""
+    """Yields a shard's (image, key, fields), and adds the members that belong to none to `passed`."""
     try:
         with tarfile.open(shard, "r:") as archive:
             for key, members in _groups(archive):
@@ -122,9 +124,15 @@ def _samples(shard: Path, passed: list[str]) -> Iterator[tuple[MemberImage, str,
                     passed += [image.name for image in images if paired.get(_stem(image)) is not image]
                 else:
                     samples = [(image, key, texts) for image in images[:1]]
-                    passed += [one.name for one in members if one not in images[:1] and one not in texts]
-                for image, own_key, own in samples:
-                    yield MemberImage(str(shard), image), own_key, _fields(shard, archive, key, own)
+                    passed += [
+                        other.name for other in members if other not in images[:1] and other not in texts
+                    ]
+                for image, sample_key, sample_texts in samples:
+                    yield (
+                        MemberImage(str(shard), image),
+                        sample_key,
+                        _fields(shard, archive, key, sample_texts),
+                    )
     except tarfile.TarError as error:
         raise InputError(
             f"{shard}: not a whole, uncompressed tar file ({error}); unpack or replace it"
@@ -132,14 +140,16 @@ def _samples(shard: Path, passed: list[str]) -> Iterator[tuple[MemberImage, str,
 
 
 def _groups(archive: tarfile.TarFile) -> list[tuple[str, list[tarfile.TarInfo]]]:
-    """By key, in whatever order they lie. A name that comes again begins another sample."""
+    """Groups members by key, in whatever order they lie. A name that comes again begins another sample."""
     groups: dict[tuple[str, int], list[tarfile.TarInfo]] = {}
-    seen: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for member in archive:
         folder, slash, name = member.name.rpartition("/")
         if member.isfile() and not name.startswith("."):
-            groups.setdefault((folder + slash + name.partition(".")[0], seen[member.name]), []).append(member)
-            seen[member.name] += 1
+            groups.setdefault((folder + slash + name.partition(".")[0], counts[member.name]), []).append(
+                member
+            )
+            counts[member.name] += 1
     return [(key, members) for (key, _), members in groups.items()]
 
 
@@ -156,12 +166,14 @@ def _fields(
 ) -> dict[str, Any]:
     texts = {}
     for suffix in TEXTS:
-        own = [member for member in members if _suffix(member) == suffix]
-        own = [member for member in own if _stem(member) == key] or own
-        if len(own) > 1 and suffix != "json":
-            raise InputError(f"{shard}: {own[0].name} and {own[1].name} belong to one image; keep one")
-        if own and (stream := archive.extractfile(own[0])):
-            texts[suffix] = decode(stream.read(), f"{shard}#{own[0].name}")
+        fitting = [member for member in members if _suffix(member) == suffix]
+        fitting = [member for member in fitting if _stem(member) == key] or fitting
+        if len(fitting) > 1 and suffix != "json":
+            raise InputError(
+                f"{shard}: {fitting[0].name} and {fitting[1].name} belong to one image; keep one"
+            )
+        if fitting and (stream := archive.extractfile(fitting[0])):
+            texts[suffix] = decode(stream.read(), f"{shard}#{fitting[0].name}")
     try:
         extra = json.loads(texts.get("json", "{}"))
     except (ValueError, RecursionError) as error:

@@ -15,14 +15,15 @@ SUFFIXES = (".caption", ".txt")
 
 def read(folder: Path, request: ReadOptions) -> Dataset | None:
     rows: list[Row] = []
-    for split, place in split_folders(folder, request).items():
-        files = {entry.path: entry for entry in walk_files(place)}
+    for split, location in split_folders(folder, request).items():
+        files = {entry.path: entry for entry in walk_files(location)}
         images = [path for path, entry in files.items() if is_image(entry)]
         for path in images:
             if sidecar := next((file for file in _sidecars_of(path) if file in files), None):
                 if len(rows) % 1_000 == 0:
                     request.progress(f"Reading {folder.name}", len(rows), 0)
-                key, captions = composed(path[len(str(place)) + 1 :]), read_text(Path(sidecar)).split("\n")
+                key = composed(path[len(str(location)) + 1 :])
+                captions = read_text(Path(sidecar)).split("\n")
                 rows.append(Row(sidecar, None, FileImage(path), key, split, caption=captions))
     # Detectors keep their boxes in such files.
     if all(are_numbers(" ".join(row.caption).split()) for row in rows):
@@ -31,7 +32,7 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
 
 
 def _sidecars_of(image: str) -> list[str]:
-    """Beside it, or in captions/ beside its images/."""
+    """Returns where an image's captions may lie: beside it, or in captions/ beside its images/."""
     stem = os.path.splitext(image)[0]  # noqa: PTH122
     apart = "/captions/".join(stem.rsplit("/images/", 1))
     return [start + suffix for start in (stem, image, apart) for suffix in SUFFIXES]

@@ -27,12 +27,14 @@ _ABOUT_FILES = re.compile(
 
 
 def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
-    """One manifest; or train.csv and test.csv; or one in each of train/ and test/."""
-    found = [(split_named_in(file.stem), file) for file in _tables_in(folder, request)]
-    parts, unusable = _read_tables(found, request)
-    if not parts and UNSPLIT not in (places := class_folders.split_folders(folder, request)):
-        found = [(split, file) for split, place in places.items() for file in _tables_in(place, request)]
-        parts, within = _read_tables(found, request)
+    """Reads one manifest, or train.csv and test.csv, or one in each of train/ and test/."""
+    tables = [(split_named_in(file.stem), file) for file in _tables_in(folder, request)]
+    parts, unusable = _read_tables(tables, request)
+    if not parts and UNSPLIT not in (folders := class_folders.split_folders(folder, request)):
+        tables = [
+            (split, file) for split, location in folders.items() for file in _tables_in(location, request)
+        ]
+        parts, within = _read_tables(tables, request)
         unusable |= within
     if not parts:
         return _without_tables(folder, unusable, request)
@@ -51,7 +53,7 @@ def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
     alone = len(parts) == 1 and not more and parts[0].file.parent == folder and not is_scored
     if alone:
         parts = [_unsplit(parts[0], request)]
-    dataset = as_dataset("manifest", parts[0].file if alone else folder, parts, request, more)
+    dataset = as_dataset("manifest", parts[0].file if alone else folder, parts, more)
     dataset = replace(dataset, left_out={file: "it has no labels or captions" for _, file in unusable})
     return _weighed(dataset, by_folder, request)
 
@@ -59,7 +61,7 @@ def read_folder(folder: Path, request: ReadOptions) -> Dataset | None:
 def read_beside_folders(
     file: Path, read: Callable[[], Dataset | None], request: ReadOptions
 ) -> Dataset | None:
-    """A folder's one JSON file, which may be as stray as any table."""
+    """Reads a folder's one JSON file, which may be as stray as any table."""
     try:
         dataset = read()
     except MissingColumnError:
@@ -76,7 +78,7 @@ def read_beside_folders(
 
 
 def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -> Dataset:
-    """Between a table and class folders that hold images which it does not list."""
+    """Decides between a table and class folders that hold images which it does not list."""
     if by_folder is None or _asks_for_table(request):
         return listed
     classes = [spelling(name) for name in listed.classes]
@@ -99,12 +101,12 @@ def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -
 
 
 def is_submission(file: Path) -> bool:
-    """Its labels are placeholders, or a model's answers."""
+    """Tells whether a table is a submission, whose labels are placeholders or a model's answers."""
     return "submission" in file.name.lower()
 
 
 def is_list(file: Path) -> bool:
-    """Of text files, only those that are named so; the others are captions, prompts and notes."""
+    """Tells whether a text file is named like a listing. Others are captions, prompts and notes."""
     return file.suffix.lower() == ".txt" and bool(_THE_LISTING.search(file.stem.lower()))
 
 
@@ -120,15 +122,18 @@ def _tables_in(folder: Path, request: ReadOptions) -> list[Path]:
 
 
 def _read_tables(
-    found: list[tuple[str, Path]], request: ReadOptions
+    tables: list[tuple[str, Path]], request: ReadOptions
 ) -> tuple[list[Part], dict[tuple[str, Path], InputError]]:
-    """(the tables that can be trained on or scored, and why each other listing cannot)"""
-    parts, faults = [], []
+    """Returns the tables that can be trained on or scored, and why each other listing cannot."""
+    parts = []
+    faults = []
     unusable: dict[tuple[str, Path], InputError] = {}
-    for split, file in found:
+    for split, file in tables:
         header: list[str] = []
         try:
-            header, gone = (table := read_table(file, request)).header, split == "train" and len(found) > 1
+            table = read_table(file, request)
+            header = table.header
+            gone = split == "train" and len(tables) > 1
             parts.append(read_part(file, table, request, split=split, may_be_gone=gone))
         except InputError as error:
             has_ids = "image" in match_columns(header, request) and (
@@ -150,18 +155,18 @@ def _read_tables(
 
 
 def _by_folders(folder: Path, request: ReadOptions) -> Dataset | None:
-    """The folder as class folders, if it could be meant so."""
+    """Reads the folder as class folders, if it could be meant so."""
     with suppress(InputError):
-        found = class_folders.read(folder, request)
-        if found and len(found.classes) > 1 and not named_like_splits(found.classes):
-            return found
+        dataset = class_folders.read(folder, request)
+        if dataset and len(dataset.classes) > 1 and not named_like_splits(dataset.classes):
+            return dataset
     return None
 
 
 def _without_tables(
     folder: Path, unusable: dict[tuple[str, Path], InputError], request: ReadOptions
 ) -> Dataset | None:
-    """Class folders beside a table of credits are read, but not beside labels in an unknown column."""
+    """Reads class folders beside a table of credits, but not beside labels in an unknown column."""
     if not unusable or (request.columns == Columns() and any(map(names_images, files_in(folder, ".json")))):
         return None
     fault = next(iter(unusable.values()))
@@ -184,7 +189,7 @@ def _without_tables(
 
 
 def _splits_in_folders(by_folder: Dataset, parts: list[Part]) -> list[Row]:
-    """Splits in class folders that no table has, as where only val/ comes with a list."""
+    """Returns the class folders' splits that no table has, as where only val/ comes with a list."""
     if parts[0].split == UNSPLIT or UNSPLIT in by_folder.splits:
         return []
     listed = {row.image.name for part in parts for row in part.rows}
@@ -199,5 +204,5 @@ def _splits_in_folders(by_folder: Dataset, parts: list[Part]) -> list[Row]:
 
 
 def _unsplit(part: Part, request: ReadOptions) -> Part:
-    """A train.csv or val.csv that turns out to stand alone is the whole dataset."""
+    """Reads a train.csv or val.csv that turns out to stand alone as the whole dataset."""
     return part if part.split == UNSPLIT else read_part(part.file, read_table(part.file, request), request)

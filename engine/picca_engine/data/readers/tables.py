@@ -30,7 +30,7 @@ Rows = Iterable[tuple[int, Sequence[Any]]]
 class Table(NamedTuple):
     header: list[str]
     lines: list[int]
-    """Each row's place in the file."""
+    """Each row's line number in the file."""
     columns: list[list[Any]]
 
 
@@ -63,17 +63,17 @@ def object_table(file: Path, objects: Iterable[tuple[int, Any]]) -> Table:
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
-    """Label Studio's full export keeps the image under "data", and the label deep in "annotations"."""
+    """Flattens a task of Label Studio's full export, which has its label deep in "annotations"."""
     match record:
         case {"data": dict(data), "annotations": list(annotations)}:
             return data | {"choice": list(dict.fromkeys(_choices(annotations)))}
     return record
 
 
-def _choices(found: Any) -> Iterator[str]:
-    match found:
+def _choices(node: Any) -> Iterator[str]:
+    match node:
         case list():
-            yield from (choice for one in found for choice in _choices(one))
+            yield from (choice for child in node for choice in _choices(child))
         case {"value": {"choices": list(choices)}}:
             yield from map(str, choices)
         case {"result": result}:
@@ -92,7 +92,10 @@ def _table(file: Path, header: list[str], rows: Rows, request: ReadOptions) -> T
 
 
 def _header(start: str, request: ReadOptions) -> tuple[str, int, list[str]]:
-    """(delimiter, rows above it, cells) of the row that names most roles; or of the first with an image."""
+    """Finds the row that names most roles, or else the first with an image.
+
+    Returns (delimiter, number of rows above it, cells).
+    """
     rows = [
         (delimiter, number, _trimmed([cell.strip() for cell in cells]))
         for delimiter in DELIMITERS
@@ -107,7 +110,7 @@ def _header(start: str, request: ReadOptions) -> tuple[str, int, list[str]]:
     # Below an image, one known name may be a class; a title may speak of ".jpg files", though.
     named = [(count, row) for count, row in roles if first is None or count > (row[1] >= first[1])]
     if named or first is None:
-        return max(named, key=lambda found: (found[0], -found[1][1], len(found[1][2])))[1]
+        return max(named, key=lambda scored: (scored[0], -scored[1][1], len(scored[1][2])))[1]
     # No name is known, so the header is the row above the first image's, if it is as wide.
     nearest = [
         row for row in rows if row[0] == first[0] and row[1] < first[1] and len(row[2]) >= len(first[2])
@@ -120,15 +123,15 @@ def _text_role(request: ReadOptions) -> str:
 
 
 def _header_for(first: list[str], request: ReadOptions) -> list[str]:
-    """A list without one has the image and then its text. Other columns must be splits or numbers."""
+    """Makes up a header for a list of images and their texts. Other columns must be splits or numbers."""
     texts = [
         at for at, cell in enumerate(first) if at and not split_in_cell(cell) and not are_numbers([cell])
     ]
     if request.kind == "captions" and texts[:1] == [1] and not split_in_cell(first[-1]):
         return ["image", "caption"]
     # Of several texts, none is guessed at.
-    own = texts if texts else [1] if len(first) == 2 or split_in_cell(first[2]) else []
-    names = {0: "image"} | ({own[0]: _text_role(request)} if len(own) == 1 else {})
+    candidates = texts if texts else [1] if len(first) == 2 or split_in_cell(first[2]) else []
+    names = {0: "image"} | ({candidates[0]: _text_role(request)} if len(candidates) == 1 else {})
     return [
         names.get(at) or ("split" if split_in_cell(cell) else f"column {at + 1}")
         for at, cell in enumerate(first)
@@ -143,8 +146,8 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _spaced_rows(file: Path, text: str, skipped: int) -> Rows:
     for number, line in enumerate(text.split("\n"), 1):
-        if found := _PATH_AND_REST.fullmatch(line.strip()):
-            yield number, found.groups("")
+        if match := _PATH_AND_REST.fullmatch(line.strip()):
+            yield number, match.groups("")
         elif number > skipped and line.strip() and not line.startswith("#"):
             raise InputError(
                 f"{file}: row {number:,} is {line[:80]!r}; write an image, a space and its label"
@@ -160,7 +163,8 @@ def _csv_rows(
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
     )
-    width, line = len(header), 0
+    width = len(header)
+    line = 0
     caption_last = match_columns(header, request).get("caption") == width - 1
     try:
         for number, cells in enumerate(reader):

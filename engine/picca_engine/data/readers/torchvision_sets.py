@@ -18,43 +18,44 @@ Listed = dict[str, Iterable[tuple[str, int]]]
 
 
 def read_aircraft(folder: Path, request: ReadOptions) -> Dataset | None:
-    if not (place := holding(folder, "images_variant_test.txt", "data", "fgvc-aircraft-2013b/data")):
+    if not (location := holding(folder, "images_variant_test.txt", "data", "fgvc-aircraft-2013b/data")):
         return None
-    classes = read_lines(place / "variants.txt")
+    classes = read_lines(location / "variants.txt")
     listed: Listed = {}
     for split in ("train", "val", "test"):
-        rows = [line.split(" ", 1) for line in _lines_if_there(place / f"images_variant_{split}.txt")]
+        rows = [line.split(" ", 1) for line in _lines_if_there(location / f"images_variant_{split}.txt")]
         listed[split] = [(f"{stem}.jpg", classes.index(variant)) for stem, variant in rows]
     # CoOp reads the same files.
-    return replace(_dataset(place, "images", listed, classes), layout="FGVC-Aircraft", source="")
+    return replace(_dataset(location, "images", listed, classes), layout="FGVC-Aircraft", source="")
 
 
 def read_caltech101(folder: Path, request: ReadOptions) -> Dataset | None:
-    if not (place := holding(folder, "101_ObjectCategories", "caltech101", "caltech-101")):
+    if not (location := holding(folder, "101_ObjectCategories", "caltech101", "caltech-101")):
         return None
-    found = list_classes(place / "101_ObjectCategories", request)
-    return _randomly_split(place, found, sorted(found.keys() - {"BACKGROUND_Google"}))
+    by_class = list_classes(location / "101_ObjectCategories", request)
+    return _randomly_split(location, by_class, sorted(by_class.keys() - {"BACKGROUND_Google"}))
 
 
 def read_dtd(folder: Path, request: ReadOptions) -> Dataset | None:
-    if not (place := holding(folder, "labels/test1.txt", "dtd")):
+    if not (location := holding(folder, "labels/test1.txt", "dtd")):
         return None
-    paths = {split: _lines_if_there(place / f"labels/{split}1.txt") for split in ("train", "val", "test")}
-    return _by_first_folder(place, paths)
+    paths = {split: _lines_if_there(location / f"labels/{split}1.txt") for split in ("train", "val", "test")}
+    return _by_first_folder(location, paths)
 
 
 def read_eurosat(folder: Path, request: ReadOptions) -> Dataset | None:
     # Class folders named by number may have a "2750" too, but with no folders in it.
     if not (folder / "2750").is_dir() or not subfolders(folder / "2750"):
         return None
-    found = list_classes(folder / "2750", request)
-    return _randomly_split(folder, found, sorted(found))
+    by_class = list_classes(folder / "2750", request)
+    return _randomly_split(folder, by_class, sorted(by_class))
 
 
 def read_flowers(folder: Path, request: ReadOptions) -> Dataset | None:
     if not (folder / "setid.mat").is_file():
         return None
-    labels, numbers = _matlab(folder / "imagelabels.mat")["labels"].ravel(), _matlab(folder / "setid.mat")
+    labels = _matlab(folder / "imagelabels.mat")["labels"].ravel()
+    numbers = _matlab(folder / "setid.mat")
     listed: Listed = {
         split: [
             (f"image_{number:05d}.jpg", int(labels[number - 1]) - 1)
@@ -66,7 +67,7 @@ def read_flowers(folder: Path, request: ReadOptions) -> Dataset | None:
 
 
 def read_food(folder: Path, request: ReadOptions) -> Dataset | None:
-    if not (place := holding(folder, "meta/test.json", "food-101")):
+    if not (location := holding(folder, "meta/test.json", "food-101")):
         return None
     paths = {
         split: [
@@ -75,9 +76,9 @@ def read_food(folder: Path, request: ReadOptions) -> Dataset | None:
             for stem in stems
         ]
         for split in ("train", "test")
-        if (file := place / f"meta/{split}.json").is_file()
+        if (file := location / f"meta/{split}.json").is_file()
     }
-    return _by_first_folder(place, paths)
+    return _by_first_folder(location, paths)
 
 
 def read_pets(folder: Path, request: ReadOptions) -> Dataset | None:
@@ -90,8 +91,8 @@ def read_pets(folder: Path, request: ReadOptions) -> Dataset | None:
     breeds = {int(number): stem.rsplit("_", 1)[0] for listed in rows.values() for stem, number in listed}
     numbers = sorted(breeds)
     listed: Listed = {
-        split: [(f"{stem}.jpg", numbers.index(int(number))) for stem, number in own]
-        for split, own in rows.items()
+        split: [(f"{stem}.jpg", numbers.index(int(number))) for stem, number in split_rows]
+        for split, split_rows in rows.items()
     }
     return _dataset(folder, "images", listed, [breeds[number].title() for number in numbers])
 
@@ -106,7 +107,7 @@ def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
                 "or use a copy that has a folder for each class"
             )
         return None
-    places = {split: _undoubled(folder / f"cars_{split}").relative_to(folder) for split in ("train", "test")}
+    folders = {split: _undoubled(folder / f"cars_{split}").relative_to(folder) for split in ("train", "test")}
     labelled = "cars_test_annos_withlabels.mat"
     files = {
         "train": folder / "devkit/cars_train_annos.mat",
@@ -114,7 +115,7 @@ def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
     }
     listed: Listed = {
         split: [
-            (f"{places[split]}/{row['fname'].item()}", int(row["class"].item()) - 1)
+            (f"{folders[split]}/{row['fname'].item()}", int(row["class"].item()) - 1)
             for row in _matlab(file)["annotations"].ravel()
         ]
         for split, file in files.items()
@@ -124,45 +125,51 @@ def read_cars(folder: Path, request: ReadOptions) -> Dataset | None:
 
 
 def _undoubled(folder: Path) -> Path:
-    """Kaggle's copies have cars_train/cars_train."""
+    """Steps into the inner folder of Kaggle's cars_train/cars_train."""
     return folder / folder.name if (folder / folder.name).is_dir() else folder
 
 
 def read_sun397(folder: Path, request: ReadOptions) -> Dataset | None:
-    if not (place := holding(folder, "ClassName.txt", "SUN397")):
+    if not (location := holding(folder, "ClassName.txt", "SUN397")):
         return None
-    folders = {line[3:]: place / line[1:] for line in read_lines(place / "ClassName.txt")}
-    listed = list_images({name: own for name, own in folders.items() if own.is_dir()}, request)
+    folders = {line[3:]: location / line[1:] for line in read_lines(location / "ClassName.txt")}
+    listed = list_images({name: path for name, path in folders.items() if path.is_dir()}, request)
     # The folder of one class may hold that of another.
-    found = {
-        name: {key: path for key, path in own.items() if key.startswith(f"{name}/sun_")}
-        for name, own in listed.items()
+    by_class = {
+        name: {key: path for key, path in paths.items() if key.startswith(f"{name}/sun_")}
+        for name, paths in listed.items()
     }
     caveat = "ZSCL's SUN397 split follows the order of files on its authors' disk, so ours has other images"
-    dataset = _randomly_split(place, found, list(folders))
+    dataset = _randomly_split(location, by_class, list(folders))
     return dataset and replace(dataset, caveats=[caveat])
 
 
-def _dataset(place: Path, images: str, listed: Listed, classes: Sequence[str]) -> Dataset:
-    folder = place / images
+def _dataset(location: Path, images: str, listed: Listed, classes: Sequence[str]) -> Dataset:
+    folder = location / images
     splits = {
-        split: [Example(FileImage(f"{folder}/{key}"), key, label) for key, label in own]
-        for split, own in listed.items()
+        split: [Example(FileImage(f"{folder}/{key}"), key, label) for key, label in rows]
+        for split, rows in listed.items()
     }
-    return Dataset("torchvision", place, "classes", splits, classes, source="torchvision")
+    return Dataset("torchvision", location, "classes", splits, classes, source="torchvision")
 
 
-def _by_first_folder(place: Path, paths: dict[str, list[str]]) -> Dataset:
-    classes = sorted({path.split("/")[0] for own in paths.values() for path in own})
+def _by_first_folder(location: Path, paths: dict[str, list[str]]) -> Dataset:
+    classes = sorted({path.split("/")[0] for names in paths.values() for path in names})
     listed: Listed = {
-        split: [(path, classes.index(path.split("/")[0])) for path in own] for split, own in paths.items()
+        split: [(path, classes.index(path.split("/")[0])) for path in names] for split, names in paths.items()
     }
-    return _dataset(place, "images", listed, classes)
+    return _dataset(location, "images", listed, classes)
 
 
-def _randomly_split(place: Path, found: dict[str, dict[str, str]], classes: list[str]) -> Dataset | None:
-    splits = torch_random_split(label_files(found, classes))
-    return Dataset("torchvision", place, "classes", splits, classes, source="torchvision") if found else None
+def _randomly_split(
+    location: Path, by_class: dict[str, dict[str, str]], classes: list[str]
+) -> Dataset | None:
+    splits = torch_random_split(label_files(by_class, classes))
+    return (
+        Dataset("torchvision", location, "classes", splits, classes, source="torchvision")
+        if by_class
+        else None
+    )
 
 
 def _lines_if_there(file: Path) -> list[str]:
@@ -170,7 +177,7 @@ def _lines_if_there(file: Path) -> list[str]:
 
 
 def _matlab(file: Path) -> Any:
-    from scipy.io import loadmat  # Takes half a second to import.
+    from scipy.io import loadmat  # It takes half a second to import.
     from scipy.io.matlab import MatReadError
 
     with file.open("rb") as stream:
