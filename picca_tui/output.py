@@ -27,22 +27,27 @@ def _stand_in(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("stand-in", _stand_in)
 
 
-def never_fail_to_spell() -> None:
-    """A name that the terminal's encoding lacks must not cost a result."""
+def never_fail_to_spell(encoding: str | None = None) -> None:
+    """Makes the output spell out what its encoding lacks, as an odd name must not cost a result."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="stand-in")
+            stream.reconfigure(encoding=encoding, errors="stand-in")
 
 
 def as_written(text: str, console: Console) -> str:
-    """One line as that console will write it, for a layout that needs its true width."""
+    """Returns a line as the console will write it, for a layout that needs its true width."""
     return printable(text).encode(console.encoding, "stand-in").decode(console.encoding)
 
 
 class _Console(Console):
+    """A console that falls silent when its reader has left, as training matters more than its output."""
+
     def on_broken_pipe(self) -> None:
-        """Rich would exit; training matters more than a reader that has left."""
         self.quiet = True
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        with suppress(OSError):  # The terminal has hung up.
+            super().print(*objects, **options)
 
 
 def open_console(stream: TextIO) -> Console:
@@ -51,13 +56,17 @@ def open_console(stream: TextIO) -> Console:
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """Unwrapped, so that a path or a command in it can be copied."""
-    with suppress(OSError):  # The terminal has hung up.
-        console.print(Text(printable(text, keep_lines=True), style), soft_wrap=True)
+    """Prints text unwrapped, so that a path or a command in it can be copied."""
+    console.print(Text(printable(text, keep_lines=True), style), soft_wrap=True)
+
+
+def tell(text: str, style: str = "") -> None:
+    """Prints on stderr, where progress and remarks go."""
+    say(open_console(sys.stderr), text, style)
 
 
 def warn(text: str) -> None:
-    say(open_console(sys.stderr), f"warning: {text}", "yellow")
+    tell(f"warning: {text}", "yellow")
 
 
 def print_json(content: dict[str, Any]) -> None:
@@ -66,6 +75,6 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def has_terminal() -> bool:
-    """Whether a full-screen app can draw and read keys here."""
+    """Returns whether a full-screen app can draw and read keys here."""
     streams = (sys.stdin, sys.stdout, sys.stderr)
     return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

@@ -154,6 +154,8 @@ MOST_POINTS = 200
 class Quantity:
     title: str
     points: Callable[[RunState], list[Point]]
+    is_score: bool = True
+    """Whether the curve is of scores, which are estimates in a run that takes any."""
     floor: float | None = None
     unit: str = ""
 
@@ -190,9 +192,9 @@ QUANTITIES = (
     Quantity("Mean of all tasks", _all_tasks),
     Quantity("Forgetting", _forgetting, floor=0),
     Quantity("Held out", _held_out),
-    Quantity("Subspace drift", _drift, floor=0, unit="°"),
+    Quantity("Subspace drift", _drift, is_score=False, floor=0, unit="°"),
     Quantity("First task", _first_task),
-    Quantity("Task loss", _task_loss, floor=0),
+    Quantity("Task loss", _task_loss, is_score=False, floor=0),
 )
 
 

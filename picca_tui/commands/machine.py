@@ -8,10 +8,9 @@ import typer
 from rich.filesize import decimal
 
 from picca_engine.contract.launching import run_job
-from picca_engine.errors import PiccaError
+from picca_engine.errors import PiccaError, counted
 from picca_engine.host import cache_folder as stored
 from picca_tui.commands.options import Overrides
-from picca_tui.drawing.numbers import counted
 from picca_tui.output import open_console, say
 
 

@@ -141,7 +141,10 @@ def audit(
     directions: Annotated[
         int, typer.Option(metavar="K", min=1, help="Most canonical directions compared.")
     ] = 32,
-    to: Annotated[Path | None, typer.Option("--to", metavar="DIR", help="Write a report there too.")] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option("--to", metavar="DIR", help="Write a report there too.", callback=options.expand_home),
+    ] = None,
     json: Annotated[
         bool, typer.Option("--json", help="Print the results on stdout as a line of JSON.")
     ] = False,

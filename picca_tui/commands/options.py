@@ -13,10 +13,10 @@ DEFAULT_LOGS = Path("logs")
 MOST_NUMBERS = 1_000
 
 
-def _expand_home(path: Path) -> Path:
+def expand_home(path: Path | None) -> Path | None:
     # Shells leave the ~ of `--logs=~/runs` alone.
     try:
-        return path.expanduser()
+        return path and path.expanduser()
     except RuntimeError:
         raise InputError(f"{path}: that user has no home folder; write the path in full") from None
 
@@ -38,7 +38,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.steps=100. Repeatable."),
 ]
 Logs = Annotated[
-    Path, typer.Option("--logs", metavar="DIR", help="The folder that holds runs.", callback=_expand_home)
+    Path, typer.Option("--logs", metavar="DIR", help="The folder that holds runs.", callback=expand_home)
 ]
 Seeds = Annotated[
     str | None, typer.Option("--seeds", metavar="LIST", help="One run for each seed, as in 0,1,2 or 0-4.")

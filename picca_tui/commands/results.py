@@ -13,7 +13,7 @@ from picca_engine.contract.launching import Job
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
-from picca_tui.output import has_terminal, open_console, print_json, say
+from picca_tui.output import has_terminal, never_fail_to_spell, open_console, print_json, say
 from picca_tui.reports.compare import as_csv, as_document, as_json
 from picca_tui.reports.comparison import Comparison, Member, find_runs
 from picca_tui.reports.diff import diff_as_json, print_diff
@@ -56,13 +56,15 @@ def compare(
         view = ViewOptions(ascii, theme, refresh)
         raise typer.Exit(watch_compared(folders, logs=logs, view=view, group_seeds=not each))
     comparison = Comparison([Member.of(run) for run in folders], group_seeds=not each)
-    document = as_document(comparison, "+-" if ascii else "±")
     if json or format is Format.JSON:
-        print_json(as_json(comparison))
-    elif format is Format.TABLE:
-        print_document(open_console(sys.stdout), document)
-    else:
-        print(as_csv(comparison) if format is Format.CSV else as_markdown(document), end="")
+        return print_json(as_json(comparison))
+    if format is Format.CSV:
+        return print(as_csv(comparison), end="")
+    if ascii:
+        never_fail_to_spell("ascii")
+    if format is Format.MARKDOWN:
+        return print(as_markdown(as_document(comparison)), end="")
+    return print_document(open_console(sys.stdout), as_document(comparison))
 
 
 Stored = Annotated[
@@ -129,7 +131,9 @@ def report(
             autocompletion=options.complete_run,
         ),
     ],
-    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
+    to: Annotated[
+        Path, typer.Option("--to", metavar="DIR", help="The folder to write.", callback=options.expand_home)
+    ],
     title: Annotated[str | None, typer.Option("--title", metavar="TEXT", help="The page's title.")] = None,
     each: Annotated[bool, typer.Option("--each", help="Show each run alone: do not group seeds.")] = False,
     since: Annotated[

@@ -1,7 +1,8 @@
 """The runs and the profiles that the home screen lists, kept fresh at little cost."""
 
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ class RunRow:
     run: RunFolder
     created: float
     status: str = "reading"
+    source: str = ""
     method: str = ""
     model: str = ""
     protocol: str = ""
@@ -118,10 +120,12 @@ def _stamp(run: RunFolder) -> tuple[int, ...]:
 
 def _unread_row(run: RunFolder) -> RunRow:
     try:
-        created = run.record().get("created")
+        record = run.record()
     except InputError as error:
         return RunRow(run, 0.0, "unreadable", problem=str(error))
-    return RunRow(run, created if isinstance(created, int | float) and 0 <= created < 2**32 else 0.0)
+    created = record.get("created")
+    date = created if isinstance(created, int | float) and 0 <= created < 2**32 else 0.0
+    return RunRow(run, date, source=str(record.get("source") or ""))
 
 
 def _described(row: RunRow, watched: WatchedRun) -> RunRow:
@@ -145,28 +149,31 @@ def _described(row: RunRow, watched: WatchedRun) -> RunRow:
     )
 
 
-OWN_PLACES = ("*.toml", "profiles/*.toml")
+# The last is where `init` writes.
+PROFILE_PATTERNS = ("*.toml", "profiles/*.toml", "*/picca.toml")
 
 
 @dataclass(frozen=True)
 class OfferedProfile:
     name: str
-    """As it is typed after `picca-tui run`."""
+    """The name as it is typed after `picca-tui run`."""
     text: str
     shipped: bool
 
 
-def offered_profiles() -> list[OfferedProfile]:
-    shipped = shipped_profiles()
-    own = [path for place in OWN_PLACES for path in sorted(Path().glob(place))]
-    found = [
-        OfferedProfile(str(path), _profile_text(path), False)
-        for path in own
-        if path.resolve() not in shipped.values()
-    ]
-    found = [profile for profile in found if _is_profile(profile.text)]
-    demo_first = sorted(shipped, key=lambda name: (name != "demo", name))
-    return found + [OfferedProfile(name, _profile_text(shipped[name]), True) for name in demo_first]
+def offered_profiles(runs: Sequence[RunRow]) -> list[OfferedProfile]:
+    """Returns the user's profiles, from the listed runs and the working folder, and then the shipped ones."""
+    files = sorted(shipped_profiles().items(), key=lambda item: item[0] != "demo")
+    shipped = [OfferedProfile(name, _profile_text(path), shipped=True) for name, path in files]
+    paths = [Path(row.source) for row in runs]
+    paths += [path for pattern in PROFILE_PATTERNS for path in sorted(Path().glob(pattern))]
+    by_file: dict[str, OfferedProfile] = {}
+    for path in dict.fromkeys(paths):
+        text = _profile_text(path)
+        # A clone of the project holds copies of the shipped profiles, which are not the user's.
+        if _is_profile(text) and all(text != profile.text for profile in shipped):
+            by_file.setdefault(os.path.realpath(path), OfferedProfile(str(path), text, shipped=False))
+    return [*by_file.values(), *shipped]
 
 
 def _profile_text(path: Path) -> str:

@@ -50,7 +50,3 @@ def loss_of_points(lost: float | None) -> Line:
 
 def percentile(values: Sequence[float], share: float) -> float | None:
     return sorted(values)[round(share * (len(values) - 1))] if values else None
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -161,8 +161,6 @@ def _lines(event: events.Event, state: RunState) -> Iterator[tuple[str, str]]:
     match event:
         case events.Plan():
             yield f"{len(state.tasks)} tasks, {sum(event.steps):,} steps, on {event.device}", ""
-            for caveat in event.caveats:
-                yield f"not comparable with published results: {caveat}", "yellow"
             for name, count in event.skipped_images.items():
                 yield f"warning: {name}: {count:,} unreadable images are left out", "yellow"
         case events.Evaluation():

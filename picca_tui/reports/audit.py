@@ -1,13 +1,15 @@
-"""What the engine's audit found, on a terminal and as a report."""
+"""The results of the engine's audit, on a terminal and as a report."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from picca_engine.contract.requirements import Verdict
-from picca_tui.output import open_console, print_json, say
+from picca_tui.output import open_console, print_json, tell
 from picca_tui.reports.document import (
     NOT_CLIP,
     Document,
@@ -19,117 +21,83 @@ from picca_tui.reports.document import (
     ranked,
 )
 from picca_tui.reports.folder import write_report
-from picca_tui.reports.tables import Cell, Column, Table, word_columns
+from picca_tui.reports.of_runs import DRIFT_COLUMNS
+from picca_tui.reports.tables import Cell, Column, Table
 
+Facts = Sequence[tuple[Column, Callable[[dict[str, Any]], Cell]]]
+"""Columns that describe a set, each with what reads its cell."""
 Audit = dict[str, Any]
 MOST_DRAWN = 8
 LIBRARIES = ("picca-tui", "torch", "open_clip_torch", "transformers")
-GEOMETRY = (
-    Column("image_angle", "Image angle (°)", 1),
-    Column("text_angle", "Text angle (°)", 1),
-    Column("spectral", "Spectral drift", 3),
-    Column("image_cka", "Image CKA", 3),
-    Column("text_cka", "Text CKA", 3),
-)
+GEOMETRY = (*DRIFT_COLUMNS, Column("Image CKA", 3, key="image_cka"), Column("Text CKA", 3, key="text_cka"))
 ACCURACY = (
-    Column("base_accuracy", "Base", 1),
-    Column("accuracy", "Tuned", 1),
-    Column("accuracy_change", "Change", 1, signed=True),
+    Column("Base", 1, key="base_accuracy"),
+    Column("Tuned", 1, key="accuracy"),
+    Column("Change", 1, signed=True, key="accuracy_change"),
+)
+PANELS = (
+    ("canonical spectra", "Correlation ρ", {"base_spectrum": "base model", "spectrum": "tuned model"}),
+    ("principal angles", "Degrees", {"image_angles": "image tower", "text_angles": "text tower"}),
+)
+DRIFT_NOTE = (
+    "Angles are the mean principal angle between the two models' top k canonical subspaces, and spectral "
+    "drift the distance between their canonical correlations. "
+    "A CKA of 1 is no change beyond rotation and scale."
 )
 
 
 def show_audit(audit: Audit, verdicts: Sequence[Verdict], *, json: bool, to: Path | None) -> None:
-    errors = open_console(sys.stderr)
-    print_document(errors if json else open_console(sys.stdout), audit_document(audit, in_full=False))
+    notes = [NOT_CLIP] * (audit["model"] == "bridge")
+    notes += [f"{name}: {n:,} unreadable images are left out." for name, n in audit["skipped_images"].items()]
+    document = Document("Audit", f"{audit['tuned']} against {audit['base']}", [_results(audit)], notes)
+    print_document(open_console(sys.stderr if json else sys.stdout), document)
     if json:
         print_json(audit)
     for verdict in verdicts:
-        say(errors, verdict.message, "green" if verdict.holds else "bold red")
+        tell(verdict.message, "green" if verdict.holds else "bold red")
     if to is not None:
-        say(errors, str(write_report(audit_document(audit, in_full=True), to)))
+        sections = [*document.sections, _spectra(audit["sets"]), _record(audit, verdicts)]
+        tell(str(write_report(replace(document, sections=sections), to)))
 
 
-def audit_document(audit: Audit, *, in_full: bool) -> Document:
-    sets = audit["sets"]
-
-    def rows(first: Sequence[Sequence[Cell]], columns: Sequence[Column]) -> list[list[Cell]]:
-        own = [
-            [one["name"], *start, *(one["figures"][c.key] for c in columns)]
-            for one, start in zip(sets, first, strict=True)
+def _results(audit: Audit) -> Section:
+    def table(name: str, title: str, facts: Facts, columns: Sequence[Column], note: str = "") -> Table:
+        sets = [
+            (entry["name"], [fact(entry) for _, fact in facts], entry["figures"]) for entry in audit["sets"]
         ]
-        mean = ["(mean)", *[""] * len(first[0]), *(audit["figures"][column.key] for column in columns)]
-        return own + [mean] * (len(sets) > 1)
+        sets += [("(mean)", [""] * len(facts), audit["figures"])] * (len(sets) > 1)
+        rows = [
+            [label, *cells, *(figures[column.key] for column in columns)] for label, cells, figures in sets
+        ]
+        heading = [Column("Set"), *(column for column, _ in facts), *columns]
+        return Table(title, heading, rows, note, name, experiment=audit["tuned"])
 
-    accuracy = Table(
-        "accuracy",
-        "Score in percent",
-        [Column("set", "Set"), Column("metric", "Metric"), Column("pairs", "Images", 0), *ACCURACY],
-        rows([[one["metric"], one["pairs"]] for one in sets], ACCURACY),
-    )
-    geometry = Table(
-        "geometry",
-        "Drift from the base",
-        [Column("set", "Set"), Column("directions", "k", 0), *GEOMETRY],
-        rows([[len(one["spectrum"])] for one in sets], GEOMETRY),
-        "Angles are the mean principal angle between the two models' top k canonical subspaces, and spectral "
-        "drift the distance between their canonical correlations. "
-        "A CKA of 1 is no change beyond rotation and scale.",
-    )
-    sections = [Section("Results", [accuracy, geometry])]
-    if in_full:
-        sections += [_spectra(sets), _checks(audit), _versions(audit)]
-    notes = [NOT_CLIP] * (audit["model"] == "bridge")
-    notes += [
-        f"{name}: {count:,} unreadable images are left out."
-        for name, count in audit["skipped_images"].items()
+    sizes = [
+        (Column("Metric"), itemgetter("metric")),
+        (Column("Images", 0, key="pairs"), itemgetter("pairs")),
     ]
-    return Document(
-        "Audit", f"{audit['tuned']} against {audit['base']}", [one for one in sections if one.items], notes
+    rank = [(Column("k", 0, key="directions"), lambda entry: len(entry["spectrum"]))]
+    accuracy = table("accuracy", "Score in percent", sizes, ACCURACY)
+    return Section(
+        "Results", [accuracy, table("geometry", "Drift from the base model", rank, GEOMETRY, DRIFT_NOTE)]
     )
 
 
 def _spectra(sets: Sequence[dict[str, Any]]) -> Section:
-    def traces(one: dict[str, Any], labels: dict[str, str]) -> list[Trace]:
-        return [
-            Trace(label, ranked(one[key]), markers=True, reference=label == "base")
-            for key, label in labels.items()
-        ]
-
-    spectra = {"base_spectrum": "base", "spectrum": "tuned"}
-    angles = {"image_angles": "image tower", "text_angles": "text tower"}
-    plots = [
-        Plot(f"{one['name']}: {title}", "Direction", y, traces(one, labels), floor=0, whole_x=True)
-        for one in sets[:MOST_DRAWN]
-        for title, y, labels in (
-            ("canonical spectra", "Correlation ρ", spectra),
-            ("principal angles", "Degrees", angles),
-        )
-    ]
-    titles = ("Base ρ", "Tuned ρ", "Image angle (°)", "Text angle (°)")
-    columns = [Column("set", "Set"), Column("direction", "Direction", 0)]
-    columns += map(Column, spectra | angles, titles, (3, 3, 1, 1))
-    rows = [
-        [one["name"], place, *values]
-        for one in sets
-        for place, values in enumerate(zip(*map(one.get, spectra | angles), strict=True), 1)
-    ]
+    plots = []
+    for entry in sets[:MOST_DRAWN]:
+        for title, y, labels in PANELS:
+            traces = [
+                Trace(label, ranked(entry[key]), markers=True, reference=key == "base_spectrum")
+                for key, label in labels.items()
+            ]
+            plots.append(Plot(f"{entry['name']}: {title}", "Direction", y, traces, floor=0, whole_x=True))
     caption = "Correlations descend and angles ascend, so the two panels number their directions apart."
-    cut = [f"Only the first {MOST_DRAWN} sets are drawn."] * (len(sets) > MOST_DRAWN)
-    table = Table("spectra", "Spectra and angles", columns, rows, folded=True)
-    return Section("Spectra and angles", [Figure("spectra", caption, plots), table], cut)
+    cut = [f"Only the first {MOST_DRAWN} sets are drawn; --json has them all."] * (len(sets) > MOST_DRAWN)
+    return Section("Spectra and angles", [Figure("spectra", caption, plots)], cut)
 
 
-def _checks(audit: Audit) -> Section:
-    columns = [*word_columns("Requirement", "Verdict"), Column("value", "Value", 3)]
-    rows = [
-        [one["requirement"], "holds" if one["holds"] else "missed", one["value"]]
-        for one in audit["requirements"]
-    ]
-    return Section(
-        "Requirements", [Table("requirements", "Conditions of --require", columns, rows)] if rows else []
-    )
-
-
-def _versions(audit: Audit) -> Section:
+def _record(audit: Audit, verdicts: Sequence[Verdict]) -> Section:
     rows = [["device", audit["device"]], *([name, version(name)] for name in LIBRARIES)]
-    return Section("Versions", [Table("versions", "Measured with", word_columns("Name", "Version"), rows)])
+    versions = Table("Measured with", [Column("Name"), Column("Version")], rows)
+    return Section("Requirements and versions", [versions], [verdict.message for verdict in verdicts])

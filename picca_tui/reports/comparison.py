@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +20,6 @@ from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten
 from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, recipe_of, switches
 from picca_engine.settings.profile import Profile
-from picca_tui.reports.document import NOT_CLIP
 from picca_tui.reports.tables import Column, Spread, spread_of
 
 Settings = dict[str, Any]
@@ -35,11 +33,11 @@ NO_PART_OF_THE_EXPERIMENT = re.compile(
 
 
 def stored_settings(run: RunFolder) -> Settings:
-    """As written, so that today's defaults are never taken for what an old run used."""
+    """Returns a run's settings as written, so that today's defaults are never taken for what it used."""
     try:
         table = tomli.loads(run.profile_text())
         settings = dict(flatten(json.loads(json.dumps(table, default=str), parse_constant=str)))
-        # What was skipped says it all.
+        # The lists of skipped sets say all that this key does.
         settings.pop("benchmark.missing", None)
         for key in SKIPPED:
             if skipped := settings.pop(key, None):
@@ -48,7 +46,7 @@ def stored_settings(run: RunFolder) -> Settings:
             entries = settings.get(key, [])
             settings[key] = [entry["name"] for entry in entries]
             for entry in entries:
-                # By name, or another order of tasks would make every key of theirs differ.
+                # Sets go by name, or another order of tasks would make all their keys differ.
                 settings |= flatten(entry, f"{key}[{entry.pop('name')}].")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
@@ -59,13 +57,9 @@ def stored_settings(run: RunFolder) -> Settings:
     return settings
 
 
-def defines_experiment(key: str) -> bool:
-    return not NO_PART_OF_THE_EXPERIMENT.fullmatch(key)
-
-
-def experiment_of(settings: Settings) -> str:
-    """The same for runs that differ in their seed alone."""
-    return json.dumps({key: settings[key] for key in sorted(settings) if defines_experiment(key)})
+def experiment_of(settings: Settings) -> Settings:
+    """Returns the settings that define an experiment, which its seeds share."""
+    return {key: value for key, value in settings.items() if not NO_PART_OF_THE_EXPERIMENT.fullmatch(key)}
 
 
 def differing_keys(runs: Sequence[Settings]) -> list[str]:
@@ -74,7 +68,7 @@ def differing_keys(runs: Sequence[Settings]) -> list[str]:
 
 
 def unshared_parts(runs: Sequence[Settings]) -> list[str]:
-    """The weights of a method's parts, such as the guard, that are on in some runs and unknown to others."""
+    """Returns the keys of the parts, such as the guard, that are on in some runs and unknown to others."""
     keys = [
         f"method.{key}"
         for settings in runs
@@ -87,18 +81,18 @@ def unshared_parts(runs: Sequence[Settings]) -> list[str]:
 
 
 def _concerned(key: str, runs: Sequence[Settings]) -> Sequence[Settings]:
-    """That LoRA has none of PI-CCA's keys says no more than their `method.name` does."""
+    """Returns the runs that could have a key: that LoRA lacks PI-CCA's keys is no difference to list."""
     if key.startswith("method."):
         methods = [settings.get("method.name") for settings in runs if key in settings]
         return [settings for settings in runs if settings.get("method.name") in methods]
     sets, bracket, rest = key.partition("[")
     if bracket and sets in SETS:
-        return [settings for settings in runs if any(rest.startswith(f"{one}].") for one in settings[sets])]
+        return [settings for settings in runs if any(rest.startswith(f"{name}].") for name in settings[sets])]
     return runs
 
 
 def distinct_values(runs: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
-    """None stands for an unset key."""
+    """Returns the values that the runs give a key, with None for a run that leaves it unset."""
     return list({json.dumps(settings.get(key)): settings.get(key) for settings in runs}.values())
 
 
@@ -118,11 +112,11 @@ METRIC_TITLES = {
     "stepwise_forgetting": "Stepwise",
     "holdout": "Held out",
     "holdout_change": "Change",
-    "last_without_head": "Last, no head",
+    "last_without_head": "Last, merged",
     "last_t2i_r1": "Last, t2i",
 }
 LONGEST_LABEL = 40
-# In the label and not in a footnote, so that it stays with a row that is pasted elsewhere.
+# This goes in the label and not in a footnote, so that it stays with a row that is pasted elsewhere.
 KEEPS = " (keeps image features)"
 
 
@@ -150,7 +144,7 @@ class Member:
 
     @cached_property
     def scores(self) -> dict[str, Score]:
-        """Under the keys of `--require`. A mean over an unfinished matrix would look like a result."""
+        """A finished run's scores by the keys of `--require`. Those of others would look like results."""
         if self.state.status != "finished":
             return {}
         sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
@@ -169,9 +163,12 @@ class Group:
         return [member for member in self.members if member.state.status == "finished"]
 
     def spread(self, key: str) -> Spread | None:
-        """None unless every finished run has the figure."""
+        """Returns a figure's mean and spread, or None unless every finished run has it."""
         scores = [member.scores.get(key) for member in self.finished]
         return None if None in scores else spread_of(scores)
+
+    def with_letter(self) -> "Group":
+        return Group(self.letter, f"{self.letter} {self.label}", self.members)
 
     def setting(self, key: str) -> str:
         return " / ".join(map(spelt, distinct_values([member.settings for member in self.members], key)))
@@ -185,101 +182,69 @@ class Comparison:
         self.settings = list(dict.fromkeys([*self._varied, *unshared_parts(stored)]))
         gathered: dict[object, list[Member]] = {}
         for member in members:
-            key = experiment_of(member.settings) if group_seeds else member.run.path
-            gathered.setdefault(key, []).append(member)
-        self.groups = [
-            Group(_letter(number), self._label(runs, group_seeds), runs)
-            for number, runs in enumerate(gathered.values())
-        ]
-        known = dict.fromkeys(
-            key for one in members for key, score in one.scores.items() if score is not None
-        )
-        self.metrics = [key for key in known if "." not in key.removeprefix(SCORED)]
-        self.sets = [key for key in known if key not in self.metrics]
+            experiment = json.dumps(experiment_of(member.settings), sort_keys=True)
+            gathered.setdefault(experiment if group_seeds else member.run.path, []).append(member)
+        self.groups = []
+        for index, runs in enumerate(gathered.values()):
+            name = self._experiment_name(runs[0].settings) if group_seeds else runs[0].run.name
+            self.groups.append(Group(_letter(index), name + KEEPS * bool(runs[0].kept_features), runs))
 
-    @property
-    def headline_metrics(self) -> dict[str, str]:
-        return {key: title for key, title in METRIC_TITLES.items() if key in self.metrics}
-
-    def _label(self, runs: Sequence[Member], group_seeds: bool) -> str:
-        name = self._experiment_name(runs) if group_seeds else runs[0].run.name
-        return name + KEEPS * bool(runs[0].kept_features)
-
-    def _experiment_name(self, runs: Sequence[Member]) -> str:
-        """The method, and the settings that tell the experiment apart if they are few."""
-        settings = runs[0].settings
+    def _experiment_name(self, settings: Settings) -> str:
+        """Returns the method, with the settings that tell the experiment apart if they are few."""
         method = method_label(str(settings.get("method.name", "")), None)
         apart = [
             f"{key.rpartition('.')[2]}={spelt(settings[key])}"
             for key in self._varied
-            if key in settings
+            if key in experiment_of(settings)
             and key != "method.name"
-            and defines_experiment(key)
-            and not self._goes_with_method(key, settings)
+            and not self._from_recipe(key, settings)
         ]
         label = " ".join([method, *apart])
         return label if len(label) <= LONGEST_LABEL else method
 
-    def _goes_with_method(self, key: str, settings: Settings) -> bool:
-        """Whether it differs only because the methods bring recipes of their own."""
-        names = {str(one.settings.get("method.name")) for one in self.members}
-        recipes = {name: dict(flatten(recipe_of(name))) for name in names}
+    def _from_recipe(self, key: str, settings: Settings) -> bool:
+        """Returns whether a key differs only because each method brings its recipe."""
+        runs = [(str(member.settings.get("method.name")), member.settings) for member in self.members]
+        recipes = {method: dict(flatten(recipe_of(method))) for method, _ in runs}
         if not any(key in recipe for recipe in recipes.values()):
             return False
-        name, (section, field) = str(settings.get("method.name")), key.split(".")
-        usual = recipes[name].get(
-            key, getattr(Profile.model_fields[section].get_default(call_default_factory=True), field)
-        )
-        return all(
-            one.settings.get(key) == usual for one in self.members if one.settings.get("method.name") == name
-        )
-
-    def notes(self) -> list[str]:
-        return list(dict.fromkeys(self._notes()))
-
-    def _notes(self) -> Iterator[str]:
-        if any(member.settings.get("model.name") == "bridge" for member in self.members):
-            yield NOT_CLIP
-        yield from what_is_kept(self.members)
-        yield from unlike_scoring(self.settings)
-        for group in self.groups:
-            for member in group.members:
-                if member.state.status != "finished":
-                    yield f"{member.run.name} has no results: its status is {member.state.status}."
-            for seed, count in Counter(member.seed for member in group.finished).items():
-                if count > 1:
-                    yield f"{group.letter} holds seed {seed} {count} times, so its spread is too small."
-        for member in self.members:
-            for caveat in member.summary["caveats"]:
-                yield f"Not comparable with published results: {caveat}"
+        name = str(settings.get("method.name"))
+        section, field = key.split(".")
+        default = getattr(Profile.model_fields[section].get_default(call_default_factory=True), field)
+        return all(run.get(key) == recipes[name].get(key, default) for method, run in runs if method == name)
 
 
-def what_is_kept(members: Sequence[Member]) -> list[str]:
-    return list(dict.fromkeys(f"{one.kept_features}." for one in members if one.kept_features))
+def members_of(groups: Sequence[Group]) -> list[Member]:
+    return [member for group in groups for member in group.members]
 
 
-def unlike_scoring(differing: Sequence[str]) -> Iterator[str]:
-    scoring = ("benchmark.protocol", "benchmark.split", "benchmark.tasks", "evaluation.gallery")
-    if unlike := [key for key in scoring if key in differing]:
-        yield f"The runs differ in {' and '.join(unlike)}, so their scores measure different things."
+def score_keys(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
+    """Returns the keys of the metrics, and those of the single sets, that some run has a score for."""
+    scores = (item for member in members_of(groups) for item in member.scores.items())
+    keys = dict.fromkeys(key for key, score in scores if score is not None)
+    metrics = [key for key in keys if "." not in key.removeprefix(SCORED)]
+    return metrics, [key for key in keys if key not in metrics]
+
+
+def headline_metrics(groups: Sequence[Group]) -> list[str]:
+    return [key for key in METRIC_TITLES if any(group.spread(key) for group in groups)]
 
 
 def metric_column(key: str) -> Column:
-    return Column(key, METRIC_TITLES.get(key, key), 1, signed=key.endswith("change"))
+    return Column(METRIC_TITLES.get(key, key), 1, signed=key.endswith("change"), key=key)
 
 
-def _letter(number: int) -> str:
-    """A to Z, then AA, as a spreadsheet's columns."""
-    before, last = divmod(number, len(ascii_uppercase))
+def _letter(index: int) -> str:
+    """Returns A to Z, then AA, as for a spreadsheet's columns."""
+    before, last = divmod(index, len(ascii_uppercase))
     return (_letter(before - 1) if before else "") + ascii_uppercase[last]
 
 
 def find_runs(names: Sequence[str], logs: Path) -> list[RunFolder]:
-    """A run that is named twice counts once."""
-    found = [] if names else list_runs(logs) or [find_run(None, logs)]
+    """Returns the named runs and those in the named folders, each once; with no names, every run."""
+    runs = [] if names else list_runs(logs) or [find_run(None, logs)]
     for name in names:
-        places = [RunFolder(Path(name)), RunFolder(logs / name)]
-        is_run = any(place.is_run() for place in places)
-        inside = [] if is_run else list_runs(places[0].path) or list_runs(places[1].path)
-        found += inside or [find_run(name, logs)]
-    return list({run.path: run for run in found}.values())
+        is_run = RunFolder(Path(name)).is_run() or RunFolder(logs / name).is_run()
+        inside = [] if is_run else list_runs(Path(name)) or list_runs(logs / name)
+        runs += inside or [find_run(name, logs)]
+    return list({run.path: run for run in runs}.values())

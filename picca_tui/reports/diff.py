@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from picca_engine.contract.breakdown import MOST_MISTAKES
+from picca_engine.contract.breakdown import MOST_MISTAKES, SetFigures
 from picca_engine.contract.diff import (
     ClassChange,
     Diff,
@@ -16,236 +16,207 @@ from picca_engine.contract.diff import (
     class_changes_by_set,
     score_within,
 )
-from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.paired import Change
+from picca_engine.errors import counted
 from picca_engine.protocols import METRICS
 from picca_engine.stored import FORMAT
-from picca_tui.drawing.numbers import counted
 from picca_tui.output import say
 from picca_tui.reports.document import NOT_CLIP, Document, Gallery, Section, print_document
-from picca_tui.reports.tables import Cell, Column, Interval, Table, word_columns
+from picca_tui.reports.tables import Cell, Column, Interval, Table
 
 MOST_UNFOLDED = 30
-SCORES = (Column("before", "Before", 1), Column("after", "After", 1), Column("change", "Change", 1, True))
+FLIP_TITLES = {"broken": "Images that broke", "fixed": "Images that were fixed"}
+SCORES = (Column("Before", 1), Column("After", 1), Column("Change", 1, signed=True))
 
 
 def print_diff(console: Console, diff: Diff, top: int) -> None:
+    def cut(count: int) -> str:
+        return f": {top:,} of {count:,} (--top N)" if count > top else ""
+
     tables = [
-        replace(
-            table, rows=table.rows[:top], title=f"{table.title}: {top:,} of {len(table.rows):,} (--top N)"
-        )
-        if len(table.rows) > top
-        else table
-        for table in _class_tables(diff, "", mistakes=1 if console.width < 120 else 2)
+        replace(table, rows=table.rows[:top], title=table.title + cut(len(table.rows)))
+        for table in _class_tables(diff, mistakes=1 if console.width < 120 else 2)
     ]
-    section = Section("", [_sets_table(diff, ""), *tables, *_index_table(diff, "")])
+    section = Section("", [_sets_table(diff), *tables, *_index_table(diff)])
     notes = [*[NOT_CLIP] * (diff.model == "bridge"), *_gaps(diff)]
     print_document(console, Document(f"{diff.after} against {diff.before}", "", [section], notes))
-    # As lines, since a table would break a path that is to be copied.
-    for title, flips in _broken_and_fixed(diff.sets) or ():
-        cut = f": {top:,} of {len(flips):,} (--top N)" if flips[top:] else f": {len(flips):,}"
-        say(console, f"\n{title}{cut}", "bold")
+    # These are lines, since a table would break a path that is to be copied.
+    for key, flips in _flips(diff.sets).items():
+        say(console, f"\n{FLIP_TITLES[key]}{cut(len(flips)) or f': {len(flips):,}'}", "bold")
         for flip in flips[:top]:
             say(console, f"{flip.path}  {flip.before} -> {flip.after}".replace("\n", " "))
 
 
-def diff_section(diff: Diff, number: int) -> Section:
-    end = f"-{number}" * (number > 1)
-    tables = [replace(one, folded=len(one.rows) > MOST_UNFOLDED) for one in _class_tables(diff, end)]
-    items: list[Table | Gallery] = [_sets_table(diff, end), *tables, *_index_table(diff, end)]
-    found = _broken_and_fixed(diff.sets)
-    for (title, flips), name in zip(found or (), ("broken", "fixed"), strict=False):
+def diff_section(diff: Diff, experiment: str) -> Section:
+    tables = [replace(table, folded=len(table.rows) > MOST_UNFOLDED) for table in _class_tables(diff)]
+    items: list[Table | Gallery] = [_sets_table(diff), *tables, *_index_table(diff)]
+    columns = list(map(Column, ("Path", "Class", "Before", "After")))
+    for key, flips in _flips(diff.sets).items():
         pictures = [
             (
                 flip.thumbnail,
-                [flip.label, f"was {flip.before}" if not flip.broke else f"now {flip.after}"],
+                [flip.label, f"now {flip.after}" if flip.broke else f"was {flip.before}"],
                 flip.path,
             )
             for flip in flips
             if flip.thumbnail
         ]
-        items += [Gallery(f"{title}: {len(pictures):,} of {len(flips):,}", pictures)] if pictures else []
-        rows = [[flip.path, flip.label, flip.before, flip.after] for flip in flips]
-        columns = word_columns("Path", "Class", "Before", "After")
-        items += [Table(name + end, f"{title}, by path", columns, rows, folded=True)] if rows else []
-    return Section(f"{diff.after} against {diff.before}", items, _gaps(diff))
+        if pictures:
+            items.append(Gallery(f"{FLIP_TITLES[key]}: {len(pictures):,} of {len(flips):,}", pictures))
+        if rows := [[flip.path, flip.label, flip.before, flip.after] for flip in flips]:
+            items.append(Table(f"{FLIP_TITLES[key]}, by path", columns, rows, folded=True))
+    return Section(
+        f"What {experiment} changed", items, [f"{diff.after} against {diff.before}.", *_gaps(diff)]
+    )
 
 
 def _gaps(diff: Diff) -> list[str]:
-    """What cannot be shown, and why."""
+    """Returns notes on what cannot be shown, and why."""
     notes = list(diff.notes)
-    if unscored := [one.name for one in diff.sets if one.after is None]:
+    scored = [entry for entry in diff.sets if entry.after is not None]
+    if unscored := [entry.name for entry in diff.sets if entry.after is None]:
         notes.append(f"Not scored in {diff.after}: {', '.join(unscored)}.")
-    if unlike := [one.name for one in diff.sets if one.after is not None and one.before is None]:
+    if unlike := [entry.name for entry in scored if entry.before is None]:
         notes.append(f"No score of {diff.before} is stored for the same images of: {', '.join(unlike)}.")
     for task in (task for task in diff.tasks if task.now and task.unscored_classes):
         notes.append(f"{task.name} has no test images left of: {', '.join(task.unscored_classes)}.")
-    labelled = (one for one in diff.sets if one.metric == METRICS["classes"] and one.after is not None)
-    if bare := [one.name for one in labelled if one.now is None]:
-        notes.append(f"The release that scored them stored no figures by class for: {', '.join(bare)}.")
+    if bare := [entry.name for entry in scored if entry.metric == METRICS["classes"] and entry.now is None]:
+        notes.append(f"No figures by class are stored for: {', '.join(bare)}.")
     return notes
 
 
-def _sets_table(diff: Diff, end: str) -> Table:
-    mixed = len({one.metric for one in diff.sets if one.metric}) > 1
-    split = any(one.now and (one.now.answered_by or one.points_taken) for one in diff.sets)
-    columns = [*word_columns("Set", *["Metric"] * mixed), *SCORES]
+def _sets_table(diff: Diff) -> Table:
+    metrics = {entry.metric for entry in diff.sets if entry.metric}
+    mixed = len(metrics) > 1
+    split = any(entry.now and (entry.now.answered_by or entry.points_taken) for entry in diff.sets)
+    columns = [Column("Set"), *[Column("Metric")] * mixed, *SCORES]
     if split:
-        columns += [Column("within", "Within", 1, True), Column("taken", "Taken", 1, True)]
-        columns += [Column("after_within", "Own only", 1), Column("answered_by", "Images go to")]
+        columns += [Column("Within", 1, signed=True), Column("Taken", 1, signed=True)]
+        columns += [Column("Own only", 1), Column("Images go to")]
     rows = [
         [
-            one.name + "*" * one.held_out,
-            *[one.metric] * mixed,
-            *(one.before, one.after, one.points),
-            *(one.points_within, one.points_taken, score_within(one.now), _goes_to(one)) * split,
+            entry.name + "*" * entry.held_out,
+            *[entry.metric] * mixed,
+            *(entry.before, entry.after, entry.points),
+            *(entry.points_within, entry.points_taken, score_within(entry.now), _goes_to(entry.now)) * split,
         ]
-        for one in diff.sets
+        for entry in diff.sets
     ]
-    note = "* Held out. " * any(one.held_out for one in diff.sets) + split * (
+    note = "* Held out. " * any(entry.held_out for entry in diff.sets) + split * (
         "A change is the sum of Within, from confusion among the task's own classes, and Taken, from images "
         "that other tasks' classes take. Own only is the score after, if no other task's classes compete."
     )
-    metric = next((one.metric for one in diff.sets if one.metric and not mixed), "Score")
-    return Table(f"changes{end}", f"{metric} of each set, in percent", columns, rows, note.strip(), stub=1)
+    metric = metrics.pop() if len(metrics) == 1 else "Score"
+    return Table(f"{metric} of each set, in percent", columns, rows, note.strip(), stub=1)
 
 
-def _goes_to(one: SetChange) -> str:
-    if one.now is None:
-        return ""
-    takers = list(one.now.answered_by.items())[:2]
-    return ", ".join(f"{task} {images / one.now.images:.0%}" for task, images in takers)
+def _goes_to(figures: SetFigures | None) -> str:
+    shares = (
+        [f"{task} {n / figures.images:.0%}" for task, n in figures.answered_by.items()] if figures else []
+    )
+    return ", ".join(shares[:2])
 
 
-def _class_tables(diff: Diff, end: str, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
-    figures = [Column("images", "Images", 0), *SCORES, Column("mistaken_for", "Now mistaken for")]
-    lists = [("classes", "Classes", diff.tasks)]
-    for number, one in enumerate((one for one in diff.sets if one.held_out), 1):
-        lists.append((f"held-out-{number}-classes", f"Classes of {one.name}", [one]))
-    for name, title, sets in lists:
+def _class_tables(diff: Diff, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
+    held_out = {f"Classes of {entry.name}": [entry] for entry in diff.sets if entry.held_out}
+    for title, sets in ({"Classes": diff.tasks} | held_out).items():
         changes = class_changes_by_set(sets)
         repeats = len(changes) > len(class_changes(sets))
-        columns = [*word_columns("Class", *["Task"] * repeats), *figures]
+        columns = [Column("Class"), *[Column("Task")] * repeats, Column("Images", 0), *SCORES]
+        columns.append(Column("Now mistaken for"))
         rows: list[list[Cell]] = [
             [
-                *(one.name, *one.sets * repeats),
-                *(one.images, one.before, one.after, _with_interval(one), mistaken_for(one, mistakes)),
+                *(change.name, *change.sets * repeats, change.images, change.before, change.after),
+                None if change.points is None else Interval(change.points, *_interval(change.change) or ()),
+                mistaken_for(change, mistakes),
             ]
-            for one in changes
+            for change in changes
         ]
         if rows:
             note = "Brackets hold the paired 95% interval. If it spans 0, chance can explain it."
             paired = any(change.change for change in changes)
-            yield Table(name + end, f"{title}, the largest fall first", columns, rows, note * paired)
+            yield Table(f"{title}, the largest fall first", columns, rows, note * paired)
 
 
-def _with_interval(one: ClassChange) -> Interval | None:
-    return (
-        None if one.points is None else Interval(one.points, *(one.change.interval() if one.change else ()))
-    )
-
-
-def mistaken_for(one: ClassChange, most: int) -> str:
-    """Another task's class comes with that task's name."""
+def mistaken_for(change: ClassChange, most: int) -> str:
+    """Lists the classes that a class is most mistaken for, with the task of one from another task."""
     return ", ".join(
-        f"{name}{f' ({task})' * (task not in one.sets)} ×{images:,}"
-        for task, name, images in one.mistakes[:most]
+        f"{name}{f' ({task})' * (task not in change.sets)} ×{images:,}"
+        for task, name, images in change.mistakes[:most]
     )
 
 
-def _index_table(diff: Diff, end: str) -> Iterator[Table]:
-    keys = list(IndexRecall.model_fields)
-    columns = [Column("set", "Set"), *(Column(key, key.replace("_", " ").capitalize(), 1) for key in keys)]
-    rows = [
-        [one.name + "*" * one.held_out, *(getattr(one.index, key) for key in keys)]
-        for one in diff.sets
-        if one.index
-    ]
+def _index_table(diff: Diff) -> Iterator[Table]:
+    columns = [Column("Set"), *(Column(key.replace("_", " ").capitalize(), 1) for key in diff.index)]
+    indexed = [(entry.name + "*" * entry.held_out, entry.index) for entry in diff.sets if entry.index]
+    rows = [[name, *(getattr(recall, key) for key in diff.index)] for name, recall in indexed]
     if len(rows) > 1 and diff.indexed:
-        over = (
-            "mean"
-            if len(diff.indexed) == len(rows)
-            else f"mean of {counted(len(diff.indexed), 'earlier set')}"
-        )
-        rows.append([f"({over})", *diff.index.values()])
+        over = f" of {counted(len(diff.indexed), 'earlier set')}" * (len(diff.indexed) < len(rows))
+        rows.append([f"(mean{over})", *diff.index.values()])
     if rows:
         note = "New on old: a vector index that is kept. New on new: one that is built again."
-        yield Table(f"index{end}", "Index: recall of text queries on image embeddings", columns, rows, note)
+        yield Table("Index: recall of text queries on image embeddings", columns, rows, note)
 
 
-def _flips(sets: Sequence[SetChange], *, broke: bool) -> list[Flip] | None:
-    if all(one.flips is None for one in sets):
-        return None
-    return [flip for one in sets for flip in one.flips or () if flip.broke == broke]
-
-
-def _broken_and_fixed(sets: Sequence[SetChange]) -> list[tuple[str, list[Flip]]] | None:
-    broken, fixed = _flips(sets, broke=True), _flips(sets, broke=False)
-    if broken is None or fixed is None:
-        return None
-    return [("Images that broke", broken), ("Images that were fixed", fixed)]
+def _flips(sets: Sequence[SetChange]) -> dict[str, list[Flip]]:
+    """Returns the broken and the fixed images, or nothing if no set's images were labelled again."""
+    if all(entry.flips is None for entry in sets):
+        return {}
+    flips = [flip for entry in sets for flip in entry.flips or ()]
+    return {key: [flip for flip in flips if flip.broke == (key == "broken")] for key in FLIP_TITLES}
 
 
 def diff_as_json(diff: Diff) -> dict[str, Any]:
-    tasks = _classes_and_images(diff.tasks)
-    index = {one.name: one.index.model_dump() for one in diff.sets if one.index}
+    index = {entry.name: entry.index.model_dump() for entry in diff.sets if entry.index}
+    held_out = [entry for entry in diff.sets if entry.held_out]
     return {
         "format": FORMAT,
         "model": diff.model,
         "before": diff.before,
         "after": diff.after,
-        "tasks": {one.name: _set_as_json(one) | {"classes": _classes([one])} for one in diff.tasks},
-        **tasks,
+        "tasks": {task.name: _set_as_json(task) | {"classes": _classes([task])} for task in diff.tasks},
+        **_classes_and_images(diff.tasks),
         "worst_class_change": diff.worst_class_change,
         "index": diff.index | {"sets": index} if index else None,
-        "holdout": {
-            one.name: _set_as_json(one) | _classes_and_images([one]) for one in diff.sets if one.held_out
-        },
+        "holdout": {entry.name: _set_as_json(entry) | _classes_and_images([entry]) for entry in held_out},
         "notes": _gaps(diff),
     }
 
 
-def _set_as_json(one: SetChange) -> dict[str, Any]:
+def _scores(entry: SetChange | ClassChange) -> dict[str, Any]:
+    scores = {"before": entry.before, "after": entry.after, "change": entry.points}
+    return scores | {"interval": _interval(entry.change)}
+
+
+def _set_as_json(entry: SetChange) -> dict[str, Any]:
     return {
-        "metric": one.metric,
-        "images": one.now and one.now.images,
-        "before": one.before,
-        "after": one.after,
-        "change": one.points,
-        "interval": _interval(one.change),
-        "within": one.points_within,
-        "taken": one.points_taken,
-        "before_within": score_within(one.was),
-        "after_within": score_within(one.now),
-        "answered_by": one.now and one.now.answered_by,
+        "metric": entry.metric,
+        "images": entry.now and entry.now.images,
+        **_scores(entry),
+        "within": entry.points_within,
+        "taken": entry.points_taken,
+        "before_within": score_within(entry.was),
+        "after_within": score_within(entry.now),
+        "answered_by": entry.now and entry.now.answered_by,
     }
 
 
 def _classes(sets: Sequence[SetChange]) -> dict[str, Any]:
-    return {
-        one.name: {
-            "images": one.images,
-            "before": one.before,
-            "after": one.after,
-            "change": one.points,
-            "interval": _interval(one.change),
-            "mistaken_for": [
-                dict(zip(("task", "class", "images"), each, strict=True)) for each in one.mistakes
-            ],
-        }
-        for one in class_changes(sets)
-    }
+    classes = {}
+    for change in class_changes(sets):
+        mistakes = [{"task": task, "class": name, "images": images} for task, name, images in change.mistakes]
+        classes[change.name] = {"images": change.images, **_scores(change), "mistaken_for": mistakes}
+    return classes
 
 
 def _classes_and_images(sets: Sequence[SetChange]) -> dict[str, Any]:
-    found = {"broken": _flips(sets, broke=True), "fixed": _flips(sets, broke=False)}
+    paths = {key: [flip.path for flip in flips] for key, flips in _flips(sets).items()}
     answers = {
         flip.path: {"class": flip.label, "before": flip.before, "after": flip.after}
-        for one in sets
-        for flip in one.flips or ()
+        for entry in sets
+        for flip in entry.flips or ()
     }
-    paths = {key: None if flips is None else [one.path for one in flips] for key, flips in found.items()}
-    return {"classes": _classes(sets), **paths, "answers": answers}
+    return {"classes": _classes(sets), **(paths or dict.fromkeys(FLIP_TITLES)), "answers": answers}
 
 
 def _interval(change: Change | None) -> list[float] | None:

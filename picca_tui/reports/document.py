@@ -1,31 +1,33 @@
 """What a report says: sections of tables and figures. Every string is plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from rich.console import Console
 
 from picca_engine.contract.metrics import Score
+from picca_engine.contract.summary import Summary
 from picca_engine.host.markdown import markdown_text
 from picca_tui.output import say
 from picca_tui.reports.tables import Interval, Table, markdown_grid, markdown_page, print_table
 
 NOT_CLIP = "bridge is a small stand-in, not CLIP; its scores say nothing of CLIP's."
+Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Trace:
     label: str
-    points: Sequence[tuple[float, float]]
+    points: Points
     band: Sequence[tuple[float, float, float]] = ()
     """(x, low, high)"""
     line: bool = True
     markers: bool = False
     reference: bool = False
-    """Drawn in grey: what the others are set against."""
+    """Whether the other traces are set against this one, which is then grey."""
     names: Sequence[str] = ()
-    """Written beside the points."""
+    """The words beside the points."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ Panel = Plot | Dots | Heatmap
 @dataclass(frozen=True)
 class Figure:
     name: str
-    """The stem of its files. Never made from a user's text."""
+    """The stem of the figure's files, never made from a user's text."""
     caption: str
     panels: Sequence[Panel]
     across: int = 2
@@ -77,7 +79,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Only the page shows it."""
+    """Pictures, which only the page shows."""
 
     title: str
     pictures: Sequence[tuple[str, Sequence[str], str]]
@@ -102,10 +104,6 @@ class Document:
     def tables(self) -> list[Table]:
         return [item for section in self.sections for item in section.items if isinstance(item, Table)]
 
-    @property
-    def figures(self) -> list[Figure]:
-        return [item for section in self.sections for item in section.items if isinstance(item, Figure)]
-
 
 def print_document(console: Console, document: Document) -> None:
     title, tables, notes = _in_brief(document)
@@ -124,7 +122,7 @@ def as_markdown(document: Document) -> str:
 
 
 def _in_brief(document: Document) -> tuple[str, list[Table], list[str]]:
-    """Its title, the tables that are not folded away, and each note once."""
+    """Returns a document's title, the tables that are not folded away, and each note once."""
     tables = [table for table in document.tables if not table.folded]
     notes = [
         *(line for section in document.sections for line in section.text),
@@ -134,12 +132,20 @@ def _in_brief(document: Document) -> tuple[str, list[Table], list[str]]:
     return ": ".join(filter(None, [document.title, document.subtitle])), tables, list(dict.fromkeys(notes))
 
 
-def ranked(values: Sequence[Score]) -> list[tuple[float, float]]:
+def ranked(values: Sequence[Score]) -> Points:
     return [(rank, value) for rank, value in enumerate(values, 1) if value is not None]
 
 
-def mean_trace(label: str, seeds: Sequence[Sequence[tuple[float, float]]], *, markers: bool = False) -> Trace:
-    """Of curves that share their x values."""
+def mean_trace(label: str, seeds: Sequence[Points], *, markers: bool = False) -> Trace:
+    """Returns the mean and the range of curves that share their x values."""
     columns = [(points[0][0], [y for _, y in points]) for points in zip(*seeds, strict=False)]
     band = [(x, min(ys), max(ys)) for x, ys in columns] if len(seeds) > 1 else []
     return Trace(label, [(x, fmean(ys)) for x, ys in columns], band, markers=markers)
+
+
+def not_comparable(summaries: Iterable[Summary], *, in_full: bool = False) -> list[str]:
+    """Returns one note on how the runs' data differs from the published benchmark's, if it does."""
+    caveats = list(dict.fromkeys(caveat for summary in summaries for caveat in summary["caveats"]))
+    if len(caveats) > 2 and not in_full:
+        caveats[1:] = [f"and {len(caveats) - 1} more reasons, under `caveats` in summary.json"]
+    return [f"Not comparable with published results: {'; '.join(caveats)}."] if caveats else []

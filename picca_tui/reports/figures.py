@@ -19,7 +19,7 @@ from picca_engine.errors import printable
 from picca_tui.reports.document import Dots, Figure, Heatmap, Panel, Plot, Trace
 
 STYLE: dict[Any, Any] = {
-    # Or a task named $5 and $6 would be typeset as a formula.
+    # A task named $5 and $6 must not be typeset as a formula.
     "text.parse_math": False,
     "font.size": 9,
     "axes.titlesize": 10,
@@ -47,14 +47,15 @@ MOST_NAMED_STAGES = 12
 
 class Drawn(NamedTuple):
     files: dict[str, bytes]
-    """By suffix."""
+    """Each file's content by its suffix."""
     lacks_glyphs: bool
 
 
 def draw(figure: Figure) -> Drawn:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        canvas, files = _laid_out(figure), {}
+        canvas = _laid_out(figure)
+        files = {}
         for suffix, metadata in UNDATED.items():
             file = io.BytesIO()
             canvas.savefig(file, format=suffix, dpi=200, metadata=metadata)
@@ -75,15 +76,18 @@ def _laid_out(figure: Figure) -> matplotlib.figure.Figure:
     width = WIDTH if across > 1 else min(WIDTH, _width_alone(panels[0]))
     canvas = matplotlib.figure.Figure((width, height), layout="constrained")
     handles: dict[str, Any] = {}
-    for place, panel in enumerate(panels):
-        axes = canvas.add_subplot(down, across, place + 1)
-        axes.set_title(_wrapped(panel.title, int(11 * width / across) - 6), loc="left", fontweight="bold")
+    for index, panel in enumerate(panels):
+        axes = canvas.add_subplot(down, across, index + 1)
+        title = textwrap.fill(
+            printable(panel.title), int(11 * width / across) - 6, max_lines=3, placeholder=" …"
+        )
+        axes.set_title(title, loc="left", fontweight="bold")
         axes.set_xlabel(printable(panel.x))
         match panel:
             case Plot():
                 handles |= _plot(axes, panel, labels, across)
             case Dots():
-                _dots(axes, panel, labelled=place % across == 0)
+                _dots(axes, panel, labelled=index % across == 0)
             case Heatmap():
                 _heatmap(axes, panel, across)
     if handles:
@@ -173,10 +177,10 @@ def _heatmap(axes: Axes, heatmap: Heatmap, across: int) -> None:
     mesh = axes.pcolormesh(*edges, values, cmap="Blues", vmin=low, vmax=high, rasterized=many)
     axes.invert_yaxis()
     axes.set_ylabel(printable(heatmap.y))
-    places, names = _thinned(heatmap.columns)
+    indices, names = _thinned(heatmap.columns)
     fits = max(map(len, names)) * len(names) < 75 / max(across, 1.5)
     slanted: dict[str, Any] = {} if fits else {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(places, names, **slanted)
+    axes.set_xticks(indices, names, **slanted)
     axes.set_yticks(*_thinned(heatmap.rows))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
@@ -192,15 +196,12 @@ def _heatmap(axes: Axes, heatmap: Heatmap, across: int) -> None:
 
 
 def _thinned(names: Sequence[str]) -> tuple[range, list[str]]:
-    places = range(0, len(names), math.ceil(len(names) / MOST_TICKS))
-    return places, [_short(names[place]) for place in places]
+    indices = range(0, len(names), math.ceil(len(names) / MOST_TICKS))
+    return indices, [_short(names[index]) for index in indices]
 
 
 def _short(text: str, most: int = 22) -> str:
-    """Cut in the middle, as the parts of one dataset differ at their ends."""
-    text, end = printable(text), most // 3
+    """Cuts a name in the middle, as the parts of one dataset differ at their ends."""
+    text = printable(text)
+    end = most // 3
     return text if len(text) <= most else f"{text[: most - end - 1]}…{text[-end:]}"
-
-
-def _wrapped(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=2, placeholder=" …")

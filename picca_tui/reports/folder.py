@@ -10,8 +10,8 @@ import jinja2
 from picca_engine.errors import InputError, printable
 from picca_engine.stored import FORMAT, read_json, write_atomically, write_json
 from picca_tui.output import warn
-from picca_tui.reports.document import NOT_CLIP, Document
-from picca_tui.reports.tables import shown_rows, to_csv, to_latex, to_markdown
+from picca_tui.reports.document import NOT_CLIP, Document, Figure
+from picca_tui.reports.tables import text_rows, to_csv, to_latex, to_markdown
 
 PAGE, MANIFEST = "report.html", "report.json"
 LACKS_GLYPHS = (
@@ -21,18 +21,15 @@ LACKS_GLYPHS = (
 
 
 def check_room(folder: Path) -> None:
-    """Raises now what would be raised after the work."""
-    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (never raises)
-    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    """Raises if the report could not be written to the folder, before the work for it is done."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):  # noqa: PTH112
         raise InputError(f"--to {folder}: {nearest} is no folder that can be written; name another")
     _refuse_to_overwrite(folder, [PAGE])
 
 
 def write_report(document: Document, folder: Path) -> Path:
-    """Returns the page. An earlier report there is replaced, and no other file is touched."""
-    check_room(folder)
-    folder = Path(os.path.expanduser(folder))  # noqa: PTH111
+    """Writes a report and returns its page. It replaces an earlier report, and touches no other file."""
     files = _render(document)
     _refuse_to_overwrite(folder, list(files))
     earlier = _earlier_files(folder)
@@ -56,19 +53,18 @@ def _render(document: Document) -> dict[str, bytes]:
     # matplotlib takes a second to import, which an audit without a report need not pay.
     from picca_tui.reports.figures import draw
 
-    drawn = {figure.name: draw(figure) for figure in document.figures}
-    if any(one.lacks_glyphs for one in drawn.values()):
+    figures = [item for section in document.sections for item in section.items if isinstance(item, Figure)]
+    drawn = {figure.name: draw(figure) for figure in figures}
+    if any(drawing.lacks_glyphs for drawing in drawn.values()):
         warn(LACKS_GLYPHS)
-    files = {
-        f"figures/{name}.{kind}": one.files[kind] for name, one in drawn.items() for kind in ("pdf", "png")
-    }
+    files = {f"figures/{name}.{kind}": drawn[name].files[kind] for name in drawn for kind in ("pdf", "png")}
     # A table is pasted into a paper without the page around it.
     notes = [note for note in document.notes if note == NOT_CLIP]
-    for table in document.tables:
+    for table in (table for table in document.tables if table.name):
         files[f"tables/{table.name}.md"] = to_markdown(table, notes).encode()
         files[f"tables/{table.name}.tex"] = to_latex(table, notes).encode()
         files[f"tables/{table.name}.csv"] = to_csv(table).encode()
-    images = {name: base64.b64encode(one.files["svg"]).decode() for name, one in drawn.items()}
+    images = {name: base64.b64encode(drawing.files["svg"]).decode() for name, drawing in drawn.items()}
     return files | {PAGE: _page(document, images).encode()}
 
 
@@ -80,7 +76,7 @@ def _page(document: Document, images: dict[str, str]) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     return environment.get_template("page.html").render(
-        document=document, images=images, shown_rows=shown_rows, version=version("picca-tui"), format=FORMAT
+        document=document, images=images, text_rows=text_rows, version=version("picca-tui"), format=FORMAT
     )
 
 

@@ -3,9 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -60,40 +59,41 @@ class Interval(NamedTuple):
 Cell = str | float | Spread | Interval | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Column:
-    key: str
-    """Its name in CSV and JSON."""
     title: str
     digits: int | None = None
-    """None for a column of words."""
+    """The decimals of a column of figures; None for a column of words."""
     signed: bool = False
+    key: str = ""
+    """The column's name in CSV and JSON; by default, its title in lower case."""
+
+    def __post_init__(self) -> None:
+        self.key = self.key or self.title.lower()
 
 
 @dataclass(frozen=True)
 class Table:
-    name: str
-    """The stem of its files. Never made from a user's text."""
     title: str
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
+    name: str = ""
+    """The stem of the table's files, never made from a user's text. An unnamed table gets no files."""
+    experiment: str = ""
+    """The experiment that only the title names. CSV has no title, so it gets this as a column."""
     folded: bool = False
-    """The page shows it only when asked."""
+    """Whether the page shows the table only when asked, and a terminal not at all."""
     stub: int = 0
     """If set, a narrow terminal shows the table in parts, which each repeat this many first columns."""
 
 
-def spread_of(scores: Sequence[Score]) -> Spread | None:
+def spread_of(scores: Iterable[Score]) -> Spread | None:
     known = [score for score in scores if score is not None]
     return Spread(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
 
 
-def word_columns(*titles: str) -> list[Column]:
-    return [Column(title.lower(), title) for title in titles]
-
-
-def shown(cell: Cell, column: Column) -> str:
+def cell_text(cell: Cell, column: Column) -> str:
     def number(value: float) -> str:
         return f"{value:{'+' if column.signed else ''}z,.{column.digits or 0}f}"
 
@@ -102,75 +102,69 @@ def shown(cell: Cell, column: Column) -> str:
             return "-"
         case str():
             return printable(cell)
-        case Spread(mean, sd):
-            return number(mean) + ("" if sd is None else f" ± {sd:,.{column.digits or 0}f}")
-        case Interval(value, low, high):
-            return number(value) + (
-                "" if low is None or high is None else f" [{number(low)}, {number(high)}]"
-            )
-    return number(cell)
+        case Spread(mean, float(sd)):
+            # Without spaces, seven metrics fit 80 columns.
+            return f"{number(mean)}±{sd:,.{column.digits or 0}f}"
+        case Interval(value, float(low), float(high)):
+            return f"{number(value)} [{number(low)}, {number(high)}]"
+    return number(cell[0] if isinstance(cell, tuple) else cell)
 
 
-def shown_rows(table: Table) -> list[list[str]]:
-    return [[shown(*pair) for pair in zip(row, table.columns, strict=True)] for row in table.rows]
+def text_rows(table: Table) -> list[list[str]]:
+    return [[cell_text(*pair) for pair in zip(row, table.columns, strict=True)] for row in table.rows]
 
 
 def print_table(console: Console, table: Table) -> None:
-    for number, part in enumerate(_parts(table, console.width) if table.stub else [table]):
+    for number, indices in enumerate(_parts(table, console.width)):
         if number:
             say(console, "")
-        _print_grid(console, part)
+        rows = [[row[index] for index in indices] for row in table.rows]
+        _print_grid(console, Table("", [table.columns[index] for index in indices], rows))
 
 
-def _parts(table: Table, width: int) -> Iterator[Table]:
-    """Or rich would break figures across lines."""
-    grid = [[printable(column.title) for column in table.columns], *shown_rows(table)]
+def _parts(table: Table, width: int) -> list[list[int]]:
+    """Splits a table's columns into parts that fit, as rich would break figures across lines."""
+    grid = [[printable(column.title) for column in table.columns], *text_rows(table)]
     widths = [max(map(cell_len, cells)) + 2 for cells in zip(*grid, strict=True)]
     stub = list(range(table.stub))
     parts = [stub.copy()]
-    for place in range(table.stub, len(widths)):
-        if parts[-1] != stub and sum(widths[one] for one in (*parts[-1], place)) - 2 > width:
+    for index in range(table.stub, len(widths)):
+        if stub and parts[-1] != stub and sum(widths[column] for column in (*parts[-1], index)) - 2 > width:
             parts.append(stub.copy())
-        parts[-1].append(place)
-    for part in parts:
-        rows = [[row[place] for place in part] for row in table.rows]
-        yield replace(table, columns=[table.columns[place] for place in part], rows=rows)
+        parts[-1].append(index)
+    return parts
 
 
 def _print_grid(console: Console, table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    intervals = {place for row in table.rows for place, cell in enumerate(row) if isinstance(cell, Interval)}
-    for place, column in enumerate(table.columns):
+    intervals = {index for row in table.rows for index, cell in enumerate(row) if isinstance(cell, Interval)}
+    for index, column in enumerate(table.columns):
         grid.add_column(
             Text(as_written(column.title, console)),
             justify="left" if column.digits is None else "right",
             overflow="fold",
             # Several unbroken intervals might not fit, and would then be cropped.
-            no_wrap=intervals == {place} and console.width >= 80,
+            no_wrap=intervals == {index} and console.width >= 80,
         )
-    for row in shown_rows(table):
+    for row in text_rows(table):
         grid.add_row(*(Text(as_written(cell, console)) for cell in row))
-    with suppress(OSError):  # The terminal has hung up.
-        console.print(grid)
+    console.print(grid)
 
 
 def markdown_grid(table: Table) -> str:
     header = [markdown_text(column.title) for column in table.columns]
     rule = ["---" if column.digits is None else "--:" for column in table.columns]
-    rows = [map(markdown_text, row) for row in shown_rows(table)]
+    rows = [map(markdown_text, row) for row in text_rows(table)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def markdown_page(title: str, parts: Iterable[str], notes: Sequence[str]) -> str:
-    return "\n\n".join(filter(None, [f"### {markdown_text(title)}", *parts, as_bullets(notes)])) + "\n"
+def markdown_page(heading: str, parts: Iterable[str], notes: Iterable[str], level: int = 3) -> str:
+    bullets = "\n".join(f"- {markdown_text(note)}" for note in notes if note)
+    return "\n\n".join(filter(None, [f"{'#' * level} {markdown_text(heading)}", *parts, bullets])) + "\n"
 
 
 def to_markdown(table: Table, notes: list[str]) -> str:
-    return markdown_page(table.title, [markdown_grid(table)], [*filter(None, [table.note]), *notes])
-
-
-def as_bullets(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+    return markdown_page(table.title, [markdown_grid(table)], [table.note, *notes])
 
 
 def to_latex(table: Table, notes: list[str]) -> str:
@@ -181,15 +175,14 @@ def to_latex(table: Table, notes: list[str]) -> str:
         return latex_text(text) if column.digits is None else re.sub(r"-(?=\d)", "$-$", latex_text(text))
 
     caption = " ".join(filter(None, [f"{table.title}.", table.note, *notes]))
-    rows = [
-        [set_in_type(*pair) for pair in zip(row, table.columns, strict=True)] for row in shown_rows(table)
-    ]
+    rows = [list(map(set_in_type, row, table.columns)) for row in text_rows(table)]
+    alignment = "".join("l" if column.digits is None else "r" for column in table.columns)
     body = list(map(line, rows))
     if table.stub > 1:
         # The first column then names blocks of rows, which papers set apart.
-        for place in range(1, len(rows)):
-            same = rows[place][0] == rows[place - 1][0]
-            body[place] = line(["", *rows[place][1:]]) if same else f"    \\midrule\n{body[place]}"
+        for index in range(1, len(rows)):
+            same = rows[index][0] == rows[index - 1][0]
+            body[index] = line(["", *rows[index][1:]]) if same else f"    \\midrule\n{body[index]}"
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs}.",
@@ -197,7 +190,7 @@ def to_latex(table: Table, notes: list[str]) -> str:
             r"  \centering",
             rf"  \caption{{{latex_text(caption)}}}",
             rf"  \label{{tab:{table.name}}}",
-            rf"  \begin{{tabular}}{{{''.join('l' if one.digits is None else 'r' for one in table.columns)}}}",
+            rf"  \begin{{tabular}}{{{alignment}}}",
             r"    \toprule",
             line([latex_text(column.title) for column in table.columns]),
             r"    \midrule",
@@ -216,10 +209,10 @@ def latex_text(text: str) -> str:
 
 
 def to_records(table: Table) -> list[dict[str, Any]]:
-    """At full precision. A spread adds the key KEY.sd, and an interval KEY.low and KEY.high."""
+    """Returns the rows at full precision. A spread adds KEY.sd, and an interval KEY.low and KEY.high."""
     records: list[dict[str, Any]] = [{} for _ in table.rows]
-    for place, column in enumerate(table.columns):
-        cells = [row[place] for row in table.rows]
+    for index, column in enumerate(table.columns):
+        cells = [row[index] for row in table.rows]
         parts = next((cell._fields[1:] for cell in cells if isinstance(cell, Spread | Interval)), ())
         for record, cell in zip(records, cells, strict=True):
             record[column.key] = cell[0] if isinstance(cell, tuple) else cell
@@ -228,7 +221,8 @@ def to_records(table: Table) -> list[dict[str, Any]]:
 
 
 def to_csv(table: Table) -> str:
-    records = to_records(table)
+    experiment = {"experiment": table.experiment} if table.experiment else {}
+    records = [experiment | record for record in to_records(table)]
     header = list(records[0]) if records else [column.key for column in table.columns]
     return csv_text([header, *(record.values() for record in records)])
 
@@ -240,7 +234,7 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str):
         return cell
     text = printable(cell)

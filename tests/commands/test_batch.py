@@ -48,7 +48,9 @@ def test_a_log_gets_plain_lines_with_evaluations_and_alerts(story):
 
 def test_the_page_has_the_crash_and_the_alert(story):
     page = (story.folder / "page.md").read_text()
-    assert all(told in page for told in ("| 0 | crashed |", "| 1 | finished |", "exp-seed1: alert: "))
+    assert all(
+        told in page for told in ("| Seed 0 | Seed 1 |", "| crashed | finished |", "exp-seed1: alert: ")
+    )
 
 
 def test_repeating_finishes_the_rest_and_leaves_the_finished_seed_alone(story):

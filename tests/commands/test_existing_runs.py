@@ -1,5 +1,6 @@
 """The commands on run folders that exist already, where no engine has to start."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from picca_engine.stored import write_json
 from picca_tui.headless import stopping
 from picca_tui.headless.lineup import line_up, ready_folder
 from picca_tui.headless.results import Judge
-from tests.support.recorded import ROWS, TWO_TASKS, record_run, write_profile
+from tests.support.recorded import ROWS, TWO_TASKS, append_events, record_run, write_profile
 
 AGAIN = ("batch", "profile.toml", "--name", "exp", "--resume")
 
@@ -37,12 +38,26 @@ def table_rows(text):
     return [line.split() for line in text.splitlines()]
 
 
+def only_table(text):
+    _, body = re.split("─+\n", text)
+    return [" ".join(row) for row in table_rows(body.partition("\n\n")[0])]
+
+
 def test_results_show_each_seed_their_mean_and_that_bridge_is_not_clip(picca, two_seeds):
     result = picca(*AGAIN, "--seeds", "0,1")
     assert result.code == 0
-    assert ["1", "finished", "21.0", "60.2", "69.8", "10.5", "44.0", "-1.5"] in table_rows(result.out)
-    assert ["mean", "of", "2", "21.0", "61.1", "71.5", "7.0", "44.0", "-1.5"] in table_rows(result.out)
-    assert ["a", "task", "31.0", "73.5", "+42.5"] in table_rows(result.out)
+    assert only_table(result.out) == [
+        "Status finished finished",
+        "Transfer 21.0 21.0 21.0 0.0",
+        "Average 62.0 60.2 61.1 1.2",
+        "Last 73.2 69.8 71.5 2.5",
+        "Forgetting 3.5 10.5 7.0 4.9",
+        "Held out 44.0 44.0 44.0 0.0",
+        "Held-out change -1.5 -1.5 -1.5 0.0",
+        "a 77.0 70.0 73.5 4.9 31.0 +42.5",
+        "b 69.5 69.5 69.5 0.0 22.5 +47.0",
+        "c* 44.0 44.0 44.0 0.0 45.5 -1.5",
+    ]
     assert "not CLIP" in result.out
 
 
@@ -62,10 +77,27 @@ def test_a_null_metric_misses_its_requirement(picca, record):
 
 def test_results_with_and_without_a_head_stand_apart(picca, record):
     record("head.name=ridge", name="exp", without_head=(ROWS[0], [50, 20], [40, 60]))
-    with_head, without = picca("resume", "exp").out.split("without the head")
-    assert "with the ridge head" in with_head
-    assert ["0", "finished", "21.0", "62.0", "73.2", "3.5", "44.0", "-1.5"] in table_rows(with_head)
-    assert ["0", "finished", "20.0", "42.5", "50.0", "10.0", "44.0", "-1.5"] in table_rows(without)
+    printed = picca("resume", "exp").out
+    assert "Merged is the model without its ridge head" in printed
+    assert only_table(printed)[1:8] == [
+        "Transfer 21.0 20.0",
+        "Average 62.0 42.5",
+        "Last 73.2 50.0",
+        "Forgetting 3.5 10.0",
+        "Held out 44.0 44.0",
+        "Held-out change -1.5 -1.5",
+        "a 77.0 40.0 31.0 +46.0",
+    ]
+
+
+def test_a_batch_says_once_that_its_data_is_not_the_published_data(picca, record):
+    for seed in (0, 1):
+        run = record(name=f"exp-seed{seed}", seed=seed)
+        caveats = [f"set {number}: it is smaller" for number in range(7)]
+        append_events(run, run.state().plan.model_copy(update={"caveats": caveats}))
+    result = picca(*AGAIN, "--seeds", "0,1")
+    (line,) = [line for line in (result.out + result.err).splitlines() if "comparable" in line]
+    assert "set 0: it is smaller; and 6 more reasons" in line
 
 
 def test_names_stay_text_on_the_terminal_and_in_markdown(picca, record, tmp_path):
@@ -75,7 +107,7 @@ def test_names_stay_text_on_the_terminal_and_in_markdown(picca, record, tmp_path
     result = picca("resume", "exp", "--summary", page, "--require", "last>=99")
     assert "[/b]|<i>?[2J" in result.out
     assert page.read_text().startswith("An earlier step.\n")
-    assert r"| \[/b\]\|\<i\>?\[2J | task | 31.0 | 77.0 | +46.0 |" in page.read_text()
+    assert r"| \[/b\]\|\<i\>?\[2J | 77.0 | 31.0 | +46.0 |" in page.read_text()
     assert "is missed: last is 73.25" in page.read_text()
 
 

@@ -55,7 +55,7 @@ def test_deleted_data_makes_metrics_null_and_not_better(parent, tmp_path, picca)
     assert "forgetting is null, as these were not scored: low after high (scored.forgetting" in result.err
     assert "not scored: rest at the end" in result.err
     assert [verdict.holds for verdict in read_verdicts(child)] == [False, False, False, True]
-    assert "Over only what was scored (scored.last, scored.forgetting)" in result.out
+    assert "Last, of scored" in result.out and "Forgetting, of scored" in result.out
     assert "of what was scored: Last" in text_of(progress_line(WatchedRun(child), Room(80, 24)))
 
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from picca_tui.cli import app
 from picca_tui.reports.comparison import Comparison, Member, find_runs
 from picca_tui.reports.of_runs import runs_document
-from picca_tui.reports.tables import Column, Table, print_table, to_latex
+from picca_tui.reports.tables import Column, Table, print_table, to_csv, to_latex, to_markdown
 from picca_tui.standings import over_seeds
 from tests.support.recorded import record_run, write_profile
 from tests.support.simulated import Simulation
@@ -123,10 +123,36 @@ def test_a_method_that_keeps_features_of_single_images_says_so_in_every_table(tw
     assert [tables[name].count("(keeps image features)") for name in ("results", "by-dataset")] == [1, 3]
 
 
+def report_on(logs):
+    return runs_document(Comparison([Member.of(run) for run in find_runs([], logs)]).groups)
+
+
+def test_a_report_has_files_for_a_handful_of_tables_and_each_names_its_methods(logs):
+    for method in ("c-clip", "lora", "picca"):
+        Simulation(steps=2, method=method).record(logs, method)
+    named = {table.name: table for table in report_on(logs).tables if table.name}
+    assert named.keys() == {"results", "by-dataset", "matrix", "difference-2", "difference-3"}
+    for name, table in named.items():
+        methods = {"difference-2": ["c-clip", "lora"], "difference-3": ["c-clip", "picca"]}
+        for text in (to_csv(table), to_latex(table, []), to_markdown(table, [])):
+            assert all(method in text for method in methods.get(name, ["c-clip", "lora", "picca"]))
+
+
+def test_the_curves_say_which_of_them_are_estimates(two, logs):
+    def first_title():
+        (curves,) = next(section for section in report_on(logs).sections if section.title == "Curves").items
+        assert curves.panels[-1].title == "Task loss"
+        return curves.panels[0].title
+
+    assert first_title() == "Mean of all tasks"
+    Simulation(steps=2).record(logs, "watched")
+    assert first_title().startswith("Mean of all tasks, estimated on samples for picca")
+
+
 def test_a_wide_table_comes_in_parts_and_no_figure_is_broken():
-    columns = [Column("after", "After"), *(Column(str(n), f"dataset-{n}", 1) for n in range(11))]
+    columns = [Column("After"), *(Column(f"dataset-{n}", 1) for n in range(11))]
     console = Console(file=io.StringIO(), width=80)
-    print_table(console, Table("wide", "", columns, [["first", *(n + 50.5 for n in range(11))]], stub=1))
+    print_table(console, Table("", columns, [["first", *(n + 50.5 for n in range(11))]], stub=1))
     rows = [line.split() for line in console.file.getvalue().splitlines() if "first" in line]
     assert len(rows) > 1
     assert [float(cell) for row in rows for cell in row[1:]] == [n + 50.5 for n in range(11)]

@@ -7,8 +7,9 @@ import pytest
 from picca_engine.contract import events
 from picca_engine.errors import InputError
 from picca_engine.host.resources import Gpu
+from picca_engine.settings.loading import shipped_profiles
 from picca_tui.dashboard.screens.launch import TYPING_PAUSE_SECONDS, split_overrides
-from tests.support.recorded import append_events, write_profile
+from tests.support.recorded import append_events, record_run, write_profile
 from tests.support.screens import opened
 from tests.support.simulated import Simulation
 
@@ -32,6 +33,17 @@ async def test_runs_show_their_true_status_even_beside_a_damaged_one(logs):
         await user.look()
         assert "crashed" in row_of(user, "live")
         assert user.bells == 1
+
+
+async def test_the_user_s_profiles_come_before_the_shipped_ones_and_each_once(logs):
+    record_run(write_profile(Path("far/away")), logs)
+    record_run(write_profile(Path(), name="mine.toml"), logs)
+    write_profile(Path("photos"), name="picca.toml")
+    write_profile(Path("profiles"), shipped_profiles()["xtail"].read_text(), "xtail.toml")
+    async with opened() as user:
+        names = [profile.name for profile in user.app.board.profiles]
+    assert names[:4] == ["mine.toml", "far/away/profile.toml", "photos/picca.toml", "demo"]
+    assert len(names) == 3 + len(shipped_profiles())
 
 
 async def test_the_cursor_stays_on_its_run_when_a_newer_one_arrives(logs):

@@ -39,7 +39,7 @@ async def test_a_finished_run_its_replay_and_the_help(logs):
 
 async def test_home_and_compare(logs, monkeypatch):
     offered = [OfferedProfile("demo", "", shipped=True)]
-    monkeypatch.setattr("picca_tui.dashboard.screens.home.offered_profiles", lambda: offered)
+    monkeypatch.setattr("picca_tui.dashboard.screens.home.offered_profiles", lambda runs: offered)
     for method in ("lora", "picca"):
         for seed in (0, 1):
             Simulation(method=method, seed=seed).record(logs, f"{method}-{seed}")

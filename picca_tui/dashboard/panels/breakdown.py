@@ -10,7 +10,7 @@ from picca_engine.contract.events import Estimate
 from picca_engine.contract.metrics import Score, difference
 from picca_engine.contract.state import RunState, merged_scores
 from picca_engine.contract.summary import metric_names
-from picca_engine.errors import InputError
+from picca_engine.errors import InputError, counted
 from picca_engine.protocols import METRICS, PROTOCOLS
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing import numbers
@@ -184,7 +184,7 @@ def why(watched: WatchedRun, room: Room, place: int, row: int | None) -> Drawing
         figures = None
     about = [
         metric_names(course.state).get(course.name, ""),
-        numbers.counted(figures.images, "image") if figures else "",
+        counted(figures.images, "image") if figures else "",
     ]
     lines = [*wrap(_in_words(course, figures), room.width), [], *_split(course, course.now, room)]
     notes = [*keys, [("~ on a sample of the test set", "muted")] if course.estimated else []]

@@ -3,9 +3,17 @@
 from picca_tui.drawing.chart import MARKS, Axes, Curve, chart, needs_marks
 from picca_tui.drawing.lines import Column, Drawing, Line, Room, key_hint, shorten, table, waiting, wrap
 from picca_tui.drawing.palette import curve_ink
-from picca_tui.reports.compare import as_document, mean_and_spread
-from picca_tui.reports.comparison import Comparison, Group
+from picca_tui.reports.compare import as_document
+from picca_tui.reports.comparison import (
+    METRIC_TITLES,
+    Comparison,
+    Group,
+    headline_metrics,
+    metric_column,
+    score_keys,
+)
 from picca_tui.reports.document import as_markdown
+from picca_tui.reports.tables import cell_text
 from picca_tui.standings import Quantity, over_seeds
 
 METRIC_RANKS = {"last": 0, "forgetting": 1, "average": 2, "transfer": 3, "holdout": 4}
@@ -23,19 +31,22 @@ def _count(group: Group) -> Line:
 
 
 def results(comparison: Comparison, room: Room) -> Drawing:
-    groups, sign = comparison.groups, "+-" if room.ascii else "±"
+    groups = comparison.groups
+    sign = "+-" if room.ascii else "±"
 
     def scores(key: str, title: str, rank: int) -> Column:
-        return Column(title, [[(mean_and_spread(group, key, sign), "")] for group in groups], rank=rank)
+        texts = [cell_text(group.spread(key), metric_column(key)).replace("±", sign) for group in groups]
+        return Column(title, [[(text, "")] for text in texts], rank=rank)
 
+    names = [
+        [*_swatch(index, comparison, room), (" ", ""), (group.label, "")]
+        for index, group in enumerate(groups)
+    ]
     columns = [
-        Column(
-            "",
-            [[*_swatch(at, comparison, room), (" ", ""), (one.label, "")] for at, one in enumerate(groups)],
-        ),
+        Column("", names),
         Column("n", [_count(group) for group in groups]),
-        *(scores(key, title, METRIC_RANKS.get(key, 5)) for key, title in comparison.headline_metrics.items()),
-        *(scores(key, shorten(key.partition(".")[2], 14), 6) for key in comparison.sets[:20]),
+        *(scores(key, METRIC_TITLES[key], METRIC_RANKS.get(key, 5)) for key in headline_metrics(groups)),
+        *(scores(key, shorten(key.partition(".")[2], 14), 6) for key in score_keys(groups)[1][:20]),
     ]
     head, *lines = table(columns, room.width, least=16)
     spread = any(len(group.finished) > 1 for group in groups)
@@ -64,7 +75,9 @@ def settings(comparison: Comparison, room: Room) -> Drawing:
             for row, piece in enumerate(wrap(value, room.width - margin)):
                 lines.append([*([(" " * margin, "")] if row else [*letters, ("  ", "")]), *piece])
     lines = lines or [[("None, seeds aside.", "muted")]]
-    notes = [line for note in comparison.notes() for line in ([], *wrap(note, room.width, "muted"))]
+    notes = [
+        line for note in as_document(comparison).notes for line in ([], *wrap(note, room.width, "muted"))
+    ]
     return Drawing("Settings that differ", [*lines, *notes])
 
 
@@ -78,4 +91,6 @@ def overlay(comparison: Comparison, room: Room, quantity: Quantity) -> Drawing:
         return waiting(quantity.title, "Not measured in these runs.", room)
     ranges = [[("band: the seeds' range", "muted")]] if any(curve.spread for curve in curves) else []
     legend = [_swatch(number, comparison, room) for number, curve in enumerate(curves) if curve.points]
-    return Drawing(quantity.title, lines, figures=[[("by step", "muted")]], notes=[*legend, *ranges])
+    estimated = quantity.is_score and any(member.state.estimates for member in comparison.members)
+    figures = [[("~ on samples" if estimated else "by step", "muted")]]
+    return Drawing(quantity.title, lines, figures=figures, notes=[*legend, *ranges])

@@ -8,14 +8,13 @@ from functools import partial
 from textual.geometry import Region
 
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.errors import InputError
+from picca_engine.errors import InputError, counted
 from picca_tui.dashboard.keys import bindings
 from picca_tui.dashboard.panels import compared
 from picca_tui.dashboard.screens.board import Board
 from picca_tui.dashboard.watched_run import READING_SECONDS, WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, rows, top_and_rest
 from picca_tui.drawing.lines import Line, Room, apart
-from picca_tui.drawing.numbers import counted
 from picca_tui.reports.comparison import Comparison, Member, Settings, stored_settings
 from picca_tui.standings import QUANTITIES
 

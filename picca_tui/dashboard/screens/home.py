@@ -28,7 +28,7 @@ class HomeScreen(Board):
         super().__init__()
         self.runs = RunList(logs)
         self.runs.poll()
-        self.profiles = offered_profiles()
+        self.profiles = offered_profiles(self.runs.rows)
         self.marked: set[Path] = set()
         self._listed: list[RunRow] = []
         self._previewed: WatchedRun | None = None
@@ -36,7 +36,7 @@ class HomeScreen(Board):
         self._chosen = "profiles" if self._on_profiles else "runs"
 
     def on_screen_resume(self) -> None:
-        self.profiles = offered_profiles()
+        self.profiles = offered_profiles(self.runs.rows)
         self.poll()
 
     def poll(self) -> bool:

@@ -1,5 +1,6 @@
 """`study capacity`: k and h against the score, the certificate's size and the step time."""
 
+from itertools import compress
 from statistics import median
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from picca_tui.studies.statistics import pareto_front
 from picca_tui.studies.study import Study, StudyOptions, Variant, certificate_of, combinations
 
 KEYS = ("method.k", "method.h")
-COSTS = {"Certificate (MB)": "size", "Step (ms)": "time"}
+COSTS = {"size": "Certificate (MB)", "time": "Step (ms)"}
 
 
 class Size(NamedTuple):
@@ -30,6 +31,9 @@ class Point(NamedTuple):
     score: Spread
     step_ms: Spread
 
+    def cost(self, name: str) -> float:
+        return self.size.bytes / 1e6 if name == "size" else self.step_ms.mean
+
 
 def variants(request: StudyOptions) -> list[Variant]:
     settings = certificate_of(request.profile, "capacity")
@@ -37,13 +41,9 @@ def variants(request: StudyOptions) -> list[Variant]:
         raise InputError("study capacity: method.certificate is set, which fixes k and h; remove that key")
     for key in request.varied.keys() - set(KEYS):
         raise InputError(f"--vary {key}: capacity varies method.k and method.h only; use `study grid`")
-    around = (
-        [settings.k // 4, settings.k // 2, settings.k, 2 * settings.k],
-        [settings.h // 2, settings.h, 2 * settings.h],
-    )
-    defaults = {
-        key: [str(size) for size in sizes if size > 1] for key, sizes in zip(KEYS, around, strict=True)
-    }
+    k, h = settings.k, settings.h
+    around = {"method.k": [k // 4, k // 2, k, 2 * k], "method.h": [h // 2, h, 2 * h]}
+    defaults = {key: [str(size) for size in sizes if size > 1] for key, sizes in around.items()}
     return combinations(defaults | dict(request.varied))
 
 
@@ -55,61 +55,41 @@ def analyse(study: Study) -> Section:
         if (score := spread_of(seeds := list(study.by_seed(group).values())))
         and (step_ms := spread_of([_step_ms(member) for member in group.finished]))
     ]
-    costs = {
-        "Certificate (MB)": [point.size.bytes / 1e6 for point in points],
-        "Step (ms)": [point.step_ms.mean for point in points],
-    }
-    fronts = {
-        title: pareto_front(
-            [(cost, study.sign * one.score.mean) for cost, one in zip(own, points, strict=True)]
-        )
-        for title, own in costs.items()
-    }
-    columns = [
-        Column("variant", "Variant"),
-        Column("k", "k used", 0),
-        Column("h", "h used", 0),
-        Column("n", "n", 0),
-        metric,
-        Column("certificate_bytes", "Bytes", 0),
-        Column("step_ms", "Step (ms)", 1),
-        Column("front", "Pareto front"),
-    ]
+    fronts = {}
+    for cost in COSTS:
+        is_on = pareto_front([(point.cost(cost), study.sign * point.score.mean) for point in points])
+        fronts[cost] = list(compress(points, is_on))
+    columns = [Column("Variant"), Column("k used", 0, key="k"), Column("h used", 0, key="h"), Column("n", 0)]
+    columns += [metric, Column("Bytes", 0, key="certificate_bytes"), Column("Step (ms)", 1, key="step_ms")]
+    columns.append(Column("Pareto front", key="front"))
     rows: list[list[Cell]] = [
         [
             *(point.group.label, point.size.k, point.size.h, len(point.group.finished)),
             *(point.score, point.size.bytes, point.step_ms),
-            ", ".join(name for name, is_on in zip(COSTS.values(), on, strict=True) if is_on),
+            ", ".join(cost for cost in COSTS if point in fronts[cost]),
         ]
-        for point, *on in zip(points, *fronts.values(), strict=True)
+        for point in points
     ]
     note = (
         "k and h are capped to fit the model. Bytes is the size of certificate.safetensors, and Step a run's "
         "median by the clock, so other work on the machine counts. On a front, no other variant's mean is as "
         "good at a lower cost; mind the spread over seeds."
     )
-    plots = [_front(title, metric.title, points, costs[title], fronts[title]) for title in costs]
+    plots = [_front(cost, metric.title, points, fronts[cost]) for cost in COSTS]
     caption = "Each variant's mean, with a line from its lowest to its highest seed, and the Pareto fronts."
     figures = [Figure("capacity", caption, plots), _by_k_and_h(points, metric.title)] if points else []
-    return Section("Capacity", [Table("capacity", "Certificate capacity", columns, rows, note), *figures])
+    return Section("Capacity", [Table("Certificate capacity", columns, rows, note, "capacity"), *figures])
 
 
-def _front(cost_name: str, metric: str, points: list[Point], costs: list[float], on: list[bool]) -> Plot:
-    placed = sorted(zip(costs, points, on, strict=True), key=lambda one: one[0])
-    front = [(cost, point) for cost, point, is_on in placed if is_on]
-    every = Trace(
-        "every variant",
-        [(cost, point.score.mean) for cost, point, _ in placed],
-        [(cost, min(point.seeds), max(point.seeds)) for cost, point, _ in placed],
-        line=False,
-        markers=True,
-        reference=True,
-    )
-    names = [f"{point.size.k}, {point.size.h}" for _, point in front]
-    best = Trace(
-        "Pareto front (k, h)", [(x, point.score.mean) for x, point in front], markers=True, names=names
-    )
-    return Plot(f"{metric} against {COSTS[cost_name]}", cost_name, metric, [every, best])
+def _front(cost: str, metric: str, points: list[Point], front: list[Point]) -> Plot:
+    means = [(point.cost(cost), point.score.mean) for point in points]
+    ranges = [(point.cost(cost), min(point.seeds), max(point.seeds)) for point in points]
+    every = Trace("every variant", means, ranges, line=False, markers=True, reference=True)
+    front = sorted(front, key=lambda point: point.cost(cost))
+    means = [(point.cost(cost), point.score.mean) for point in front]
+    names = [f"{point.size.k}, {point.size.h}" for point in front]
+    best = Trace("Pareto front (k, h)", means, markers=True, names=names)
+    return Plot(f"{metric} against {cost}", COSTS[cost], metric, [every, best])
 
 
 def _by_k_and_h(points: list[Point], metric: str) -> Figure:

@@ -21,7 +21,7 @@ def variants(request: StudyOptions) -> list[Variant]:
         raise InputError(
             f"--vary {key}: a grid ranks its variants on one set of validation images; leave it out"
         )
-    return [Variant(one.label, [*one.overrides, VALIDATION]) for one in combinations(request.varied)]
+    return [Variant(cell.label, [*cell.overrides, VALIDATION]) for cell in combinations(request.varied)]
 
 
 def analyse(study: Study) -> Section:
@@ -32,42 +32,32 @@ def analyse(study: Study) -> Section:
         if (spread := spread_of(list(seeds.values())))
     ]
     # A variant that fails on some seeds must not win on the others.
-    scored.sort(key=lambda one: (-len(one[1]), -study.sign * one[2].mean))
+    scored.sort(key=lambda entry: (-len(entry[1]), -study.sign * entry[2].mean))
     rows: list[list[Cell]] = []
     for rank, (variant, seeds, spread) in enumerate(scored, 1):
         changes = paired(seeds, scored[0][1]) if rank > 1 else []
-        rows.append(
-            [variant.label, rank, len(seeds), spread, mean_interval(changes), verdict(changes, study.sign)]
-        )
-    columns = [
-        *(Column("variant", "Variant"), Column("rank", "Rank", 0), Column("n", "n", 0), metric),
-        *(Column("change", "Against the first", 1, signed=True), Column("verdict", "Verdict")),
-    ]
+        against_first = [mean_interval(changes), verdict(changes, study.sign)]
+        rows.append([variant.label, rank, len(seeds), spread, *against_first])
+    columns = [Column("Variant"), Column("Rank", 0), Column("n", 0), metric]
+    columns += [Column("Against the first", 1, signed=True, key="change"), Column("Verdict")]
     note = (
         "Differences are taken seed by seed, with their 95% t interval. A variant with fewer finished seeds "
         "ranks lower. The first was chosen on these images, so its score here is too good."
     )
-    table = Table("ranking", f"Ranking by {metric.title} on the validation splits", columns, rows, note)
+    title = f"{metric.title} on the validation splits"
+    table = Table(f"Ranking by {title}", columns, rows, note, "ranking")
     if not scored:
         return Section("Grid", [table])
-    dots = [
-        (one.label, Interval(spread.mean), list(seeds.values())) for one, seeds, spread in scored[:MOST_DRAWN]
-    ]
-    caption = f"The first {len(dots)} variants: the mean (dot) and each seed (tick)."
-    figure = Figure("ranking", caption, [Dots(f"{metric.title} on the validation splits", "Percent", dots)])
-    return Section(
-        "Grid",
-        [table, figure],
-        [f"To score the first on the test splits: {_command(study, scored[0][0].overrides)}"],
-    )
+    dots = [(variant.label, Interval(spread.mean), list(seeds.values())) for variant, seeds, spread in scored]
+    caption = f"The first {len(dots[:MOST_DRAWN])} variants: the mean (dot) and each seed (tick)."
+    figure = Figure("ranking", caption, [Dots(title, "Percent", dots[:MOST_DRAWN])])
+    command = _command(study, scored[0][0].overrides)
+    return Section("Grid", [table, figure], [f"To score the first on the test splits: {command}"])
 
 
 def _command(study: Study, best: list[str]) -> str:
-    record = study.record
-    on_test = ["benchmark.split=test", "benchmark.folds=0", "benchmark.fold=0"]
-    settings = next(member.settings for group in study.groups for member in group.finished)
-    overrides = [one for one in best if one != VALIDATION] + on_test[
-        : 3 if settings["benchmark.folds"] else 1
-    ]
-    words = ["picca-tui", "batch", record.profile, "--seeds", ",".join(map(str, record.seeds))]
+    overrides = [*(override for override in best if override != VALIDATION), "benchmark.split=test"]
+    if next(member for group in study.groups for member in group.finished).settings["benchmark.folds"]:
+        overrides += ["benchmark.folds=0", "benchmark.fold=0"]
+    words = ["picca-tui", "batch", study.record.profile, "--seeds", ",".join(map(str, study.record.seeds))]
     return shlex.join([*words, *(word for override in overrides for word in ("--set", override))])

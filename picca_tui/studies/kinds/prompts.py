@@ -1,6 +1,6 @@
 """`study prompts`: accuracy under perturbed and unseen templates, with and without the prompt term."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -30,7 +30,8 @@ MEASURES: Sequence[tuple[str, Callable[[list[float]], float], int]] = (
 
 
 def variants(request: StudyOptions) -> list[Variant]:
-    settings, protocol = certificate_of(request.profile, "prompts"), request.profile.benchmark.protocol
+    settings = certificate_of(request.profile, "prompts")
+    protocol = request.profile.benchmark.protocol
     if PROTOCOLS[protocol].kind != "classes":
         raise InputError(
             f"study prompts: benchmark.protocol is {protocol!r}, whose captions have no templates; "
@@ -44,15 +45,15 @@ def variants(request: StudyOptions) -> list[Variant]:
 
 
 def measure(study: Study, gpu: int | None) -> int:
-    wanted = {
+    files = {
         str(member.run.path): str(_file(study, member).absolute())
         for group in study.groups
         for member in group.finished
         if _scores(study, member) is None
     }
-    if not wanted:
+    if not files:
         return ExitCode.DONE
-    return run_job("prompts", files=wanted, strengths=STRENGTHS, draws=study.record.draws, gpu=gpu)
+    return run_job("prompts", files=files, strengths=STRENGTHS, draws=study.record.draws, gpu=gpu)
 
 
 def analyse(study: Study) -> Section:
@@ -60,52 +61,39 @@ def analyse(study: Study) -> Section:
     accuracies: list[list[Cell]] = []
     plots = []
     for templates in TEMPLATES:
-        with_term, without = (_curves(study, group, "trained", templates) for group in study.groups)
-        untrained = _curves(study, study.groups[0], "untrained", templates)
+        arms = [_curves(study, group, "trained", templates) for group in study.groups]
+        base = mean_trace("base model", _points(_curves(study, study.groups[0], "untrained", templates)))
         for name, of_curve, sign in MEASURES:
-            ours, theirs = (
-                {seed: of_curve(one) for seed, one in own.items()} for own in (with_term, without)
-            )
-            changes = paired(ours, theirs)
-            spreads = [spread_of(list(own.values())) for own in (ours, theirs)]
+            with_term, without = ({seed: of_curve(curve) for seed, curve in arm.items()} for arm in arms)
+            changes = paired(with_term, without)
+            spreads = [spread_of(with_term.values()), spread_of(without.values())]
             effects.append([templates, name, *spreads, mean_interval(changes), verdict(changes, sign)])
-        for place, strength in enumerate(STRENGTHS):
-            spreads = [
-                spread_of([one[place] for one in own.values()]) for own in (with_term, without, untrained)
-            ]
-            accuracies.append([templates, strength, *spreads[:2], spreads[2] and spreads[2].mean])
+        for index, strength in enumerate(STRENGTHS):
+            spreads = [spread_of(curve[index] for curve in arm.values()) for arm in arms]
+            accuracies.append([templates, strength, *spreads, dict(base.points).get(strength)])
+        labels = [group.label for group in study.groups]
         traces = [
-            mean_trace(group.label, _points(own), markers=True)
-            for group, own in zip(study.groups, (with_term, without), strict=True)
+            mean_trace(label, _points(arm), markers=True) for label, arm in zip(labels, arms, strict=True)
         ]
-        traces.append(Trace("untrained", mean_trace("", _points(untrained)).points, reference=True))
+        traces.append(Trace(base.label, base.points, reference=True))
         plots.append(Plot(f"{templates.title()} templates", "Perturbation strength", "Accuracy", traces))
-    unscored = [one.run.name for group in study.groups for one in group.finished if not _scores(study, one)]
+    unscored = [run.run.name for group in study.groups for run in group.finished if not _scores(study, run)]
     text = [f"Not scored yet: {', '.join(unscored)}. Repeat the study's command."] if unscored else []
     caption = "Mean accuracy over the tasks after the last. Bands span the lowest and the highest seed."
     return Section("Prompts", [*_tables(effects, accuracies, study), Figure("prompts", caption, plots)], text)
 
 
-def _tables(effects: list[list[Cell]], accuracies: list[list[Cell]], study: Study) -> list[Table]:
-    templates = Column("templates", "Templates")
-    arms = [Column("with", "With", 1), Column("without", "Without", 1)]
-    judged = [Column("difference", "Difference", 1, signed=True), Column("verdict", "Verdict")]
-    paired_note = "The difference is with the term minus without it, seed by seed, and its 95% t interval."
-    drawn_note = (
+def _tables(effects: list[list[Cell]], accuracies: list[list[Cell]], study: Study) -> Iterator[Table]:
+    arms = [Column("With", 1), Column("Without", 1)]
+    columns = [Column("Templates"), Column("Measure"), *arms, Column("Difference", 1, signed=True)]
+    note = "The difference is with the term minus without it, seed by seed, and its 95% t interval."
+    yield Table("Effect of the prompt term", [*columns, Column("Verdict")], effects, note, "prompt-term")
+    columns = [Column("Templates"), Column("Strength", 1), *arms, Column("Base model", 1, key="untrained")]
+    note = (
         f"Each figure is the mean over {study.record.draws} perturbed templates, the same for every run, "
         "each used alone for all classes. Training perturbs the familiar templates and never sees the others."
     )
-    by_strength = [templates, Column("strength", "Strength", 1), *arms, Column("untrained", "Untrained", 1)]
-    return [
-        Table(
-            "prompt-term",
-            "Effect of the prompt term",
-            [templates, Column("measure", "Measure"), *arms, *judged],
-            effects,
-            paired_note,
-        ),
-        Table("prompts", "Accuracy by strength", by_strength, accuracies, drawn_note),
-    ]
+    yield Table("Accuracy by strength", columns, accuracies, note, "prompts")
 
 
 def _points(curves: Curves) -> list[list[tuple[float, float]]]:
@@ -113,7 +101,7 @@ def _points(curves: Curves) -> list[list[tuple[float, float]]]:
 
 
 def _curves(study: Study, group: Group, model: str, templates: str) -> Curves:
-    return {one.seed: scores[model][templates] for one in group.finished if (scores := _scores(study, one))}
+    return {run.seed: scores[model][templates] for run in group.finished if (scores := _scores(study, run))}
 
 
 def _file(study: Study, member: Member) -> Path:
@@ -121,7 +109,7 @@ def _file(study: Study, member: Member) -> Path:
 
 
 def _scores(study: Study, member: Member) -> dict[str, Any] | None:
-    """None where they have yet to be measured, or measured again."""
+    """Returns a run's stored scores, or None where they have yet to be measured, or measured again."""
     with suppress(InputError):
         scores = read_json(_file(study, member))
         made_for = [STRENGTHS, study.record.draws, member.run.record().get("created")]
