@@ -32,8 +32,12 @@ SEEDS = (0, 1, 2)
 METRICS = ("transfer", "average", "last", "last_t2i_r1", "forgetting", "holdout", "holdout_change")
 METRICS += tuple(f"{name}_without_head" for name in ("transfer", "average", "last", "forgetting"))
 IMAGES_AT_ONCE, TEXTS_AT_ONCE, MOST_TEXTS = 4, 32, 60_000
-TETHERED = ("method.lambda1=0", "method.lambda2=0", "method.lambda3=0", "method.tether_image=1")
-"""`picca` with the images' tether in place of the three terms, which the tables marked † use."""
+Overrides = tuple[str, ...]
+NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
+NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
+IMAGE_DISTILLATION = ("method.tether_image=1",)
+DISTILLED = (*NO_TERMS, *IMAGE_DISTILLATION)
+"""`picca` with feature distillation on images in place of the three terms, which the tables marked † use."""
 Figures = dict[str, Any]
 
 
@@ -45,8 +49,8 @@ class Stored:
 
     def get(self, *key: Any) -> Figures | None:
         lines = self.file.read_text().splitlines() if self.file.exists() else []
-        found = {json.dumps(line["key"]): line["figures"] for line in map(json.loads, lines)}
-        return found.get(json.dumps(key))
+        by_key = {json.dumps(line["key"]): line["figures"] for line in map(json.loads, lines)}
+        return by_key.get(json.dumps(key))
 
     def put(self, figures: Figures, *key: Any) -> None:
         with self.file.open("a") as file:
@@ -62,7 +66,7 @@ def trial(
     name: str = "",
     measure: Callable[[RunFolder], Figures] = lambda _: {},
 ) -> Figures:
-    """Trains it unless it is stored. `paths` name this machine's folders, and `measure` adds figures."""
+    """Returns a run's figures, trained unless stored. `paths` name local folders; `measure` adds some."""
     if (figures := stored.get(name or profile.stem, seed, overrides)) is None:
         given = [*overrides, *paths]
         (arm,) = plan_arms(plan_run(profile, given), given, [Variant("trial")], [seed], LOGS)
@@ -77,7 +81,7 @@ def trial(
 
 @contextmanager
 def _timing_steps() -> Iterator[list[float]]:
-    """In processor time, which other work on the machine hardly changes."""
+    """Times each step in processor time, which other work on the machine hardly changes."""
     seconds, steps = [], TaskTraining.steps
 
     def timed(*arguments: Any) -> Iterator[None]:
@@ -101,7 +105,7 @@ def train(plan: PlannedRun) -> RunFolder:
             raise SystemExit(f"{run.path}: {run.summary()['message']}")
     # A run's model is held by cycles.
     gc.collect()
-    scores = {name: round(one, 1) for name, one in run.summary()["scored"].items() if one is not None}
+    scores = {name: round(score, 1) for name, score in run.summary()["scored"].items() if score is not None}
     print(f"{run.name} {' '.join(plan.overrides)} {scores} {time.process_time() - began:.0f} s", flush=True)
     return run
 
@@ -118,7 +122,7 @@ def figures_of(run: RunFolder) -> Figures:
 
 
 def sharing_frozen_work(*, images: bool = True) -> ExitStack:
-    """Runs then share the loaded model, and the frozen blocks' output for texts and for `images`.
+    """Lets runs share the loaded model, and the frozen blocks' output for texts and for `images`.
 
     They must all have the same model, `lora.blocks` and precision. The last bits of a feature may
     differ from those that it has in another batch.

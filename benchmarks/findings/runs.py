@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from benchmarks.tables import Runs
-from benchmarks.trials import LOGS, SEEDS, TETHERED, Stored, train, trial
+from benchmarks.trials import DISTILLED, LOGS, SEEDS, Stored, train, trial
 from picca_engine.contract.new_run import plan_run
 from picca_engine.jobs import prompts as prompts_job
+from picca_engine.settings.loading import read_table
 from picca_tui.commands.study import DEFAULT_DRAWS
 from picca_tui.studies.kinds import KINDS, prompts
 from picca_tui.studies.planning import plan_arms, plan_study
@@ -17,7 +18,6 @@ from picca_tui.studies.study import StudyOptions
 HERE = Path(__file__).parent
 STORED = Stored(HERE / "figures.jsonl")
 ORDERS = 3
-BATCHES = {"clip": 32, "captions": 16, "concepts": 16}
 # The paper's reach in a third of its steps, each of which takes a text through the whole tower.
 ATTACK = ["method.attack_steps=3", "method.attack_size=0.03"]
 
@@ -27,17 +27,18 @@ class Findings(NamedTuple):
     pairs: Path
 
     def runs(self, stream: str, method: str, *more: str) -> Runs:
-        """`stream` names a profile in this folder."""
+        """Returns a method's figures for each seed. `stream` names a profile in this folder."""
+        profile = HERE / f"{stream}.toml"
         overrides = [f"method.name={method}", *more, *ATTACK * (method == "apr")]
-        overrides += TETHERED * (method == "picca")
+        overrides += DISTILLED * (method == "picca")
         paths = [f"benchmark.root={self.xtail if stream == 'clip' else self.pairs}"]
         if method == "gift":
             # As many as a batch has images, which is GIFT's own proportion.
-            overrides.append(f"method.pairs_per_step={BATCHES[stream]}")
+            overrides.append(f"method.pairs_per_step={read_table(profile)['train']['batch_size']}")
             # Photographs under their class prompts stand in for drawn ones. No stream has this set.
             paths.append(f"method.replay={self.xtail / 'caltech101' / 'val'}")
         seeds = SEEDS[:1] if method == "zero-shot" else SEEDS
-        return [trial(STORED, HERE / f"{stream}.toml", overrides, seed, *paths) for seed in seeds]
+        return [trial(STORED, profile, overrides, seed, *paths) for seed in seeds]
 
     def study(self, kind: str) -> dict[str, list[dict[str, Any]]]:
         """The tables of `picca-tui study KIND clip.toml`. Until they are stored, it resumes from its runs."""

@@ -6,21 +6,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.methods.merged_model import measure
-from benchmarks.trials import TETHERED, Figures, Stored, trial
+from benchmarks.trials import (
+    DISTILLED,
+    IMAGE_DISTILLATION,
+    NO_PROMPT,
+    NO_SPECTRAL,
+    NO_SUBSPACE,
+    NO_TERMS,
+    Figures,
+    Overrides,
+    Stored,
+    trial,
+)
 from picca_engine.settings.loading import find_profile
+from picca_engine.settings.methods import PiccaSettings, switches
 
 RIVALS = ("rail", "lada", "keeplora")
 # On a CPU. They are too far behind for seeds to change the ranking.
 ONE_SEED = ("zero-shot", "lora", "keeplora")
 LEFT_OUT = {"order II": ("lora", "keeplora"), "specialist": ("lora",)}
-Overrides = tuple[str, ...]
 
 
 class Stream(NamedTuple):
     profile: str
     overrides: Overrides = ()
     tasks: Sequence[str] = ()
-    """Instead of the profile's."""
+    """The tasks that replace the profile's."""
     holds_out: bool = True
 
 
@@ -28,10 +39,11 @@ SPECIALIST = ("plantvillage", "steel")
 SMALL_SETS = Stream(
     "xtail", ("benchmark.split=val", "train.batch_size=32"), ("dtd", "eurosat", "mnist", *SPECIALIST)
 )
-NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
-NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
-NO_SCORE = ("method.score_image=0", "method.score_text=0")
-NO_TETHER, IMAGE_TETHER = ("method.tether_text=0",), ("method.tether_image=1",)
+SWITCHED_OFF = {
+    switch.part: tuple(f"method.{key}=0" for key in keys) for switch, keys in switches(PiccaSettings).items()
+}
+NO_SCORE = SWITCHED_OFF["score term"]
+NO_DISTILLATION = ("method.tether_text=0",)
 WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
 STREAMS = {
     "order I": Stream("xtail"),
@@ -67,20 +79,20 @@ SEARCHES: dict[str, list[Overrides]] = {
         ("train.learning_rate=0.05",),
     ],
 }
-"""The first is the published recipe."""
+"""The settings tried for each rival, of which the first is the published recipe."""
 CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": SEARCHES["keeplora"][2]}
 """The best of each search, by the mean of Average and Last."""
 
 
 HOLDERS: dict[str, Overrides] = {
     "`picca`: the three terms, the score term and the anchors' tether": (),
-    "The three terms and the score term": NO_TETHER,
-    "The three terms": (*NO_SCORE, *NO_TETHER),
-    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE, *NO_TETHER),
-    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE, *NO_TETHER),
-    "The score term": (*NO_TERMS, *NO_TETHER),
-    "The tethers on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_TETHER),
-    "None of these": (*NO_TERMS, *NO_SCORE, *NO_TETHER),
+    "The three terms and the score term": NO_DISTILLATION,
+    "The three terms": (*NO_SCORE, *NO_DISTILLATION),
+    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
+    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
+    "The score term": (*NO_TERMS, *NO_DISTILLATION),
+    "The tethers on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_DISTILLATION),
+    "None of these": (*NO_TERMS, *NO_SCORE, *NO_DISTILLATION),
 }
 """The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
 MAIN_HOLDERS = ("The three terms", "The score term", "The tethers on anchors and images", "None of these")
@@ -89,20 +101,20 @@ PARTS: dict[str, Overrides] = {
     "prompt term": NO_PROMPT,
     "three terms": NO_TERMS,
     "score term": NO_SCORE,
-    "tether on anchors": NO_TETHER,
+    "tether on anchors": NO_DISTILLATION,
     "tether on names": ("method.tether_names=0",),
-    "guard": ("method.guard=0",),
-    "boundary": ("method.boundary=0",),
+    "guard": SWITCHED_OFF["guard"],
+    "boundary": SWITCHED_OFF["boundary"],
     "aiming": ("method.aim=false",),
-    "fresh adapters": ("method.kept_adapters=0",),
+    "fresh adapters": SWITCHED_OFF["kept adapters"],
     "gate": ("head.gate=false",),
 }
-"""What turns each off."""
+"""The overrides that turn each part off."""
 ALL_SEEDS = {(), NO_PROMPT, NO_TERMS, *(HOLDERS[label] for label in MAIN_HOLDERS)}
 """The rows of those two tables that the choice of the default rests on. The others have one seed."""
 
-TETHERED_STREAMS = ("order II", "depth", "sizes")
-"""Where `picca` was measured as `TETHERED`."""
+DISTILLED_STREAMS = ("order II", "depth", "sizes")
+"""Where `picca` was measured as `DISTILLED`."""
 
 DEPTHS = [("lora.blocks=1",), *((f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12))]
 SIZES = (
@@ -118,14 +130,14 @@ class Data(NamedTuple):
     specialist: Path | None = None
 
     def overrides(self, stream: Stream) -> list[str]:
-        """Those that name this machine's folders."""
-        found = [f"benchmark.root={self.root}"]
+        """Returns the overrides that name local folders."""
+        paths = [f"benchmark.root={self.root}"]
         if stream.tasks:
-            found.append(f"benchmark.tasks=[{', '.join(map(self._entry, stream.tasks))}]")
+            paths.append(f"benchmark.tasks=[{', '.join(map(self._entry, stream.tasks))}]")
         if self.held_out and stream.holds_out:
             split = "train" if "benchmark.split=val" in stream.overrides else "test"
-            found.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out / split)}]")
-        return found
+            paths.append(f"benchmark.holdout=[{_at(self.held_out.name, self.held_out / split)}]")
+        return paths
 
     def _entry(self, task: str) -> str:
         if task not in SPECIALIST:
@@ -142,16 +154,16 @@ class Trials(NamedTuple):
     """Whether the sets are the published benchmark's."""
 
     def run(self, stream: str, method: str, overrides: Overrides = (), seed: int = 0) -> Figures:
-        own = STREAMS[stream]
+        chosen = STREAMS[stream]
         given = [
             *EVERY_RUN,
             *(() if self.whole else ECONOMY),
-            *own.overrides,
+            *chosen.overrides,
             f"method.name={method}",
-            *TETHERED * (method == "picca" and stream in TETHERED_STREAMS),
+            *DISTILLED * (method == "picca" and stream in DISTILLED_STREAMS),
             *overrides,
         ]
-        profile, paths = find_profile(own.profile), self.data.overrides(own)
+        profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)
         return trial(self.stored, profile, given, seed, *paths, name=stream, measure=measure)
 
 

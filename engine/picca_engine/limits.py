@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. Each lies well above real use."""
+"""Sizes past which input is refused, each well above real use, and the fewest images behind a stored sum."""
 
 import re
 
@@ -13,6 +13,9 @@ EVENT_BYTES = 1024 * 1024
 NAME_LENGTH = 200
 # No model's context holds more, and a tokenizer would work through all of it before it cuts.
 TOKENISED_LENGTH = 10_000
+# `geometry/sums.py` explains these two.
+FEWEST_IMAGES = 5
+IMAGES_PER_DIRECTION = 4
 
 # CLIP's tokenizer takes quadratic time over a run of letters. The look-behind keeps this search linear.
 _LONG_WORD = re.compile(rf"(?<![^\W\d_])[^\W\d_]{{{WORD_LENGTH + 1},}}")

@@ -33,7 +33,6 @@ def bench(
             help="Images in the evaluation. Default: 8192 on CUDA, else a batch.",
         ),
     ] = None,
-    counts: Annotated[bool, typer.Option(help="Also count what the X-TAIL step launches on a GPU.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one line of JSON.")] = False,
 ) -> None:
     """Time a training step, the geometry and an evaluation, each in turn with a plain baseline.
@@ -47,7 +46,6 @@ def bench(
         rounds=rounds,
         classes=classes,
         images=images,
-        counts=counts,
         as_json=as_json,
     )
     raise typer.Exit(code)

@@ -17,9 +17,8 @@ from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
-from picca_engine.settings.loading import flatten
-from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, recipe_of, switches
-from picca_engine.settings.profile import Profile
+from picca_engine.settings.loading import flatten, method_defaults
+from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, switches
 from picca_tui.reports.tables import Column, Spread, spread_of
 
 Settings = dict[str, Any]
@@ -205,13 +204,10 @@ class Comparison:
     def _from_recipe(self, key: str, settings: Settings) -> bool:
         """Returns whether a key differs only because each method brings its recipe."""
         runs = [(str(member.settings.get("method.name")), member.settings) for member in self.members]
-        recipes = {method: dict(flatten(recipe_of(method))) for method, _ in runs}
-        if not any(key in recipe for recipe in recipes.values()):
-            return False
         name = str(settings.get("method.name"))
-        section, field = key.split(".")
-        default = getattr(Profile.model_fields[section].get_default(call_default_factory=True), field)
-        return all(run.get(key) == recipes[name].get(key, default) for method, run in runs if method == name)
+        defaults = method_defaults(name, [method for method, _ in runs], settings.get("benchmark.protocol"))
+        values = [run.get(key) for method, run in runs if method == name]
+        return key in defaults and all(value == defaults[key] for value in values)
 
 
 def members_of(groups: Sequence[Group]) -> list[Member]:

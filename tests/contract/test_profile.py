@@ -2,7 +2,8 @@ import pytest
 
 from picca_engine import limits
 from picca_engine.errors import InputError
-from picca_engine.settings.loading import dump_profile, load_profile, shipped_profiles
+from picca_engine.settings.idle import idle_keys
+from picca_engine.settings.loading import dump_profile, load_profile, method_defaults, shipped_profiles
 from tests.support.recorded import TWO_TASKS, write_profile
 
 
@@ -16,6 +17,35 @@ def refusal(profile, *overrides):
 def test_a_shipped_profile_loads_by_name_and_survives_being_stored(name, tmp_path):
     profile = load_profile(name)
     assert load_profile(write_profile(tmp_path, dump_profile(profile))) == profile
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_idle"),
+    [
+        # 160 images, for 64 directions.
+        (["method.reading=anchors"], True),
+        (["method.reading=anchors", "method.k=40"], False),
+        (["method.reading=anchors", "benchmark.shots=0"], False),
+        # Ten classes give a certificate of nine directions.
+        ([], False),
+        (["benchmark.shots=4"], True),
+    ],
+)
+def test_the_papers_refresh_is_idle_where_every_task_is_known_to_be_too_small(overrides, is_idle):
+    tasks = 'benchmark.tasks=[{name="eurosat"}, {name="mnist"}]'
+    profile = load_profile("xtail", ["method.name=picca-paper", tasks, *overrides])
+    assert ("method.alpha" in idle_keys(profile)) == is_idle
+
+
+def test_a_methods_defaults_are_those_that_a_silent_profile_gets():
+    for method, protocol in [("picca", "incremental"), ("picca", "retrieval"), ("lora", "incremental")]:
+        tasks = 'benchmark={tasks=[{name="own", path="."}]}'
+        profile = load_profile(
+            "xtail", [tasks, "train={}", f"benchmark.protocol={protocol}", f"method.name={method}"]
+        )
+        defaults = method_defaults(method, ["picca", "keeplora"], protocol)
+        assert defaults["train.learning_rate"] == profile.train.learning_rate
+        assert defaults.get("head.name", "none") == profile.head.name
 
 
 def test_defaults_suit_the_model_and_yield_to_the_file(tmp_path):

@@ -1,4 +1,4 @@
-"""What the default method promises: a state of fixed size, terms at rest on the untouched model, switches."""
+"""What the default method promises: a state of fixed size, terms at rest on the base model, switches."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,13 @@ from picca_engine.data.perturb import UNSEEN_TEMPLATES
 from picca_engine.errors import InputError
 from picca_engine.methods.anchors import anchor_names
 from picca_engine.methods.picca.memory import read_prompts
-from picca_engine.methods.picca.terms import Move, score_change, tether, text_score_change, wording_change
+from picca_engine.methods.picca.terms import (
+    Move,
+    feature_distillation,
+    score_change,
+    text_score_change,
+    wording_change,
+)
 from picca_engine.models.adapters import with_rank
 from tests.support.steps import PAPERS_PROMPT_TERM, Stepper
 from tests.support.tiny import DIGITS
@@ -129,7 +135,10 @@ def test_the_score_term_is_the_variance_of_the_changes_in_scores_and_frees_what_
     expected = (moves @ texts.T).var(dim=1, correction=0).mean() / covariance.diagonal().mean()
     torch.testing.assert_close(score_change(moves, covariance), expected)
     unread = torch.eye(6)[5:]
-    assert (score_change(unread, covariance), tether(Move(images, images + unread))) == pytest.approx((0, 1))
+    assert (
+        score_change(unread, covariance),
+        feature_distillation(Move(images, images + unread)),
+    ) == pytest.approx((0, 1))
 
     expected = 6 * (images @ moves.T).var(dim=1, correction=0).mean()
     torch.testing.assert_close(text_score_change(Move(texts[:4], texts[:4] + moves), images), expected)

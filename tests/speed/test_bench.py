@@ -2,9 +2,9 @@
 
 from functools import partial
 
-import pytest
 import torch
 
+from benchmarks.counts import count_step
 from picca_engine.errors import ignore_progress
 from picca_engine.jobs.bench import report
 from picca_engine.jobs.bench.clock import alternate, ratio
@@ -13,28 +13,25 @@ from tests.support.steps import Stepper
 from tests.support.tiny import write_tiny_clip
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bench")
-    chosen = [f"--set=model.{key}={value}" for key, value in write_tiny_clip(folder / "model").items()]
-    result = completed("bench", *chosen, "--set", "train.device=cpu", "--rounds", "1", "--json", cwd=folder)
+def test_bench_gives_its_figures(tmp_path):
+    chosen = [f"--set=model.{key}={value}" for key, value in write_tiny_clip(tmp_path / "model").items()]
+    options = ("--set", "train.device=cpu", "--rounds", "1", "--json")
+    result = completed("bench", *chosen, *options, cwd=tmp_path, fork_jobs=True)
     assert result.code == 0, result.err
-    (line,) = result.lines
-    return line
+    (figures,) = result.lines
+    ratios = ("step_ratio", "step_ratio_augmented", "geometry_speedup", "evaluation_speedup")
+    assert min(*(figures[key] for key in ratios), *figures["peak_memory_gb"].values()) > 0
+    assert (figures["batch_size"], figures["classes"]) == (8, 12)
+    assert f"{figures['step_ratio']:.2f}× the baseline's time" in report(figures)
 
 
-def test_bench_gives_its_figures_and_the_xtail_step_meets_its_counts(found):
-    ratios = [
-        found[key] for key in ("step_ratio", "step_ratio_augmented", "geometry_speedup", "evaluation_speedup")
-    ]
-    assert min(*ratios, *found["peak_memory_gb"].values()) > 0
-    assert (found["batch_size"], found["classes"]) == (8, 12)
-    assert 200 < found["operations_per_step"] <= 900
+def test_the_xtail_step_meets_its_counts(tmp_path):
+    counts = count_step(tmp_path, ignore_progress)
+    assert 200 < counts["operations_per_step"] <= 900
     # The certificate's terms are some 200 operations, which a graph replays as one.
-    assert found["operations_per_step"] < found["operations_per_step_without_graphs"] <= 1100
-    assert 0 < found["padding_share"] <= 0.15
-    assert 1 < found["text_shapes"] <= 8
-    assert f"in {found['text_shapes']} shapes" in report(found)
+    assert counts["operations_per_step"] < counts["operations_per_step_without_graphs"] <= 1100
+    assert 0 < counts["padding_share"] <= 0.15
+    assert 1 < counts["text_shapes"] <= 8
 
 
 def test_contenders_take_turns_and_a_ratio_pairs_their_rounds():

@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.counts import Launches
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
 from picca_engine.host.resources import visible_gpus
-from picca_engine.jobs.bench.counts import Launches
 from picca_engine.settings.profile import TrainSettings
 from picca_engine.training.step import LOSS_SCALE, Optimiser
 from tests.support.steps import AsOnGpu, Stepper, distance

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from picca_engine.api.runs import as_assignments
-from picca_engine.batches.feed import TaskInputs
+from picca_engine.batches.feed import Feed, TaskInputs
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import Phrases
 from picca_engine.data.prompts import DEFAULT_TEMPLATES
@@ -35,7 +35,7 @@ TABLES = ("lora.", "method.")
 OTHER_KEYS = ("train.seed", "train.precision", "train.micro_batch", "cache.enabled")
 
 
-class SeenInputs(TaskInputs):
+class SampledInputs(TaskInputs):
     """A task whose images the user's loop loads. It keeps an even sample of them, for the guard."""
 
     def __init__(self, index: int, context: Context, names: Sequence[str], template: str | None) -> None:
@@ -43,17 +43,17 @@ class SeenInputs(TaskInputs):
         self.phrases = Phrases(context.model, names, template)
         self._room: int = dict(context.profile.method)["guard_images"]
         self._sample: list[Tensor] = []
-        self._seen = 0
+        self._count = 0
 
     def notice(self, images: Tensor, step: int) -> None:
-        """Reservoir sampling."""
-        places = self.rng("sample", step).integers(self._seen + 1 + np.arange(len(images)))
-        for image, place in zip(images, places, strict=True):
+        """Adds a step's images to the sample, by reservoir sampling."""
+        slots = self.rng("sample", step).integers(self._count + 1 + np.arange(len(images)))
+        for image, slot in zip(images, slots, strict=True):
             if len(self._sample) < self._room:
                 self._sample.append(image.clone())
-            elif place < self._room:
-                self._sample[place] = image.clone()
-        self._seen += len(images)
+            elif slot < self._room:
+                self._sample[slot] = image.clone()
+        self._count += len(images)
 
     def some_images(self, most: int, what: str) -> Iterator[Tensor]:
         sample, chunk = self._sample[:most], self.reader.chunk
@@ -79,18 +79,18 @@ class PiccaLoss:
         self._context = Context(profile, self._encoder, ImageReader(self._encoder, profile, ignore_progress))
         self._method = Picca(profile.method, self._context)  # type: ignore[arg-type]
         self._learner = Learner(self._method)
-        self._feed: SeenInputs | None = None
+        self._feed: SampledInputs | None = None
         self._tasks = self._step = 0
         self.terms: dict[str, Tensor] = {}
         """The weighted parts of the last loss, without gradients."""
 
     def parameters(self) -> list[nn.Parameter]:
-        """The adapters, for the optimiser."""
+        """Returns the adapters' parameters, for the optimiser."""
         return list(self._encoder.adapters.parameters().values())
 
     @contextmanager
     def task(self, names: Sequence[str], template: str | None = DEFAULT_TEMPLATES[0]) -> Iterator[None]:
-        """Around one task's steps. `names` are its class names, or with no template its captions.
+        """Encloses one task's steps. `names` are its class names, or with no template its captions.
 
         Leaving it without an exception ends the task: what it taught is protected from then on, and the
         adapters begin afresh, so each task needs a new optimiser.
@@ -100,26 +100,27 @@ class PiccaLoss:
         if isinstance(names, str) or not len(names) or (template is not None and "{}" not in template):
             raise InputError("task() takes a list of class names, and a template with {} for the name")
         try:
-            with self._own_precision():
-                self._feed = feed = SeenInputs(
-                    self._tasks, self._context, list(dict.fromkeys(names)), template
-                )
+            with self._in_fp32():
+                self._feed = SampledInputs(self._tasks, self._context, list(dict.fromkeys(names)), template)
+                # Without a head, `picca` reads no more of a feed than any `TaskInputs` has.
+                feed = cast(Feed, self._feed)
                 if not self._method.carried:
                     self._learner.start(feed)
                 self._learner.begin_task(feed)
             yield
-            with self._own_precision():
+            with self._in_fp32():
                 self._learner.end_task(feed)
-            self._tasks, self._step = self._tasks + 1, 0
+            self._tasks += 1
+            self._step = 0
         finally:
             self._feed = None
 
     def __call__(self, pixels: Tensor, image_embeddings: Tensor) -> Tensor:
-        """The scalar to add to a step's loss, from the model's input and what the model made of it."""
+        """Returns the scalar to add to a step's loss, from the model's input and what it made of that."""
         if self._feed is None:
             raise InputError("the loss was called outside a task; put the loop in `with picca.task(names):`")
         self._check_step(pixels, image_embeddings)
-        with self._own_precision():
+        with self._in_fp32():
             encoder, method = self._encoder, self._method
             # Our towers take pixels as they were before the normalisation.
             features = pixels.detach().float() * encoder.backbone.pixel_std + encoder.backbone.pixel_mean
@@ -139,26 +140,26 @@ class PiccaLoss:
         return total
 
     def merged_state_dict(self) -> dict[str, Tensor]:
-        """The trained weights, on the CPU, as the library's own model loads them."""
+        """Returns the merged model's weights, on the CPU, as the library's own model loads them."""
         return self._encoder.backbone.library_state(self._encoder.adapters.merged_state())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Copies of the adapters and of all that the method carries."""
+        """Returns copies of the adapters and of all that the method carries."""
         counts = {"format": FORMAT, "tasks": self._tasks, "step": self._step}
         state = self._learner.state() | self._learner.carried()
         copies = {name: tensor.detach().contiguous().clone() for name, tensor in state.items()}
         return copies | {name: torch.tensor(count) for name, count in counts.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Before `task`. A state that was saved inside a task goes on with that task."""
+        """Restores a state, before `task`. One that was saved inside a task goes on with that task."""
         if self._feed is not None or "format" not in state:
             raise InputError("load_state_dict() takes what state_dict() gave, and comes before task()")
         check_format(int(state["format"]), "the state of PiccaLoss")
         self._learner.restore(state)
         self._tasks, self._step = int(state["tasks"]), int(state["step"])
 
-    def _own_precision(self) -> torch.autocast:
-        """The geometry needs fp32, whatever autocast the caller's loop is in."""
+    def _in_fp32(self) -> torch.autocast:
+        """Turns off the caller's autocast, as the geometry needs fp32."""
         return torch.autocast(self._encoder.placement.device.type, enabled=False)
 
     def _check_step(self, pixels: Tensor, embeddings: Tensor) -> None:

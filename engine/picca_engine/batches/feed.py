@@ -1,4 +1,4 @@
-"""A task's batches, and their task loss. Each is a function of the seed, the task's place and the step."""
+"""A task's batches, and their task loss. Each is a function of the seed, the task's index and the step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -35,30 +35,28 @@ class Batch:
     model: DualEncoder
     kind: Kind
     step: int
-    """Within the task, from 0."""
+    """The step within the task, from 0."""
     rng: np.random.Generator
-    """Depends only on the seed, the task and the step. Draw from it, and resuming stays exact."""
+    """A generator that depends only on the seed, the task and the step, so that resuming stays exact."""
     images: Tensor
-    """This rank's share, after the frozen stage."""
+    """This rank's share of the images, after the frozen stage."""
     texts: Texts
     """Class prompts or distinct captions; for concepts, each image's false caption follows."""
     matches: Tensor
-    """For each image, its row of `texts`."""
+    """Each image's row of `texts`."""
     phrases: np.ndarray
-    """For each image, the index of its class or caption in the task's phrases."""
+    """The index of each image's class or caption in the task's phrases."""
     indices: np.ndarray
-    """For each image, its place in the task's training split."""
+    """Each image's index in the task's training split."""
     library_seed: int
-    """For the global generators."""
+    """The step's seed for the global generators."""
     label_smoothing: float = 0.0
-    negatives: int = 0
-    """How many of the last `texts` are earlier tasks' class prompts."""
 
     def __len__(self) -> int:
         return len(self.phrases)
 
     def embed(self, *extra: Texts) -> Embedded:
-        """Further texts join the batch's own in one pass."""
+        """Embeds the batch. Further texts join its own in one pass."""
         parts = [self.texts, *extra]
         texts = self.model.embed_texts(Texts.join(parts), shared=True).split([len(part) for part in parts])
         return Embedded(self.embed_images(), texts[0], list(texts[1:]))
@@ -77,32 +75,35 @@ class TaskInputs(ABC):
     """What a method sees of a task before and after its steps, whoever runs the loop."""
 
     phrases: Phrases
-    """Its class prompts, or its captions."""
+    """The task's class prompts, or its captions."""
 
     def __init__(self, index: int, reader: ImageReader, profile: Profile) -> None:
-        self.index, self.reader, self.model, self.profile = index, reader, reader.model, profile
+        self.index = index
+        self.reader = reader
+        self.model = reader.model
+        self.profile = profile
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         return generator(self.profile.train.seed, purpose, self.index, *position)
 
     @abstractmethod
     def some_images(self, most: int, what: str) -> Iterator[Tensor]:
-        """Chunks of features of a sample of the training images, not augmented."""
+        """Yields chunks of features of a sample of the training images, not augmented."""
 
     def embed_held_images(self) -> Tensor | None:
-        """Of every training image, under the adapters as they stand. None unless steps reuse the images."""
+        """Embeds every training image under the present adapters. Returns None unless steps reuse them."""
         return None
 
     @abstractmethod
     def release(self) -> None:
-        """Free the images now: a method may keep this object until the next task's has been filled."""
+        """Frees the images now, as a method may keep this object until the next task's has been filled."""
 
     def seed_libraries(self, purpose: str) -> None:  # noqa: B027 (a user's own loop keeps its generators)
-        """So that a method which draws from a global generator still resumes exactly."""
+        """Seeds the global generators, so that a method which draws from them still resumes exactly."""
 
 
 class Feed(TaskInputs):
-    """Lives for one task, and with it goes every image and feature of that task."""
+    """One task's batches. Every image and feature of that task goes with it."""
 
     def __init__(
         self,
@@ -118,7 +119,7 @@ class Feed(TaskInputs):
         augment = profile.benchmark.entry_of(task.name).augment
         self.augments = profile.train.augment if augment is None else augment
         self.with_images = True
-        """A method that has embedded the images beforehand turns it off, and its batches hold none."""
+        """Whether batches hold images. A method that has embedded them beforehand turns it off."""
         self.size = min(profile.train.batch_size, len(task.train))
         if self.size < self.model.placement.world.size:
             raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
@@ -126,7 +127,7 @@ class Feed(TaskInputs):
             self.phrases = Phrases(self.model, task.classes, task.templates[0])
         else:
             captions = list(dict.fromkeys(text for texts in task.train.captions for text in texts))
-            self._caption_index = {caption: place for place, caption in enumerate(captions)}
+            self._caption_index = {caption: row for row, caption in enumerate(captions)}
             self.phrases = Phrases(self.model, captions, None)
         self.earlier = self._earlier_labels(earlier)
         """The learned labels that compete with this task's classes, and are none of them."""
@@ -134,8 +135,13 @@ class Feed(TaskInputs):
             label.prompts[0] for label in self.earlier if profile.train.earlier_negatives
         )
         self._negatives = TextBank(self.model, list(negatives))
+        room = max(profile.train.max_prompts - len(self.phrases), 0) if task.kind == "classes" else 0
+        self.negatives = min(len(negatives), room)
+        """How many earlier class prompts follow a batch's own."""
+        self.with_negatives = True
+        """Whether batches hold those. A method that has embedded them beforehand turns it off."""
         self._steps_per_epoch = len(task.train) // self.size
-        # Two epochs, as the loader runs ahead of the steps.
+        # It keeps two epochs, as the loader runs ahead of the steps.
         self._epoch_order = lru_cache(maxsize=2)(
             partial(_shuffle, profile.train.seed, index, len(task.train))
         )
@@ -144,9 +150,10 @@ class Feed(TaskInputs):
         seed_libraries(draw_seed(self.rng(purpose)), self.model.placement.device)
 
     def batches(self, first_step: int = 0) -> Iterator[Batch]:
-        """Caches are filled before this returns, so that no step pays for them."""
+        """Returns the batches from a step on. Caches are filled first, so that no step pays for them."""
         self.phrases.bank.warm_up()
-        self._negatives.warm_up()
+        if self.negatives and self.with_negatives:
+            self._negatives.warm_up()
         steps = range(first_step, self.steps)
         images: Iterator[Tensor]
         if not self.with_images:
@@ -154,17 +161,17 @@ class Feed(TaskInputs):
         elif self._held is None:
             images = self.reader.decode(self.task.train.images, map(self._order, steps), len(steps))
         else:
-            mine = self.model.placement.world.share(self.size)
-            images = (self._take_held(self._indices(step)[mine]) for step in steps)
+            share = self.model.placement.world.share(self.size)
+            images = (self._take_held(self._indices(step)[share]) for step in steps)
         return (self._batch(step, features) for features, step in zip(images, steps, strict=True))
 
     def embed_held_images(self) -> Tensor | None:
-        """Every rank must call it."""
+        """Embeds the held images, if any. Every rank must call it."""
         rows = np.arange(len(self.task.train))
         return None if self._held is None else self.embed_training_images(rows, "embedding training images")
 
     def embed_training_images(self, rows: np.ndarray, what: str, *, hidden_states: bool = False) -> Tensor:
-        """As `ImageReader.embed`, for these rows of the training split."""
+        """Embeds these rows of the training split, as `ImageReader.embed` does."""
         if self._held is None:
             sources = [self.task.train.images[row] for row in rows]
             return self.reader.embed(
@@ -195,7 +202,8 @@ class Feed(TaskInputs):
         size = len(sources) * self.model.image_bytes
         if self.augments or size > cache.memory_gb * 1e9 or len(sources) > self.steps * self.size:
             return None
-        held, home = None, self.model.placement.home_for(size)
+        home = self.model.placement.home_for(size)
+        held = None
         for rows, features in self.reader.chunks(sources, "reading training images", cached=cache.training):
             if held is None:
                 held = torch.empty(len(sources), *features.shape[1:], dtype=features.dtype, device=home)
@@ -208,9 +216,9 @@ class Feed(TaskInputs):
         return put(held[torch.from_numpy(indices)]) if held.is_cpu else held[put(indices)]
 
     def _indices(self, step: int) -> np.ndarray:
-        """An epoch's last short batch is dropped, so that no batch holds an image twice."""
-        epoch, place = divmod(step, self._steps_per_epoch)
-        return self._epoch_order(epoch)[place * self.size : (place + 1) * self.size]
+        """Returns a step's images. An epoch's short last batch is dropped, so no batch has an image twice."""
+        epoch, offset = divmod(step, self._steps_per_epoch)
+        return self._epoch_order(epoch)[offset * self.size : (offset + 1) * self.size]
 
     def _order(self, step: int) -> Order:
         rng = self.rng("augment", step)
@@ -218,12 +226,13 @@ class Feed(TaskInputs):
         return order[self.model.placement.world.share(self.size)]
 
     def _batch(self, step: int, images: Tensor) -> Batch:
-        indices, rng, put = self._indices(step), self.rng("texts", step), self.model.placement.put
+        indices = self._indices(step)
+        rng = self.rng("texts", step)
         choose_texts = self._class_prompts if self.task.kind == "classes" else self._captions
         phrases, texts, matches = choose_texts(indices, rng)
-        negatives = min(len(self._negatives), self.profile.train.max_prompts - len(texts))
-        if negatives := max(negatives, 0) * (self.task.kind == "classes"):
-            texts = Texts.join([texts, self._negatives.take(sample(rng, len(self._negatives), negatives))])
+        if self.negatives and self.with_negatives:
+            chosen = sample(rng, len(self._negatives), self.negatives)
+            texts = Texts.join([texts, self._negatives.take(chosen)])
         return Batch(
             model=self.model,
             kind=self.task.kind,
@@ -231,19 +240,19 @@ class Feed(TaskInputs):
             rng=self.rng("method", step),
             images=images,
             texts=texts,
-            matches=put(matches),
+            matches=self.model.placement.put(matches),
             phrases=phrases,
             indices=indices,
             library_seed=draw_seed(self.rng("libraries", step)),
             label_smoothing=self.profile.train.label_smoothing,
-            negatives=negatives,
         )
 
     def _class_prompts(
         self, indices: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Texts, np.ndarray]:
         labels = np.array([self.task.train.labels[index] for index in indices])
-        most, classes = self.profile.train.max_prompts, np.arange(len(self.phrases))
+        most = self.profile.train.max_prompts
+        classes = np.arange(len(self.phrases))
         if len(classes) > most:
             present = np.unique(labels)
             absent = np.setdiff1d(classes, present)
@@ -266,10 +275,11 @@ class Feed(TaskInputs):
     def _earlier_labels(self, earlier: Sequence[Task]) -> list[Label]:
         rules = self.profile.benchmark.rules
         if rules.grows:
-            own = set(map(class_key, self.task.classes))
-            return [label for label in label_space(earlier) if class_key(label.name) not in own]
-        own = set(self.phrases.bank.texts)
-        return [label for label in every_class(earlier) if rules.joint_labels and label.prompts[0] not in own]
+            taught = set(map(class_key, self.task.classes))
+            return [label for label in label_space(earlier) if class_key(label.name) not in taught]
+        taught = set(self.phrases.bank.texts)
+        rivals = every_class(earlier) if rules.joint_labels else []
+        return [label for label in rivals if label.prompts[0] not in taught]
 
 
 def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:
@@ -277,11 +287,9 @@ def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:
 
 
 def task_loss(kind: Kind, logits: Tensor, matches: Tensor, smoothing: float, bias: float | None) -> Tensor:
-    """`logits` is (images, texts). For concepts, its last `images` columns are the false captions."""
+    """Returns the protocol's loss of (images, texts) logits."""
     if kind == "concepts":
-        own = logits.gather(1, matches[:, None]).squeeze(1)
-        logits = torch.stack([own, logits[:, -len(logits) :].diagonal()], dim=1)
-        matches = torch.zeros_like(matches)
+        logits, matches = true_against_false(logits, matches)
     if bias is not None:
         return sigmoid_loss(logits + bias, matches)
     if kind == "captions":
@@ -289,8 +297,14 @@ def task_loss(kind: Kind, logits: Tensor, matches: Tensor, smoothing: float, bia
     return functional.cross_entropy(logits, matches, label_smoothing=smoothing)
 
 
+def true_against_false(logits: Tensor, matches: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each image's two logits, and its match. The last `images` columns are the false captions."""
+    true = logits.gather(1, matches[:, None]).squeeze(1)
+    return torch.stack([true, logits[:, -len(logits) :].diagonal()], dim=1), torch.zeros_like(matches)
+
+
 def same_text(matches: Tensor) -> Tensor:
-    """(n, n): whether two images have the same label, or the same caption."""
+    """Returns (n, n) flags of whether two images have the same label, or the same caption."""
     return matches[:, None] == matches
 
 
@@ -304,6 +318,6 @@ def contrastive_loss(logits: Tensor, positives: Tensor, smoothing: float = 0.0) 
 
 
 def sigmoid_loss(logits: Tensor, matches: Tensor) -> Tensor:
-    """SigLIP's: every image-text pair is a binary decision of its own."""
+    """SigLIP's loss, in which every image-text pair is a binary decision of its own."""
     is_match = matches[:, None] == torch.arange(logits.shape[1], device=logits.device)
     return -functional.logsigmoid(torch.where(is_match, logits, -logits)).sum() / len(logits)

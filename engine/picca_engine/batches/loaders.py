@@ -37,7 +37,7 @@ Order = Sequence[tuple[int, int | None]]
 
 
 class DataFault(PiccaError):
-    """An image that was readable when the run was checked no longer is."""
+    """An image that was readable when the run was checked can no longer be read."""
 
 
 class Decoder(NamedTuple):
@@ -64,7 +64,7 @@ def load(
     batches: int,
     while_waiting: Callable[[], None],
 ) -> Iterator[Tensor]:
-    """Each order's pixels, which last until the next are asked for. No order is longer than the first.
+    """Yields each order's pixels, which last until the next are taken. No order is longer than the first.
 
     `while_waiting` is called now and then while a loader keeps the caller waiting. It may raise.
     """
@@ -74,19 +74,22 @@ def load(
             yield decoder.fill(torch.empty(decoder.shape(len(order)), dtype=torch.uint8), order)
         return
     first = next(orders)
-    orders, size = chain([first], orders), len(first)
+    orders = chain([first], orders)
+    size = len(first)
     piece = max(SMALLEST_PIECE, math.ceil(size / most_loaders))
     pieces = math.ceil(size / piece)
     count = min(most_loaders, pieces * batches)
-    # So that each loader has a piece to go on with while the caller holds a batch.
+    # Each loader needs a piece to go on with while the caller holds a batch.
     slots = min(batches, 1 + max(BATCHES_AHEAD, math.ceil(2 * count / pieces)))
     with closing(_Loaders(decoder, slots * size, while_waiting)) as loaders:
         loaders.start(count)
         starts = cycle(range(0, slots * size, size))
-        asked: deque[tuple[slice, list[_Loader]]] = deque()
+        pending: deque[tuple[slice, list[_Loader]]] = deque()
         for left in reversed(range(batches)):
-            asked += [loaders.ask(order, next(starts), piece) for order in islice(orders, slots - len(asked))]
-            rows, working = asked.popleft()
+            pending += [
+                loaders.ask(order, next(starts), piece) for order in islice(orders, slots - len(pending))
+            ]
+            rows, working = pending.popleft()
             for loader in working:
                 loaders.wait_for(loader)
             if not left:
@@ -114,16 +117,16 @@ class _Loaders:
         # At exit, multiprocessing would send them SIGTERM, and wait for ever.
         atexit.register(self.close)
         for _ in range(count):
-            ours, theirs = self.context.Pipe()
-            inherited = [ours, *(loader.pipe for loader in self.loaders)] if FORKS else []
-            arguments = (self.decoder, self.memory, theirs, inherited)
+            engines_end, loaders_end = self.context.Pipe()
+            inherited = [engines_end, *(loader.pipe for loader in self.loaders)] if FORKS else []
+            arguments = (self.decoder, self.memory, loaders_end, inherited)
             process = self.context.Process(target=_serve, args=arguments, daemon=True)
-            with theirs:
+            with loaders_end:
                 process.start()
-            self.loaders.append(_Loader(process, ours))
+            self.loaders.append(_Loader(process, engines_end))
 
     def ask(self, order: Order, start: int, piece: int) -> tuple[slice, list[_Loader]]:
-        """The rows that will hold its pixels, and who fills each piece of them."""
+        """Shares out an order. Returns the rows that will hold its pixels, and the loader of each piece."""
         working = []
         for done in range(0, len(order), piece):
             self.loaders.rotate()
@@ -133,7 +136,7 @@ class _Loaders:
         return slice(start, start + len(order)), working
 
     def wait_for(self, loader: _Loader) -> None:
-        """Until it has done its oldest piece."""
+        """Waits until a loader has done its oldest piece."""
         while not loader.pipe.poll(PATIENCE_SECONDS):
             self.while_waiting()
         with _naming_a_death(loader):
@@ -149,7 +152,7 @@ class _Loaders:
         for process, pipe in self.loaders:
             process.kill()
             pipe.close()
-        # Not for ever, as one may be stuck on a network file system.
+        # The wait has an end, as a loader may be stuck on a network file system.
         deadline = time.monotonic() + PATIENCE_SECONDS
         while self.loaders:
             self.loaders.pop().process.join(max(0, deadline - time.monotonic()))
@@ -176,7 +179,7 @@ def _serve(decoder: Decoder, memory: Any, pipe: Connection, inherited: list[Conn
     # Slurm and Ctrl-C signal every process, and the engine needs its loaders until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-    # Or no pipe would end when the engine dies.
+    # Else no pipe would end when the engine dies.
     for engines_end in inherited:
         engines_end.close()
     torch.set_num_threads(1)

@@ -20,7 +20,7 @@ VARIANTS = 8
 
 
 class TextBank:
-    """Past `MOST_KEPT` texts nothing is kept, and each call prepares its own."""
+    """Keeps its texts' frozen features. Past `MOST_KEPT` texts it keeps none, and each call makes its own."""
 
     def __init__(self, model: DualEncoder, texts: Sequence[str], cache: DiskCache | None = None) -> None:
         self.model, self.texts, self._cache = model, texts, cache
@@ -33,26 +33,26 @@ class TextBank:
         if not self._kept:
             return self.model.prepare_texts([self.texts[index] for index in indices])
         packed, starts, lengths = self._packed
-        places = np.arange(lengths[indices].max())
+        offsets = np.arange(lengths[indices].max())
         # Row 0 of `packed` is the padding.
-        rows = np.where(places < lengths[indices, None], starts[indices, None] + places, 0)
+        rows = np.where(offsets < lengths[indices, None], starts[indices, None] + offsets, 0)
         return Texts(packed[self.model.placement.put(rows)], lengths[indices])
 
     @torch.no_grad()
     def embed_all(self) -> Tensor:
-        """(n, d) under the adapters as they stand. Every rank must call it."""
+        """Embeds all texts under the adapters as they stand, (n, d). Every rank must call it."""
         parts = np.split(np.arange(len(self)), range(EMBEDDED_AT_ONCE, len(self), EMBEDDED_AT_ONCE))
         return torch.cat([self.model.embed_texts(self.take(part), shared=True) for part in parts])
 
     def base(self, indices: np.ndarray) -> Tensor:
-        """The untouched model's embeddings."""
+        """Returns the base model's embeddings of these texts."""
         if self._kept:
             return self._base[self.model.placement.put(indices)]
         with self.model.adapters.off():
             return self.model.embed_texts(self.take(indices), shared=True)
 
     def warm_up(self, *, base: bool = False) -> None:
-        """Do now what the first step would have to."""
+        """Does now what the first step would have to."""
         if self._kept and len(self):
             (self.base if base else self.take)(np.arange(1))
 
@@ -73,7 +73,7 @@ class TextBank:
         return model.placement.put(made["packed"]), 1 + np.cumsum(lengths) - lengths, lengths
 
     def _pack(self) -> dict[str, Tensor]:
-        # Always in the same chunks: a product's last bits depend on its shape, and resuming is exact.
+        # The chunks are fixed, as a product's last bits depend on its shape and resuming is exact.
         parts = [
             self.model.prepare_texts(self.texts[start : start + CHUNK])
             for start in range(0, len(self), CHUNK)
@@ -101,7 +101,7 @@ class Phrases:
         return len(self.phrases)
 
     def perturbed(self, indices: np.ndarray, strength: float, rng: np.random.Generator) -> Texts:
-        """A perturbed form of each. Names draw from a fixed pool of forms, so that those can be kept."""
+        """Returns a perturbed form of each phrase. Names draw from a fixed pool, so that it can be kept."""
         if self.template is None:
             return self.model.prepare_texts(
                 [perturb_caption(self.phrases[index], strength, rng) for index in indices]
@@ -124,9 +124,10 @@ class Rewordings:
         assert names.template is not None
         templates = [names.template, *perturb_templates(VARIANTS, strength, rng)]
         prompts = [fill(template, name) for template in templates for name in names.phrases]
-        self.bank, self._names = TextBank(names.model, prompts, names.cache), len(names)
+        self.bank = TextBank(names.model, prompts, names.cache)
+        self._names = len(names)
 
     def draw(self, names: int, wordings: int, rng: np.random.Generator) -> Texts:
-        """At most so many names in their own template, and then again in each of so many others."""
+        """Draws at most so many names in their own template, and then again in each of so many others."""
         templates = np.append(0, 1 + np.resize(rng.permutation(VARIANTS), wordings))
         return self.bank.take((templates[:, None] * self._names + sample(rng, self._names, names)).ravel())

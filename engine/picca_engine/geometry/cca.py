@@ -15,7 +15,7 @@ ITERATIONS, LEAST_ITERATED_RIDGE = 20, 0.05
 
 
 class Covariances(NamedTuple):
-    """Of images (v) and texts (t), each (..., d, d)."""
+    """The covariances of images (v) and texts (t), each (..., d, d)."""
 
     vv: Tensor
     tt: Tensor
@@ -23,7 +23,7 @@ class Covariances(NamedTuple):
 
     @classmethod
     def of(cls, images: Tensor, texts: Tensor) -> Self:
-        """From paired embeddings: (n, d), (..., n, d)."""
+        """Returns the covariances of paired embeddings: (n, d), (..., n, d)."""
         images, texts = centred(images), centred(texts)
         return cls(moment(images, images), moment(texts, texts), moment(images, texts))
 
@@ -89,7 +89,7 @@ def top_eigenvectors(matrix: Tensor, k: int) -> Tensor:
 
 @torch.no_grad()
 def decompose(covariances: Covariances, ridge: Tensor | float, k: int, *, iterate: bool = False) -> Frame:
-    """The top k of M = Σvv^(-1/2) Σvt Σtt^(-1/2)."""
+    """Returns the top k of M = Σvv^(-1/2) Σvt Σtt^(-1/2)."""
     whiten = iterated_whitener if iterate else whitener
     image_whitener, text_whitener = whiten(covariances.vv, ridge), whiten(covariances.tt, ridge)
     whitened = image_whitener @ covariances.vt @ text_whitener
@@ -102,7 +102,7 @@ def decompose(covariances: Covariances, ridge: Tensor | float, k: int, *, iterat
 
 
 def live_directions(correlations: Tensor) -> int:
-    """How many directions are more than rounding: C distinct texts give at most C - 1."""
+    """Counts the directions that are more than rounding: C distinct texts give at most C - 1."""
     return max(1, int((correlations > 0.01 * correlations.max()).sum()))
 
 
@@ -111,7 +111,7 @@ JITTER = 1e-6
 
 
 def random_sketch(kind: Literal["gaussian", "hadamard"], d: int, h: int, rng: np.random.Generator) -> Tensor:
-    """(d, h) with orthonormal columns."""
+    """Returns a random (d, h) matrix with orthonormal columns."""
     if kind == "gaussian":
         columns = rng.standard_normal((d, h))
     else:
@@ -122,7 +122,7 @@ def random_sketch(kind: Literal["gaussian", "hadamard"], d: int, h: int, rng: np
 
 
 def orthonormal(spanning: Tensor) -> Tensor:
-    """A basis of the columns' span, by Cholesky, which neither waits on the host nor minds ties."""
+    """Returns a basis of the columns' span, by Cholesky, which neither waits on the host nor minds ties."""
     gram = spanning.mT @ spanning
     # Rounding grows with the columns, and a frame held from one small batch can make them ten times longer.
     size = torch.linalg.matrix_norm(gram.detach(), keepdim=True)
@@ -136,7 +136,7 @@ def projector(basis: Tensor) -> Tensor:
 
 
 class Products(NamedTuple):
-    """For image directions a and text directions b, each (..., d, k)."""
+    """The covariances' products with image directions a and text directions b, each (..., d, k)."""
 
     image_variance: Tensor
     """diag(aᵀ Σvv a)"""
@@ -153,7 +153,7 @@ class View(Protocol):
         """Σvtᵀ a alone, which is all that a text subspace needs."""
 
     def covariances(self) -> Covariances:
-        """In full, for a refresh."""
+        """Forms the covariances in full, for a refresh."""
 
 
 class Measured(NamedTuple):
@@ -203,7 +203,7 @@ def column_dots(left: Tensor, right: Tensor) -> Tensor:
 
 
 def align(view: View, held: Held, ridge: Tensor | float) -> Alignment:
-    """Equal to the exact CCA just after a refresh, where ρ has its exact gradient too."""
+    """Follows the CCA in a held frame. Just after a refresh it is exact, and so is ρ's gradient."""
     a, b = held.a, held.b
     products = view.products(a, b)
     image_variance = products.image_variance + ridge * column_dots(a, a)

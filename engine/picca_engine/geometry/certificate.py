@@ -31,7 +31,7 @@ from picca_engine.geometry.cca import (
 
 
 class Target(NamedTuple):
-    """(ρ*, Sv*, St*): (k,), and two orthonormal (h, k)."""
+    """The spectrum and the sketched subspaces (ρ*, Sv*, St*): (k,), and two orthonormal (h, k)."""
 
     correlations: Tensor
     image_basis: Tensor
@@ -47,7 +47,7 @@ class Target(NamedTuple):
         )
 
     def prompt_loss(self, text_bases: Tensor, eta: float) -> Tensor:
-        """From the text subspaces under m perturbations, (m, h, k)."""
+        """Returns L_pi from the text subspaces under m perturbations, (m, h, k)."""
         projectors = projector(text_bases)
         mean = projectors.mean(dim=0)
         spread = _half_squared(projectors - mean) / len(projectors)
@@ -91,7 +91,7 @@ TENSOR_NAMES = (*Target._fields, *Covariances._fields, "image_sketch", "text_ske
 
 
 def anchor_covariances(anchors: Tensor) -> Covariances:
-    """From text alone, taking an image to be its text plus isotropic noise of the same size."""
+    """Returns covariances from text alone, taking an image as its text plus isotropic noise of equal size."""
     text = moment(centred(anchors), centred(anchors))
     return Covariances(with_ridge(text, mean_variance(text)), text, text.clone())
 
@@ -106,7 +106,7 @@ def certify(
     shared_sketch: bool,
     rng: np.random.Generator,
 ) -> Certificate:
-    """k and h are capped to fit the model and the rank of the reference."""
+    """Issues a certificate. k and h are capped to fit the model and the rank of the reference."""
     d = reference.tt.shape[-1]
     h = min(h, d)
     ridge = relative_ridge * mean_variance(reference.tt).clamp(min=1e-9)
@@ -164,7 +164,7 @@ class Smooth(Protocol):
     def __call__(self, statistic: str, value: Tensor) -> Tensor: ...
 
     def moment(self, statistic: str, left: Tensor, right: Tensor) -> Average:
-        """For the statistic leftᵀ right / n."""
+        """Blends in the statistic leftᵀ right / n."""
 
 
 @dataclass(frozen=True)
@@ -172,13 +172,13 @@ class Transport:
     factor: Tensor
     """Cholesky factor of G + ridge I."""
     shift: Average
-    """H"""
+    """H, the second moment of the embeddings with their change."""
     residual: Average
     """E, the second moment of what T leaves unexplained."""
 
     @classmethod
     def fit(cls, before: Tensor, after: Tensor, ridge: Tensor | float, smooth: Smooth) -> Self:
-        """(n, d) and (..., n, d). Gradients reach `after` alone."""
+        """Fits T to embeddings (n, d) and their moved forms (..., n, d). Gradients reach `after` alone."""
         change = after - before
         factor = torch.linalg.cholesky_ex(with_ridge(smooth("G", moment(before, before)), ridge)).L
         shift = smooth.moment("H", before, change)

@@ -28,7 +28,7 @@ def principal_angles(old: Tensor, new: Tensor) -> Tensor:
 
 
 class Probe:
-    """Made from the untouched model's embeddings of the pairs, (n, d) each."""
+    """Measures the drift of fixed pairs from the base model's embeddings of them, (n, d) each."""
 
     def __init__(self, images: Tensor, texts: Tensor, directions: int) -> None:
         covariances = Covariances.of(images.cpu(), texts.cpu())

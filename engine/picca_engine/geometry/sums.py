@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from picca_engine.geometry.cca import Covariances, centred
+from picca_engine.limits import FEWEST_IMAGES, IMAGES_PER_DIRECTION
 
-FEWEST_IMAGES = 5
-IMAGES_PER_DIRECTION = 4
 # An image with a leverage of 1 lies in the span of the kept directions.
 MOST_LEVERAGE = 0.8
 # Below this share of the largest, an eigenvalue is rounding noise.
@@ -29,28 +28,29 @@ def most_directions(images: int) -> int:
 
 
 def sample_by_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The rows of a task that its class sums take, as further images would hardly move a mean.
+    """Returns the rows of a task that its class sums take, as further images would hardly move a mean.
 
     All sums take the same rows, or the difference of two could be a single image.
     """
-    cap, order = max(LEAST_CAP, MOST_IMAGES // len(np.unique(labels))), rng.permutation(len(labels))
+    cap = max(LEAST_CAP, MOST_IMAGES // len(np.unique(labels)))
+    order = rng.permutation(len(labels))
     return np.sort(order[indices_in_class(labels[order]) < cap])
 
 
 def indices_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its label."""
+    """Returns for each row how many earlier rows have its label."""
     order = np.argsort(labels, kind="stable")
     return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[np.argsort(order)]
 
 
 def fingerprints(features: Tensor) -> np.ndarray:
-    """(n, 2): equal for copies of an image, which count as one."""
+    """Returns two numbers for each image, (n, 2), that are equal for its copies, which count as one."""
     rows = features.flatten(1).float()
     return torch.stack([rows.sum(dim=1), rows[:, ::2].square().sum(dim=1)], dim=1).cpu().numpy()
 
 
 def summable(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The features and labels that may enter a sum: no copies, and no classes that are too small."""
+    """Returns the features and labels that may enter a sum: no copies, and no classes that are too small."""
     keys = np.column_stack([labels.cpu().numpy(), fingerprints(features)])
     rows = torch.from_numpy(np.sort(np.unique(keys, axis=0, return_index=True)[1])).to(labels.device)
     rows = rows[labels[rows].bincount()[labels[rows]] >= FEWEST_IMAGES]
@@ -58,7 +58,7 @@ def summable(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def shared_root(rows: Tensor, images: int) -> Tensor:
-    """R, (k, d), strongest first, with RᵀR the leading part of rowsᵀrows that so many images may leave.
+    """Returns R, (k, d), strongest first, with RᵀR the part of rowsᵀrows that so many images may leave.
 
     A row that is unlike all others would get a direction to itself, so it is left out.
     """
@@ -79,7 +79,7 @@ class ClassSums(NamedTuple):
     """All that may be kept of a task's `summable` images."""
 
     means: Tensor
-    """(classes, d), and zero for a class without images."""
+    """The class means, (classes, d), and zero for a class without images."""
     counts: Tensor
     root: Tensor
     """The `shared_root` of the images' offsets from their means."""
@@ -102,7 +102,7 @@ class ClassSums(NamedTuple):
         return add_scatter(self.root.new_zeros(2 * self.root.shape[1:]), self.root, self.energy)
 
     def moments(self, prompts: Tensor) -> Covariances:
-        """The mean outer products of the images and their classes' `prompts`, (classes, d)."""
+        """Returns the mean outer products of the images and their classes' `prompts`, (classes, d)."""
         total = self.counts.sum()
         shares = self.counts[:, None] / total
         vv = self.means.T @ (shares * self.means) + self.scatter() / total
@@ -110,7 +110,7 @@ class ClassSums(NamedTuple):
 
 
 def pair_covariances(images: Tensor, texts: Tensor, matches: Tensor, *, labelled: bool) -> Covariances | None:
-    """What may be kept of `Covariances.of(images, texts[matches])`. None if that is nothing."""
+    """Returns what may be kept of `Covariances.of(images, texts[matches])`, or None if that is nothing."""
     if labelled:
         sums = ClassSums.of(*summable(images, matches), len(texts))
         if not sums.counts.any():
@@ -122,7 +122,8 @@ def pair_covariances(images: Tensor, texts: Tensor, matches: Tensor, *, labelled
     root = shared_root(torch.cat(sides, dim=1), len(np.unique(fingerprints(images), axis=0)))
     if not len(root):
         return None
-    roots, dim = root.chunk(2, dim=1), images.shape[1]
+    roots = root.chunk(2, dim=1)
+    dim = images.shape[1]
     vv, tt = (
         add_scatter(root.new_zeros(dim, dim), part, side.square().sum())
         for part, side in zip(roots, sides, strict=True)
@@ -131,7 +132,7 @@ def pair_covariances(images: Tensor, texts: Tensor, matches: Tensor, *, labelled
 
 
 def thinned(moment: Tensor, images: int) -> Tensor:
-    """What may be kept of a second moment whose rows are gone."""
+    """Returns what may be kept of a second moment whose rows are gone."""
     count = most_directions(images)
     if count >= len(moment):
         return moment
@@ -145,7 +146,7 @@ def thinned(moment: Tensor, images: int) -> Tensor:
 
 
 def class_totals(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    # On the host, where the order of the sum is fixed.
+    # The sum is taken on the host, where its order is fixed.
     totals = torch.zeros(classes, features.shape[1]).index_add_(0, labels.cpu(), features.cpu())
     return totals.to(features.device)
 

@@ -53,12 +53,12 @@ def cache_folder() -> Path:
 
 
 def entries() -> list[Path]:
-    """Our own files only, half-written ones included: PICCA_CACHE may name a folder that holds others."""
+    """Returns the cache's own files, half-written ones included. PICCA_CACHE may hold others too."""
     return sorted(cache_folder().glob(f"*{SUFFIX}*"))
 
 
 def file_version(path: str) -> str:
-    """Names a file and changes when it is edited. An entry's origins are these."""
+    """Returns a text that names a file and changes when it is edited. An entry's origins are these."""
     status = os.stat(path)  # noqa: PTH116 (called for each of a million images)
     whole = path if path.startswith("/") else Path(path).absolute()
     return f"{whole}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
@@ -71,7 +71,7 @@ def entry_path(key: Key) -> Path:
 
 
 def write_entry(path: Path, origins: Iterable[str], payload: Sequence[Bytes], about: Any = None) -> int:
-    """Returns its size. The entry lasts only as long as every one of `origins` does."""
+    """Writes an entry that lasts as long as every one of `origins` does, and returns its size."""
     header = json.dumps({"name": path.name, "origins": list(dict.fromkeys(origins)), "about": about}).encode()
     header += b" " * (-(_LEAD.size + len(header)) % ALIGNMENT)
     lead = _LEAD.pack(_MAGIC, len(header), _checksum([header]), _checksum(payload))
@@ -88,7 +88,7 @@ def write_entry(path: Path, origins: Iterable[str], payload: Sequence[Bytes], ab
 
 
 def read_entry(path: Path) -> CacheEntry | None:
-    """None unless it is what was written under that name. The payload is mapped, to spare a copy."""
+    """Returns an entry if it is what was written under that name. Its payload is mapped, to spare a copy."""
     with suppress(OSError, ValueError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.getuid() and status.st_mode & 0o077:
@@ -104,7 +104,7 @@ def read_entry(path: Path) -> CacheEntry | None:
 
 @contextmanager
 def folder_for_copies(origins: Sequence[str]) -> Iterator[Path]:
-    """Where a library may keep its own copy of users' files. It is empty unless that copy is sound."""
+    """Gives a folder for a library's own copy of users' files. It is empty unless that copy is sound."""
     record = entry_path(["copies", *origins])
     folder = record.with_name(record.name + COPIES)
     open_cache()
@@ -120,8 +120,9 @@ def folder_for_copies(origins: Sequence[str]) -> Iterator[Path]:
     with lock:
         with suppress(OSError):  # Some cluster file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        found, copy = read_entry(record), folder / "copy"
-        sound = found is not None and found.about == _checksums_in(copy)
+        entry = read_entry(record)
+        copy = folder / "copy"
+        sound = entry is not None and entry.about == _checksums_in(copy)
         if not sound:
             shutil.rmtree(copy, ignore_errors=True)
         yield copy
@@ -131,14 +132,14 @@ def folder_for_copies(origins: Sequence[str]) -> Iterator[Path]:
 
 
 def open_cache() -> None:
-    """Whatever uses the cache calls this first."""
+    """Prunes the cache if a sweep is due. Whatever uses the cache calls this first."""
     if time.monotonic() >= _next_sweep.get(cache_folder(), 0):
         with suppress(OSError):
             prune()
 
 
 def prune() -> Dropped:
-    """Drop the entries whose origins are gone or changed, and those that do not name theirs."""
+    """Drops the entries whose origins are gone or changed, and those that do not name theirs."""
     is_current = cache(_is_current)
     dropped = drop([path for path in entries() if _is_stale(path, is_current)])
     if is_current.cache_info().currsize >= MANY_ORIGINS:
@@ -177,7 +178,7 @@ def _is_stale(path: Path, is_current: Callable[[str], bool]) -> bool:
         with described.open("rb") as file:
             header, _ = _read_header(file)
     except PermissionError:
-        return False  # Another user's, whose own commands look after it.
+        return False  # It is another user's, whose commands look after it.
     except (OSError, ValueError):
         return not _is_being_written(path)
     misplaced = header["name"] not in described.name
@@ -198,7 +199,7 @@ def _is_current(origin: str) -> bool:
 
 
 def _read_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
-    """With the payload's checksum. Raises ValueError if it is damaged."""
+    """Returns an entry's header and its payload's checksum. Raises ValueError if the header is damaged."""
     magic, length, checksum, of_payload = _LEAD.unpack(file.read(_LEAD.size).ljust(_LEAD.size))
     if magic != _MAGIC or length > os.fstat(file.fileno()).st_size:
         raise ValueError("not an entry")
@@ -208,7 +209,7 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
 
 
 def _checksum(parts: Iterable[Bytes]) -> int:
-    # Not SHA-256, which is slower than a GPU scores images.
+    # SHA-256 would be slower than a GPU scores images.
     checksum = xxhash.xxh3_64()
     for part in parts:
         checksum.update(part)

@@ -30,7 +30,7 @@ class Gpu:
 
 
 def visible_gpus() -> list[Gpu]:
-    """In CUDA's order, given CUDA_DEVICE_ORDER=PCI_BUS_ID, which the engine sets. Empty without a driver."""
+    """Returns the GPUs in CUDA's order under the engine's CUDA_DEVICE_ORDER, and none without a driver."""
     return _ask(lambda: [_describe(index, *handles) for index, handles in enumerate(_visible())]) or []
 
 
@@ -39,13 +39,13 @@ def driver_version() -> str | None:
 
 
 def driver_cuda() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports."""
+    """Returns the newest CUDA version that the driver supports."""
     number = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return None if number is None else (number // 1000, number % 1000 // 10)
 
 
 def _visible() -> Iterator[tuple[Any, Any]]:
-    """(card, the card or its MIG slice). CUDA reads its variable up to the first entry that names nothing."""
+    """Yields (card, the card or its MIG slice). CUDA reads its variable up to the first unknown entry."""
     cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     named = [(pynvml.nvmlDeviceGetUUID(device), card, device) for card in cards for device in _devices(card)]
     for entry in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards))))).split(","):
@@ -62,13 +62,13 @@ def _visible() -> Iterator[tuple[Any, Any]]:
 
 
 def _devices(card: Any) -> list[Any]:
-    """The card, then its MIG slices."""
-    places = range(_if_supported(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(card)) or 0)
-    found = [card]
-    for place in places:
+    """Returns the card, then its MIG slices."""
+    indices = range(_if_supported(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(card)) or 0)
+    devices = [card]
+    for index in indices:
         with suppress(pynvml.NVMLError):
-            found.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place))
-    return found
+            devices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    return devices
 
 
 def _describe(index: int, card: Any, device: Any) -> Gpu:
@@ -103,5 +103,5 @@ def _if_supported(read: Callable[[], Answer]) -> Answer | None:
 
 
 def usable_cores() -> int:
-    """Under Slurm, taskset or a container's CPU quota, that is fewer than the machine has."""
+    """Returns the usable cores, of which Slurm, taskset or a container's quota may leave only some."""
     return int(joblib.cpu_count())

@@ -1,4 +1,4 @@
-"""The one place where the bytes of users' files become text, and where names are made comparable."""
+"""Turns the bytes of users' files into text, and makes names comparable."""
 
 import re
 import unicodedata
@@ -11,14 +11,14 @@ from picca_engine.errors import InputError
 _NOT_TEXT = re.compile(r"[\0\u200b\ufeff\ud800-\udfff]")
 
 
-def decode(content: bytes, place: Path | str) -> str:
-    """UTF-8, UTF-16 or Excel's Windows-1252, with line ends of one kind."""
+def decode(content: bytes, source: Path | str) -> str:
+    """Decodes UTF-8, UTF-16 or Excel's Windows-1252, with line ends of one kind."""
     from ftfy import guess_bytes  # Commands that read no file start sooner without it.
 
     try:
         text, _ = guess_bytes(content)
     except UnicodeDecodeError as error:
-        raise InputError(f"{place}: byte {error.start:,} is not text; save the file as UTF-8") from None
+        raise InputError(f"{source}: byte {error.start:,} is not text; save the file as UTF-8") from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -27,15 +27,15 @@ def read_text(path: Path) -> str:
 
 
 def composed(text: str) -> str:
-    """macOS stores an accent apart from its letter; keyboards type the two as one."""
+    """Joins each accent to its letter, as macOS stores the two apart and keyboards type them as one."""
     return unicodedata.normalize("NFC", text)
 
 
 def plain_text(cell: Any) -> str:
-    """A caption or a label, with one spelling for its accents and its spaces."""
+    """Returns a caption or a label with one spelling for its accents and its spaces."""
     return "" if cell is None else " ".join(composed(_NOT_TEXT.sub("", str(cell))).split())
 
 
 def class_key(name: str) -> str:
-    """Folders are named annual_crop or Annual Crop, and people type either."""
+    """Returns the key that equal class names share, such as annual_crop and Annual Crop."""
     return plain_text(name.replace("_", " ")).casefold()

@@ -1,5 +1,7 @@
 """`python -m picca_engine.jobs NAME FOLDER`: the engine's side of `contract.launching.Job`."""
 
+import atexit
+import gc
 import io
 import json
 import sys
@@ -12,7 +14,7 @@ from picca_engine.errors import ExitCode, PiccaError
 
 
 def perform(name: str, arguments: dict[str, Any]) -> int | dict[str, Any]:
-    """The job's result, or else an exit code."""
+    """Runs a job, and returns its result or else an exit code."""
     try:
         outcome: int | dict[str, Any] = import_module(f"picca_engine.jobs.{name}").main(**arguments)
     except PiccaError as error:
@@ -34,4 +36,7 @@ def main(name: str, folder: str) -> int:
 
 
 if __name__ == "__main__":
+    # Importing torch makes a million lasting objects, which full collections and the exit would all walk.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     sys.exit(main(*sys.argv[1:]))

@@ -16,7 +16,7 @@ LOG_EVERY_SECONDS = 10
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A bar on a terminal. In a log, a line for each download and then one now and then."""
+    """Shows a bar on a terminal. In a log, it writes a line for each download and then one now and then."""
     if not sys.stderr.isatty():
         yield _LogLines()
         return
@@ -30,7 +30,8 @@ def showing_progress() -> Iterator[Progress]:
 
 class _LogLines:
     def __init__(self) -> None:
-        self.what, self.due = "", time.monotonic() + LOG_EVERY_SECONDS
+        self.what = ""
+        self.due = time.monotonic() + LOG_EVERY_SECONDS
 
     def __call__(self, what: str, done: int, total: int) -> None:
         new_download = what != self.what and what.lower().startswith("downloading")

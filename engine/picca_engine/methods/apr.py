@@ -12,7 +12,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from picca_engine import limits
-from picca_engine.batches.feed import Batch, Feed, TaskInputs
+from picca_engine.batches.feed import Batch, Feed, TaskInputs, true_against_false
 from picca_engine.devices.placement import draw_seed
 from picca_engine.errors import InputError
 from picca_engine.methods.base import Context, Method, Teacher
@@ -30,13 +30,14 @@ class Shifted(NamedTuple):
     """Texts whose token embeddings have been moved. Either part has the effect, as the frozen stage ends."""
 
     texts: Texts
-    """After the frozen stage, with the shift in them if that stage embeds the tokens."""
+    """The texts after the frozen stage, with the shift in them if that stage embeds the tokens."""
     shift: Tensor
-    """(n, L, width)"""
+    """The move of each token embedding, (n, L, width)."""
 
     def take(self, rows: np.ndarray, model: DualEncoder) -> Self:
-        lengths, places = self.texts.lengths[rows], model.placement.put(rows)
-        features, shift = (part[places, : lengths.max()] for part in (self.texts.features, self.shift))
+        lengths = self.texts.lengths[rows]
+        indices = model.placement.put(rows)
+        features, shift = (part[indices, : lengths.max()] for part in (self.texts.features, self.shift))
         return type(self)(Texts(features, lengths), shift)
 
     @classmethod
@@ -49,7 +50,8 @@ class TextAttack:
     """Moves a text's token embeddings until its image matches it less."""
 
     def __init__(self, model: DualEncoder, settings: AprSettings) -> None:
-        self.model, self.steps = model, settings.attack_steps
+        self.model = model
+        self.steps = settings.attack_steps
         modules = model.backbone.net.named_modules(remove_duplicate=False)
         tables = [module for name, module in modules if name.endswith(TOKEN_TABLES)]
         if not tables or not isinstance(tables[0], nn.Embedding):
@@ -58,7 +60,7 @@ class TextAttack:
         self.size = settings.attack_size * self.table.weight.detach().std()
 
     def __call__(self, images: Tensor, texts: Sequence[str]) -> Shifted:
-        """Under the adapters as they stand, for pairs of an image's embedding and a text.
+        """Attacks pairs of an image's embedding and a text, under the adapters as they stand.
 
         A true text's probability rises with its cosine whatever its rivals are, so both gradients have
         the same signs. The cosine's needs no rivals, and does not vanish where the model is sure.
@@ -81,7 +83,7 @@ class TextAttack:
         return shifted(shift)
 
     def embed(self, shifted: Shifted) -> Tensor:
-        """(n, d)"""
+        """Embeds shifted texts, (n, d)."""
         if self.model.micro_batch and torch.is_grad_enabled():
             return checkpoint(self._embed, shifted, use_reentrant=False, preserve_rng_state=False)
         return self._embed(shifted)
@@ -101,21 +103,22 @@ class TextAttack:
 
 def match_drop(batch: Batch, images: Tensor, texts: Tensor, attacked: Tensor) -> Tensor:
     """p(e) − p(e′) for each image, where p is its true text's probability among its rivals."""
-    scale, own = batch.model.logit_scale, batch.matches[:, None]
-    logits = scale * images @ texts.T
+    scale = batch.model.logit_scale
+    logits, matches = scale * images @ texts.T, batch.matches
     if batch.kind == "concepts":
-        logits = torch.cat([logits.gather(1, own), logits[:, -len(batch) :].diagonal()[:, None]], dim=1)
-        own = torch.zeros_like(own)
-    after = logits.scatter(1, own, scale * (images * attacked).sum(dim=1, keepdim=True))
-    return (logits.softmax(dim=1) - after.softmax(dim=1)).gather(1, own).squeeze(1)
+        logits, matches = true_against_false(logits, matches)
+    after = logits.scatter(1, matches[:, None], scale * (images * attacked).sum(dim=1, keepdim=True))
+    return (logits.softmax(dim=1) - after.softmax(dim=1)).gather(1, matches[:, None]).squeeze(1)
 
 
 class EarlierModel:
     """The model as an earlier task left it, and its attacks on the present task's true pairs."""
 
     def __init__(self, tasks: int, feed: Feed, attack: TextAttack, room: float) -> None:
-        """It may keep attacks in so many bytes."""
-        self.attack, self.model, self.phrases = attack, feed.model, feed.phrases.bank.texts
+        """`room` is the bytes in which it may keep attacks."""
+        self.attack = attack
+        self.model = feed.model
+        self.phrases = feed.phrases.bank.texts
         rank = tasks * feed.profile.lora.rank
         self.teacher = Teacher(feed, lambda: feed.model.adapters.absorbed_up_to(rank))
         self.chunk = CPU_PAIRS if self.model.placement.on_cpu else GPU_PAIRS
@@ -123,15 +126,16 @@ class EarlierModel:
         self._attack_all(feed, room)
 
     def judge(self, batch: Batch) -> tuple[Shifted, Tensor]:
-        """This rank's share of the batch's attacked texts, and this model's `match_drop` on them all."""
-        world, images = self.model.placement.world, self.teacher.images(batch)
-        mine = world.share(len(batch))
-        with self.teacher.in_place():
+        """Returns this rank's share of the batch's attacked texts, and this model's `match_drop` on all."""
+        world = self.model.placement.world
+        images = self.teacher.images(batch)
+        share = world.share(len(batch))
+        with self.teacher.active():
             if self._rows:
-                pairs = zip(batch.indices[mine].tolist(), batch.phrases[mine].tolist(), strict=True)
+                pairs = zip(batch.indices[share].tolist(), batch.phrases[share].tolist(), strict=True)
                 shifted = self._kept.take(np.array([self._rows[pair] for pair in pairs]), self.model)
             else:
-                shifted = self._attacked(images[mine], batch.phrases[mine].tolist())
+                shifted = self._attacked(images[share], batch.phrases[share].tolist())
             attacked = world.gather(self.attack.embed(shifted), len(batch))
             texts = self.model.embed_texts(batch.texts, shared=True)
         return shifted, match_drop(batch, images, texts, attacked)
@@ -140,11 +144,11 @@ class EarlierModel:
         size = min(self.chunk, self.model.micro_batch or self.chunk)
         spans = [slice(start, start + size) for start in range(0, len(phrases), size)]
         return Shifted.join(
-            [self.attack(images[span], [self.phrases[one] for one in phrases[span]]) for span in spans]
+            [self.attack(images[span], [self.phrases[row] for row in phrases[span]]) for span in spans]
         )
 
     def _attack_all(self, feed: Feed, room: float) -> None:
-        """An attack depends on its pair alone, so where steps reuse the pairs, each is attacked once."""
+        """Attacks each pair once where steps reuse the pairs, as an attack depends on its pair alone."""
         pairs = _true_pairs(feed)
         if len(pairs) * self.model.placement.world.size > feed.steps * feed.size:
             return
@@ -153,7 +157,7 @@ class EarlierModel:
         longest = int(self.model.backbone.tokenize([self.phrases[pairs[-1][1]]])[1].numpy().max())
         if len(pairs) * longest * 2 * self.attack.table.weight[0].nbytes > room:
             return
-        with self.teacher.in_place():
+        with self.teacher.active():
             if (images := feed.embed_held_images()) is None:
                 return
             parts = []
@@ -161,22 +165,22 @@ class EarlierModel:
                 feed.reader.progress("attacking the task's texts", start, len(pairs))
                 indices, phrases = np.array(pairs[start : start + self.chunk]).T.copy()
                 parts.append(self._attacked(images[self.model.placement.put(indices)], phrases.tolist()))
-        self._kept, self._rows = Shifted.join(parts), {pair: row for row, pair in enumerate(pairs)}
+        self._kept = Shifted.join(parts)
+        self._rows = {pair: row for row, pair in enumerate(pairs)}
 
 
 def _true_pairs(feed: Feed) -> list[tuple[int, int]]:
-    """(a training image, one of its true phrases)"""
+    """Returns the indices of each training image with each of its true phrases."""
     train = feed.task.train
     if feed.task.kind == "classes":
         return list(enumerate(train.labels))
-    places = {caption: place for place, caption in enumerate(feed.phrases.phrases)}
+    rows = {caption: row for row, caption in enumerate(feed.phrases.phrases)}
     true = slice(1 if feed.task.kind == "concepts" else None)
-    pairs = ((image, places[text]) for image, texts in enumerate(train.captions) for text in texts[true])
+    pairs = ((image, rows[text]) for image, texts in enumerate(train.captions) for text in texts[true])
     return list(dict.fromkeys(pairs))
 
 
 class Apr(Method):
-    Settings = AprSettings
     settings: AprSettings
 
     def __init__(self, settings: AprSettings, context: Context) -> None:
@@ -191,11 +195,12 @@ class Apr(Method):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         judged = [earlier.judge(batch) for earlier in self.earlier]
-        embedded, gaps = batch.embed(), []
-        for shifted, theirs in judged:
+        embedded = batch.embed()
+        gaps = []
+        for shifted, teacher in judged:
             attacked = self.model.placement.world.gather(self.attack.embed(shifted), len(batch))
-            ours = match_drop(batch, embedded.images, embedded.texts, attacked)
-            gaps.append(functional.hardshrink(ours - theirs, ROUNDING).abs().mean())
+            student = match_drop(batch, embedded.images, embedded.texts, attacked)
+            gaps.append(functional.hardshrink(student - teacher, ROUNDING).abs().mean())
         replay = {"apr": self.settings.weight * torch.stack(gaps).sum()} if gaps else {}
         return {"task": batch.task_loss(embedded), **replay}
 

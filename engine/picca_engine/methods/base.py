@@ -1,5 +1,6 @@
 """What the training loop asks of a method, and the state and teachers that methods share."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -20,7 +21,7 @@ from picca_engine.settings.profile import Profile
 
 
 def as_saved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Laid out as a checkpoint gives them back: a product's last bits depend on its operands' strides."""
+    """Lays tensors out as a checkpoint gives them back, as a product's last bits depend on the strides."""
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
@@ -30,17 +31,18 @@ class RunningState:
         self.proposed: dict[str, Tensor | Average] = {}
 
     def propose(self, name: str, value: Tensor | Average) -> None:
-        """It counts if the step does. A value that is not set yet counts as zero."""
+        """Proposes a value, which counts if the step does. One that is not set yet counts as zero."""
         self.proposed[name] = value.detach()
 
     def commit(self, finite: Tensor) -> None:
-        """`finite` stays on the device, so that the host never waits for it."""
+        """Takes the proposals if `finite`, which stays on the device so that the host never waits for it."""
         for name, value in self.proposed.items():
             if isinstance(value, Average):
                 self.values[name] = value.counting_only_if(finite).formed()
             else:
                 self.values[name] = torch.where(finite, value, self.values.get(name, 0))
-        self.values, self.proposed = as_saved(self.values), {}
+        self.values = as_saved(self.values)
+        self.proposed = {}
 
     def averages(self, group: str, rate: float, device: torch.device) -> Smooth:
         return _Averages(self, group, rate, device)
@@ -51,19 +53,22 @@ class _Averages:
 
     def __init__(self, running: RunningState, group: str, rate: float, device: torch.device) -> None:
         self.running, self.group = running, group
-        flag, one = f"{group}.started", torch.ones((), device=device)
+        flag = f"{group}.started"
+        one = torch.ones((), device=device)
         self.keep = (1 - rate) * running.values.get(flag, 0 * one)
         self.share = 1 - self.keep
         running.propose(flag, one)
 
     def __call__(self, statistic: str, value: Tensor) -> Tensor:
-        name, values = f"{self.group}.{statistic}", self.running.values
+        name = f"{self.group}.{statistic}"
+        values = self.running.values
         average = values[name].lerp(value, self.share) if name in values else value
         self.running.propose(name, average)
         return average
 
     def moment(self, statistic: str, left: Tensor, right: Tensor) -> Average:
-        name, weight = f"{self.group}.{statistic}", self.share / left.shape[-2]
+        name = f"{self.group}.{statistic}"
+        weight = self.share / left.shape[-2]
         average = Average(self.keep, self.running.values.get(name), weight * left, right)
         self.running.propose(name, average)
         return average
@@ -77,62 +82,70 @@ class Context:
 
 
 class Method:
-    """Plain fine-tuning, to be overridden. Whatever must survive a resume goes in `carried` or `running`."""
+    """LoRA fine-tuning, to be overridden. Whatever must survive a resume goes in `carried` or `running`."""
 
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     trains: ClassVar[bool] = True
     changes_model: ClassVar[bool] = True
-    """If not, all that it learns is in a head, and test sets are embedded only once."""
+    """Whether it moves the towers. If not, it learns only a head, and test sets are embedded only once."""
+
+    def __init_subclass__(cls) -> None:
+        """Takes a subclass's `Settings` from its annotation of `settings`, unless it names the class."""
+        annotated = inspect.get_annotations(cls).get("settings")
+        if "Settings" not in vars(cls) and isinstance(annotated, type(MethodSettings)):
+            cls.Settings = annotated
 
     def __init__(self, settings: Any, context: Context) -> None:
-        self.settings, self.context, self.model = settings, context, context.model
+        self.settings = settings
+        self.context = context
+        self.model = context.model
         self.carried: dict[str, Tensor] = {}
-        """Changed by `start` and `end_task` alone, and written once for each task."""
+        """The state that `start` and `end_task` alone change. It is written once for each task."""
         self.running = RunningState()
-        """Changed by steps, and written with every checkpoint."""
+        """The state that steps change. It is written with every checkpoint."""
 
     @classmethod
     def check(cls, settings: Any, profile: Profile) -> None:
-        """Raise InputError if something that the method needs is missing."""
+        """Raises InputError if something that the method needs is missing."""
 
     def start(self, feed: Feed) -> None:
-        """Once, on the untouched model, with the first task. Not called on resume or under --from."""
+        """Prepares on the base model, with the first task. It is not called on resume or under --from."""
 
     def begin_task(self, feed: Feed) -> None:
-        """Derive what the steps need. It is called again on resume, so it must not change the state."""
+        """Derives what the steps need. It is called again on resume, so it must not change the state."""
 
     def parameters(self) -> Mapping[str, nn.Parameter]:
-        """Trained beside the adapters during the present task."""
+        """Returns what is trained beside the adapters during the present task."""
         return {}
 
     def trainable(self) -> Mapping[str, nn.Parameter]:
-        """All that the optimiser moves."""
+        """Returns all that the optimiser moves."""
         return {**self.model.adapters.parameters(), **self.parameters()}
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Named, weighted scalars. The loop sums and logs them."""
+        """Returns named, weighted scalars, which the loop sums and logs."""
         return {"task": batch.task_loss(batch.embed())}
 
     def after_step(self, batch: Batch) -> None:
-        """Called without gradients once the weights have moved, or the step was skipped."""
+        """Runs without gradients once the weights have moved, or the step was skipped."""
 
     def end_steps(self) -> None:
-        """Drop from `running` what only this task's steps needed. It may be called more than once."""
+        """Drops from `running` what only this task's steps needed. It may be called more than once."""
 
     def end_task(self, feed: Feed) -> None:
-        """Called without gradients, before the task is scored: the last sight of its images."""
+        """Runs without gradients before the task is scored, as the last sight of its images."""
 
     def certificate(self) -> Certificate | None:
-        """Saved beside each task's adapter."""
+        """Returns the certificate to save beside each task's adapter."""
         return None
 
     def certificate_drift(self) -> Movement | None:
-        """How far the last step found the model from its certificate, for the dashboard."""
+        """Returns how far the last step found the model from its certificate, for the dashboard."""
         return None
 
 
 class Frozen(Method):
-    """The untouched model: a floor for the others, or the base of a head."""
+    """The base model: a floor for the other methods, or the model under a head."""
 
     trains = changes_model = False
 
@@ -163,7 +176,7 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def as_bytes(names: list[str]) -> Tensor:
-    """A method's state is tensors."""
+    """Encodes names as a tensor, as a method's state holds only tensors."""
     return torch.frombuffer(bytearray(json.dumps(names).encode()), dtype=torch.uint8)
 
 
@@ -172,15 +185,16 @@ def from_bytes(stored: Tensor) -> list[str]:
 
 
 class Teacher:
-    """Lives for one task. Where steps reuse their images, it embeds each of them once."""
+    """An earlier model, for one task. Where steps reuse their images, it embeds each of them once."""
 
-    def __init__(self, feed: TaskInputs, in_place: Callable[[], AbstractContextManager[None]]) -> None:
-        self.model, self.in_place = feed.model, in_place
-        with in_place():
+    def __init__(self, feed: TaskInputs, active: Callable[[], AbstractContextManager[None]]) -> None:
+        self.model = feed.model
+        self.active = active
+        with active():
             self._images = feed.embed_held_images()
 
     @classmethod
-    def untouched(cls, feed: TaskInputs) -> Self:
+    def base_model(cls, feed: TaskInputs) -> Self:
         return cls(feed, feed.model.adapters.off)
 
     @classmethod
@@ -190,18 +204,18 @@ class Teacher:
     def images(self, batch: Batch) -> Tensor:
         if self._images is not None:
             return self._images[self.model.placement.put(batch.indices)]
-        with self.in_place():
+        with self.active():
             return batch.embed_images()
 
     def texts(self, texts: Texts) -> Tensor:
-        with self.in_place():
+        with self.active():
             return self.model.embed_texts(texts, shared=True)
 
 
 def distillation(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
     """D(P, Q) + D(Pᵀ, Qᵀ) of two (images, texts) logit matrices."""
     forth, back = (
-        functional.cross_entropy(ours / temperature, (theirs / temperature).softmax(dim=1))
-        for theirs, ours in ((teacher, student), (teacher.T, student.T))
+        functional.cross_entropy(logits / temperature, (targets / temperature).softmax(dim=1))
+        for targets, logits in ((teacher, student), (teacher.T, student.T))
     )
     return temperature**2 * (forth + back)

@@ -13,11 +13,11 @@ from picca_engine.settings.methods import CClipSettings
 
 
 class CClip(RemembersAdapters):
-    Settings = CClipSettings
     settings: CClipSettings
 
     def begin_task(self, feed: Feed) -> None:
-        self.teacher, d = Teacher.as_of(feed, self.previous), self.model.dim
+        self.teacher = Teacher.as_of(feed, self.previous)
+        d = self.model.dim
         with seeded(draw_seed(feed.rng("projector"))):
             self.projector = nn.Sequential(
                 nn.Linear(d, 2 * d, bias=False),
@@ -30,7 +30,8 @@ class CClip(RemembersAdapters):
         return dict(self.projector.named_parameters(prefix="projector"))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        embedded, same = batch.embed(), same_text(batch.matches)
+        embedded = batch.embed()
+        same = same_text(batch.matches)
         new = functional.normalize(
             self.projector(torch.cat([embedded.images, embedded.texts[batch.matches]]))
         )

@@ -24,7 +24,7 @@ FP16_SCALE = 64.0
 
 def consolidation(gradient: Tensor, change: Tensor) -> Tensor:
     """Σ F change², where F = g² / mean(g²). A fresh adapter's input factor has no gradient, so no F."""
-    # Scaled first, as the square of a small gradient underflows.
+    # It is scaled first, as the square of a small gradient underflows.
     squares = (gradient / gradient.abs().max().clamp(min=1e-30)).square()
     return (squares * change.square()).sum() / squares.mean().clamp(min=1e-30)
 
@@ -53,7 +53,6 @@ def require_one_source(settings: GiftSettings) -> None:
 
 
 class Gift(RemembersAdapters):
-    Settings = GiftSettings
     settings: GiftSettings
 
     def __init__(self, settings: GiftSettings, context: Context) -> None:
@@ -77,10 +76,12 @@ class Gift(RemembersAdapters):
             for span in feed.reader.spans(len(self._features)):
                 feed.reader.progress("embedding replayed pairs", span.start, len(self._features))
                 images.append(model.embed_images(put(self._features[span.start : span.stop])))
-            self._teacher_images, self._teacher_texts = torch.cat(images), self._texts.embed_all()
+            self._teacher_images = torch.cat(images)
+            self._teacher_texts = self._texts.embed_all()
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        terms, parameters = self.replay_terms(batch), self.model.adapters.parameters()
+        terms = self.replay_terms(batch)
+        parameters = self.model.adapters.parameters()
         gradients = self._gradients(terms["distil"] + terms["align"])
         # Consolidation needs their gradient now, so this zero hands it on, and spares a second backward pass.
         carrier = sum((gradients[name] * (now - now.detach())).sum() for name, now in parameters.items())
@@ -90,7 +91,7 @@ class Gift(RemembersAdapters):
         return {"task": batch.task_loss(batch.embed()), **terms, "pull": pull}
 
     def replay_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """L_CD and L_ITA, weighted, on a sample of the pairs."""
+        """Returns L_CD and L_ITA, weighted, on a sample of the pairs."""
         model, settings, put = self.model, self.settings, self.model.placement.put
         world = model.placement.world
         chosen = sample(batch.rng, len(self._features), max(settings.pairs_per_step, world.size))
@@ -113,19 +114,17 @@ class Gift(RemembersAdapters):
         super().end_task(feed)
 
     def _gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """Of the adapters, averaged over the ranks."""
+        """Returns a loss's gradients for the adapters, averaged over the ranks."""
         placement, parameters = self.model.placement, self.model.adapters.parameters()
         scale = FP16_SCALE if placement.precision == "fp16" else 1.0
         with placement.tensor_cores():
             # The step's passes share the stacked factors, so the graph is kept.
-            found = torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 scale * loss, list(parameters.values()), retain_graph=True, materialize_grads=True
             )
-        flat = placement.world.sum(torch.cat([one.flatten() for one in found])) / (
-            scale * placement.world.size
-        )
-        parts = flat.split([one.numel() for one in found])
-        return {name: part.view_as(one) for name, part, one in zip(parameters, parts, found, strict=True)}
+        total = placement.world.sum(torch.cat([gradient.flatten() for gradient in gradients]))
+        parts = (total / (scale * placement.world.size)).split([gradient.numel() for gradient in gradients])
+        return {name: part.view_as(parameters[name]) for name, part in zip(parameters, parts, strict=True)}
 
     @cached_property
     def _given(self) -> tuple[Tensor, TextBank, np.ndarray]:
@@ -143,6 +142,6 @@ class Gift(RemembersAdapters):
         return self._pairs(features, prompts)
 
     def _pairs(self, features: list[Tensor], texts: list[str]) -> tuple[Tensor, TextBank, np.ndarray]:
-        """The images' features, on the host; the distinct texts; and each image's place among those."""
+        """Returns the images' features on the host, the distinct texts, and each image's index in those."""
         distinct, matches = np.unique(np.array(texts, dtype=object), return_inverse=True)
         return torch.cat(features), TextBank(self.model, distinct.tolist()), matches

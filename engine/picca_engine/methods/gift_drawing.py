@@ -32,7 +32,7 @@ def check_generator(name: str) -> None:
 
 
 def draw_pairs(settings: GiftSettings, feed: Feed, earlier: Sequence[str]) -> tuple[Tensor, list[str]]:
-    """uint8 pixels on the host, and their prompts, from ImageNet's and `earlier`. Every rank must call it.
+    """Draws uint8 images on the host, with their prompts from ImageNet's and `earlier`. All ranks call it.
 
     They follow the benchmark's seed, so that runs which differ in their training share them.
     """
@@ -48,12 +48,12 @@ def draw_pairs(settings: GiftSettings, feed: Feed, earlier: Sequence[str]) -> tu
     for start in range(0, len(orders), size)[world.rank :: world.size]:
         report = partial(feed.reader.progress, "drawing images", start, len(orders))
         report()
-        own = orders[start : start + size]
-        key = [*painter.key, *(f"{seed} {prompt}" for prompt, seed in own)]
+        chunk = orders[start : start + size]
+        key = [*painter.key, *(f"{seed} {prompt}" for prompt, seed in chunk)]
         if (drawn := cache.get(key)) is None:
-            drawn = {"pixels": painter.paint(own, report)}
+            drawn = {"pixels": painter.paint(chunk, report)}
             # A picture of one of the user's classes goes when the task that it was drawn for does.
-            is_private = any(prompt not in public for prompt, _ in own)
+            is_private = any(prompt not in public for prompt, _ in chunk)
             cache.put(key, drawn, feed.task.train.images[0].origins if is_private else ())
             cache.flush()
         pixels[start : start + size] = drawn["pixels"]
@@ -66,29 +66,22 @@ def draw_pairs(settings: GiftSettings, feed: Feed, earlier: Sequence[str]) -> tu
             f"method.generator: {len(orders) - len(kept):,} of the {len(orders):,} images that "
             f"{settings.generator} drew are black; choose another pipeline, or raise method.pairs"
         )
-    return pixels[kept], [orders[place][0] for place in kept]
+    return pixels[kept], [orders[index][0] for index in kept]
 
 
 class Painter:
-    """The pipeline is loaded only once an image is missing, and goes with this object."""
+    """Draws images. Its pipeline is loaded only once an image is missing, and goes with this object."""
 
     def __init__(self, name: str, steps: int, model: DualEncoder) -> None:
-        self.name, self.steps, self.placement, self.resizer = (
-            name,
-            steps,
-            model.placement,
-            model.backbone.resizer,
-        )
-        files = (
-            sorted(file for file in Path(name).rglob("*") if file.is_file())
-            if Path(name).is_absolute()
-            else []
-        )
-        versions = [file_version(str(file)) for file in files]
+        self.name, self.steps = name, steps
+        self.placement = model.placement
+        self.resizer = model.backbone.resizer
+        files = sorted(Path(name).rglob("*")) if Path(name).is_absolute() else []
+        versions = [file_version(str(file)) for file in files if file.is_file()]
         self.key = ["drawn", name, *versions, str(steps), self.resizer.key, self.placement.device.type]
 
     def paint(self, orders: Sequence[tuple[str, int]], report: Callable[[], None]) -> Tensor:
-        """An image for each (prompt, seed). `report` is called at each step, and may raise to stop."""
+        """Draws an image for each (prompt, seed). `report` is called at each step, and may raise to stop."""
 
         def after_step(*arguments: Any) -> Any:
             report()

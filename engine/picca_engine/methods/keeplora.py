@@ -14,6 +14,7 @@ from picca_engine.methods.base import Method, prefixed, under
 from picca_engine.methods.layer_inputs import (
     input_name,
     input_towers,
+    is_fresh,
     private_images,
     show_texts,
     watching_inputs,
@@ -26,14 +27,14 @@ NEGLIGIBLE = 1e-5
 
 
 def principal_inputs(weight: Tensor, share: float) -> Tensor:
-    """(in, m): the leading input directions whose energy stays below that share, and at least one."""
+    """Returns the leading input directions, (in, m), whose energy stays below that share; at least one."""
     _, sizes, inputs = torch.linalg.svd(weight, full_matrices=False)
     energy = sizes.square().cumsum(dim=0)
     return inputs[: max(int((energy < share * energy[-1]).sum()), 1)].T
 
 
 def widened(basis: Tensor, moment: Tensor, share: float, most: int | None = None) -> Tensor:
-    """With the fewest further directions by which it holds that share of a second moment, up to `most`."""
+    """Adds the fewest directions, up to `most`, by which a basis holds that share of a second moment."""
     outside = torch.eye(len(basis), device=basis.device) - basis @ basis.T
     energy, directions = (part.flip(-1) for part in torch.linalg.eigh(outside @ moment @ outside))
     left_out = energy.sum() - (energy.cumsum(dim=0) - energy)
@@ -42,41 +43,43 @@ def widened(basis: Tensor, moment: Tensor, share: float, most: int | None = None
 
 
 class BatchMean:
-    """KeepLoRA protects the elementwise mean of an epoch's batches, in which what images do not share fades.
+    """The elementwise mean of an epoch's batches, which KeepLoRA protects. What images do not share fades.
 
     A sample of images is enough for that mean's expected second moment.
     """
 
     def __init__(self) -> None:
-        self.count, self.by_place, self.squares = 0, torch.zeros(()), torch.zeros(())
+        self.count = 0
+        self.by_token = self.squares = torch.zeros(())
 
-    def add(self, inputs: Tensor, *, placed: bool) -> None:
+    def add(self, inputs: Tensor, *, per_token: bool) -> None:
         rows = inputs.flatten(0, 1).float()
-        self.count, self.squares = self.count + len(inputs), self.squares + rows.T @ rows
-        if placed:
-            self.by_place = self.by_place + inputs.float().sum(dim=0)
+        self.count += len(inputs)
+        self.squares = self.squares + rows.T @ rows
+        if per_token:
+            self.by_token = self.by_token + inputs.float().sum(dim=0)
 
     def moment(self, batches: int) -> Tensor:
-        """Every batch has the same prompts, so theirs is the plain moment."""
-        own = self.squares / self.count
-        if self.count < 2 or not self.by_place.ndim:
-            return own
-        shared = (self.by_place.T @ self.by_place - self.squares) / (self.count * (self.count - 1))
-        return shared.lerp(own, 1 / batches)
+        """Returns that mean's second moment. All batches have the same prompts, so theirs is one batch's."""
+        single = self.squares / self.count
+        if self.count < 2 or not self.by_token.ndim:
+            return single
+        shared = (self.by_token.T @ self.by_token - self.squares) / (self.count * (self.count - 1))
+        return shared.lerp(single, 1 / batches)
 
 
 class KeepLora(Method):
-    Settings = KeepLoraSettings
     settings: KeepLoraSettings
 
     def begin_task(self, feed: Feed) -> None:
-        parameters = self.model.adapters.parameters()
-        # While the output factors are zero this changes no output, and on resume it changes nothing at all.
-        if any(factor.any() for name, factor in parameters.items() if "lora_B" in name):
+        if not is_fresh(self.model.adapters):
             return
-        most, rng = self._most_directions(feed, len(feed.task.train)), feed.rng("unaimed rows")
+        parameters = self.model.adapters.parameters()
+        most = self._most_directions(feed, len(feed.task.train))
+        rng = feed.rng("unaimed rows")
         for layer, gradient in self._gradients(feed).items():
-            basis, down = self._basis(layer), parameters[f"{layer}.lora_A.weight"].flatten(1)
+            basis = self._basis(layer)
+            down = parameters[f"{layer}.lora_A.weight"].flatten(1)
             _, sizes, inputs = torch.linalg.svd(gradient - gradient @ basis @ basis.T, full_matrices=False)
             free = inputs[sizes > NEGLIGIBLE * gradient.norm()][: len(down)]
             if len(surplus := free[most.get(layer, len(free)) :]):
@@ -89,13 +92,13 @@ class KeepLora(Method):
             down.copy_(self.model.placement.world.sum(aimed * self.model.placement.world.leads))
 
     def trainable(self) -> Mapping[str, nn.Parameter]:
-        return {name: one for name, one in self.model.adapters.parameters().items() if "lora_B" in name}
+        return {name: up for name, up in self.model.adapters.parameters().items() if "lora_B" in name}
 
     def end_task(self, feed: Feed) -> None:
         adapters = self.model.adapters
-        tower_of = input_towers(adapters)
+        towers = input_towers(adapters)
         means: dict[str, BatchMean] = defaultdict(BatchMean)
-        with watching_inputs(adapters, lambda name, x: means[name].add(x, placed=tower_of[name] == "image")):
+        with watching_inputs(adapters, lambda name, x: means[name].add(x, per_token=towers[name] == "image")):
             for features in feed.some_images(SAMPLED_IMAGES, "protecting the task's inputs"):
                 self.model.embed_images(features)
             phrases = sample(feed.rng("protected phrases"), len(feed.phrases), SAMPLED_PHRASES)
@@ -112,8 +115,9 @@ class KeepLora(Method):
         adapters.absorb(1.0, draw_seed(feed.rng("fresh adapters")))
 
     def _most_directions(self, feed: Feed, images: int) -> dict[str, int]:
-        """For each layer whose inputs tell of single images."""
-        counts, towers = private_images(feed, images), self.model.adapters.tower_of
+        """Returns the most directions to keep, for each layer whose inputs tell of single images."""
+        counts = private_images(feed, images)
+        towers = self.model.adapters.tower_of
         return {layer: most_directions(counts[tower]) for layer, tower in towers.items() if tower in counts}
 
     def _weight(self, layer: str) -> Tensor:
@@ -121,7 +125,7 @@ class KeepLora(Method):
         return weight
 
     def _basis(self, layer: str) -> Tensor:
-        """A layer that has not been trained yet protects its own weight's leading inputs."""
+        """Returns a layer's protected inputs. Before any training, those are its weight's leading ones."""
         if (basis := under("basis.", self.carried).get(layer)) is not None:
             return basis
         is_image = self.model.adapters.tower_of[layer] == "image"
@@ -129,7 +133,7 @@ class KeepLora(Method):
         return principal_inputs(self._weight(layer).flatten(1), share)
 
     def _gradients(self, feed: Feed) -> dict[str, Tensor]:
-        """Of the task loss for each adapted layer's whole weight, summed over an epoch."""
+        """Returns the task loss's gradient for each adapted layer's whole weight, summed over an epoch."""
         weights = {layer: self._weight(layer) for layer in self.model.adapters.layers}
         sums = [torch.zeros_like(weight) for weight in weights.values()]
         count = min(len(feed.task.train) // feed.size, feed.steps)
@@ -140,8 +144,8 @@ class KeepLora(Method):
                 feed.reader.progress("measuring the task's gradient", done, count)
                 with torch.enable_grad():
                     loss = batch.task_loss(batch.embed())
-                    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-                torch._foreach_add_(sums, [gradient.nan_to_num(0, 0, 0) for gradient in found])
+                    gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+                torch._foreach_add_(sums, [gradient.nan_to_num(0, 0, 0) for gradient in gradients])
         finally:
             for weight in weights.values():
                 weight.requires_grad_(False)

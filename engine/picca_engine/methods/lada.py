@@ -29,8 +29,9 @@ BRANCH_SCALE = 0.1
 
 
 def text_mlps(model: DualEncoder, blocks: int) -> list[tuple[nn.Module, nn.Module]]:
-    """The first and the last layer of the MLP in each of the text tower's last blocks."""
-    net, mlps = model.backbone.net, defaultdict(list)
+    """Returns the first and the last layer of the MLP in each of the text tower's last blocks."""
+    net = model.backbone.net
+    mlps = defaultdict(list)
     for name in adaptable_layers(net, model.backbone.text_tower, LoraSettings(targets="all", blocks=blocks)):
         if not ATTENTION.search(name):
             layer = re.sub(r"\.(base_layer|lora_[AB]\.default)$", "", name)
@@ -41,7 +42,7 @@ def text_mlps(model: DualEncoder, blocks: int) -> list[tuple[nn.Module, nn.Modul
 
 
 class Branch(nn.Sequential):
-    """Runs beside an MLP, and adds nothing at first."""
+    """A text adapter that runs beside an MLP, and adds nothing at first."""
 
     def __init__(self, width: int, bottleneck: int) -> None:
         up = nn.Linear(bottleneck, width)
@@ -58,7 +59,7 @@ class Branch(nn.Sequential):
 
 
 def _padded(rows: np.ndarray, count: int) -> Tensor:
-    """A class with few images has fewer vectors than the others."""
+    """Pads a class's vectors with zeros, as one with few images has fewer than the others."""
     padding = [(0, count - len(rows)), *[(0, 0)] * (rows.ndim - 1)]
     return torch.from_numpy(np.pad(rows, padding)).float()
 
@@ -70,7 +71,7 @@ def _centres(features: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 def _mixture(features: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The means, variances and weights of spherical Gaussians."""
+    """Fits spherical Gaussians, and returns their means, variances and weights."""
     if len(features) <= count:
         return features, np.zeros(len(features)), np.ones(len(features)) / max(len(features), 1)
     fit = GaussianMixture(count, covariance_type="spherical", random_state=seed).fit(features.astype(float))
@@ -78,7 +79,6 @@ def _mixture(features: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, n
 
 
 class Lada(Method):
-    Settings = LadaSettings
     settings: LadaSettings
     changes_model = False
     _is_learning_classes = False
@@ -93,8 +93,10 @@ class Lada(Method):
         self.carried |= {"head.sharpness": zeros(()) + settings.beta, "classes": as_bytes([])}
 
     def begin_task(self, feed: Feed) -> None:
-        settings, model, self.feed = self.settings, self.model, feed
-        self._mlps, self._hooks = text_mlps(model, feed.profile.lora.blocks), ExitStack()
+        settings, model = self.settings, self.model
+        self.feed = feed
+        self._mlps = text_mlps(model, feed.profile.lora.blocks)
+        self._hooks = ExitStack()
         with seeded(draw_seed(feed.rng("branches"))):
             branches = [Branch(int(first.in_features), settings.bottleneck) for first, _ in self._mlps]  # type: ignore[arg-type]
         self.branches = nn.ModuleList(branches).to(model.placement.device)
@@ -102,32 +104,34 @@ class Lada(Method):
         if feed.task.kind != "classes":
             return
         self._is_learning_classes = True
-        self._features, feed.with_images = self._raw_features(feed), feed.augments
+        self._features = self._raw_features(feed)
+        feed.with_images = feed.augments
         self._units = functional.normalize(self._features)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            centres = [_centres(own, settings.memory, self._seed) for own in self._by_class(self._units)]
+            centres = [_centres(rows, settings.memory, self._seed) for rows in self._by_class(self._units)]
         self.memory.data = self._stacked(centres, settings.memory)
         self._weights = settings.alpha * self._stacked(
-            [np.ones(len(own)) for own in centres], settings.memory
+            [np.ones(len(rows)) for rows in centres], settings.memory
         )
         # A class that is taught again must not be its own rival.
         again = set(map(class_key, feed.task.classes)) if feed.profile.benchmark.rules.grows else set()
-        rivals = [place for place, key in enumerate(from_bytes(self.carried["classes"])) if key not in again]
+        rivals = [index for index, key in enumerate(from_bytes(self.carried["classes"])) if key not in again]
         self._earlier = {name: tensor[rivals] for name, tensor in self.carried.items() if tensor.ndim > 1}
 
     def parameters(self) -> Mapping[str, nn.Parameter]:
-        own = dict(self.branches.named_parameters(prefix="branches"))
-        return own | {"memory": self.memory} if len(self.memory) else own
+        branches = dict(self.branches.named_parameters(prefix="branches"))
+        return branches | {"memory": self.memory} if len(self.memory) else branches
 
     def trainable(self) -> Mapping[str, nn.Parameter]:
         return self.parameters()
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        # They stay until `after_step`, as the backward pass may run the tower again.
+        # The hooks stay until `after_step`, as the backward pass may run the tower again.
         self._attach()
         if batch.kind != "classes":
             return {"task": batch.task_loss(batch.embed())}
-        put, earlier = self.model.placement.put, under("head.", self._earlier)
+        put = self.model.placement.put
+        earlier = under("head.", self._earlier)
         with self.model.adapters.off():
             images = batch.embed_images() if self.feed.augments else self._units[put(batch.indices)]
         samples, classes, weights = self._replayed()
@@ -137,9 +141,8 @@ class Lada(Method):
             memories = [(earlier["memory"], earlier["weights"]), (self.memory, self._weights)]
             near = [remembered(rows, *memory, self.settings.beta) for memory in memories]
         targets = torch.cat([len(earlier["vectors"]) + put(batch.phrases), classes])
-        errors = functional.cross_entropy(logits + torch.cat(near, dim=1), targets, reduction="none") / len(
-            rows
-        )
+        logits = logits + torch.cat(near, dim=1)
+        errors = functional.cross_entropy(logits, targets, reduction="none") / len(rows)
         return {"task": errors[: len(images)].sum(), "replay": errors[len(images) :] @ weights}
 
     def after_step(self, batch: Batch) -> None:
@@ -150,19 +153,19 @@ class Lada(Method):
             return
         self.carried |= prefixed("head.", self.head())
         self._is_learning_classes = False
-        count, new = self.settings.components, {}
+        count = self.settings.components
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            mixtures = [_mixture(own, count, self._seed) for own in self._by_class(self._features)]
+            mixtures = [_mixture(rows, count, self._seed) for rows in self._by_class(self._features)]
         for name, parts in zip(("means", "variances", "weights"), zip(*mixtures, strict=True), strict=True):
-            new[f"replay.{name}"] = self._stacked(list(parts), count)
-        self.carried |= {name: torch.cat([self.carried[name], tensor]) for name, tensor in new.items()}
+            key = f"replay.{name}"
+            self.carried[key] = torch.cat([self.carried[key], self._stacked(list(parts), count)])
         keys = [*from_bytes(self.carried["classes"]), *map(class_key, feed.task.classes)]
         self.carried["classes"] = as_bytes(keys)
         del self._features, self._units
 
     @torch.no_grad()
     def head(self) -> dict[str, Tensor]:
-        """Its head's tensors, as if the task ended now. Every rank must call it."""
+        """Returns the head's tensors as if the task ended now. Every rank must call it."""
         head = under("head.", self.carried)
         if not self._is_learning_classes:
             return head
@@ -187,7 +190,7 @@ class Lada(Method):
         )
 
     def _replayed(self) -> tuple[Tensor, Tensor, Tensor]:
-        """One sample of every stored Gaussian, with its class and its weight."""
+        """Draws one sample of every stored Gaussian, with its class and its weight."""
         replay = under("replay.", self._earlier)
         means = replay["means"]
         samples = means + replay["variances"].sqrt()[..., None] * torch.randn_like(means)
@@ -199,7 +202,7 @@ class Lada(Method):
         )
 
     def _raw_features(self, feed: Feed) -> Tensor:
-        """Of every training image, before they are brought to unit length."""
+        """Returns the base model's embedding of every training image, before it is brought to unit length."""
         model, images = self.model, feed.task.train.images
         features = torch.zeros(len(images), model.dim, device=model.placement.device)
         chunks = feed.reader.chunks(
@@ -212,8 +215,9 @@ class Lada(Method):
         return model.placement.world.sum(features)
 
     def _by_class(self, features: Tensor) -> list[np.ndarray]:
-        labels, rows = np.array(self.feed.task.train.labels), features.cpu().numpy()
+        labels = np.array(self.feed.task.train.labels)
+        rows = features.cpu().numpy()
         return [rows[labels == label] for label in range(len(self.feed.task.classes))]
 
     def _stacked(self, by_class: list[np.ndarray], count: int) -> Tensor:
-        return self.model.placement.put(torch.stack([_padded(own, count) for own in by_class]))
+        return self.model.placement.put(torch.stack([_padded(rows, count) for rows in by_class]))

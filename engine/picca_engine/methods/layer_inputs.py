@@ -22,7 +22,7 @@ TEXTS_AT_ONCE = 256
 
 
 def input_name(layer: str) -> str:
-    """q, k and v read the same input, so they share a name."""
+    """Returns the name of a layer's input, which q, k and v share."""
     return SAME_INPUT.sub(".qkv", layer)
 
 
@@ -30,8 +30,13 @@ def input_towers(adapters: Adapters) -> dict[str, str]:
     return {input_name(layer): tower for layer, tower in adapters.tower_of.items()}
 
 
+def is_fresh(adapters: Adapters) -> bool:
+    """Whether the output factors are zero. Aiming then changes no output, and on resume nothing at all."""
+    return not any(factor.any() for name, factor in adapters.parameters().items() if "lora_B" in name)
+
+
 def private_images(feed: TaskInputs, images: int) -> dict[str, int]:
-    """For each tower whose inputs tell of single images, how many images are behind them.
+    """Returns how many images are behind each tower whose inputs tell of single images.
 
     Class prompts are names, but a caption describes a single image.
     """
@@ -43,7 +48,7 @@ def private_images(feed: TaskInputs, images: int) -> dict[str, int]:
 def watching_inputs(
     adapters: Adapters, notice: Callable[[str, Tensor], None], *, every_token: bool = True
 ) -> Iterator[None]:
-    """`notice` gets each input's name, and (images or texts, tokens or patches, width) of it.
+    """Calls `notice` with each layer input's name, and (images or texts, tokens or patches, width) of it.
 
     Without `every_token`, a tower's last block may show only what reaches the embedding.
     """
@@ -63,7 +68,7 @@ def watching_inputs(
 
 
 def show_texts(model: DualEncoder, bank: TextBank, indices: np.ndarray) -> None:
-    """Pass texts through the model, those of one length together, so that no padding is recorded."""
+    """Passes texts through the model, those of one length together, so that no padding is recorded."""
     for part in np.split(indices, range(TEXTS_AT_ONCE, len(indices), TEXTS_AT_ONCE)):
         texts = bank.take(part)
         for length in np.unique(texts.lengths):

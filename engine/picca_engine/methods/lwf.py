@@ -8,7 +8,6 @@ from picca_engine.settings.methods import LwfSettings
 
 
 class Lwf(RemembersAdapters):
-    Settings = LwfSettings
     settings: LwfSettings
 
     def begin_task(self, feed: Feed) -> None:

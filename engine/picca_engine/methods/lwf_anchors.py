@@ -11,7 +11,6 @@ from picca_engine.settings.profile import Profile
 
 
 class LwfAnchors(RemembersAdapters):
-    Settings = LwfAnchorsSettings
     settings: LwfAnchorsSettings
 
     def __init__(self, settings: LwfAnchorsSettings, context: Context) -> None:
@@ -24,12 +23,13 @@ class LwfAnchors(RemembersAdapters):
 
     def begin_task(self, feed: Feed) -> None:
         self.teacher = Teacher.as_of(feed, self.previous)
-        with self.teacher.in_place():
+        with self.teacher.active():
             self._teacher_anchors = self.anchors.embed_all()
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         chosen = sample(batch.rng, len(self.anchors), self.settings.anchors_per_step)
-        embedded, scale = batch.embed(self.anchors.take(chosen)), self.model.logit_scale
+        embedded = batch.embed(self.anchors.take(chosen))
+        scale = self.model.logit_scale
         distance = distillation(
             scale * self.teacher.images(batch) @ self._teacher_anchors[self.model.placement.put(chosen)].T,
             scale * embedded.images @ embedded.extra[0].T,

@@ -17,17 +17,16 @@ def screened_divergence(teacher: Tensor, student: Tensor, positives: Tensor) -> 
 
 
 class ModX(RemembersAdapters):
-    Settings = ModXSettings
     settings: ModXSettings
 
     def begin_task(self, feed: Feed) -> None:
         self.teacher = Teacher.as_of(feed, self.previous)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        embedded, positives = batch.embed(), same_text(batch.matches)
+        embedded = batch.embed()
+        positives = same_text(batch.matches)
         student = embedded.images @ embedded.texts[batch.matches].T
         teacher = self.teacher.images(batch) @ self.teacher.texts(batch.texts)[batch.matches].T
-        both_ways = screened_divergence(teacher, student, positives) + screened_divergence(
-            teacher.T, student.T, positives
-        )
-        return {"task": batch.task_loss(embedded), "align": self.settings.weight * both_ways / 2}
+        forth = screened_divergence(teacher, student, positives)
+        back = screened_divergence(teacher.T, student.T, positives)
+        return {"task": batch.task_loss(embedded), "align": self.settings.weight * (forth + back) / 2}

@@ -17,12 +17,12 @@ from picca_engine.settings.section import explain, keys_of
 
 def built_in_method(name: str) -> type[Method]:
     module, _, class_name = BUILT_IN_METHODS[name].implementation.partition(":")
-    found: type[Method] = getattr(importlib.import_module(f"picca_engine.methods.{module}"), class_name)
-    return found
+    method: type[Method] = getattr(importlib.import_module(f"picca_engine.methods.{module}"), class_name)
+    return method
 
 
 def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[type[Method], MethodSettings]:
-    """The class, and its settings with their defaults filled in.
+    """Returns a profile's method class, and its settings with their defaults filled in.
 
     A run passes its `code`. Without that, the file is imported where it lies: the user must have named it.
     """
@@ -30,24 +30,24 @@ def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[ty
     if not is_custom(name):
         return built_in_method(name), profile.method
     file, _, class_name = name.rpartition(":")
-    found = _import_class(code.file_to_import(Path(file)) if code else Path(file), class_name)
+    method = _import_class(code.file_to_import(Path(file)) if code else Path(file), class_name)
     try:
-        return found, found.Settings.model_validate(
+        return method, method.Settings.model_validate(
             profile.method.model_dump(), context={"folder": Path(file).parent}
         )
     except ValidationError as error:
-        findings = explain(error, list(keys_of(found.Settings, {}, "method.")), "method.")
+        findings = explain(error, list(keys_of(method.Settings, {}, "method.")), "method.")
         raise InputError(*(f"{name}: {message}" for _, message in findings)) from None
 
 
 def check_method(profile: Profile, code: MethodCode | None = None) -> None:
-    found, settings = resolve_method(profile, code)
-    found.check(settings, profile)
+    method, settings = resolve_method(profile, code)
+    method.check(settings, profile)
 
 
 def build_method(context: Context, code: MethodCode | None = None) -> Method:
-    found, settings = resolve_method(context.profile, code)
-    return found(settings, context)
+    method, settings = resolve_method(context.profile, code)
+    return method(settings, context)
 
 
 def _import_class(file: Path, class_name: str) -> type[Method]:
@@ -64,9 +64,9 @@ def _import_class(file: Path, class_name: str) -> type[Method]:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
         ]
-        place = f"{file}, line {lines[-1]}" if lines else file
+        source = f"{file}, line {lines[-1]}" if lines else file
         raise InputError(
-            f"method.name: {place}: {type(error).__name__}: {error}; correct the file"
+            f"method.name: {source}: {type(error).__name__}: {error}; correct the file"
         ) from error
     methods = {
         name: value
@@ -74,7 +74,7 @@ def _import_class(file: Path, class_name: str) -> type[Method]:
         if isinstance(value, type) and issubclass(value, Method)
     }
     if class_name not in methods:
-        own = [name for name, value in methods.items() if value.__module__ == spec.name]
-        way_out = suggest(class_name, own) if own else "derive it from picca_engine.Method"
+        defined = [name for name, value in methods.items() if value.__module__ == spec.name]
+        way_out = suggest(class_name, defined) if defined else "derive it from picca_engine.Method"
         raise InputError(f"method.name: {file} has no method class {class_name!r}; {way_out}")
     return methods[class_name]

@@ -6,7 +6,6 @@ from picca_engine.settings.methods import WiseFtSettings
 
 
 class WiseFt(RemembersAdapters):
-    Settings = WiseFtSettings
     settings: WiseFtSettings
 
     def end_task(self, feed: TaskInputs) -> None:

@@ -1,4 +1,4 @@
-"""`zscl`: distil the untouched model on reference data, stay near the task's start, and average weights."""
+"""`zscl`: distil the base model on reference data, stay near the task's start, and average weights."""
 
 from functools import cached_property
 from pathlib import Path
@@ -20,12 +20,12 @@ from picca_engine.settings.profile import Profile
 
 def load_reference(settings: ZsclSettings, profile: Profile, progress: Progress = ignore_progress) -> Task:
     root = profile.benchmark.root
-    place = settings.reference or str(Path(root or "$PICCA_DATA", "coco", "val2017"))
+    path = settings.reference or str(Path(root or "$PICCA_DATA", "coco", "val2017"))
     # COCO keeps a folder's captions beside it.
-    captions = Path(place).parent / "annotations" / f"captions_{Path(place).name}.json"
+    captions = Path(path).parent / "annotations" / f"captions_{Path(path).name}.json"
     try:
         return load_pairs(
-            str(captions) if captions.is_file() else place, root, progress, settings.reference_size
+            str(captions) if captions.is_file() else path, root, progress, settings.reference_size
         )
     except InputError as error:
         raise InputError(
@@ -35,7 +35,6 @@ def load_reference(settings: ZsclSettings, profile: Profile, progress: Progress 
 
 
 class Zscl(RemembersAdapters):
-    Settings = ZsclSettings
     settings: ZsclSettings
 
     @classmethod
@@ -43,14 +42,15 @@ class Zscl(RemembersAdapters):
         load_reference(settings, profile)
 
     def begin_task(self, feed: Feed) -> None:
-        self._start, self._steps = self.previous, feed.steps
+        self._start = self.previous
+        self._steps = feed.steps
         self._features, self._base_images, self._base_texts = self._reference
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model, adapters, settings = self.model, self.model.adapters, self.settings
         chosen = sample(batch.rng, len(self._features), len(batch))
-        mine = chosen[model.placement.world.share(len(chosen))]
-        images = model.embed_images(model.placement.put(self._features[mine]), len(chosen))
+        share = chosen[model.placement.world.share(len(chosen))]
+        images = model.embed_images(model.placement.put(self._features[share]), len(chosen))
         texts = model.logit_scale * self._base_texts.T
         teacher = self._base_images[model.placement.put(chosen)] @ texts
         now = adapters.parameters()
@@ -84,7 +84,7 @@ class Zscl(RemembersAdapters):
 
     @cached_property
     def _reference(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The images' features, on the host, and the untouched model's embeddings of images and texts."""
+        """The reference images' features, on the host, and the base model's image and text embeddings."""
         model, reader, most = self.model, self.context.reader, self.settings.reference_size
         task = load_reference(self.settings, self.context.profile, reader.progress)
         captions = [text for texts in task.test.captions for text in texts] or pair_texts(task, task.test)

@@ -20,20 +20,20 @@ from picca_engine.training.controls import Stopped
 
 
 def on_stop_signals(stop: Callable[[str], None]) -> None:
-    """`stop` is given the reason. SIGUSR1 is how Slurm usually warns of a job's end."""
+    """Calls `stop` with the reason at each stop signal. Slurm usually warns of a job's end by SIGUSR1."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, lambda number, _: stop(f"it received {signal.Signals(number).name}"))
 
 
 def keep_from_children(lock: int) -> None:
-    """A loader worker that held the lock would make a killed engine look alive."""
+    """Closes the lock in forks, as a loader that held it would make a killed engine look alive."""
     os.set_inheritable(lock, False)
     engine = os.getpid()
     os.register_at_fork(after_in_child=lambda: os.close(lock) if os.getppid() == engine else None)
 
 
 def leave(code: int) -> NoReturn:
-    """Loader workers ignore SIGTERM, and a library's thread may hang: neither may keep the GPU."""
+    """Kills the children and exits at once, as loaders ignore SIGTERM and a library's thread may hang."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
@@ -55,12 +55,12 @@ def final_event(error: BaseException, run: RunFolder, *, has_trained: bool = Fal
         )
     if isinstance(error, PiccaError):
         command = check_command(str(run.profile_file))
-        told = PiccaError(*(as_typed(problem, command) for problem in error.problems))
+        reported = PiccaError(*(as_typed(problem, command) for problem in error.problems))
         with suppress(OSError):
-            told.report()
+            reported.report()
         # Exit code 2 promises that nothing was trained.
         code = ExitCode.FAILED if has_trained else error.exit_code
-        return events.End(status="failed", exit_code=code, message=str(told))
+        return events.End(status="failed", exit_code=code, message=str(reported))
     with suppress(OSError):
         traceback.print_exception(error)
     return events.End(status="failed", exit_code=ExitCode.FAILED, message=_explain(error, run))

@@ -1,7 +1,9 @@
 """One engine's life on a run, from first event to last. torch is imported only once the data is read."""
 
+import gc
 import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints
@@ -24,7 +26,7 @@ from picca_engine.training.preparation import parent_of, prepare
 
 
 def run_engine(run: RunFolder, stop: StopSignal | None = None, team: Team | None = None) -> ExitCode:
-    """Start or resume a run, whose lock the caller holds. However it ends, the events say how.
+    """Starts or resumes a run, whose lock the caller holds. However it ends, the events say how.
 
     With a `team`, this process is the leading rank of several.
     """
@@ -64,7 +66,7 @@ def _run_here(run: RunFolder, stop: StopSignal, team: Team | None) -> ExitCode:
 
 
 def _judge_requirements(run: RunFolder, journal: Journal) -> None:
-    """Before the final event, so that whoever sees a finished run finds its verdicts."""
+    """Stores the verdicts before the final event, so that whoever sees a finished run finds them."""
     try:
         if requirements := unjudged(run):
             verdicts = judge(run, journal.state, requirements)
@@ -76,7 +78,7 @@ def _judge_requirements(run: RunFolder, journal: Journal) -> None:
 
 
 def _sound_state(run: RunFolder) -> RunState:
-    """Refuses before anything is written: going on would replace the summary with a poorer one."""
+    """Returns the run's state, or raises if it has lost scores, as going on would write a poorer summary."""
     state = run.reader().catch_up()
     if -1 not in state.evaluations and Checkpoints(run.checkpoints).records():
         raise DamageError.of(run.events_file, "it has lost the scores from before the last checkpoint")
@@ -92,7 +94,8 @@ def _needs_ranks(run: RunFolder) -> bool:
 
 
 def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
-    journal, profile = controls.journal, run.profile()
+    journal = controls.journal
+    profile = run.profile()
     run.refuse_unless_resumable()
     record_process(run)
     admit_code(run)
@@ -108,17 +111,19 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
     monitor = Monitor(controls, alerts)
     with monitor.beating():
         checkpoints = Checkpoints(run.checkpoints, profile.checkpoint.keep)
-        newest, prepared, problems = checkpoints.open_newest(journal.notice), None, []
+        newest = checkpoints.open_newest(journal.notice)
         if journal.has_lost_events:
             journal.notice(f"{run.events_file} had lost its end; the scores and curves are the snapshot's")
         if warning := record_code(run, profile, resumes=newest is not None):
             journal.notice(warning)
+        prepared, problems = None, []
         try:
             prepared = prepare(run, profile, newest, controls.progress)
         except InputError as error:
             problems = error.problems
         controls.progress("loading torch", 0, 0)
-        from picca_engine.process.set_up import model_problems, set_up_trainer
+        with _lasting_imports():
+            from picca_engine.process.set_up import model_problems, set_up_trainer
 
         problems += model_problems(profile, needs_start=newest is None and not run.record().get("parent"))
         if problems or prepared is None:
@@ -134,6 +139,20 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
         # The last task's scores come after its last step, where nothing else would heed their alert.
         if alerts.stop_reason:
             raise Stopped(alerts.stop_reason)
+
+
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """Keeps the garbage collector off the million objects that a first import of torch makes for good."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _start_event(run: RunFolder, profile: Profile, earlier: events.Start | None) -> events.Start:

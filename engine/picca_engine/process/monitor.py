@@ -20,21 +20,23 @@ from picca_engine.settings.profile import AlertSettings
 from picca_engine.training.controls import Controls
 
 Finding = tuple[str, str, str]
-"""(kind, subject, message)"""
+"""An alert's kind, subject and message."""
 Loss = tuple[str, str, Score]
-"""(the alert's setting, a set's name, the points that it has lost)"""
+"""An alert's setting, a set's name, and the points that the set has lost."""
 
 
 class Alerts:
     def __init__(self, settings: AlertSettings, controls: Controls) -> None:
-        self.settings, self.controls, self.state = settings, controls, controls.journal.state
+        self.settings = settings
+        self.controls = controls
+        self.state = controls.journal.state
         self._raised = {(alert.kind, alert.subject) for alert in self.state.alerts}
         self.stop_reason = ""
-        """Set once an alert has asked the run to stop."""
+        """The reason, once an alert has asked the run to stop."""
 
     def on_event(self, event: events.Event) -> None:
         match event:
-            case events.Evaluation() if self.state.start and event.row < self.state.start.inherited:
+            case events.Evaluation() if event.row < self.state.inherited:
                 # What the parent run forgot is no reason to stop this one.
                 return
             case events.Evaluation() | events.Estimate():
@@ -62,7 +64,7 @@ class Alerts:
                 self.controls.stop.set(self.stop_reason)
 
     def _losses(self, event: events.Evaluation | events.Estimate) -> Iterator[Finding]:
-        """The served model's losses, then the merged model's, which a head can hide."""
+        """Yields the served model's losses, then the merged model's, which a head can hide."""
         if self.settings.forgetting is None and self.settings.holdout_loss is None:
             return
         is_live = isinstance(event, events.Estimate)
@@ -74,15 +76,12 @@ class Alerts:
             for kind, name, lost in (*_task_losses(state, frame), *_holdout_losses(state, frame)):
                 limit = getattr(self.settings, kind)
                 if limit is not None and lost is not None and lost > limit:
-                    held_out = "held-out " * (kind == "holdout_loss")
-                    yield (
-                        kind,
-                        name,
-                        f"{held_out}{name} has lost {lost:.1f} points{where}; the limit is {limit:g}",
-                    )
+                    subject = f"held-out {name}" if kind == "holdout_loss" else name
+                    yield kind, name, f"{subject} has lost {lost:.1f} points{where}; the limit is {limit:g}"
 
     def _drift(self, event: events.Drift) -> Iterator[Finding]:
-        limit, figures = self.settings.drift, drift_figures(event)
+        limit = self.settings.drift
+        figures = drift_figures(event)
         for tower in ("image", "text"):
             angle = figures[f"{tower}_angle"]
             if limit is not None and angle is not None and angle > limit:
@@ -100,8 +99,8 @@ def _task_losses(state: RunState, frame: events.Evaluation | events.Estimate) ->
 
 
 def _holdout_losses(state: RunState, frame: events.Evaluation | events.Estimate) -> Iterator[Loss]:
-    inherited = state.start.inherited if state.start else 0
-    first = state.estimates[0] if isinstance(frame, events.Estimate) else state.evaluations.get(inherited - 1)
+    is_live = isinstance(frame, events.Estimate)
+    first = state.estimates[0] if is_live else state.evaluations.get(state.inherited - 1)
     for name, now in frame.holdout.items():
         yield "holdout_loss", name, difference(first.holdout.get(name) if first else None, now)
 
@@ -113,7 +112,7 @@ STOP_PATIENCE_SECONDS = 60.0
 
 @contextmanager
 def _surviving() -> Iterator[None]:
-    """Without this thread a run would ignore `stop`, and other hosts would take it for dead."""
+    """Keeps the monitor alive through errors, or a run would ignore `stop` and look dead to other hosts."""
     try:
         yield
     except OSError:
@@ -124,7 +123,9 @@ def _surviving() -> Iterator[None]:
 
 class Monitor:
     def __init__(self, controls: Controls, alerts: Alerts) -> None:
-        self.controls, self.alerts, self.journal = controls, alerts, controls.journal
+        self.controls = controls
+        self.alerts = alerts
+        self.journal = controls.journal
         self.gpu: int | None = None
         """The N of the `cuda:N` in use, once that is known."""
 
@@ -162,7 +163,7 @@ class Monitor:
                     self.journal.write(self._system())
 
     def _stop_unsaved(self) -> None:
-        """A rank that waits for another, which may wait for its images, cannot be interrupted."""
+        """Ends the run without a checkpoint, as a rank that waits for another cannot be interrupted."""
         message = (
             f"{self.controls.stop.reason}, and the ranks did not answer within {STOP_PATIENCE_SECONDS:.0f} "
             "seconds; resume goes on from the last checkpoint"

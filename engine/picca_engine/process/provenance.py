@@ -27,12 +27,12 @@ LIBRARIES = (
 
 
 def record_process(run: RunFolder) -> None:
-    """With its start time, `stop --force` can tell this process from a later one with the same pid."""
+    """Records this process with its start time, by which `stop --force` tells it from a later one."""
     run.update_record(pid=os.getpid(), pid_started=psutil.Process().create_time(), host=socket.gethostname())
 
 
 def record_code(run: RunFolder, profile: Profile, *, resumes: bool) -> str | None:
-    """Returns a warning if the run was begun by other code."""
+    """Records the code's and the libraries' versions. Returns a warning if the run was begun by others."""
     record = run.record()
     versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     now = {"code": code_version(profile, run.path), "versions": versions}
@@ -51,7 +51,7 @@ def record_code(run: RunFolder, profile: Profile, *, resumes: bool) -> str | Non
 
 
 def record_threads(run: RunFolder, *, resumes: bool) -> str | None:
-    """Returns a warning if the number has changed, as it decides the order in which a CPU adds."""
+    """Records the CPU threads. Returns a warning if they have changed, as they decide the order of sums."""
     import torch
 
     before, now = run.record().get("threads"), torch.get_num_threads()

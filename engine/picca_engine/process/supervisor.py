@@ -27,8 +27,9 @@ REPORT_SECONDS = 3.0
 
 
 def supervise(run: RunFolder, stop: StopSignal) -> ExitCode:
-    """The caller holds the run's lock. However the ranks end, the events say how."""
-    earlier, count = run.reader().catch_up().end, run.profile().train.devices
+    """Runs the ranks under torchrun while the caller holds the lock. However they end, the events say how."""
+    earlier = run.reader().catch_up().end
+    count = run.profile().train.devices
     with (
         tempfile.TemporaryDirectory(prefix="picca-torchrun-") as scratch,
         subprocess.Popen(
@@ -61,7 +62,8 @@ class _Ranks:
         self.first_gone: int | None = None
 
     def wait(self, stop: StopSignal) -> None:
-        deadline, told = math.inf, False
+        deadline = math.inf
+        told = False
         while self.torchrun.poll() is None and time.monotonic() < deadline:
             if stop.reason and not told and self.torchrun.stdin:
                 told = True

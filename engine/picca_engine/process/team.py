@@ -31,7 +31,7 @@ def death_of(rank: int) -> str:
 
 @dataclass
 class Team:
-    """Beside the collectives, a thread holds a line open between the leader and each follower.
+    """The ranks of a run. Beside the collectives, a line stays open between the leader and each follower.
 
     A collective on a GPU would wait for a dead rank until its timeout; the line breaks at once.
     """
@@ -47,7 +47,7 @@ class Team:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """From the variables that torchrun sets."""
+        """Reads the variables that torchrun sets."""
         rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
 
@@ -58,7 +58,7 @@ class Team:
         return World(self.rank, self.size, self.local_rank, self.local_size)
 
     def join(self) -> None:
-        """Returns when every rank has called it."""
+        """Connects the ranks, and returns when every one has called it."""
         import torch
         import torch.distributed as dist
 
@@ -66,7 +66,8 @@ class Team:
             # Tensors on the host go by gloo, so a decision between two steps never waits for a GPU.
             has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
-            self._line, self.joined = dist.new_group(backend="gloo", timeout=FOR_EVER), True
+            self._line = dist.new_group(backend="gloo", timeout=FOR_EVER)
+            self.joined = True
             # A leader with nothing to do would else leave while a follower is still connecting to it.
             if self.rank:
                 dist.send(torch.zeros(1), 0, self._line)
@@ -75,7 +76,7 @@ class Team:
                     dist.recv(torch.zeros(1), rank, self._line)
 
     def watch_followers(self, give_up: Callable[[str], None]) -> None:
-        """`give_up` is called with the cause, from a thread, if this process outlives a follower for long."""
+        """Calls `give_up` with the cause, from a thread, if this process outlives a follower for long."""
 
         def watch(rank: int) -> None:
             message = self._listen(rank)
@@ -89,7 +90,7 @@ class Team:
 
     @contextmanager
     def naming_losses(self) -> Iterator[None]:
-        """A broken collective, or torchrun's SIGTERM, only follows from a rank's death: report that."""
+        """Reports a rank's death in place of the broken collective or the SIGTERM that follows from it."""
         try:
             yield
         except PiccaError:

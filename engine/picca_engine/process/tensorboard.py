@@ -17,14 +17,16 @@ SUFFIX = f".picca-format-{FORMAT}"
 
 
 class TensorBoardMirror:
-    """Each engine writes it anew from events.jsonl, so it has no gap or repeat, however the last ended."""
+    """Mirrors a run's events. Each engine writes it anew from events.jsonl, so it has no gap or repeat."""
 
     def __init__(self, run: RunFolder) -> None:
         import_extra("tensorboard", "tensorboard", "logging.tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
-        self._run, self._is_closed = run, False
-        self._state, self._lock = RunState(), threading.Lock()
+        self._run = run
+        self._is_closed = False
+        self._state = RunState()
+        self._lock = threading.Lock()
         folder = run.path / "tensorboard"
         try:
             folder.mkdir(exist_ok=True)

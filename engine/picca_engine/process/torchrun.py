@@ -27,7 +27,7 @@ POLL_SECONDS = 0.5
 
 
 def is_rank() -> bool:
-    """A cluster may set these variables for a whole job, so an engine that picca-tui starts ignores them."""
+    """Whether torchrun started this process. A cluster may set its variables for a whole job."""
     return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys() and "--lock-fd" not in sys.argv
 
 
@@ -40,7 +40,8 @@ def main() -> int:
     parser.add_argument("--force", action="store_true", help="Take a --from run that missed a requirement.")
     parser.add_argument("--trust-code", action="store_true", help="Run a method's code that is new to you.")
     parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
-    arguments, team = parser.parse_args(), Team.from_environment()
+    arguments = parser.parse_args()
+    team = Team.from_environment()
     if arguments.profile is None and (arguments.set or arguments.parent):
         parser.error("--set and --from need --profile")
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -52,7 +53,7 @@ def main() -> int:
 
 
 def _follow(arguments: argparse.Namespace, team: Team) -> int:
-    """Its node may have a home folder of its own, and so its own record of trusted code."""
+    """Runs a follower, after trusting the method's code, as its node may have a home folder of its own."""
     # The leader reports what is wrong with the input.
     with suppress(InputError):
         if arguments.profile is not None:
@@ -101,7 +102,7 @@ def _plan(run: RunFolder, arguments: argparse.Namespace) -> PlannedRun:
 
 
 def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
-    """So the same command starts a job and resumes it when it is requeued."""
+    """Makes the run unless it exists, so that one command starts a job and resumes it when requeued."""
     plan = _plan(run, arguments)
     if not run.path.exists():
         plan.create(run.path.parent)
@@ -113,23 +114,23 @@ def _create_unless_there(run: RunFolder, arguments: argparse.Namespace) -> None:
         if not run.has_progress():
             run.clear()
             plan.initialise(run)
-        elif asked := asked_changes(plan.profile, plan.stated, run.profile()):
-            if refused := [change.key for change in asked if not change.keeps_the_experiment]:
+        elif changes := asked_changes(plan.profile, plan.stated, run.profile()):
+            if refused := [change.key for change in changes if not change.keeps_the_experiment]:
                 raise InputError(
                     f"{run.path}: it was started with another {refused[0]}; name another folder, "
                     "or leave out --profile and --set to resume it as it is"
                 )
-            run.write_profile(adjusted(run.profile(), asked))
+            run.write_profile(adjusted(run.profile(), changes))
 
 
 def _await_silence(run: RunFolder) -> None:
-    """A job that is requeued at once must not be refused for the last heartbeat of its own dead engine."""
+    """Waits out a dead engine's last heartbeat, so that a job that is requeued at once is not refused."""
     while run.liveness.is_fading():
         time.sleep(POLL_SECONDS)
 
 
 def _obey_the_supervisor(stop: StopSignal) -> None:
-    """It writes the reason for a stop. It also holds the run's lock, so nothing may outlive it."""
+    """Passes on the supervisor's stops, and exits with it, as it holds the run's lock."""
     with suppress(OSError):
         while reason := os.read(0, 1024):
             stop.set(reason.decode(errors="replace"))
@@ -145,7 +146,8 @@ def _leave_with_torchrun(parent: int) -> None:
 
 class SilentJournal(Journal):
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.state = run, RunState()
+        self.run = run
+        self.state = RunState()
 
     def write(self, event: events.Event) -> None:
         pass
@@ -158,7 +160,7 @@ class SilentJournal(Journal):
 
 
 def follow(path: Path, team: Team) -> ExitCode:
-    """Returns only after a fault of its own. Otherwise the process ends when the leader's does."""
+    """Trains as a follower. It returns only after a fault of its own, and else ends with the leader."""
     from picca_engine.process.set_up import set_up_trainer
 
     # The leader joins when it has made the folder and checked the input.
@@ -170,7 +172,8 @@ def follow(path: Path, team: Team) -> ExitCode:
         run = find_run(path, Path("logs"))
         # The leader needs this rank until it has saved.
         on_stop_signals(lambda _: _ask_for_a_stop(run))
-        profile, controls = run.profile(), Controls(SilentJournal(run), StopSignal())
+        profile = run.profile()
+        controls = Controls(SilentJournal(run), StopSignal())
         checkpoints = Checkpoints(run.checkpoints)
         prepared = prepare(run, profile, checkpoints.open_newest(print), controls.progress)
         set_up_trainer(profile, prepared, checkpoints, controls, team).run()

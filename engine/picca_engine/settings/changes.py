@@ -25,7 +25,7 @@ ADJUSTABLE = re.compile(
 
 class Change(NamedTuple):
     key: str
-    """Dotted, down to one key of one task, as in benchmark.tasks.0.path."""
+    """The dotted key, down to one key of one task, as in benchmark.tasks.0.path."""
     now: Any
     before: Any
 
@@ -35,42 +35,42 @@ class Change(NamedTuple):
 
 
 def changes(now: Profile, before: Profile) -> Iterator[Change]:
-    for key, ours, theirs in differences(now, before):
-        yield from _narrowed(Change(key, ours, theirs))
+    for difference in differences(now, before):
+        yield from _narrowed(Change(*difference))
 
 
-def asked_changes(asked: Profile, stated: frozenset[str], stored: Profile) -> list[Change]:
-    """Where a repeated command differs in what it states. A default that has changed gives way."""
-    # A requeued job may find its data in another place, and say so through the environment.
+def asked_changes(given: Profile, stated: frozenset[str], stored: Profile) -> list[Change]:
+    """Returns what a repeated command states differently. A default that has changed gives way."""
+    # A requeued job may find its data in another folder, and say so through the environment.
     stated = stated | ({"benchmark.root"} if os.environ.get("PICCA_DATA") else set())
     return [
         change
-        for change in changes(_skipping_alike(asked, stored), stored)
+        for change in changes(_skipping_alike(given, stored), stored)
         if any(f"{change.key}.".startswith(f"{key}.") for key in stated)
     ]
 
 
-def _skipping_alike(asked: Profile, stored: Profile) -> Profile:
-    """A set that has come or gone since the run began is no change to the command."""
-    ours, theirs = asked.benchmark, stored.benchmark
-    if theirs.skipped is None or ours.missing != theirs.missing:
-        return asked
-    aligned = ours.skipping({entry.name for entry in (*theirs.skipped.tasks, *theirs.skipped.holdout)})
+def _skipping_alike(given: Profile, stored: Profile) -> Profile:
+    """Returns `given` with the stored run's skipped sets, as a set that came or went is no change to it."""
+    now, before = given.benchmark, stored.benchmark
+    if before.skipped is None or now.missing != before.missing:
+        return given
+    aligned = now.skipping({entry.name for entry in (*before.skipped.tasks, *before.skipped.holdout)})
     for key in ("tasks", "holdout"):
-        order = [entry.name for entry in getattr(theirs, key)]
+        order = [entry.name for entry in getattr(before, key)]
         entries = list(getattr(aligned, key))
         # Those that are gone now were put last, and go back to where they stood.
         for entry in [
-            entry for entry in entries if entry in getattr(ours.left_out, key) and entry.name in order
+            entry for entry in entries if entry in getattr(now.left_out, key) and entry.name in order
         ]:
             entries.remove(entry)
             entries.insert(order.index(entry.name), entry)
         aligned = aligned.model_copy(update={key: entries})
-    return asked.model_copy(update={"benchmark": aligned})
+    return given.model_copy(update={"benchmark": aligned})
 
 
 def adjusted(profile: Profile, made: list[Change]) -> Profile:
-    """The profile after those changes. Paths that lay under the root move with it."""
+    """Returns the profile after those changes. Paths that lay under the root move with it."""
     table = profile.model_dump()
     for change in made:
         if change.key == "benchmark.root":
@@ -81,15 +81,15 @@ def adjusted(profile: Profile, made: list[Change]) -> Profile:
                 ]
     for change in made:
         *path, leaf = change.key.split(".")
-        place = table
+        inner = table
         for part in path:
-            place = place[int(part)] if isinstance(place, list) else place[part]
-        place[leaf] = change.now
+            inner = inner[int(part)] if isinstance(inner, list) else inner[part]
+        inner[leaf] = change.now
     return Profile.model_validate(table)
 
 
 def under_new_root(entry: TaskSettings, old: str | None, new: str | None) -> TaskSettings:
-    """Stored paths are absolute. One that lay under the old root follows, if the new root holds it."""
+    """Moves a set's stored path from under the old root to the new one, if that holds it."""
     if not (old and new and entry.path and Path(entry.path).is_relative_to(old)):
         return entry
     moved = Path(new, Path(entry.path).relative_to(old))
@@ -116,16 +116,16 @@ FIXED = re.compile(
 
 
 def continued(profile: Profile, parent: Profile, source: str) -> Profile:
-    """The parent's tasks and held-out sets, followed by the profile's new ones."""
+    """Returns a profile of the parent's tasks and held-out sets, followed by the profile's new ones."""
     problems = [
         *_conflicts(profile, parent, source),
         *_unapplied(profile.benchmark, parent.benchmark, source),
     ]
     if problems:
         raise InputError(*problems)
-    ours, theirs = profile.benchmark, parent.benchmark
-    new_tasks = _without(ours.tasks, theirs.tasks)
-    if not new_tasks and (absent := _without(ours.left_out.tasks, theirs.tasks)):
+    new, old = profile.benchmark, parent.benchmark
+    new_tasks = _without(new.tasks, old.tasks)
+    if not new_tasks and (absent := _without(new.left_out.tasks, old.tasks)):
         raise InputError(
             f"{source}: the run given by --from has trained every task that is on disk; "
             f"add the data of {', '.join(entry.name for entry in absent)}"
@@ -134,14 +134,14 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
         raise InputError(
             f"{source}: the run given by --from has trained every task named here; add a task with a new name"
         )
-    followed = [under_new_root(entry, theirs.root, ours.root) for entry in [*theirs.tasks, *theirs.holdout]]
-    places = {entry.name: entry for entry in [*followed, *ours.tasks, *ours.holdout]}
-    tasks = [*_relocated(theirs.tasks, places), *new_tasks]
+    followed = [under_new_root(entry, old.root, new.root) for entry in [*old.tasks, *old.holdout]]
+    located = {entry.name: entry for entry in [*followed, *new.tasks, *new.holdout]}
+    tasks = [*_relocated(old.tasks, located), *new_tasks]
     # A set that is now trained on is held out no longer.
-    holdout = _without([*_relocated(theirs.holdout, places), *_without(ours.holdout, theirs.holdout)], tasks)
-    sets = {"tasks": tasks, "holdout": holdout, "skipped": _still_skipped(ours, theirs, [*tasks, *holdout])}
+    holdout = _without([*_relocated(old.holdout, located), *_without(new.holdout, old.holdout)], tasks)
+    sets = {"tasks": tasks, "holdout": holdout, "skipped": _still_skipped(new, old, [*tasks, *holdout])}
     try:
-        benchmark = BenchmarkSettings.model_validate(dict(ours) | sets)
+        benchmark = BenchmarkSettings.model_validate(dict(new) | sets)
     except ValidationError as error:
         findings = explain(error, [], "benchmark.")
         raise InputError(*(f"{source} with --from: {message}" for _, message in findings)) from None
@@ -149,7 +149,7 @@ def continued(profile: Profile, parent: Profile, source: str) -> Profile:
 
 
 def added_sets(benchmark: BenchmarkSettings, parent: BenchmarkSettings) -> BenchmarkSettings:
-    """Only these must be on disk. What the parent knew may be gone, and is then left unscored."""
+    """Returns the sets that must be on disk. What the parent knew may be gone, and is then left unscored."""
     sets = {
         "tasks": _without(benchmark.tasks, parent.tasks),
         "holdout": _without(benchmark.holdout, parent.holdout),
@@ -158,12 +158,12 @@ def added_sets(benchmark: BenchmarkSettings, parent: BenchmarkSettings) -> Bench
 
 
 def _still_skipped(
-    ours: BenchmarkSettings, theirs: BenchmarkSettings, used: list[TaskSettings]
+    new: BenchmarkSettings, old: BenchmarkSettings, used: list[TaskSettings]
 ) -> Skipped | None:
-    """What the parent skipped stays in the label space until a later run trains it."""
-    if ours.missing != "skip" and theirs.skipped is None:
+    """Returns the skipped sets, as what the parent skipped stays in the label space until it is trained."""
+    if new.missing != "skip" and old.skipped is None:
         return None
-    before, now = theirs.left_out, ours.left_out
+    before, now = old.left_out, new.left_out
     return Skipped(
         tasks=_without([*before.tasks, *_without(now.tasks, before.tasks)], used),
         holdout=_without([*before.holdout, *_without(now.holdout, before.holdout)], used),
@@ -171,9 +171,9 @@ def _still_skipped(
 
 
 def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
-    ours, theirs = profile.benchmark.rules, parent.benchmark.rules
+    new, old = profile.benchmark.rules, parent.benchmark.rules
     # The served label space can take over any tasks that it could have trained itself.
-    takes_over = ours.grows and theirs.kind in ours.kinds
+    takes_over = new.grows and old.kind in new.kinds
     # The certificate is made once, before the first task of all.
     issuing = ["reference", "certificate"] * isinstance(parent.method, CertificateSettings)
     issuing += ["reading", "anchors"] * isinstance(parent.method, PaperSettings)
@@ -183,16 +183,16 @@ def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
             yield _conflict(source, key, now, before)
 
 
-def _unapplied(ours: BenchmarkSettings, theirs: BenchmarkSettings, source: str) -> Iterator[str]:
-    """A set that the parent knew stays as it was, and only its place can be given anew."""
-    trained = {entry.name: entry for entry in theirs.tasks}
-    held_out = {entry.name: entry for entry in theirs.holdout}
-    skipped = {entry.name: entry for entry in (*theirs.left_out.tasks, *theirs.left_out.holdout)}
+def _unapplied(new: BenchmarkSettings, old: BenchmarkSettings, source: str) -> Iterator[str]:
+    """Yields a problem for each change to a set that the parent knew, of which only the path may change."""
+    trained = {entry.name: entry for entry in old.tasks}
+    held_out = {entry.name: entry for entry in old.holdout}
+    skipped = {entry.name: entry for entry in (*old.left_out.tasks, *old.left_out.holdout)}
     for table, entries, known in (
-        ("tasks", ours.tasks, trained),
-        ("tasks", ours.left_out.tasks, trained | skipped),
-        ("holdout", ours.holdout, held_out),
-        ("holdout", ours.left_out.holdout, held_out | skipped),
+        ("tasks", new.tasks, trained),
+        ("tasks", new.left_out.tasks, trained | skipped),
+        ("holdout", new.holdout, held_out),
+        ("holdout", new.left_out.holdout, held_out | skipped),
     ):
         for entry in entries:
             at = f"benchmark.{table}.{entry.name}"
@@ -221,8 +221,8 @@ def _without(entries: list[TaskSettings], known: list[TaskSettings]) -> list[Tas
     return [entry for entry in entries if entry.name not in names]
 
 
-def _relocated(entries: list[TaskSettings], places: dict[str, TaskSettings]) -> list[TaskSettings]:
-    def place(entry: TaskSettings) -> dict[str, str]:
-        return places[entry.name].model_dump(include={"path", "images"}, exclude_none=True)
+def _relocated(entries: list[TaskSettings], located: dict[str, TaskSettings]) -> list[TaskSettings]:
+    def paths(entry: TaskSettings) -> dict[str, str]:
+        return located[entry.name].model_dump(include={"path", "images"}, exclude_none=True)
 
-    return [entry.model_copy(update=place(entry)) for entry in entries]
+    return [entry.model_copy(update=paths(entry)) for entry in entries]

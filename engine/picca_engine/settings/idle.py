@@ -1,9 +1,13 @@
 """Settings that cannot act, because of other settings. A study would train one model many times for them."""
 
+import math
 from collections.abc import Iterator
 
+from picca_engine.limits import FEWEST_IMAGES, IMAGES_PER_DIRECTION
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
+from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.loading import flatten, to_table
-from picca_engine.settings.methods import BUILT_IN_METHODS, CertificateSettings
+from picca_engine.settings.methods import BUILT_IN_METHODS, CertificateSettings, PaperSettings
 from picca_engine.settings.profile import Profile
 
 TERMS = ("lambda1", "lambda2", "lambda3")
@@ -11,17 +15,8 @@ NEEDED_WEIGHTS = {
     **dict.fromkeys(("k", "h", "alpha", "beta", "ridge", "refresh_every", "transport_ridge"), TERMS),
     "xi": ("lambda1",),
     "sketch": ("lambda2", "lambda3"),
-    **dict.fromkeys(
-        (
-            "prompt_target",
-            "eta",
-            "perturbations",
-            "perturbation_strength",
-            "perturbed_anchors",
-            "perturbed_names",
-        ),
-        ("lambda3",),
-    ),
+    **dict.fromkeys(("prompt_target", "eta", "perturbations", "perturbation_strength"), ("lambda3",)),
+    **dict.fromkeys(("perturbed_anchors", "perturbed_names"), ("lambda3",)),
     "guard_rank": ("guard",),
     "guard_images": ("guard", "aim"),
     "names_per_step": ("tether_names",),
@@ -31,7 +26,7 @@ NEEDED_WEIGHTS = {
     "temperature": ("weight",),
     "alignment_smoothing": ("alignment",),
 }
-"""For a key of `[method]`, the weights of which one must be on."""
+"""The weights of which one must be on, for each key of `[method]` that needs any."""
 HEAD_KEYS = {"gaussian": ("weight", "gate"), "ridge": ("features", "ridge", "share")}
 ISSUING_KEYS = ("k", "h", "sketch")
 TRAINING_KEYS = (
@@ -41,12 +36,12 @@ TRAINING_KEYS = (
 
 
 def idle_keys(profile: Profile) -> dict[str, str]:
-    """Each dotted key whose value changes no result of this profile, with the reason."""
+    """Returns each dotted key whose value changes no result of this profile, with the reason."""
     return {key: reason for keys, reason in _idle(profile) for key in keys}
 
 
 def acting_settings(profile: Profile) -> dict[str, object]:
-    """The settings that act, with k as the certificate caps it."""
+    """Returns the settings that act, with k as the certificate caps it."""
     idle = idle_keys(profile)
     settings = {key: value for key, value in flatten(to_table(profile)) if key not in idle}
     if isinstance(profile.method, CertificateSettings) and "method.k" in settings:
@@ -55,7 +50,8 @@ def acting_settings(profile: Profile) -> dict[str, object]:
 
 
 def _idle(profile: Profile) -> Iterator[tuple[list[str], str]]:
-    method, train, benchmark = dict(profile.method), profile.train, profile.benchmark
+    method = dict(profile.method)
+    train, benchmark = profile.train, profile.benchmark
     if built_in := BUILT_IN_METHODS.get(profile.method.name):
         to_model = method.get("prompt_target") == "model"
         if to_model:
@@ -68,6 +64,8 @@ def _idle(profile: Profile) -> Iterator[tuple[list[str], str]]:
                 yield [f"method.{key}"], f"{' and '.join(weights)} {'are' if weights[1:] else 'is'} off"
         if method.get("certificate"):
             yield [f"method.{key}" for key in ISSUING_KEYS], "method.certificate fixes it"
+        if isinstance(profile.method, PaperSettings) and _never_refreshes(profile.method, benchmark):
+            yield ["method.alpha"], f"no task has {IMAGES_PER_DIRECTION} images for each canonical direction"
         if built_in.implementation == "base:Frozen":
             keys = [*(f"train.{key}" for key in TRAINING_KEYS), "lora.rank", "lora.scale", "lora.targets"]
             yield keys, f"{profile.method.name} takes no training steps"
@@ -87,3 +85,23 @@ def _idle(profile: Profile) -> Iterator[tuple[list[str], str]]:
         yield ["train.steps"], "train.epochs replaces it"
     if profile.gallery is None:
         yield ["evaluation.gallery"], f"nothing is retrieved under {benchmark.protocol}"
+
+
+def _never_refreshes(method: PaperSettings, benchmark: BenchmarkSettings) -> bool:
+    """Whether the shots and the class counts show that every task is too small to refresh the certificate."""
+    classes = [_class_count(task) for task in benchmark.tasks]
+    if method.certificate or method.reference or benchmark.folds or not benchmark.shots or 0 in classes:
+        return False
+    directions = min(method.k, method.h // 2)
+    if method.reading == "first-task" and benchmark.shots >= FEWEST_IMAGES:
+        directions = min(directions, classes[0] - 1)
+    elif method.anchors:
+        return False
+    return benchmark.shots * max(classes) < IMAGES_PER_DIRECTION * directions
+
+
+def _class_count(task: TaskSettings) -> int:
+    """Returns the most classes in a part of this entry, or 0 if only its data could tell."""
+    sizes = CATALOGUE[task.name].sizes.values() if task.name in CATALOGUE and not task.path else ()
+    count = len(task.classes or ()) or max((size.classes or 0 for size in sizes), default=0)
+    return math.ceil(count / task.parts)

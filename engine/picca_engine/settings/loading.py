@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from picca_engine import limits, migration
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
-from picca_engine.protocols import DEFAULT_PROTOCOL, protocols_for
+from picca_engine.protocols import DEFAULT_PROTOCOL
+from picca_engine.settings.benchmark import BenchmarkSettings
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom, recipe_of
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
@@ -33,8 +34,9 @@ def shipped_profiles() -> dict[str, Path]:
 
 
 def find_profile(name: str | Path) -> Path:
-    """A path, or the bare name of a shipped profile."""
-    path, shipped = Path(os.path.expanduser(name)), shipped_profiles()  # noqa: PTH111 (never raises)
+    """Returns the file of a profile that is given by its path, or by a shipped one's bare name."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+    shipped = shipped_profiles()
     if os.path.isfile(path):  # noqa: PTH113
         return path
     if str(name) in shipped:
@@ -45,7 +47,7 @@ def find_profile(name: str | Path) -> Path:
 
 
 def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profile | None = None) -> Profile:
-    """Read a profile and apply `key=value` overrides. `parent` is that of a run being continued."""
+    """Reads a profile and applies `key=value` overrides. `parent` is that of a run being continued."""
     path = find_profile(name)
     table = migration.profile(read_table(path), path)
     overridden = apply_overrides(table, overrides, path.parent)
@@ -68,7 +70,7 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
 
 
 def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> Profile:
-    """Validate a table over the defaults of its model. Relative paths start at `folder`."""
+    """Validates a table over the defaults of its model. Relative paths start at `folder`."""
     beneath = model_defaults(_named(table, "model", parent), _named(table, "method", parent))
     if parent is not None:
         beneath = _merged(beneath, _inherited(parent, table))
@@ -79,13 +81,10 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
 
 
 def _with_recipe(table: Table, method: object) -> Table:
-    """Over its method's own settings. What the profile states in `[train]` holds for every task."""
-    recipe = recipe_of(str(method))
-    # A recipe with a head was chosen on labels, its rate too.
-    protocol = _inner(table, "benchmark").get("protocol", DEFAULT_PROTOCOL)
-    if "head" in recipe and protocol not in protocols_for("classes"):
-        recipe = {}
-    by_task, stated = recipe.pop("tasks", {}), set(_inner(table, "train"))
+    """Lays a table over its method's recipe. What the profile states in `[train]` holds for every task."""
+    recipe = recipe_of(str(method), _inner(table, "benchmark").get("protocol", DEFAULT_PROTOCOL))
+    by_task = recipe.pop("tasks", {})
+    stated = set(_inner(table, "train"))
     if "steps" in stated:
         stated.add("epochs")
         recipe.get("train", {}).pop("epochs", None)
@@ -94,29 +93,37 @@ def _with_recipe(table: Table, method: object) -> Table:
     for entry in entries if isinstance(entries, list) else ():
         if isinstance(entry, dict):
             overruled = stated | ({"epochs"} if "steps" in entry else set())
-            own = by_task.get(str(entry.get("name")), {})
-            entry |= {key: value for key, value in own.items() if key not in overruled and key not in entry}
+            usual = by_task.get(str(entry.get("name")), {})
+            entry |= {key: value for key, value in usual.items() if key not in overruled and key not in entry}
     return whole
 
 
+def method_defaults(method: str, rivals: Iterable[str], protocol: object) -> dict[str, Any]:
+    """Returns a method's default for each dotted key that its own recipe or a rival's sets."""
+    recipes = {name: dict(flatten(recipe_of(name, protocol))) for name in (method, *rivals)}
+    silent = Profile(benchmark=BenchmarkSettings.model_construct(tasks=[]))
+    defaults = dict(flatten(to_table(silent))) | recipes[method]
+    return {key: defaults.get(key) for recipe in recipes.values() for key in recipe}
+
+
 def _inner(table: Table, name: str) -> Table:
-    """What is no table is left for validation to name."""
-    return found if isinstance(found := table.get(name), dict) else {}
+    """Returns an inner table, or an empty one for any other value, which validation will name."""
+    return inner if isinstance(inner := table.get(name), dict) else {}
 
 
 def stated_keys(name: str | Path, overrides: Sequence[str] = ()) -> frozenset[str]:
-    """The dotted keys that a profile and its overrides give, as against those left to defaults."""
+    """Returns the dotted keys that a profile and its overrides give, as against those left to defaults."""
     table = read_table(find_profile(name))
     apply_overrides(table, overrides)
     return frozenset(key for key, _ in flatten(table))
 
 
-def differences(one: Profile, other: Profile) -> Iterator[tuple[str, Any, Any]]:
-    """(dotted key, one's value, the other's) wherever they differ; None stands for an unset key."""
-    ones, others = dict(flatten(to_table(one))), dict(flatten(to_table(other)))
-    for key in ones | others:
-        if ones.get(key) != others.get(key):
-            yield key, ones.get(key), others.get(key)
+def differences(first: Profile, second: Profile) -> Iterator[tuple[str, Any, Any]]:
+    """Yields (dotted key, first value, second value) wherever they differ. None stands for an unset key."""
+    firsts, seconds = dict(flatten(to_table(first))), dict(flatten(to_table(second)))
+    for key in firsts | seconds:
+        if firsts.get(key) != seconds.get(key):
+            yield key, firsts.get(key), seconds.get(key)
 
 
 def to_table(profile: Profile, above: Table | None = None) -> Table:
@@ -128,7 +135,7 @@ def dump_profile(profile: Profile, above: Table | None = None) -> str:
 
 
 def flatten(table: Table, at: str = "") -> Iterator[tuple[str, Any]]:
-    """(dotted key, value) for every setting; lists stay whole."""
+    """Yields (dotted key, value) for every setting. Lists stay whole."""
     for name, value in table.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{at}{name}.")
@@ -141,7 +148,7 @@ def read_table(path: Path) -> Table:
         size = path.stat().st_size
         if size > limits.PROFILE_BYTES:
             raise InputError(f"{path}: it has {size:,} bytes; a profile's limit is {limits.PROFILE_BYTES:,}")
-        table = tomli.loads(read_text(path))
+        return tomli.loads(read_text(path))
     except tomli.TOMLDecodeError as error:
         # repr shows what the eye cannot, such as a no-break space.
         line = error.doc.split("\n")[error.lineno - 1][:100]
@@ -153,7 +160,6 @@ def read_table(path: Path) -> Table:
         raise InputError(f"{path}: not a profile that can be read: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    return table
 
 
 def _inherited(parent: Profile, table: Table) -> Table:
@@ -162,15 +168,14 @@ def _inherited(parent: Profile, table: Table) -> Table:
     inherited["benchmark"].pop("skipped", None)
     if _named(table, "method", parent) != parent.method.name and not is_custom(parent.method.name):
         del inherited["method"]
-    if isinstance(table.get("train"), dict) and "steps" in table["train"]:
+    if "steps" in _inner(table, "train"):
         inherited["train"].pop("epochs", None)
     return inherited
 
 
 def _named(table: Table, section: str, parent: Profile | None) -> object:
     fallback = getattr(parent, section).name if parent else {"method": "picca"}.get(section)
-    found = table.get(section)
-    return found.get("name", fallback) if isinstance(found, dict) else fallback
+    return _inner(table, section).get("name", fallback)
 
 
 def _merged(beneath: Table, above: Table) -> Table:
@@ -182,14 +187,14 @@ def _merged(beneath: Table, above: Table) -> Table:
 
 
 def _with_task_paths(profile: Profile, folder: Path) -> Profile:
-    """Make each task's path absolute: from the profile's folder, unless it lies only under the root."""
+    """Makes each task's path absolute: from the profile's folder, unless it lies only under the root."""
     benchmark = profile.benchmark
 
     def located(path: str | None) -> str | None:
         if path is None or "://" in path or path.startswith("hf:"):
             return path
-        places = [Path(start) / os.path.expanduser(path) for start in (folder, benchmark.root) if start]  # noqa: PTH111
-        return str(next((place for place in places if os.path.exists(place)), places[0]))  # noqa: PTH110
+        paths = [Path(start) / os.path.expanduser(path) for start in (folder, benchmark.root) if start]  # noqa: PTH111
+        return str(next((full for full in paths if os.path.exists(full)), paths[0]))  # noqa: PTH110
 
     entries = {
         key: [task.model_copy(update={"path": located(task.path)}) for task in getattr(benchmark, key)]

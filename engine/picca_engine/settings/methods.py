@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
+from picca_engine.protocols import DEFAULT_PROTOCOL, protocols_for
 from picca_engine.settings.section import LocalPath, Section, absolute
 
 
@@ -22,17 +23,17 @@ class Switch:
     off: float = 0
     needs_joint_labels: bool = False
     is_term: bool = False
-    """Whether it is one of the losses that read the certificate."""
+    """Whether the part is one of the losses that read the certificate."""
 
 
 class MethodSettings(Section):
-    """A method with nothing to set, and the base of the others."""
+    """The settings of a method with nothing to set, and the base of the others."""
 
     name: str = Field("picca", description="A built-in method, or `file.py:Class` for your own.")
 
 
 class CustomSettings(MethodSettings):
-    """The engine checks the keys against the class's own `Settings`, as loading it needs torch."""
+    """A custom method's settings, which the engine checks against its `Settings`, as that needs torch."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -50,8 +51,23 @@ class AnchorSettings(MethodSettings):
     anchors_per_step: int = Field(48, ge=2, description="Anchor prompts sampled at each step.")
 
 
+def _weight_of(term: str) -> Any:
+    return Field(ge=0, description=f"Weight of the {term} term; 0 turns it off.")
+
+
+SpectralWeight = Annotated[float, Switch("spectral term", is_term=True), _weight_of("spectral")]
+SubspaceWeight = Annotated[float, Switch("subspace term", is_term=True), _weight_of("subspace")]
+PromptWeight = Annotated[float, Switch("prompt term", is_term=True), _weight_of("prompt")]
+RefreshRate = Annotated[
+    float,
+    Switch("certificate refresh"),
+    Field(ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."),
+]
+Perturbations = Annotated[int, Field(ge=1, description="Prompt perturbations at each step (the paper's m).")]
+
+
 class CertificateSettings(MethodSettings):
-    """What `picca` and `picca-paper` share."""
+    """The settings that `picca` and `picca-paper` share."""
 
     reference: LocalPath | None = Field(
         None, description="Image-text pairs, in any layout we read, to measure the certificate on."
@@ -60,26 +76,18 @@ class CertificateSettings(MethodSettings):
     k: int = Field(64, ge=1, description="Canonical directions kept.")
     h: int = Field(256, ge=2, description="Sketch width.")
     sketch: Literal["gaussian", "hadamard"] = Field("gaussian", description="Kind of random sketch.")
-    lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
-        1.0, ge=0, description="Weight of the spectral term; 0 turns it off."
-    )
-    lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
-        0.1, ge=0, description="Weight of the subspace term; 0 turns it off."
-    )
-    lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        0.05, ge=0, description="Weight of the prompt term; 0 turns it off."
-    )
+    lambda1: SpectralWeight = 1.0
+    lambda2: SubspaceWeight = 0.1
+    lambda3: PromptWeight = 0.05
     xi: float = Field(0.2, ge=0, description="Weight of the spectrum's sum in the spectral term.")
     eta: float = Field(1.0, ge=0, description="Weight of the spread among perturbations.")
-    alpha: Annotated[float, Switch("certificate refresh")] = Field(
-        0.001, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
-    )
+    alpha: RefreshRate = 0.001
     beta: Annotated[float, Switch("smoothing", off=1)] = Field(
         0.05, gt=0, le=1, description="Smoothing rate of statistics; 1 is no smoothing."
     )
     ridge: float = Field(0.385, gt=0, description="CCA ridge, in units of the mean text variance.")
     refresh_every: int = Field(20, ge=1, description="Steps between exact decompositions.")
-    perturbations: int = Field(4, ge=1, description="Prompt perturbations at each step (the paper's m).")
+    perturbations: Perturbations = 4
     perturbation_strength: float = Field(
         0.3, ge=0, le=1, description="Chance that a word outside the class name is changed."
     )
@@ -97,24 +105,16 @@ class PaperSettings(CertificateSettings):
 
 
 class PiccaSettings(CertificateSettings, AnchorSettings):
-    lambda1: Annotated[float, Switch("spectral term", is_term=True)] = Field(
-        100.0, ge=0, description="Weight of the spectral term; 0 turns it off."
-    )
-    lambda2: Annotated[float, Switch("subspace term", is_term=True)] = Field(
-        1.5, ge=0, description="Weight of the subspace term; 0 turns it off."
-    )
-    lambda3: Annotated[float, Switch("prompt term", is_term=True)] = Field(
-        0.1, ge=0, description="Weight of the prompt term; 0 turns it off."
-    )
+    lambda1: SpectralWeight = 100.0
+    lambda2: SubspaceWeight = 1.5
+    lambda3: PromptWeight = 0.1
     prompt_target: Literal["model", "certificate"] = Field(
         "model",
         description="What the prompt term holds reworded prompts to: the model's own prompts as they are "
         "now, or the certificate's text subspace, as in the paper.",
     )
-    perturbations: int = Field(2, ge=1, description="Prompt perturbations at each step (the paper's m).")
-    alpha: Annotated[float, Switch("certificate refresh")] = Field(
-        0.0, ge=0, le=1, description="Certificate refresh rate; 0 keeps it fixed."
-    )
+    perturbations: Perturbations = 2
+    alpha: RefreshRate = 0.0
     transport_ridge: float = Field(
         1.15, gt=0, description="Ridge of the transport's fit, in units of the mean text variance."
     )
@@ -136,13 +136,13 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
         description="Training images that a task adds to the guard, with a direction for every four.",
     )
     tether_image: Annotated[float, Switch("tether")] = Field(
-        0.0, ge=0, description="Weight of the images' tether; 1 turns it on."
+        0.0, ge=0, description="Weight of feature distillation on images; 1 turns it on."
     )
     tether_text: Annotated[float, Switch("tether")] = Field(
-        20.0, ge=0, description="Weight of the anchors' tether; 0 turns it off."
+        20.0, ge=0, description="Weight of feature distillation on anchors; 0 turns it off."
     )
     tether_names: Annotated[float, Switch("tether")] = Field(
-        30.0, ge=0, description="Weight of the tether on earlier tasks' class prompts; 0 turns it off."
+        30.0, ge=0, description="Weight of feature distillation on earlier class prompts; 0 turns it off."
     )
     names_per_step: int = Field(16, ge=1, description="Earlier class prompts sampled at each step.")
     boundary: Annotated[float, Switch("boundary", needs_joint_labels=True)] = Field(
@@ -225,7 +225,7 @@ class GiftSettings(LwfSettings):
 
 
 def source_notes(settings: MethodSettings) -> list[str]:
-    """For a run's results: where a method that can replay real or drawn images took them from."""
+    """Returns a note for a run's results on where a method took its replayed images from."""
     if not isinstance(settings, GiftSettings):
         return []
     if settings.replay:
@@ -304,17 +304,19 @@ LADA: Recipe = {
 
 class BuiltIn(NamedTuple):
     implementation: str
-    """`module:Class` under `picca_engine.methods`. It is imported only in an engine, as it needs torch."""
+    """Its `module:Class` under `picca_engine.methods`. Only an engine imports it, as it needs torch."""
     settings: type[MethodSettings] = MethodSettings
     head: str | None = None
     """The kind of head that it cannot do without."""
     recipe: Recipe | None = None
     kept_features: str | None = None
-    """What it keeps of single images."""
+    """A note on what it keeps of single images."""
+    recipe_needs_labels: bool = False
+    """Whether the recipe was chosen on labels, and so holds under those protocols alone."""
 
 
 BUILT_IN_METHODS = {
-    "picca": BuiltIn("picca.method:Picca", PiccaSettings, recipe=PICCA),
+    "picca": BuiltIn("picca.method:Picca", PiccaSettings, recipe=PICCA, recipe_needs_labels=True),
     "picca-paper": BuiltIn("picca.paper:PiccaPaper", PaperSettings),
     "zero-shot": BuiltIn("base:Frozen"),
     "lora": BuiltIn("base:Method"),
@@ -339,40 +341,42 @@ BUILT_IN_METHODS = {
 }
 
 
+def _entry(name: str) -> BuiltIn:
+    """Returns a method's entry. A custom method has no more to it than `lora` has."""
+    return BUILT_IN_METHODS.get(name, BUILT_IN_METHODS["lora"])
+
+
 def own_head(name: str) -> str | None:
-    return BUILT_IN_METHODS[name].head if name in BUILT_IN_METHODS else None
-
-
-def recipe_of(name: str) -> dict[str, dict[str, Any]]:
-    """A copy of the tables that lie beneath a profile with this method."""
-    recipe = BUILT_IN_METHODS[name].recipe if name in BUILT_IN_METHODS else None
-    return {table: dict(keys) for table, keys in (recipe or {}).items()}
-
-
-def usual_head(name: str) -> str | None:
-    """Its own, or the one that it has unless the profile says otherwise."""
-    return own_head(name) or recipe_of(name).get("head", {}).get("name")
+    return _entry(name).head
 
 
 def kept_features(name: str) -> str | None:
-    return BUILT_IN_METHODS[name].kept_features if name in BUILT_IN_METHODS else None
+    return _entry(name).kept_features
+
+
+def recipe_of(name: str, protocol: object = DEFAULT_PROTOCOL) -> dict[str, dict[str, Any]]:
+    """Returns a copy of the tables that lie beneath a profile with this method and protocol."""
+    if _entry(name).recipe_needs_labels and protocol not in protocols_for("classes"):
+        return {}
+    return {table: dict(keys) for table, keys in (_entry(name).recipe or {}).items()}
 
 
 def method_label(name: str, head: object) -> str:
-    """As lists of runs show a method: a custom one by its class, and with a head that was added to it."""
-    return name.rpartition(":")[2] + ("+head" if head and head != usual_head(name) else "")
+    """Returns a method as lists of runs show it: a custom one by its class, and with any head added to it."""
+    usual_head = own_head(name) or recipe_of(name).get("head", {}).get("name")
+    return name.rpartition(":")[2] + ("+head" if head and head != usual_head else "")
 
 
 def turned_on(settings: CertificateSettings, key: str) -> float:
-    """A value for one of the paper's parts that these settings have off."""
-    own = type(settings).model_fields[key].default
-    return float(own or CertificateSettings.model_fields[key].default)
+    """Returns a value for one of the paper's parts that these settings have off."""
+    default = type(settings).model_fields[key].default
+    return float(default or CertificateSettings.model_fields[key].default)
 
 
 def switches(settings: type[MethodSettings]) -> dict[Switch, list[str]]:
-    """The keys of each part that can be turned off."""
-    found: dict[Switch, list[str]] = {}
+    """Returns the keys of each part that can be turned off."""
+    parts: dict[Switch, list[str]] = {}
     for key, field in settings.model_fields.items():
         for switch in (mark for mark in field.metadata if isinstance(mark, Switch)):
-            found.setdefault(switch, []).append(key)
-    return found
+            parts.setdefault(switch, []).append(key)
+    return parts

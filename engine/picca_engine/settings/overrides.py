@@ -21,7 +21,7 @@ _LENGTH = re.compile(r"((?:train|benchmark\.tasks\.[^.]+)\.)(steps|epochs)")
 
 
 def apply_overrides(table: Table, overrides: Sequence[str], folder: Path | None = None) -> set[str]:
-    """Change the table in place, and return the keys that were set. `folder` is the profile's."""
+    """Changes the table in place, and returns the keys that were set. `folder` is the profile's."""
     parsed = [_parse(override) for override in overrides]
     for section in ("method", "model"):
         chosen = dict(parsed).get(f"{section}.name")
@@ -44,13 +44,13 @@ def from_here(path: str) -> str:
 
 
 def is_moved(now: object, before: object) -> bool:
-    """Whether two settings name a file or folder of the same name, in whatever place."""
+    """Whether two settings name a file or folder of the same name, wherever it lies."""
     names = [_FOLDERS.sub(r"\1/", value) for value in (now, before) if isinstance(value, str)]
     return len(names) == 2 and names[0] == names[1]
 
 
 def _still_meant(settings: Table, section: str, chosen: str) -> Table:
-    """The file's keys belong to the method or model that it named."""
+    """Returns the file's keys that still apply, as they belong to the method or model that it named."""
     if "name" in settings:
         return settings if is_moved(chosen, settings["name"]) else {}
     if section == "method" and chosen in BUILT_IN_METHODS:
@@ -73,7 +73,7 @@ def _parse(override: str) -> tuple[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """TOML, or else a bare word. `True` and `.5` are not TOML, but their meaning is plain."""
+    """Parses TOML, or else takes a bare word. `True` and `.5` are not TOML, but their meaning is clear."""
     if text in ("True", "False"):
         return text == "True"
     try:
@@ -83,35 +83,35 @@ def _value(text: str) -> Any:
 
 
 def _located(key: str, value: str) -> str:
-    """A path typed in a shell means what it means in that shell, if it is there."""
+    """Makes a typed path absolute if it exists, as it means what it means in the user's shell."""
     if key == "model.pretrained":
         return from_here(value) if os.path.isfile(value) else value  # noqa: PTH113 (never raises)
     if key.endswith(PATH_KEYS):
         return from_here(value) if os.path.exists(value) else value  # noqa: PTH110
     if key == "method.name" and os.path.isfile(value.rpartition(":")[0]):  # noqa: PTH113
         return from_here(value)
-    scheme, _, place = value.partition(":")
-    if key == "model.name" and scheme in ("local-dir", "transformers") and os.path.isdir(place):  # noqa: PTH112
-        return f"{scheme}:{from_here(place)}"
+    scheme, _, folder = value.partition(":")
+    if key == "model.name" and scheme in ("local-dir", "transformers") and os.path.isdir(folder):  # noqa: PTH112
+        return f"{scheme}:{from_here(folder)}"
     return value
 
 
 def _assign(table: Table, key: str, value: Any) -> None:
-    """Set a dotted key; a position or a name picks an entry of a list, as in benchmark.tasks.0.steps."""
+    """Sets a dotted key. An index or a name picks an entry of a list, as in benchmark.tasks.0.steps."""
     *path, leaf = key.split(".")
-    place: Any = table
+    inner: Any = table
     try:
         for part in path:
-            place = place[_position(place, part)] if isinstance(place, list) else place.setdefault(part, {})
-        place[int(leaf) if isinstance(place, list) else leaf] = value
+            inner = inner[_index(inner, part)] if isinstance(inner, list) else inner.setdefault(part, {})
+        inner[int(leaf) if isinstance(inner, list) else leaf] = value
     except (AttributeError, IndexError, TypeError, ValueError):
         raise InputError(
-            f"--set {key}: the profile has no such place; use table.key, or a task's name or position from 0 "
+            f"--set {key}: the profile has no such entry; use table.key, or a task's name or index from 0 "
             "as in benchmark.tasks.0.steps"
         ) from None
 
 
-def _position(entries: list[Any], part: str) -> int:
+def _index(entries: list[Any], part: str) -> int:
     if re.fullmatch(r"[-+]?\d+", part):
         return int(part)
     return [entry.get("name") for entry in entries].index(part)

@@ -46,10 +46,10 @@ class ModelSettings(Section):
     @field_validator("name")
     @classmethod
     def _locate_folder(cls, name: str, info: ValidationInfo) -> str:
-        scheme, _, place = name.partition(":")
-        is_folder = place.startswith((".", "~", "/")) or os.path.isdir(absolute(place, info))  # noqa: PTH112 (never raises)
+        scheme, _, folder = name.partition(":")
+        is_folder = folder.startswith((".", "~", "/")) or os.path.isdir(absolute(folder, info))  # noqa: PTH112 (never raises)
         if scheme == "local-dir" or (scheme == "transformers" and is_folder):
-            return f"{scheme}:{absolute(place, info)}"
+            return f"{scheme}:{absolute(folder, info)}"
         return name
 
     @field_validator("pretrained")
@@ -136,7 +136,7 @@ class TrainSettings(Section):
     )
 
     def steps_for(self, images: int) -> int:
-        """Unless epochs are given. A small task needs more passes than a large one."""
+        """Returns a task's steps without epochs. A small task needs more passes than a large one."""
         return self.steps or math.ceil(STEPS_PER_ROOT * math.sqrt(images))
 
 
@@ -236,7 +236,7 @@ class Profile(Section):
 
     @property
     def gallery(self) -> str | None:
-        """None where nothing is retrieved."""
+        """The gallery that retrieval searches, or None where nothing is retrieved."""
         return self.evaluation.gallery if self.benchmark.rules.kind == "captions" else None
 
 
@@ -263,7 +263,7 @@ BRIDGE_METHOD: Table = {"k": 32, "h": 192, "perturbations": 2}
 
 
 def model_defaults(model: object, method: object) -> Table:
-    """The tables that lie beneath a profile which names this model and method."""
+    """Returns the tables that lie beneath a profile which names this model and method."""
     if model == "bridge":
         known = BUILT_IN_METHODS[method].settings.model_fields if method in list(BUILT_IN_METHODS) else {}
         return {

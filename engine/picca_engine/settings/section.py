@@ -13,13 +13,13 @@ from picca_engine.errors import suggest
 
 
 class Section(BaseModel):
-    """Strict, so that `steps = true` or `steps = "5"` is an error and not a guess."""
+    """A table of a profile. It is strict, so that `steps = true` or `steps = "5"` is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
 
 def absolute(path: str, info: ValidationInfo) -> str:
-    """Relative paths start at the profile's folder, which the loader passes as context."""
+    """Makes a path absolute from the profile's folder, which the loader passes as context."""
     folder = (info.context or {}).get("folder", Path.cwd())
     try:
         return str(folder / Path(path).expanduser())
@@ -50,7 +50,7 @@ WAYS_OUT = {
 
 
 def keys_of(section: type[BaseModel], nested: Mapping[str, type[BaseModel]], at: str = "") -> Iterator[str]:
-    """Every dotted key of a section. `nested` overrides the class found at a key."""
+    """Yields every dotted key of a section. `nested` overrides the class at a key."""
     for name, field in section.model_fields.items():
         key = f"{at}{name}"
         yield key
@@ -60,16 +60,16 @@ def keys_of(section: type[BaseModel], nested: Mapping[str, type[BaseModel]], at:
 
 
 def explain(error: ValidationError, keys: list[str], at: str = "") -> Iterator[tuple[str, str]]:
-    """(dotted key, message) for each finding; `keys` are all the valid ones."""
+    """Yields (dotted key, message) for each finding. `keys` are all the valid ones."""
     for finding in error.errors():
         key = at + ".".join(str(part) for part in finding["loc"])
-        kind, context, value = finding["type"], finding.get("ctx", {}), finding["input"]
+        kind, value = finding["type"], finding["input"]
         if kind == "extra_forbidden":
             yield key, f"{key} is not a known key; {_nearest_key(key, keys)}"
         elif kind == "missing":
             yield key, f"{key} is missing; add it"
         elif kind == "value_error" and isinstance(value, dict):
-            yield key, f"{key}: {context['error']}" if key else str(context["error"])
+            yield key, f"{key}: {_way_out(finding)}" if key else _way_out(finding)
         else:
             yield key, f"{key} is {reprlib.repr(value)}; {_way_out(finding)}"
 
@@ -86,7 +86,7 @@ def _way_out(finding: Any) -> str:
 
 
 def _nearest_key(key: str, keys: list[str]) -> str:
-    """A near spelling in the same table, else the same key in another table, else the table's keys."""
+    """Suggests a near spelling in the same table, else the same key in another, else the table's keys."""
     table, _, leaf = re.sub(r"\.\d+(?=\.)", "", key).rpartition(".")
     siblings = [valid.rpartition(".")[2] for valid in keys if valid.rpartition(".")[0] == table]
     prefix = f"{table}." if table else ""

@@ -4,7 +4,6 @@ The engine's `Trainer` and a user's `PiccaLoss` both take a method through its t
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -43,8 +42,6 @@ def _head_for(method: Method) -> HeadFit | None:
 
 
 class Learner:
-    """Each `feed` is the kind of `TaskInputs` that the method's hooks take."""
-
     def __init__(self, method: Method) -> None:
         self.method, self.model = method, method.model
         self.head = _head_for(method)
@@ -53,13 +50,13 @@ class Learner:
         """False for restored sums that do not say so, which `training/migration.py` then thins."""
 
     @torch.no_grad()
-    def start(self, feed: Any) -> None:
+    def start(self, feed: Feed) -> None:
         feed.seed_libraries("start")
         self.method.start(feed)
         self.method.carried = as_saved(self.method.carried)
 
     @torch.no_grad()
-    def begin_task(self, feed: Any) -> None:
+    def begin_task(self, feed: Feed) -> None:
         feed.seed_libraries("begin")
         self.method.begin_task(feed)
         # The head reads the base model, so live estimates can have it from the first step on.
@@ -68,7 +65,7 @@ class Learner:
             self._fit_head(self.head, feed)
 
     @torch.no_grad()
-    def end_task(self, feed: Any) -> None:
+    def end_task(self, feed: Feed) -> None:
         feed.seed_libraries("end")
         self.model.recorder.drop()
         self.method.end_steps()

@@ -13,22 +13,16 @@ from picca_engine.jobs.bench.settings import bench_profile
 
 
 def main(
-    overrides: list[str],
-    rounds: int | None,
-    classes: int | None,
-    images: int | None,
-    counts: bool,
-    as_json: bool,
+    overrides: list[str], rounds: int | None, classes: int | None, images: int | None, as_json: bool
 ) -> int:
     with tempfile.TemporaryDirectory(prefix="picca-bench-") as scratch, redirect_stdout(sys.stderr):
         profile, stated = bench_profile(overrides, Path(scratch))
-        # Generated images have no place in the user's cache.
+        # Generated images do not belong in the user's cache.
         os.environ["PICCA_CACHE"] = str(Path(scratch, "cache"))
         _progress("loading torch", 0, 0)
         import torch
 
         from picca_engine.devices.choosing import choose_placement
-        from picca_engine.jobs.bench.counts import count_step
         from picca_engine.jobs.bench.timings import time_all
         from picca_engine.jobs.bench.workload import make_workload
 
@@ -36,15 +30,13 @@ def main(
             profile, stated, choose_placement(profile.train), Path(scratch), classes, images
         )
         try:
-            found = time_all(workload, rounds, _progress, _warn)
+            figures = time_all(workload, rounds, _progress, _warn)
         except torch.OutOfMemoryError:
             raise PiccaError(
                 f"out of memory at batch {workload.profile.train.batch_size}, with two models on the device; "
                 "add --set train.batch_size=16, or --set train.gradient_checkpointing=true"
             ) from None
-        if counts:
-            found |= count_step(Path(scratch), _progress)
-    print(json.dumps(found, allow_nan=False) if as_json else report(found))
+    print(json.dumps(figures, allow_nan=False) if as_json else report(figures))
     return ExitCode.DONE
 
 
@@ -74,10 +66,6 @@ PARTS = {
     "other": "batch and running state",
     "cached": "share of cached passes",
 }
-COUNTS = """\
-The default X-TAIL step on a GPU, counted
-  {operations_per_step:,.0f} operations a step ({operations_per_step_without_graphs:,.0f} without CUDA graphs)
-  {padding_share:.0%} of its text tokens are padding, in {text_shapes} shapes"""
 BASELINES = """\
 Baselines
   step        peft LoRA on the same layers, whole towers, prompts as the tokenizer pads them
@@ -88,39 +76,39 @@ Both sides start from the same pixels or files, and what we cache is charged to 
 and a test set's to {evaluations_per_cache} evaluations"""
 
 
-def report(found: dict[str, Any]) -> str:
-    manner = ("compiled" if found["compiled"] else "eager") + (
-        ", with CUDA graphs" if found["cuda_graphs"] else ""
+def report(figures: dict[str, Any]) -> str:
+    manner = ("compiled" if figures["compiled"] else "eager") + (
+        ", with CUDA graphs" if figures["cuda_graphs"] else ""
     )
     heading = (
-        f"{printable(found['model'])} on {found['device']}, {manner}: "
-        f"batch {found['batch_size']}, {found['classes']} classes, {found['anchors_per_step']} anchors\n"
-        f"Medians of {found['rounds']} alternating rounds, by {found['clock']}; "
-        f"CPU threads: {found['threads']}"
+        f"{printable(figures['model'])} on {figures['device']}, {manner}: "
+        f"batch {figures['batch_size']}, {figures['classes']} classes, "
+        f"{figures['anchors_per_step']} anchors\n"
+        f"Medians of {figures['rounds']} alternating rounds, by {figures['clock']}; "
+        f"CPU threads: {figures['threads']}"
     )
-    counts = [COUNTS.format(**found)] if "text_shapes" in found else []
-    tables = [_steps(found), _parts(found), _speedups(found)]
-    return "\n\n".join([heading, *tables, *counts, BASELINES.format(**found)])
+    tables = [_steps(figures), _parts(figures), _speedups(figures)]
+    return "\n\n".join([heading, *tables, BASELINES.format(**figures)])
 
 
-def _steps(found: dict[str, Any]) -> str:
+def _steps(figures: dict[str, Any]) -> str:
     lines = [f"{'Step':26}{'ms':>10}{'peak memory':>14}{'of matmul peak':>17}"]
     lines += [
-        f"  {label:24}{found['step_ms'][name]:10,.1f}{found['peak_memory_gb'][name]:11.2f} GB"
-        f"{found['matmul_peak_share'][name]:17.0%}"
+        f"  {label:24}{figures['step_ms'][name]:10,.1f}{figures['peak_memory_gb'][name]:11.2f} GB"
+        f"{figures['matmul_peak_share'][name]:17.0%}"
         for name, label in CONTENDERS.items()
     ]
     lines += [
-        f"  The device's matmul peak measures {found['matmul_peak_tflops']:.3g} TFLOP/s.",
-        f"  picca takes {found['step_ratio']:.2f}× the baseline's time, and "
-        f"{found['step_ratio_augmented']:.2f}× with augmentation.",
-        f"  It takes {found['step_ratio_own_lora']:.2f}× the time of our own lora: the price of protection.",
+        f"  The device's matmul peak measures {figures['matmul_peak_tflops']:.3g} TFLOP/s.",
+        f"  picca takes {figures['step_ratio']:.2f}× the baseline's time, and "
+        f"{figures['step_ratio_augmented']:.2f}× with augmentation.",
+        f"  It takes {figures['step_ratio_own_lora']:.2f}× our own lora's time: the price of protection.",
     ]
     return "\n".join(lines)
 
 
-def _parts(found: dict[str, Any]) -> str:
-    parts = found["step_parts_ms"]
+def _parts(figures: dict[str, Any]) -> str:
+    parts = figures["step_parts_ms"]
     lines = [f"{'Within a picca step':26}{'mean ms':>10}{'share':>14}"]
     lines += [
         f"  {label:24}{parts[name]:10,.1f}{parts[name] / sum(parts.values()):14.0%}"
@@ -129,17 +117,17 @@ def _parts(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _speedups(found: dict[str, Any]) -> str:
+def _speedups(figures: dict[str, Any]) -> str:
     lines = [f"{'':26}{'ms':>10}{'baseline ms':>14}{'speed-up':>17}"]
     for race, label in (("geometry", "Geometry, a step"), ("evaluation", "Evaluation")):
-        times = found[f"{race}_ms"]
+        times = figures[f"{race}_ms"]
         lines.append(
-            f"{label:26}{times['picca']:10,.1f}{times['plain']:14,.1f}{found[f'{race}_speedup']:16.2f}×"
+            f"{label:26}{times['picca']:10,.1f}{times['plain']:14,.1f}{figures[f'{race}_speedup']:16.2f}×"
         )
-    for part, count in (("images", found["test_images"]), ("prompts", found["classes"])):
-        lines.append(f"  {f'its {count:,} {part}':48}{found[f'evaluation_speedup_{part}']:16.2f}×")
+    for part, count in (("images", figures["test_images"]), ("prompts", figures["classes"])):
+        lines.append(f"  {f'its {count:,} {part}':48}{figures[f'evaluation_speedup_{part}']:16.2f}×")
     lines.append(
-        f"  Our geometry includes a refresh of {found['geometry_ms']['refresh']:,.1f} ms "
-        f"every {found['refresh_every']} steps."
+        f"  Our geometry includes a refresh of {figures['geometry_ms']['refresh']:,.1f} ms "
+        f"every {figures['refresh_every']} steps."
     )
     return "\n".join(lines)

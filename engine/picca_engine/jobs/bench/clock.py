@@ -34,7 +34,7 @@ class Clock:
         return self._seconds()
 
     def between(self, start: Any, end: Any) -> float:
-        """In milliseconds."""
+        """Returns the milliseconds between two marks."""
         if self.placement.on_cuda:
             end.synchronize()
             return float(start.elapsed_time(end))
@@ -80,17 +80,18 @@ Rounds = dict[str, list[float]]
 def alternate(
     contenders: Mapping[str, Callable[[], float]], rounds: int, what: str, progress: Progress
 ) -> Rounds:
-    """Each contender's milliseconds in each round. The order turns, so that none always goes first."""
-    names, found = list(contenders), defaultdict(list)
+    """Returns each contender's milliseconds in each round. The order turns, so none always goes first."""
+    names = list(contenders)
+    times = defaultdict(list)
     for number in range(rounds):
         progress(what, number, rounds)
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            found[name].append(contenders[name]())
-    return dict(found)
+            times[name].append(contenders[name]())
+    return dict(times)
 
 
 def ratio(these: list[float], those: list[float]) -> float:
-    """The median over the rounds, so that each time is set against one taken just beside it."""
+    """Returns the median ratio over the rounds, so that each time is set against one taken beside it."""
     return statistics.median(this / that for this, that in zip(these, those, strict=True))
 
 
@@ -98,7 +99,7 @@ PEAK_TRIES = 5
 
 
 def flop_counter() -> FlopCounterMode:
-    """torch's, which is told that the CPU's attention costs what the GPU's does."""
+    """Returns torch's counter, told that the CPU's attention costs what the GPU's does."""
     aten = torch.ops.aten
 
     def like(operation: Any) -> Any:
@@ -114,7 +115,7 @@ def flop_counter() -> FlopCounterMode:
 
 
 class MemoryMeter(TorchDispatchMode):
-    """`peak` is the most bytes that the tensors made under it held at once, alike on every device."""
+    """Measures `peak`, the most bytes that the tensors made under it held at once, on any device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -145,7 +146,7 @@ def _storages(values: Any) -> dict[int, Any]:
 
 
 def matmul_peak(clock: Clock) -> float:
-    """FLOP/s of the best of a few large square products, in the towers' precision."""
+    """Returns the FLOP/s of the best of a few large square products, in the towers' precision."""
     placement = clock.placement
     side = 1024 if placement.on_cpu else 8192 if placement.on_cuda else 4096
     square = torch.randn(side, side, device=placement.device).to(placement.dtype)

@@ -30,7 +30,7 @@ class LiteralLosses(TransportedLosses):
 
     def evaluate(self, moves: Moves, running: RunningState, step: int) -> dict[str, Tensor]:
         settings, certificate, target = self.settings, self.certificate, self.certificate.target
-        covariances = self.plain_view(moves, running).covariances()
+        covariances = self.unperturbed_view(moves, running).covariances()
         correlations, image_basis, text_basis = _sketched_cca(covariances, certificate)
         losses = {
             "spec": settings.lambda1 * target.spectral_loss(correlations, settings.xi),
@@ -43,14 +43,16 @@ class LiteralLosses(TransportedLosses):
 
 
 class Geometry:
-    """`picca`'s, on random embeddings of unit length that training has moved a little."""
+    """`picca`'s certificate losses, on random embeddings of unit length that training has moved a little."""
 
     kind = TransportedLosses
 
     def __init__(
         self, settings: PiccaSettings, dim: int, batch: int, placement: Placement, *, recorded: bool = False
     ) -> None:
-        self.running, self.step, self._recorder = RunningState(), 0, Recorder()
+        self.running = RunningState()
+        self.step = 0
+        self._recorder = Recorder()
         self._recorder.enabled = recorded
         self._finite = torch.ones((), dtype=torch.bool, device=placement.device)
         draws = torch.Generator().manual_seed(0)
@@ -92,7 +94,8 @@ class LiteralGeometry(Geometry):
 
 
 def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[Tensor, Tensor, Tensor]:
-    ridge, k = certificate.ridge, len(certificate.target.correlations)
+    ridge = certificate.ridge
+    k = len(certificate.target.correlations)
     whitened = whitener(covariances.vv, ridge) @ covariances.vt @ whitener(covariances.tt, ridge)
     left, values, right = torch.linalg.svd(whitened)
     return (
@@ -105,27 +108,32 @@ def _sketched_cca(covariances: Covariances, certificate: Certificate) -> tuple[T
 def time_geometry(
     profile: Profile, dim: int, clock: Clock, rounds: int, progress: Progress
 ) -> dict[str, Any]:
-    """One of our rounds is a whole refresh interval, the refresh included."""
-    settings, batch, placement = profile.method, profile.train.batch_size, clock.placement
+    """Times both forms. A round of `picca`'s is a whole refresh interval, the refresh included."""
+    settings = profile.method
+    batch = profile.train.batch_size
+    placement = clock.placement
     assert isinstance(settings, PiccaSettings)
     if not (settings.lambda1 or settings.lambda2):
         settings = settings.model_copy(
             update={key: turned_on(settings, key) for key in ("lambda1", "lambda2")}
         )
-    ours = Geometry(settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs)
+    picca = Geometry(
+        settings, dim, batch, placement, recorded=placement.on_cuda and profile.train.cuda_graphs
+    )
     literal = LiteralGeometry(settings, dim, batch, placement)
-    interval, refreshes = settings.refresh_every, []
+    interval = settings.refresh_every
+    refreshes = []
 
     def one_interval() -> float:
-        first = clock.time(ours.take_step)
-        rest = clock.time(lambda: [ours.take_step() for _ in range(interval - 1)])
+        first = clock.time(picca.take_step)
+        rest = clock.time(lambda: [picca.take_step() for _ in range(interval - 1)])
         refreshes.append(max(0.0, first - rest / max(interval - 1, 1)))
         return (first + rest) / interval
 
     contenders = {"plain": lambda: clock.time(literal.take_step), "picca": one_interval}
     alternate(contenders, 1, "warming up the geometry", progress)
     times = alternate(contenders, rounds, "timing the geometry", progress)
-    medians = {name: statistics.median(found) for name, found in times.items()}
+    medians = {name: statistics.median(ms) for name, ms in times.items()}
     return {
         "geometry_speedup": ratio(times["plain"], times["picca"]),
         "geometry_ms": medians | {"refresh": statistics.median(refreshes[1:])},

@@ -14,7 +14,7 @@ FIXED = ("benchmark.", "method.name", "train.augment", "train.devices", "cache."
 
 
 def bench_profile(overrides: Sequence[str], folder: Path) -> tuple[Profile, frozenset[str]]:
-    """With the keys that the user has set."""
+    """Returns the profile to time, and the keys that the user has set."""
     file = folder / "bench.toml"
     file.touch()
     try:

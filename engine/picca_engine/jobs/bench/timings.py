@@ -48,11 +48,13 @@ CPU_ROUNDS, GPU_ROUNDS = 3, 7
 def time_all(
     workload: Workload, rounds: int | None, progress: Progress, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    profile, placement, settings = workload.profile, workload.placement, workload.profile.method
+    profile, placement = workload.profile, workload.placement
+    settings = profile.method
     assert isinstance(settings, PiccaSettings)
     rounds = rounds or (CPU_ROUNDS if placement.on_cpu else GPU_ROUNDS)
     model = build_model(profile, placement, progress)
-    reader, plain = ImageReader(model, profile, ignore_progress), Plain(workload, model)
+    reader = ImageReader(model, profile, ignore_progress)
+    plain = Plain(workload, model)
     clock = Clock(placement, has_workers=reader.workers > 0)
     geometry = time_geometry(profile, model.dim, clock, rounds, progress)
     evaluation = time_evaluation(workload, reader, plain, clock, rounds, progress)
@@ -135,9 +137,11 @@ class Contender:
     """One of our methods in its second task, where every term is at work, stepping as in a run."""
 
     def __init__(self, workload: Workload, reader: ImageReader, profile: Profile, pixels: Tensor) -> None:
-        self.workload, self.model, self.pixels = workload, reader.model, pixels
+        self.workload = workload
+        self.model = reader.model
+        self.pixels = pixels
         learner = Learner(build_method(Context(profile, reader.model, reader)))
-        # Under the same names the tether on earlier prompts would be idle.
+        # Under the same names feature distillation on earlier prompts would be idle.
         earlier = replace(workload.task, classes=[f"small {name}" for name in workload.task.classes])
         first, second = (
             Feed(task, index, ENDLESS, [], reader, profile)
@@ -149,7 +153,8 @@ class Contender:
         learner.begin_task(second)
         self.training = TaskTraining(learner.method, lambda step: profile.train.learning_rate)
         # In a run loaders decode and crop, beside the steps. All that the model does is in the step.
-        self._feed, second.with_images = second, not second.augments
+        second.with_images = not second.augments
+        self._feed = second
         self._batches = second.batches()
 
     def step(self) -> None:
@@ -159,7 +164,7 @@ class Contender:
         next(self.training.steps([batch], lambda *_: None))
 
     def cached_share(self, measure: Callable[[Callable[[], object]], float]) -> float:
-        """One step's share of the passes that a task makes once, for its steps to reuse."""
+        """Returns one step's share of the passes that a task makes once, for its steps to reuse."""
         images = 0.0 if self._feed.augments else measure(self._cache_images)
         return images / self.workload.epochs + measure(self._cache_texts) / self.workload.task_steps
 
@@ -200,9 +205,11 @@ class StepTimer:
     def __init__(
         self, workload: Workload, reader: ImageReader, plain: Plain, clock: Clock, progress: Progress
     ) -> None:
-        self.profile, self.model, self.plain = workload.profile, reader.model, plain
+        self.profile = workload.profile
+        self.model = reader.model
+        self.plain = plain
         self.clock, self.progress = clock, progress
-        self.ours: dict[str, Contender] = {}
+        self.contenders: dict[str, Contender] = {}
         self.flops: dict[str, float] = {}
         self.memory: dict[str, int] = {}
         for name, profile in {
@@ -212,15 +219,16 @@ class StepTimer:
         }.items():
             progress(f"setting up {name}", 0, 0)
             with MemoryMeter() as meter:
-                self.ours[name] = Contender(workload, reader, profile, plain.pixels)
-                self._first_step(name, self.ours[name].step, meter, self.model.backbone.net)
-            self.flops[name] += self.ours[name].cached_share(_flops_of)
+                self.contenders[name] = Contender(workload, reader, profile, plain.pixels)
+                self._first_step(name, self.contenders[name].step, meter, self.model.backbone.net)
+            self.flops[name] += self.contenders[name].cached_share(_flops_of)
         with MemoryMeter() as meter:
             self._first_step("plain", plain.step, meter, plain.net)
 
     def run(self, rounds: int, refresh_ms: float, warn: Callable[[str], None]) -> dict[str, Any]:
-        """A round spans one refresh. On a CPU that takes too long, so it is a step and its share of one."""
-        interval, compiles = self.profile.method.refresh_every, self.profile.train.compile  # type: ignore[attr-defined]
+        """Times the steps. A round spans one refresh, or on a CPU a step and its share of one."""
+        interval = dict(self.profile.method)["refresh_every"]
+        compiles = self.profile.train.compile
         on_cpu = self.clock.placement.on_cpu
         warm_up = COMPILED_WARM_UP_ROUNDS if compiles else 0 if on_cpu else 1
         steps = 1 if on_cpu and warm_up + rounds < interval else interval
@@ -230,7 +238,7 @@ class StepTimer:
         if compiles:
             self._compile(warn)
         spans = Spans(self.clock)
-        contenders = {name: self._round(name, steps, spans) for name in ("plain", *self.ours)}
+        contenders = {name: self._round(name, steps, spans) for name in ("plain", *self.contenders)}
         alternate(
             {name: self._round(name, steps, Spans(self.clock)) for name in contenders},
             warm_up,
@@ -240,7 +248,7 @@ class StepTimer:
         times = alternate(contenders, rounds, "timing steps", self.progress)
         parts = self._parts(spans, rounds * steps, statistics.mean(times["picca"]), refresh_share)
         cached = alternate(
-            {name: partial(ours.cached_share, self.clock.time) for name, ours in self.ours.items()},
+            {name: partial(side.cached_share, self.clock.time) for name, side in self.contenders.items()},
             rounds,
             "timing the cached passes",
             self.progress,
@@ -250,10 +258,8 @@ class StepTimer:
             times[name] = [ms + share for ms, share in zip(times[name], shares, strict=True)]
         for name in ("picca", "picca_augmented"):
             times[name] = [ms + refresh_share for ms in times[name]]
-        medians, peak = (
-            {name: statistics.median(found) for name, found in times.items()},
-            matmul_peak(self.clock),
-        )
+        medians = {name: statistics.median(ms) for name, ms in times.items()}
+        peak = matmul_peak(self.clock)
         return {
             "step_ratio": ratio(times["picca"], times["plain"]),
             "step_ratio_augmented": ratio(times["picca_augmented"], times["plain"]),
@@ -278,16 +284,16 @@ class StepTimer:
         )
 
     def _compile(self, warn: Callable[[str], None]) -> None:
-        """Both sides or neither."""
+        """Compiles both sides, or neither."""
         self.progress("compiling", 0, 0)
         self.model.compile(warn)
-        self.ours["lora"].step()
+        self.contenders["lora"].step()
         if self.model.compiler and not self.model.compiler.failed:
             self.plain.compile(cuda_graphs=self.model.compiler.cuda_graphs)
 
     def _round(self, name: str, steps: int, spans: Spans) -> Callable[[], float]:
         def play() -> float:
-            step = self.plain.step if name == "plain" else self.ours[name].step
+            step = self.plain.step if name == "plain" else self.contenders[name].step
             with ExitStack() as stack:
                 for part, (owner, method) in self._timed_parts().items() if name == "picca" else ():
                     stack.enter_context(spans.timing(part, owner, method))
@@ -296,7 +302,7 @@ class StepTimer:
         return play
 
     def _timed_parts(self) -> dict[str, tuple[object, str]]:
-        training = self.ours["picca"].training
+        training = self.contenders["picca"].training
         return {
             "image_forward": (self.model, "embed_images"),
             "text_forward": (self.model, "embed_texts"),

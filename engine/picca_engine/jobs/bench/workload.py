@@ -55,7 +55,7 @@ def make_workload(
     classes: int | None,
     test_images: int | None,
 ) -> Workload:
-    """Under a batch of 64, the classes, anchors and perturbed prompts shrink in proportion."""
+    """Makes the task to time. Under a batch of 64, its classes, anchors and prompts shrink in proportion."""
     batch = CPU_BATCH if placement.on_cpu else FULL_BATCH
     batch = profile.train.batch_size if "train.batch_size" in stated else batch
     scale = min(1.0, batch / FULL_BATCH)
@@ -80,12 +80,12 @@ def make_workload(
 
 
 def _names(count: int) -> list[str]:
-    places = np.linspace(0, len(IMAGENET_CLASSNAMES), count, endpoint=False).astype(int)
-    return [IMAGENET_CLASSNAMES[place] for place in places]
+    indices = np.linspace(0, len(IMAGENET_CLASSNAMES), count, endpoint=False).astype(int)
+    return [IMAGENET_CLASSNAMES[index] for index in indices]
 
 
 def write_photo(folder: Path, number: int) -> FileImage:
-    """Noise as smooth as gives a file of a photograph's weight, about 100 kB."""
+    """Writes noise that is smooth enough to give a file of a photograph's size, about 100 kB."""
     noise = np.random.default_rng(number).integers(0, 256, (94, 125, 3), dtype=np.uint8)
     Image.fromarray(noise).resize(PHOTO_SIZE, Image.Resampling.BICUBIC).save(
         folder / f"{number}.jpg", quality=90
@@ -94,41 +94,45 @@ def write_photo(folder: Path, number: int) -> FileImage:
 
 
 class Plain:
-    """A model of its own, with LoRA on the layers that `ours` adapts. Its prompts fill the whole context."""
+    """The baseline: a second model, with LoRA on the layers that `model` adapts, and full-length prompts."""
 
     net: nn.Module
     encode_images: Callable[[Tensor], Tensor]
     encode_texts: Callable[[Tensor, Tensor], Tensor]
 
-    def __init__(self, workload: Workload, ours: DualEncoder) -> None:
-        profile, task, self.placement = workload.profile, workload.task, workload.placement
-        self.task, self.resizer, self.logit_scale = task, ours.backbone.resizer, ours.logit_scale
-        if ours.backbone.library == "open_clip":
+    def __init__(self, workload: Workload, model: DualEncoder) -> None:
+        profile, task = workload.profile, workload.task
+        self.placement = workload.placement
+        self.task = task
+        self.resizer = model.backbone.resizer
+        self.logit_scale = model.logit_scale
+        if model.backbone.library == "open_clip":
             with seeded(profile.train.seed):
                 self.net = net = create_open_clip(profile.model, ignore_progress)[0]
             # peft cannot adapt q, k, v and o together while they are packed.
             split_attention(net)
             inject_adapter_in_model(
-                lora_config(ours.adapters.layers, profile.lora.rank, profile.lora.scale), net
+                lora_config(model.adapters.layers, profile.lora.rank, profile.lora.scale), net
             )
             net.to(self.placement.device).set_grad_checkpointing(profile.train.gradient_checkpointing)
-            self.encode_images = lambda pixels: net.encode_image(ours.backbone.normalised(pixels))
+            self.encode_images = lambda pixels: net.encode_image(model.backbone.normalised(pixels))
             self.encode_texts = lambda tokens, _: net.encode_text(tokens)
         else:
-            own = build_model(profile, self.placement).backbone
-            self.net = own.net
-            self.encode_images = lambda pixels: own.embed_images(own.image_features(pixels))
-            self.encode_texts = lambda tokens, lengths: own.embed_texts(
-                own.text_features(tokens, lengths), lengths
+            backbone = build_model(profile, self.placement).backbone
+            self.net = backbone.net
+            self.encode_images = lambda pixels: backbone.embed_images(backbone.image_features(pixels))
+            self.encode_texts = lambda tokens, lengths: backbone.embed_texts(
+                backbone.text_features(tokens, lengths), lengths
             )
-        self._tokenize = ours.backbone.tokenize
+        self._tokenize = model.backbone.tokenize
         self._trained = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
         self._optimiser = torch.optim.AdamW(self._trained, profile.train.learning_rate, weight_decay=0)
         # Every contender starts from these, on the device, so that no step pays for decoding.
         self.pixels = self.placement.put(
             torch.stack([self.resizer(image.open()) for image in task.train.images])
         )
-        self._labels, self._prompts = self.placement.put(torch.tensor(task.train.labels)), self._tokens()
+        self._labels = self.placement.put(torch.tensor(task.train.labels))
+        self._prompts = self._tokens()
         self._towers: tuple[Callable[..., Tensor], ...] = (self.encode_images, self.encode_texts)
         self._graphed = False
 
@@ -155,8 +159,8 @@ class Plain:
 
     @torch.no_grad()
     def evaluate(self, batch_size: int, workers: int) -> float:
-        """Accuracy in per cent."""
-        # Our loaders, as torch's would hang on a container's small /dev/shm.
+        """Returns the accuracy in per cent."""
+        # It takes our loaders, as torch's would hang on a container's small /dev/shm.
         every = [(index, None) for index in range(len(self.task.test))]
         orders = [every[start : start + batch_size] for start in range(0, len(every), batch_size)]
         loader = load(
@@ -165,8 +169,8 @@ class Plain:
         texts = self.embed_classes()
         with self.placement.autocast():
             images = torch.cat([self.encode_images(self.placement.put(batch)) for batch in loader])
-        found = (_unit(images) @ texts.T).argmax(dim=1).cpu()
-        return 100 * int((found == torch.tensor(self.task.test.labels)).sum()) / len(found)
+        answers = (_unit(images) @ texts.T).argmax(dim=1).cpu()
+        return 100 * int((answers == torch.tensor(self.task.test.labels)).sum()) / len(answers)
 
     def embed_classes(self) -> Tensor:
         with self.placement.autocast():

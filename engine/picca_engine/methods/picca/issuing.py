@@ -78,12 +78,11 @@ class Pairs(NamedTuple):
     matches: Tensor
 
     def covariances(self) -> Covariances | None:
-        texts, labelled = self.phrases.bank.embed_all(), self.phrases.template is not None
-        return pair_covariances(self.images, texts, self.matches, labelled=labelled)
+        texts = self.phrases.bank.embed_all()
+        return pair_covariances(self.images, texts, self.matches, labelled=self.phrases.template is not None)
 
 
 class Certified(Method):
-    Settings = CertificateSettings
     settings: CertificateSettings
     terms: CertificateLosses
     _last_measured: Mapping[str, Tensor] = {}
@@ -121,7 +120,8 @@ class Certified(Method):
         # A tower's last normalisation can take one dimension away.
         if (rank := int(torch.linalg.matrix_rank(vv, rtol=NEGLIGIBLE, hermitian=True))) >= len(vv) - 1:
             return
-        joint, dim = thinned(torch.cat([torch.cat([vv, vt], 1), torch.cat([vt.T, tt], 1)]), rank), len(vv)
+        joint = thinned(torch.cat([torch.cat([vv, vt], 1), torch.cat([vt.T, tt], 1)]), rank)
+        dim = len(vv)
         reference = Covariances(joint[:dim, :dim], joint[dim:, dim:], joint[:dim, dim:])
         certificate = self.certify(reference, shared_sketch=issued.image_sketch.equal(issued.text_sketch))
         self.carried |= as_saved(prefixed("certificate.", certificate.tensors()))
@@ -137,7 +137,7 @@ class Certified(Method):
         )
 
     def end_steps(self) -> None:
-        """The averages and frames are of the last few batches, so only the refreshed target stays."""
+        """Keeps only the refreshed target, as the averages and frames tell of the last few batches."""
         self._last_measured = self._measured()
         self.running.values = prefixed("target.", under("target.", self.running.values))
 
@@ -164,8 +164,8 @@ class Certified(Method):
     def reference_pairs(self) -> tuple[Pairs, Covariances] | None:
         if self.settings.reference is None:
             return None
-        root, progress = self.context.profile.benchmark.root, self.context.reader.progress
-        task = load_pairs(self.settings.reference, root, progress, MOST_REFERENCE_PAIRS)
+        root = self.context.profile.benchmark.root
+        task = load_pairs(self.settings.reference, root, self.context.reader.progress, MOST_REFERENCE_PAIRS)
         pairs = self.embed_pairs(task, task.test, cached=True)
         if (covariances := pairs.covariances()) is None:
             raise InputError(f"method.reference: {self.settings.reference}: {TOO_FEW}")

@@ -88,7 +88,7 @@ def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
 
 
 def task_inputs(feed: TaskInputs, most_images: int, what: str) -> dict[str, SecondMoment]:
-    """What may be kept of each adapted layer's inputs, from a task's images and its prompts or captions."""
+    """Returns what may be kept of each adapted layer's inputs, from a task's images and texts."""
     model = feed.model
     distinct: set[tuple[float, ...]] = set()
     phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
@@ -123,20 +123,15 @@ ROW_LENGTH = 3**-0.5
 NEGLIGIBLE = 1e-5
 
 
-def is_fresh(adapters: Adapters) -> bool:
-    """Then aiming changes no output, and doing it again on resume changes nothing at all."""
-    return not any(factor.any() for name, factor in adapters.parameters().items() if "lora_B" in name)
-
-
 def aim(adapters: Adapters, used: Mapping[str, Tensor], guarded: Mapping[str, Tensor], world: World) -> None:
     """Points a fresh adapter at the inputs that its task uses and the guard does not.
 
     Both hold roots of the inputs' second moments. A layer that `used` lacks keeps its random start.
     """
-    found = {name: free_directions(root, guarded.get(name)) for name, root in used.items()}
+    free = {name: free_directions(root, guarded.get(name)) for name, root in used.items()}
     parameters = adapters.parameters()
     for layer in adapters.layers:
-        if (directions := found.get(input_name(layer))) is not None:
+        if (directions := free.get(input_name(layer))) is not None:
             down = parameters[f"{layer}.lora_A.weight"].flatten(1)
             rows, aimed = min(len(down), len(directions)), down.clone()
             # Aimed blocks all push an embedding one way. At full length, one step of twelve wrecks CLIP.
@@ -146,7 +141,7 @@ def aim(adapters: Adapters, used: Mapping[str, Tensor], guarded: Mapping[str, Te
 
 
 def free_directions(used: Tensor, guarded: Tensor | None) -> Tensor:
-    """Unit rows a, best first, by aᵀNa / aᵀ(C + εI)a, where N and C have these roots and ε is C's mean."""
+    """Returns unit rows a, best first, by aᵀNa / aᵀ(C + εI)a. N and C have these roots, and ε is C's mean."""
     solved = used
     if guarded is not None:
         # Woodbury's identity, up to the factor ε.
@@ -154,13 +149,13 @@ def free_directions(used: Tensor, guarded: Tensor | None) -> Tensor:
         solved = used - guarded @ torch.linalg.solve(gram, guarded.T @ used)
     gains, mixes = torch.linalg.eigh(used.T @ solved)
     directions = (solved @ mixes[:, gains > NEGLIGIBLE * gains[-1]]).T.flip(0)
-    # A sign that does not depend on the solver.
+    # The sign must not depend on the solver.
     largest = directions.gather(1, directions.abs().argmax(dim=1, keepdim=True))
     return directions / (largest.sign() * directions.norm(dim=1, keepdim=True))
 
 
 def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
-    """A task counts by its classes, however many images it has. Every rank must call it."""
+    """Adds a task to the boundary's sums, weighted by its classes. Every rank must call it."""
     labels = np.array(feed.task.train.labels)
     rows = sample_by_class(labels, feed.rng("head"))
     images = feed.embed_training_images(rows, "embedding training images")
@@ -173,7 +168,7 @@ def boundary_sums(sums: Mapping[str, Tensor], feed: Feed) -> dict[str, Tensor]:
 
 
 def read_prompts(stored: Tensor | None) -> list[str]:
-    """Finished tasks' class prompts. They are names, so they keep nothing of any image."""
+    """Decodes finished tasks' class prompts. They are names, so they keep nothing of any image."""
     return [] if stored is None else from_bytes(stored)
 
 
@@ -182,7 +177,7 @@ def add_prompts(stored: Tensor | None, prompts: Sequence[str]) -> Tensor:
 
 
 def fold(adapters: Adapters, rank: int, seed: int) -> None:
-    """The next task gets a fresh adapter, and all of that adapter's rank."""
+    """Absorbs the adapters into a store of that rank, so that the next task gets all of a fresh one's."""
     adapters.absorb(1.0, seed)
     kept = adapters.absorbed()
     fitted: dict[str, torch.Tensor] = {}

@@ -1,7 +1,6 @@
-"""`picca`: moves are priced by the certificate, and held by the tethers, the guard and the boundary."""
+"""`picca`: the certificate's terms, feature distillation, the guard on weight changes, and the boundary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from picca_engine.devices.placement import draw_seed, generator, sample
 from picca_engine.geometry.certificate import Certificate, anchor_covariances
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Context, RemembersAdapters, Teacher, prefixed, under
-from picca_engine.methods.layer_inputs import show_texts
+from picca_engine.methods.layer_inputs import is_fresh, show_texts
 from picca_engine.methods.picca import memory
 from picca_engine.methods.picca.issuing import Certified
 from picca_engine.methods.picca.terms import (
@@ -22,8 +21,8 @@ from picca_engine.methods.picca.terms import (
     Guard,
     Move,
     TransportedLosses,
+    feature_distillation,
     score_change,
-    tether,
     text_score_change,
     wording_change,
 )
@@ -44,7 +43,6 @@ class TextGroup(NamedTuple):
 
 
 class Picca(Certified, RemembersAdapters):
-    Settings = PiccaSettings
     settings: PiccaSettings
 
     def __init__(self, settings: PiccaSettings, context: Context) -> None:
@@ -62,14 +60,11 @@ class Picca(Certified, RemembersAdapters):
         super().check(settings, profile)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        groups, rivals = self.draw_texts(batch.rng), self._learned_names[:0]
-        if batch.negatives and len(self.names):
-            # Earlier prompts are to stay where they are, so the tower need not embed them again.
-            own = Texts(batch.texts.features[: -batch.negatives], batch.texts.lengths[: -batch.negatives])
-            batch, rivals = replace(batch, texts=own), self._learned_names
+        groups = self.draw_texts(batch.rng)
         embedded = batch.embed(*(group.texts for group in groups.values()))
-        images = Move(self.untouched.images(batch), embedded.images)
-        losses = {"task": batch.task_loss(embedded._replace(texts=torch.cat([embedded.texts, rivals])))}
+        images = Move(self.base_model.images(batch), embedded.images)
+        texts = torch.cat([embedded.texts, self._negatives])
+        losses = {"task": batch.task_loss(embedded._replace(texts=texts))}
         losses |= self.protection(batch.step, images, groups, embedded.extra)
         if self.boundary:
             losses["boundary"] = self.settings.boundary * self.boundary.loss(embedded.texts)
@@ -103,8 +98,9 @@ class Picca(Certified, RemembersAdapters):
     def protection(
         self, step: int, images: Move, groups: Mapping[str, TextGroup], embedded: Sequence[Tensor]
     ) -> dict[str, Tensor]:
-        """The weighted terms that need no labels. `embedded` holds each group's texts as they are now."""
-        settings, reference = self.settings, self.terms.issued.reference
+        """Returns the weighted terms that need no labels. `embedded` holds each group's texts as they are."""
+        settings = self.settings
+        reference = self.terms.issued.reference
         now = dict(zip(groups, embedded, strict=True))
         texts = {name: Move(before, now[name]) for name, (_, before) in groups.items() if before is not None}
         moves = {"image": images, "text": texts["anchors"]}
@@ -122,11 +118,10 @@ class Picca(Certified, RemembersAdapters):
         if settings.guard and (penalty := self.guard.penalty()) is not None:
             losses["guard"] = settings.guard * penalty
         if settings.tether_image or settings.tether_text:
-            losses["tether"] = settings.tether_image * tether(images) + settings.tether_text * tether(
-                texts["anchors"]
-            )
+            of_images, of_anchors = feature_distillation(images), feature_distillation(texts["anchors"])
+            losses["tether"] = settings.tether_image * of_images + settings.tether_text * of_anchors
         if "earlier names" in texts:
-            losses["names"] = settings.tether_names * tether(texts["earlier names"])
+            losses["names"] = settings.tether_names * feature_distillation(texts["earlier names"])
         return losses
 
     def start(self, feed: TaskInputs) -> None:
@@ -147,15 +142,22 @@ class Picca(Certified, RemembersAdapters):
 
     def begin_task(self, feed: TaskInputs) -> None:
         super().begin_task(feed)
-        settings, self.phrases = self.settings, feed.phrases
-        if settings.aim and memory.is_fresh(self.model.adapters):
+        settings = self.settings
+        self.phrases = feed.phrases
+        if settings.aim and is_fresh(self.model.adapters):
             self._aim(feed)
         self.guard = Guard(self.model.adapters, under("guard.", self.carried), self.previous)
-        self.untouched = Teacher.untouched(feed)
+        self.base_model = Teacher.base_model(feed)
         self.geometry = TransportedLosses(self.terms.issued, settings, self.running, self.terms.iterates)
         self._recall_names(feed)
+        self._negatives = self._learned_names[:0]
+        if isinstance(feed, Feed) and feed.negatives and len(self.names):
+            # Earlier prompts are to stay where they are, so the tower need not embed them again.
+            feed.with_negatives = False
+            self._negatives = self._learned_names
         self.rewordings = self._rewordings(feed)
-        self.boundary, sums = None, under("boundary.", self.carried)
+        self.boundary = None
+        sums = under("boundary.", self.carried)
         # Captions are no labels, so they take no class's images.
         if self.bounded and sums and len(self.names) and feed.phrases.template is not None:
             self.boundary = Boundary(sums, self._learned_names, self.model.logit_scale)
@@ -188,7 +190,7 @@ class Picca(Certified, RemembersAdapters):
 
     @property
     def _rewords_names(self) -> bool:
-        """Anchors stand in for captions, whose meaning a dropped or swapped word would change."""
+        """Whether class names are reworded. Anchors stand in for captions, whose meaning could change."""
         return self.phrases.template is not None and min(len(self.phrases), self.settings.perturbed_names) > 1
 
     def _rewordings(self, feed: TaskInputs) -> Rewordings | None:
@@ -206,10 +208,10 @@ class Picca(Certified, RemembersAdapters):
         )
 
     def _recall_names(self, feed: TaskInputs) -> None:
-        """Earlier prompts, and where the last task left them. Those that this task teaches again may move."""
-        own = set(feed.phrases.bank.texts)
+        """Embeds earlier prompts where the last task left them, but for those that this one teaches again."""
+        taught = set(feed.phrases.bank.texts)
         earlier = memory.read_prompts(self.carried.get("prompts")) if self.keeps_names else []
-        earlier = [prompt for prompt in earlier if prompt not in own]
+        earlier = [prompt for prompt in earlier if prompt not in taught]
         if isinstance(feed, Feed) and feed.profile.benchmark.rules.grows:
             # A class that came again in other words would be its own rival.
             served = {label.prompts[0] for label in feed.earlier}
@@ -223,5 +225,6 @@ class Picca(Certified, RemembersAdapters):
 
     def _widen_guard(self, moments: dict[str, memory.SecondMoment], feed: TaskInputs) -> None:
         feed.reader.progress("widening the guard", 0, 0)
-        roots, seed = under("guard.", self.carried), draw_seed(feed.rng("guard"))
+        roots = under("guard.", self.carried)
+        seed = draw_seed(feed.rng("guard"))
         self.carried |= prefixed("guard.", memory.input_roots(roots, moments, self.settings.guard_rank, seed))

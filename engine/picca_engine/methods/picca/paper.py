@@ -17,7 +17,6 @@ from picca_engine.settings.profile import Profile
 
 
 class PiccaPaper(Certified):
-    Settings = PaperSettings
     settings: PaperSettings
 
     @classmethod
@@ -52,16 +51,17 @@ class PiccaPaper(Certified):
         return prompt_invariant(self.certify(covariances, shared_sketch=False), perturbed)
 
     def _from_anchors(self, rng: np.random.Generator) -> Certificate:
-        """An anchor's plain prompt stands in for its image."""
+        """Issues a certificate in which an anchor's unperturbed prompt stands in for its image."""
         phrases = as_prompts(anchor_names(self.settings.anchors), self.context)
-        plain = phrases.bank.embed_all()
-        certificate = self.certify(anchor_covariances(plain), shared_sketch=False)
-        perturbed = Covariances.of(plain, self._perturbed(phrases, rng))
+        prompts = phrases.bank.embed_all()
+        certificate = self.certify(anchor_covariances(prompts), shared_sketch=False)
+        perturbed = Covariances.of(prompts, self._perturbed(phrases, rng))
         return prompt_invariant(certificate, perturbed._replace(vv=certificate.reference.vv))
 
     def _perturbed(self, phrases: Phrases, rng: np.random.Generator) -> Tensor:
-        """(m, phrases, d)"""
-        every, strength = np.arange(len(phrases)), self.settings.perturbation_strength
+        """Embeds m perturbed forms of every phrase, (m, phrases, d)."""
+        every = np.arange(len(phrases))
+        strength = self.settings.perturbation_strength
         forms = (phrases.perturbed(every, strength, rng) for _ in range(self.settings.perturbations))
         return torch.stack([self.model.embed_texts(form) for form in forms])
 
@@ -70,7 +70,9 @@ class PiccaPaper(Certified):
         self.phrases = feed.phrases
         assert isinstance(feed, Feed)
         # A refresh adds the task's canonical directions to the target, and they would span so few images.
-        if most_directions(len(feed.task.train)) < len(self.terms.target.correlations):
+        is_small = most_directions(len(feed.task.train)) < len(self.terms.target.correlations)
+        if self.settings.alpha and is_small:
+            self.model.warn(f"{feed.task.name} has too few images for a refresh, so method.alpha is off")
             self.terms.settings = self.settings.model_copy(update={"alpha": 0.0})
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -86,7 +88,8 @@ class PiccaPaper(Certified):
         vv = smooth("vv", moment(images, images))
 
         def view(group: str, texts: Tensor) -> Measured:
-            texts, smooth = centred(texts), self.running.averages(group, settings.beta, placement.device)
+            texts = centred(texts)
+            smooth = self.running.averages(group, settings.beta, placement.device)
             return Measured(
                 Covariances(vv, smooth("tt", moment(texts, texts)), smooth("vt", moment(images, texts)))
             )

@@ -1,4 +1,4 @@
-"""What PI-CCA adds to a task's loss: the certificate's terms, the tethers, the guard and the boundary."""
+"""PI-CCA's losses: the certificate's terms, feature distillation, the guard and the boundary."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -39,31 +39,31 @@ class Move(NamedTuple):
 
 
 Moves = Mapping[str, Move]
-"""Of "image", "text" and, for L_pi against the certificate, "perturbed", whose `after` is (m, n, d)."""
+"""The moves of "image", "text" and, for L_pi against the certificate, "perturbed", with `after` (m, n, d)."""
 
 # The parts of the running state that these losses read.
 STATE = ("image.", "text.", "perturbed.", "frame.", "perturbed frame.", "target.")
 MEASURED = "measured."
-"""The part of it that holds the last step's spectrum and subspaces, which the dashboard shows."""
+"""The prefix in the running state of the last step's spectrum and subspaces, which the dashboard shows."""
 
 
-def tether(move: Move) -> Tensor:
+def feature_distillation(move: Move) -> Tensor:
     return (move.after - move.before).square().sum(dim=1).mean()
 
 
 def score_change(moved: Tensor, covariance: Tensor) -> Tensor:
     """The variance of the change in a moved embedding's scores, over partners with this covariance.
 
-    A tether pays for a move in any direction. This is cheap in the directions that the partners hardly read.
+    Feature distillation pays for a move in any direction. This is cheap where the partners hardly read.
     Both are equal for a move in a random direction.
     """
     return ((moved @ covariance) * moved).sum(dim=-1).mean() / mean_variance(covariance).clamp(min=1e-9)
 
 
 def wording_change(prompts: Tensor, image_covariance: Tensor) -> Tensor:
-    """L_pi from some names in their plain wording and in m others, (1 + m, n, d).
+    """L_pi from some names in their usual wording and in m others, (1 + m, n, d).
 
-    The plain prompts lead, so that the others take up what the task teaches and do not hold it back.
+    The usual prompts lead, so that the others take up what the task teaches and do not hold it back.
     A shift that all names of a wording share changes no ranking.
     """
     return score_change(centred(prompts[1:] - prompts[:1].detach()), image_covariance)
@@ -98,7 +98,8 @@ class CertificateLosses:
 
     def alignment(self, view: View, step: int) -> dict[str, Tensor]:
         """L_spec and L_sub, weighted."""
-        settings, target, losses = self.settings, self.target, {}
+        settings, target = self.settings, self.target
+        losses = {}
         now = align(view, self._held("frame.", view, step), self.issued.ridge)
         bases = orthonormal(torch.stack([now.image_span, now.text_span]))
         self._propose(MEASURED, Target(now.correlations, *bases))
@@ -148,7 +149,7 @@ class TransportedLosses:
         self._ridge = settings.transport_ridge * mean_variance(certificate.reference.tt).clamp(min=1e-9)
 
     def __call__(self, moves: Moves, step: int, recorder: Recorder) -> dict[str, Tensor]:
-        """On a GPU, the steps between refreshes replay a CUDA graph."""
+        """Returns the weighted losses. On a GPU, the steps between refreshes replay a CUDA graph."""
         settings = self.settings
         has_terms = settings.lambda1 or settings.lambda2 or "perturbed" in moves
         if not (recorder.replays("geometry") and has_terms and step % settings.refresh_every):
@@ -166,12 +167,12 @@ class TransportedLosses:
         terms = CertificateLosses(self.certificate, self.settings, running, self._iterates)
         losses: dict[str, Tensor] = {}
         if terms.needs_alignment:
-            losses |= terms.alignment(self.plain_view(moves, running), step)
+            losses |= terms.alignment(self.unperturbed_view(moves, running), step)
         if "perturbed" in moves:
             losses |= terms.prompts(self.perturbed_views(moves, running), step)
         return losses
 
-    def plain_view(self, moves: Moves, running: RunningState) -> Transported:
+    def unperturbed_view(self, moves: Moves, running: RunningState) -> Transported:
         image, text = (self._transport(group, *moves[group], running) for group in ("image", "text"))
         return Transported(self.certificate.reference, image, text)
 
@@ -186,7 +187,8 @@ class TransportedLosses:
         )
 
     def _without_effects(self, inputs: Tensors, step: int) -> tuple[Tensor, object]:
-        running, after = RunningState(), under("after.", inputs)
+        after = under("after.", inputs)
+        running = RunningState()
         running.values = under("state.", inputs)
         moves = {group: Move(before, after[group]) for group, before in under("before.", inputs).items()}
         losses = self.evaluate(moves, running, step)
@@ -198,13 +200,13 @@ class _Group(NamedTuple):
 
     layers: list[str]
     roots: Tensor
-    """(inputs, in, rank); each serves as many consecutive layers."""
+    """The inputs' roots, (inputs, in, rank). Each serves as many consecutive layers."""
     energy: Tensor
     """‖W C^½‖² of each layer."""
 
 
 class Guard:
-    """A layer's update may not change its answer to the inputs that earlier tasks gave it.
+    """Penalises an update that changes a layer's answer to the inputs that earlier tasks gave it.
 
     Each layer has a low-rank root of C, the sum of those inputs' second moments.
     """
@@ -255,7 +257,7 @@ BOUNDARY_RIDGE = 0.1
 
 
 class Boundary:
-    """A task's prompts may not take over the images of earlier classes, which are gone.
+    """Keeps a task's prompts from taking over the images of earlier classes, which are gone.
 
     Three d × d `sums` over finished tasks' image-prompt pairs stand in for those images. They give a linear
     map from a class's prompt to its mean image, and the scatter around that. `earlier` holds those prompts.

@@ -1,9 +1,12 @@
 """What the default X-TAIL step asks of a GPU, counted on any machine.
 
+    python -m benchmarks.counts
+
 No count depends on a tower's width, so a narrow model of ViT-B/16's depth takes the GPU's path on the CPU.
 """
 
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -21,6 +24,7 @@ from picca_engine.data.tasks import Split, Task, fill
 from picca_engine.devices.placement import Placement
 from picca_engine.devices.recording import Recorder
 from picca_engine.errors import Progress, ignore_progress
+from picca_engine.jobs.progress import showing_progress
 from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method
 from picca_engine.models.encoder import Texts, lay_out
@@ -62,12 +66,12 @@ class _AsOnGpu(Placement):
     saves_launches = True
 
     def put(self, values: Any) -> Any:
-        """The copy is a launch there."""
+        """Copies the values, as that is a launch on a GPU."""
         return super().put(values).clone()
 
 
 class _CountedRecorder(Recorder):
-    """A replay is one launch, and leaves the recorded results standing."""
+    """Counts a graph's replay as one launch, and leaves the recorded results standing."""
 
     launches: Launches
 
@@ -82,18 +86,19 @@ class _CountedRecorder(Recorder):
         self.launches.count += 1
 
 
-class _TextsSeen(Exception):
+class _TextsKnown(Exception):
     """Ends a step as soon as its texts are known."""
 
 
-def xtail_shaped(folder: Path, *overrides: str) -> tuple[Profile, list[Task]]:
-    """X-TAIL's profile and class names, with the narrow model and one blank image for each class."""
+def xtail_shaped(folder: Path) -> tuple[Profile, list[Task]]:
+    """Returns X-TAIL's profile and class names, with the narrow model and a blank image for each class."""
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": NARROW, "preprocess_cfg": {}}))
     narrow = [f"model.name=local-dir:{folder}", "model.pretrained=none", "cache.enabled=false"]
-    profile, tasks = load_profile("xtail", [*narrow, "train.workers=0", *overrides]), []
+    profile = load_profile("xtail", [*narrow, "train.workers=0"])
+    tasks = []
     blank = PixelImage("blank", np.zeros((32, 32), dtype=np.uint8))
     for name in profile.benchmark.task_names():
-        classes = [fill(official()[name].get("xtail_name", "{}"), spoken(one)) for one in label_space(name)]
+        classes = [fill(official()[name].get("xtail_name", "{}"), spoken(raw)) for raw in label_space(name)]
         rows = range(max(len(classes), profile.train.batch_size))
         train = Split([blank for _ in rows], [row % len(classes) for row in rows])
         tasks.append(Task(name, "classes", train, train, classes, DEFAULT_TEMPLATES))
@@ -101,7 +106,7 @@ def xtail_shaped(folder: Path, *overrides: str) -> tuple[Profile, list[Task]]:
 
 
 def count_step(folder: Path, progress: Progress) -> dict[str, float]:
-    """Texts are counted at every step of all tasks, and operations over a refresh interval of the last."""
+    """Counts texts at every step of all tasks, and operations over a refresh interval of the last."""
     profile, tasks = xtail_shaped(folder)
     model = build_model(profile, _AsOnGpu(precision="bf16"))
     model.recorder = recorder = _CountedRecorder()
@@ -115,7 +120,7 @@ def count_step(folder: Path, progress: Progress) -> dict[str, float]:
         nonlocal tokens
         shapes.append(lay_out(texts.lengths).texts.shape)
         tokens += int(texts.lengths.sum())
-        raise _TextsSeen
+        raise _TextsKnown
 
     for index, task in enumerate(tasks):
         progress("counting X-TAIL's step", index, len(tasks))
@@ -125,14 +130,15 @@ def count_step(folder: Path, progress: Progress) -> dict[str, float]:
         learner.begin_task(feed)
         vars(model)["embed_texts"] = look_at
         for batch in feed.batches():
-            with suppress(_TextsSeen):
+            with suppress(_TextsKnown):
                 learner.method.losses(batch)
         del vars(model)["embed_texts"]
         if task is not tasks[-1]:
             learner.end_task(feed)
 
     def operations(*, cuda_graphs: bool) -> float:
-        recorder.enabled, recorder.launches = cuda_graphs, Launches()
+        recorder.enabled = cuda_graphs
+        recorder.launches = Launches()
         steps = TaskTraining(learner.method, lambda step: profile.train.learning_rate).steps(
             feed.batches(), lambda *_: None
         )
@@ -151,3 +157,8 @@ def count_step(folder: Path, progress: Progress) -> dict[str, float]:
         "padding_share": 1 - tokens / sum(rows * width for rows, width in shapes),
         "text_shapes": len(set(shapes)),
     }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, showing_progress() as shown:
+        print(json.dumps(count_step(Path(scratch), shown)))
