@@ -113,7 +113,7 @@ def test_the_probe_sees_which_tower_moved(halves):
 def test_a_root_adds_its_rows_second_moment_to_the_earlier_one(rows):
     inputs, earlier, moment = noise(rows, 12).float(), noise(12, 12, seed=1).float(), SecondMoment()
     for chunk in inputs.split(7):
-        moment.add(chunk)
+        moment.add(chunk[:, None])
     root = moment.root(12, earlier, torch.Generator().manual_seed(0))
     torch.testing.assert_close(
         root @ root.T, inputs.T @ inputs / rows + earlier @ earlier.T, atol=1e-3, rtol=0

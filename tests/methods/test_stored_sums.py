@@ -18,6 +18,7 @@ from picca_engine.data.stream import load_stream
 from picca_engine.devices.choosing import choose_placement
 from picca_engine.errors import ignore_progress
 from picca_engine.methods.layer_inputs import watching_inputs
+from picca_engine.methods.picca.memory import SecondMoment, input_roots, task_inputs
 from picca_engine.models.factory import build_model
 from tests.support.engine import train
 from tests.support.steps import quickly
@@ -181,6 +182,49 @@ def test_no_tensor_of_a_run_or_its_export_holds_or_spans_a_training_image(profil
     of_batches = ("optimiser.", "running.")
     names = [name for name, _ in stored_tensors(run.path) if name.startswith(of_batches)]
     assert [name for name in names if not name.startswith("running.target.")] == []
+
+
+def guard_of(inputs):
+    """The root that the guard would store for a layer with these inputs, (images, tokens, width)."""
+    moment, generator = SecondMoment(), torch.Generator().manual_seed(0)
+    for chunk in inputs.split(16):
+        moment.add(chunk)
+    moment.thin(len(inputs), generator)
+    root = moment.root(256, None, generator).double()
+    # The other columns are rounding noise.
+    return root[:, root.norm(dim=0) > 3e-3]
+
+
+def usual_inputs(images, tokens, width=96):
+    """They lie near a subspace, and leave the first axis nearly empty."""
+    noise = torch.randn(images, tokens, width, generator=torch.Generator().manual_seed(0))
+    return noise * (0.01 + 0.8 ** torch.arange(width).flip(0))
+
+
+@pytest.mark.parametrize(("images", "tokens"), [(64, 1), (96, 1), (200, 1), (24, 3), (64, 17)])
+def test_a_lone_outlier_gets_no_direction_in_the_guard_however_many_rows_a_layer_has(images, tokens):
+    inputs = usual_inputs(images, tokens)
+    inputs[7, :, 0] += 30
+    basis, outlier = span(guard_of(inputs).T), inputs[7, 0].double()
+    assert len(basis) >= images // 4 - 1
+    assert (outlier - outlier @ basis.T @ basis).norm() > 0.9 * outlier.norm()
+
+
+def test_without_an_outlier_the_guard_keeps_the_leading_directions():
+    inputs = usual_inputs(200, 1)
+    root, rows = guard_of(inputs), inputs[:, 0].double()
+    assert len(span(root.T)) == 50
+    torch.testing.assert_close(root @ root.T, rows.T @ rows / 200, atol=1e-3, rtol=0)
+
+
+def test_copies_of_an_image_count_once_in_the_guard(workbench):
+    feed = workbench("lora").feed_of(0)
+    features = torch.cat(list(feed.some_images(24, "")))
+    roots = []
+    for chunks in ([features], [features, features[:1].expand(9, *features.shape[1:])]):
+        feed.some_images = lambda *_, chunks=chunks: iter(chunks)
+        roots.append(input_roots({}, task_inputs(feed, 99, ""), 8, 0))
+    torch.testing.assert_close(*roots)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,18 @@ def shared_root(rows: Tensor, images: int) -> Tensor:
     return rows[:0]
 
 
+def without_lone_directions(root: Tensor, images: Tensor) -> Tensor:
+    """Drops from a sum's root, (k, d) with orthogonal rows, each direction that one of its `images` makes.
+
+    It does for rows that are summed already what `shared_root` does for rows at hand.
+    """
+    energies = root.square().sum(dim=1)
+    mixes = images @ root.T / energies.clamp(min=NEGLIGIBLE * float(energies.max()))
+    lone = mixes[mixes.square().sum(dim=1) > MOST_LEVERAGE]
+    # What is left lies across those images' mixes, so no other image's leverage can rise.
+    return torch.linalg.qr(lone.T, mode="complete").Q[:, len(lone) :].T @ root if len(lone) else root
+
+
 class ClassSums(NamedTuple):
     """All that may be kept of a task's `summable` images."""
 

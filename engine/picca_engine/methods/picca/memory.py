@@ -18,6 +18,7 @@ from picca_engine.geometry.sums import (
     sample_by_class,
     shared_root,
     summable,
+    without_lone_directions,
 )
 from picca_engine.methods.base import as_bytes, from_bytes
 from picca_engine.methods.layer_inputs import (
@@ -35,23 +36,28 @@ GUARDED_PHRASES = 1024
 
 
 class SecondMoment:
-    """Holds at most about two d × d matrices, and none while it has seen fewer than d rows."""
+    """A layer's inputs, summed. It holds a row for each image, and at most about two d × d matrices."""
 
     def __init__(self) -> None:
         self.count = 0
         self._folded: Tensor | None = None
         self._rows: list[Tensor] = []
+        self._images: list[Tensor] = []
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, inputs: Tensor) -> None:
+        """Adds each token or patch as a row: (images, tokens, d)."""
+        rows = inputs.flatten(0, 1).float()
         self.count += len(rows)
-        self._rows.append(rows.float())
+        self._rows.append(rows)
+        # The outer product of this row is the part of the sum that an image's mean token makes.
+        self._images.append(inputs.float().sum(dim=1) / inputs.shape[1] ** 0.5)
         if sum(map(len, self._rows)) >= rows.shape[1]:
             held = torch.cat(self._rows)
             self._folded = held.T @ held if self._folded is None else self._folded.addmm_(held.T, held)
             self._rows = [held.new_empty(0, held.shape[1])]
 
     def root(self, rank: int, earlier: Tensor | None, generator: torch.Generator) -> Tensor:
-        """R, (d, min(rank, d)), with RRᵀ the top of these rows' mean outer product plus earlier's own."""
+        """Returns R, (d, min(rank, d)), with RRᵀ the top of the mean outer product plus `earlier`'s."""
         rows = torch.cat(self._rows)
         d = rows.shape[1]
 
@@ -72,18 +78,18 @@ class SecondMoment:
         if self._folded is None and self.count <= 2 * images:
             rows = shared_root(torch.cat(self._rows), images)
         else:
-            # No image has a direction to itself among so many rows.
-            rows = self.count**0.5 * self.root(most_directions(images), None, generator).T
-        self._rows, self._folded = [rows], None
+            leading = self.count**0.5 * self.root(most_directions(images), None, generator).T
+            rows = without_lone_directions(leading, torch.cat(self._images))
+        self._rows = [rows]
+        self._images = []
+        self._folded = None
 
 
 @contextmanager
 def recording_inputs(adapters: Adapters) -> Iterator[dict[str, SecondMoment]]:
     """Collects the inputs of every adapted layer, with each token or patch a row."""
     moments: dict[str, SecondMoment] = defaultdict(SecondMoment)
-    with watching_inputs(
-        adapters, lambda name, inputs: moments[name].add(inputs.flatten(0, 1)), every_token=False
-    ):
+    with watching_inputs(adapters, lambda name, inputs: moments[name].add(inputs), every_token=False):
         yield moments
 
 
@@ -94,8 +100,11 @@ def task_inputs(feed: TaskInputs, most_images: int, what: str) -> dict[str, Seco
     phrases = sample(feed.rng("guarded phrases"), len(feed.phrases), GUARDED_PHRASES)
     with recording_inputs(model.adapters) as moments:
         for features in feed.some_images(most_images, what):
-            model.embed_images(features)
-            distinct.update(map(tuple, fingerprints(features)))
+            # Copies count as one, or an outlier's would share its direction and so keep it.
+            rows = {tuple(key): row for row, key in enumerate(fingerprints(features))}
+            if new := [row for key, row in rows.items() if key not in distinct]:
+                model.embed_images(features if len(new) == len(features) else features[new])
+            distinct.update(rows)
         show_texts(model, feed.phrases.bank, phrases)
     images = private_images(feed, len(distinct))
     generator = torch.Generator().manual_seed(draw_seed(feed.rng("kept directions")))
