@@ -13,7 +13,7 @@ import picca_engine
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.jobs import diff
 from tests.formats.samples import unpack, write_inputs
-from tests.support.datasets import write_images, write_text
+from tests.support.datasets import load, write_images, write_text
 from tests.support.engine import resume, train
 
 HERE = Path(__file__).parent
@@ -67,7 +67,22 @@ def listed_among_more_images(low):
     return CLASSES
 
 
-SOUND = [("1", renamed), ("1", numbered_beside_a_list_of_names), ("1", listed_among_more_images)]
+def tagged_otherwise_in_cvat(low):
+    images = (
+        f'<image name="{file.relative_to(low)}"><tag label="{"ab"[int(file.stem) % 2]}"/></image>'
+        for file in low.rglob("*.png")
+    )
+    write_text(low / "annotations.xml", f"<annotations>{''.join(images)}</annotations>")
+    assert load(low).classes == ["a", "b"]
+    return CLASSES
+
+
+SOUND = [
+    ("1", renamed),
+    ("1", numbered_beside_a_list_of_names),
+    ("1", listed_among_more_images),
+    ("e756f79", tagged_otherwise_in_cvat),
+]
 
 
 @pytest.mark.parametrize(("release", "rearrange"), SOUND)
@@ -78,6 +93,7 @@ def test_a_run_goes_on_with_its_data_as_it_read_it(folder, release, rearrange):
     assert (child.summary()["unscored"], child.state().plan.scored_images["low"]) == ([], 18)
     assert not any(caveat.startswith("low") for caveat in child.summary()["caveats"])
     assert set(classes) < set(picca_engine.load_model(child.path).classes)
+    picca_engine.export(finished.path, folder / "again")
     assert diff.main(str(finished.path), "cpu")["sets"][0]["flips"] is not None
 
 

@@ -12,10 +12,11 @@ from picca_engine.data.files import is_image, walk_files
 from picca_engine.data.readers.class_folders import NO_LABELS
 from picca_engine.data.readers.manifests import names_images
 from picca_engine.data.readers.table_folders import is_submission
+from picca_engine.data.readers.tables import SPREADSHEETS
 from picca_engine.errors import InputError, counted, some_of
 from picca_engine.host.text import read_text
 
-TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".tar", ".xlsx", ".xls", ".ods")
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".tar", *SPREADSHEETS)
 OTHER_IMAGES = (
     *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".psd", ".svg", ".eps", ".jxl"),
     *(".ico", ".pcx", ".dds", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
@@ -30,6 +31,7 @@ def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[st
     images, others, tables = _unused(dataset, folder)
     unlisted = "no table lists them" if dataset.tables else "they are in none of its class folders"
     unlisted = "they have no caption" if dataset.kind == "captions" and not dataset.tables else unlisted
+    unlisted = dataset.unlisted or unlisted
     withheld = {word for table in tables if _withholds(table, dataset) for word in _words(table)}
     by_reason = defaultdict(list, {OTHER_FORMAT: others} if others else {})
 
@@ -53,7 +55,7 @@ def account_for(dataset: Dataset, folder: Path, request: ReadOptions) -> list[st
                 way_out = "Convert them to PNG" if reason == OTHER_FORMAT else "Set path to what you mean"
                 raise InputError(
                     f"{folder}: {counted(used, 'image')} would be used, and {notes[reason]}. {way_out}, "
-                    f'or set layout = "{_layout_of(dataset)}" on the task to go on without them'
+                    f'or set layout = "{dataset.setting}" on the task to go on without them'
                 )
         _refuse_larger_parquet(dataset, tables)
     return [*notes.values(), *_table_notes(tables, dataset, folder)]
@@ -75,7 +77,7 @@ def _unused(dataset: Dataset, folder: Path) -> tuple[list[Path], list[Path], lis
             continue
         if entry.name.lower().endswith(OTHER_IMAGES):
             others.append(entry.path)
-        elif entry.name.lower().endswith((*TABLES, ".json", ".txt")) and entry.is_file():
+        elif entry.name.lower().endswith((*TABLES, ".json", ".txt", ".xml")) and entry.is_file():
             texts.append(entry.path)
         elif is_image(entry):
             images.append(Path(entry.path))
@@ -99,7 +101,7 @@ def _refuse_larger_parquet(dataset: Dataset, tables: list[Path]) -> None:
     ):
         raise InputError(
             f"{packed[0]}: it may be the dataset, and so may the folders of images beside it; "
-            f'set layout = "table" or layout = "{_layout_of(dataset)}" on the task'
+            f'set layout = "table" or layout = "{dataset.setting}" on the task'
         )
 
 
@@ -134,9 +136,3 @@ def _table_notes(tables: list[Path], dataset: Dataset, folder: Path) -> Iterator
         by_reason[dataset.left_out.get(table, reason)].append(str(table.relative_to(folder)))
     for reason, names in by_reason.items():
         yield f"{some_of(names)}: not used; {reason}"
-
-
-def _layout_of(dataset: Dataset) -> str:
-    if dataset.layout != "class folders":
-        return "table"
-    return "split folders" if len(dataset.splits) > 1 or "train" in dataset.splits else "class folders"

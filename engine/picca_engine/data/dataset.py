@@ -96,8 +96,19 @@ class Dataset:
     left_out: Mapping[Path, str] = field(default_factory=dict)
     """Files and folders that the reader passed over for a harmless reason, with that reason."""
     notes: Sequence[str] = ()
+    by_folders: bool = False
+    """Whether nothing but the names of folders has labelled its images."""
+    unlisted: str = ""
+    """Why other images of its folder are not in it, where the reader has a particular reason."""
     numbers: Mapping[str, str] = field(default_factory=dict)
     """For each class that a list of names has named, the number that its table gives it."""
+
+    @property
+    def setting(self) -> Layout:
+        """The task's `layout` that chooses this reading."""
+        if self.layout != "class folders":
+            return "table"
+        return "split folders" if len(self.splits) > 1 or "train" in self.splits else "class folders"
 
     def examples(self) -> Iterable[Example]:
         return chain.from_iterable(self.splits.values())
@@ -123,3 +134,5 @@ class ReadOptions:
     """Whether to look for what is left out. A run does so once, when it first reads the data."""
     had_splits: bool = False
     """Whether a run has found splits here, of which the training one may be deleted by now."""
+    needs_labels: bool = True
+    """Whether files of labels are sought beside images that can be read without them."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from picca_engine.data.accounting import account_for
 from picca_engine.data.dataset import SPLIT_NAMES, Dataset, ReadOptions
 from picca_engine.data.files import files_in, read_json, subfolders
+from picca_engine.data.listed_images import ImagesNotFoundError
 from picca_engine.data.readers import (
     arrays,
     captions,
@@ -16,20 +17,24 @@ from picca_engine.data.readers import (
     concepts,
     coop,
     hub,
+    label_files,
     manifests,
     shards,
     sidecars,
     table_folders,
     torchvision_sets,
 )
+from picca_engine.data.readers.columns import MissingColumnError
+from picca_engine.data.readers.tables import SPREADSHEETS
 from picca_engine.errors import InputError
 from picca_engine.settings.presence import COOP_SPLIT_PREFIX
 
 Reader = Callable[[Path, ReadOptions], Dataset | None]
 
 LAYOUTS = (
-    "class folders; a CSV, TSV or JSON Lines manifest; a caption file beside each image; a CoOp split file; "
-    "COCO, Karpathy or Flickr captions; SugarCrepe or VL-CheckList; a Hugging Face dataset; WebDataset shards"
+    "class folders; a CSV, TSV, JSON Lines or Excel manifest; CVAT, FiftyOne, COCO, YOLO, Pascal VOC or "
+    "LabelMe labels; a caption file beside each image; a CoOp split file; COCO, Karpathy or Flickr captions; "
+    "SugarCrepe or VL-CheckList; a Hugging Face dataset; WebDataset shards"
 )
 MOST_WRAPPERS = 4
 _PUBLISHED_FILES = (COOP_SPLIT_PREFIX, "dataset_coco", "dataset_flickr")
@@ -58,15 +63,32 @@ def read_path(path: Path, request: ReadOptions) -> Dataset:
 
 def read_first(paths: Sequence[Path], request: ReadOptions) -> Dataset | None:
     """Reads the best layout that any of the paths has, with notes on what it leaves out."""
+    seeks_labels = request.needs_labels and not request.catalogued
     for read in _folder_readers(request):
         for path in paths:
             with explained(path):
                 if not path.is_dir():
                     if dataset := _read_file(path, request):
                         return dataset
-                elif dataset := read(path, request):
+                elif dataset := _or_label_files(read, path, request) if seeks_labels else read(path, request):
                     return _accounted(dataset, path, request)
     return None
+
+
+def _or_label_files(read: Reader, folder: Path, request: ReadOptions) -> Dataset | None:
+    """Reads a folder by its files of labels, where `read` has only folders' names or a table without any."""
+    try:
+        dataset = read(folder, request)
+    except (MissingColumnError, ImagesNotFoundError):
+        # The table may be YOLO's train.txt or a list of credits. If it has fellows, its fault stands.
+        dataset = label_files.read_folder(folder, None, request)
+        if dataset is None or any(
+            table.name.lower().endswith(manifests.SUFFIXES) for table in dataset.tables
+        ):
+            raise
+    if dataset and dataset.by_folders and not request.layout:
+        return label_files.read_folder(folder, dataset, request)
+    return dataset
 
 
 def _accounted(dataset: Dataset, folder: Path, request: ReadOptions) -> Dataset:
@@ -96,13 +118,14 @@ def _folder_readers(request: ReadOptions) -> tuple[Reader, ...]:
     loose: tuple[Reader, ...] = (_read_several_classes, sidecars.read)
     loose = loose[::-1] if request.kind == "captions" else loose
     if request.layout == "table":
-        return (*map(_within_wrappers, (*listed, *packed)), sidecars.read)
+        return (*map(_within_wrappers, (*listed, *packed)), sidecars.read, _read_label_files)
     return (
         *map(_within_wrappers, listed),
         *loose,
         *map(_within_wrappers, packed),
         class_folders.read,
         class_folders.read_bare,
+        *[_read_label_files] * bool(request.images),
     )
 
 
@@ -144,20 +167,28 @@ def _read_several_classes(folder: Path, request: ReadOptions) -> Dataset | None:
     return dataset if dataset and len(dataset.classes) > 1 else None
 
 
+def _read_label_files(folder: Path, request: ReadOptions) -> Dataset | None:
+    return label_files.read_folder(folder, None, request)
+
+
 def _read_file(file: Path, request: ReadOptions) -> Dataset | None:
     name = file.name.lower()
     if name.endswith(".json"):
-        return _read_json(file, request)
+        return _read_json(file, request) or label_files.read_file(file, request)
+    if name.endswith(".xml"):
+        return label_files.read_file(file, request)
+    if name.endswith((".yaml", ".yml")):
+        return _read_label_files(file.parent, request)
     if name.endswith(captions.TOKEN_SUFFIXES):
         return captions.read_tokens(file, request)
     if name.endswith(".parquet"):
         return hub.read_parquet(file, request)
     if name.endswith(".tar"):
         return shards.read_shards([file], file.parent, request)
-    if name.endswith((*manifests.SUFFIXES, ".txt")):
+    if name.endswith((*manifests.SUFFIXES, ".txt", *SPREADSHEETS)):
         return manifests.read_file(file, request)
-    if name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
-        raise InputError(f'{file}: spreadsheets are not read; save it as "CSV UTF-8"')
+    if name.endswith(".numbers"):
+        raise InputError(f'{file}: Numbers files are not read; save it as "CSV UTF-8"')
     if name.endswith((".zip", ".gz", ".tgz")):
         raise InputError(f"{file}: it is compressed; unpack it, and set path to what comes out")
     return None

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from os.path import expanduser, isdir, isfile
@@ -11,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from picca_engine.data.dataset import SPLIT_NAMES, UNSPLIT, ReadOptions, split_and_rest, split_named_in
-from picca_engine.data.files import subfolders
+from picca_engine.data.files import subfolders, walk_images
 from picca_engine.data.images import IMAGE_SUFFIXES, FileImage
 from picca_engine.errors import InputError
 from picca_engine.host.text import composed
@@ -19,6 +20,7 @@ from picca_engine.host.text import composed
 Finder = Callable[[str], tuple[FileImage, str]]
 """Returns the image and its key for a name as it is written."""
 
+SCATTERED_BELOW = 0.8
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
 # Label Studio's two kinds of address, and those of buckets and web servers.
 _ADDRESS = re.compile(
@@ -33,11 +35,30 @@ class ImagesNotFoundError(InputError):
 
 
 def image_finder(
-    listing: Path, names: Sequence[str], request: ReadOptions, usual: Iterable[Path] = ()
+    listing: Path,
+    names: Sequence[str],
+    request: ReadOptions,
+    usual: Sequence[Path] = (),
+    *,
+    scattered: bool = False,
 ) -> Finder:
-    """Returns a finder that looks in `request.images`, or else in `usual` and around the listing."""
-    folders = _likely_folders(listing, request, list(usual))
+    """Returns a finder that looks in `request.images`, or else in `usual` and around the listing.
+
+    With `scattered`, bare names may lie in several folders, where each fits only one image.
+    """
+    folders = _likely_folders(listing, request, usual)
     loosely = _LooseNames()
+
+    def by_name(hits: int, sample: list[str]) -> Finder | None:
+        # A few missing images are no reason to search.
+        if not scattered or hits > SCATTERED_BELOW * len(sample) or any("/" in name for name in sample):
+            return None
+        homes = folders if request.images else usual[-1:]
+        paths = _by_name(next(filter(isdir, homes), listing.parent), split_named_in(listing.stem))
+        if hits >= SCATTERED_BELOW * sum(composed(name).casefold() in paths for name in sample):
+            return None
+        return lambda name: (FileImage(paths.get(composed(name).casefold(), name)), composed(name))
+
     # The sample is spread over the whole list, as the training images in it may have been deleted.
     for count, loose in ((50, False), (50, True), (2000, False)):
         sample = [_as_path(name) for name in names[:: len(names) // count + 1]]
@@ -49,13 +70,28 @@ def image_finder(
                 if hits == [len(sample)]:
                     return finder_in(folder, foreign, loosely)
             if max(hits):
+                if find := by_name(max(hits), sample):
+                    return find
                 best = [folder for folder, hit in zip(folders, hits, strict=True) if hit == max(hits)]
                 return finder_in(_one_of(best, listing, sample, request, usual), foreign, loosely)
+    if find := by_name(0, sample):
+        return find
     looked = ", ".join(str(folder) for folder in dict.fromkeys([*folders[:3], *folders[-2:]]))
     raise ImagesNotFoundError(
         f"{listing}: its images, such as {names[0]}, are not in {looked}; "
         'put them there, or give their folder as images = "..."'
     )
+
+
+def _by_name(folder: Path, split: str) -> dict[str, str]:
+    """Returns the path for each name, with or without its suffix, that only one image in a folder has."""
+    paths = defaultdict(list)
+    for path in walk_images(folder):
+        *steps, name = composed(path[len(str(folder)) :]).casefold().split("/")
+        if split == UNSPLIT or all(SPLIT_NAMES.get(step, split) == split for step in steps):
+            for spelling in {name, name.rpartition(".")[0]}:
+                paths[spelling].append(path)
+    return {name: fitting[0] for name, fitting in paths.items() if len(fitting) == 1}
 
 
 def finder_in(folder: Path, foreign: str = "", loosely: "_LooseNames | None" = None) -> Finder:
@@ -130,7 +166,7 @@ def _path(folder: Path, name: str, foreign: str) -> str:
     return next(filter(isfile, spellings), path)
 
 
-def _likely_folders(listing: Path, request: ReadOptions, usual: list[Path]) -> list[Path]:
+def _likely_folders(listing: Path, request: ReadOptions, usual: Sequence[Path]) -> list[Path]:
     starts = [start for start in (listing.parent, request.root) if start]
     if request.images is not None:
         return [start / expanduser(request.images.replace("\\", "/")) for start in starts]  # noqa: PTH111
@@ -143,7 +179,10 @@ def _likely_folders(listing: Path, request: ReadOptions, usual: list[Path]) -> l
     ]
     # An unpacked archive often doubles its folder.
     doubled = [child / child.name for child in beside if (child / child.name).is_dir()]
-    return list(dict.fromkeys([*usual, listing.parent, *beside, *doubled, listing.parent.parent, *starts]))
+    apart = filter(isdir, [listing.parent.parent / "images"])
+    return list(
+        dict.fromkeys([*usual, listing.parent, *beside, *doubled, listing.parent.parent, *starts, *apart])
+    )
 
 
 def _foreign_prefixes(sample: list[str]) -> list[str]:

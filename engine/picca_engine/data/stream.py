@@ -105,9 +105,10 @@ def load_pairs(
 
     Without `need_text`, bare images will do; they come as kind "captions" with none.
     """
-    dataset = read_location(
-        path, ReadOptions(Path(root) if root else None, progress=progress, accounts=False)
+    request = ReadOptions(
+        Path(root) if root else None, progress=progress, accounts=False, needs_labels=need_text
     )
+    dataset = read_location(path, request)
     _refuse_long_texts(dataset)
     if need_text and dataset.kind is None:
         raise InputError(_no_text(dataset))

@@ -10,6 +10,7 @@ from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.layouts import explained, read_first
 from picca_engine.data.readers.manifests import names_images
 from picca_engine.data.readers.table_folders import is_list, is_submission
+from picca_engine.data.readers.tables import SPREADSHEETS
 from picca_engine.errors import collecting
 
 # Such a name says nothing of a dataset, so the folder round it is the task.
@@ -21,6 +22,7 @@ NAMELESS = {
     "dataset",
     "images",
     "imgs",
+    "jpegimages",
     "labels",
     "manifest",
     "metadata",
@@ -43,12 +45,13 @@ def survey(folder: Path, known: Sequence[Path] = ()) -> tuple[dict[Path, Dataset
     # An old month's list still tells whose images a folder holds.
     datasets |= _read_all([child for child in old if child.is_file()], folder)[0]
     # Splits, and the image folders of listings, are parts of a dataset.
-    listed = [_first_image(dataset) for path, dataset in datasets.items() if path.is_file()]
+    homes = {(path, e.image.name.rpartition("/")[0]) for path in datasets for e in datasets[path].examples()}
+    listed = [Path(home) for path, home in homes if not Path(home).is_relative_to(path)]
     tasks = {
         path: dataset
         for path, dataset in datasets.items()
         if not (
-            path in old or _is_split(path, datasets) or any(image.is_relative_to(path) for image in listed)
+            path in old or _is_split(path, datasets) or any(inner.is_relative_to(path) for inner in listed)
         )
     }
     # Beside a folder called train, the others are its splits or its fellow classes.
@@ -59,6 +62,9 @@ def survey(folder: Path, known: Sequence[Path] = ()) -> tuple[dict[Path, Dataset
     if whole and (not tasks or named or _explains(whole[folder], *next(iter(tasks.items())))):
         # What it uses, or has a note on, is no fault of its own.
         return whole, []
+    if whole_problems and all(path.stem.lower() in NAMELESS for path in tasks):
+        # The folder round images/ is the task, and its labels are at fault.
+        return {}, whole_problems
     return tasks, problems if tasks else whole_problems or problems
 
 
@@ -69,6 +75,9 @@ def _explains(whole: Dataset, path: Path, part: Dataset) -> bool:
     """
     images = [{example.image.name for example in dataset.examples()} for dataset in (whole, part)]
     is_named = path.stem.lower() not in NAMELESS and split_named_in(path.stem) == UNSPLIT
+    # Labels that lie beside the part belong to it.
+    if not all(table.is_relative_to(path) for table in whole.tables):
+        return True
     if is_named and images[0] == images[1] and (whole.kind == part.kind or len(whole.classes) == 1):
         # The first month of many: the folder only wraps it.
         return False
@@ -90,7 +99,16 @@ def _read_all(paths: list[Path], root: Path) -> tuple[dict[Path, Dataset], list[
 
 
 def _may_list_images(file: Path) -> bool:
-    is_table = file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+    is_table = file.suffix.lower() in (
+        ".csv",
+        ".tsv",
+        ".jsonl",
+        ".ndjson",
+        ".json",
+        ".parquet",
+        ".xml",
+        *SPREADSHEETS,
+    )
     return (is_table or (is_list(file) and names_images(file))) and not is_submission(file)
 
 
@@ -98,7 +116,3 @@ def _is_split(path: Path, datasets: dict[Path, Dataset]) -> bool:
     """Tells whether a dataset is a split: "train" beside "test" is, and "blood-test" alone is not."""
     named = [other for other in datasets if split_named_in(other.stem) != UNSPLIT]
     return path in named and len(named) > 1
-
-
-def _first_image(dataset: Dataset) -> Path:
-    return Path(next(examples[0].image.name for examples in dataset.splits.values() if examples))

@@ -92,7 +92,7 @@ def parse_coco(file: Path, content: Any, request: ReadOptions) -> Dataset | None
         return None
     annotations = shaped(file, content["annotations"], list[dict[str, Any]])
     if annotations and not any("caption" in annotation for annotation in annotations):
-        raise InputError(f"{file}: its annotations have no captions; use a captions_*.json file")
+        return None
     content = shaped(file, content, _Coco)
     name = file.stem.removeprefix("captions_")
     usual = [file.parent.parent / name, file.parent.parent / "images" / name, *_beside(file)]

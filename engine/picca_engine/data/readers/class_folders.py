@@ -50,13 +50,13 @@ def read(folder: Path, request: ReadOptions) -> Dataset | None:
                 f"{folder}: the class name {os.fsencode(name)!r} is not UTF-8; rename its folder"
             )
     splits = {split: label_files(listed, classes) for split, listed in by_split.items()}
-    return Dataset("class folders", folder, "classes", splits, classes, left_out=left_out)
+    return Dataset("class folders", folder, "classes", splits, classes, left_out=left_out, by_folders=True)
 
 
 def read_bare(folder: Path, request: ReadOptions) -> Dataset | None:
     """Reads images that have neither classes nor captions."""
     examples = label_files(list_images({"": folder}, request), [""])
-    return Dataset("images", folder, None, {UNSPLIT: examples}) if examples else None
+    return Dataset("images", folder, None, {UNSPLIT: examples}, by_folders=True) if examples else None
 
 
 def _unwrapped(folder: Path, request: ReadOptions) -> Path:

@@ -1,7 +1,7 @@
 """Manifests: tables with a row for each image or caption."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ class Part(NamedTuple):
     file: Path
     kind: Kind
     rows: list[Row]
+    layout: str = "manifest"
+    by_folders: bool = False
+    """Whether its labels are the names of the images' folders."""
 
 
 def read_file(file: Path, request: ReadOptions) -> Dataset:
@@ -54,7 +57,8 @@ def read_part(
     split: str = UNSPLIT,
     may_be_gone: bool = False,
 ) -> Part:
-    kind, columns = read_columns(file, *_with_folder_columns(table, split), request)
+    labelled = _with_folder_column(table, split)
+    kind, columns = read_columns(file, labelled.header, labelled.columns.__getitem__, request)
     if split == "test" and kind == "classes" and set(map(str, columns["label"])) <= {"", "-1", "None"}:
         raise MissingColumnError(f"{file}: its labels are withheld; set path to a table that has some")
     names = [str(name).strip() if type(name) in (str, int) else "" for name in columns["image"]]
@@ -64,24 +68,25 @@ def read_part(
     if split == UNSPLIT and "split" not in columns and request.columns.split is None:
         columns |= _splits_in_paths(names)
     try:
-        find = image_finder(file, names, request, usual)
+        find = image_finder(file, names, request, usual, scattered=True)
     except ImagesNotFoundError:
         if not may_be_gone:
             raise
         find = finder_in(file.parent)  # Scoring goes on without them; training names them as missing.
     request.progress(f"Reading {file.name}", 0, len(names))
-    return Part(split, file, kind, rows_of(str(file), table.lines, map(find, names), columns, split))
+    rows = rows_of(str(file), table.lines, map(find, names), columns, split)
+    return Part(split, file, kind, rows, by_folders=labelled is not table)
 
 
-def _with_folder_columns(table: Table, split: str) -> tuple[list[str], Callable[[int], list[Any]]]:
+def _with_folder_column(table: Table, split: str) -> Table:
     """Adds the images' folders as labels to a list that only says which split they belong to."""
     header, columns = table.header, table.columns
     says_split = len(header) == 2 and all(map(split_in_cell, set(map(str, columns[1]))))
     if says_split or (len(header) == 1 and split != UNSPLIT):
         folders = [re.split(r"[/\\]", f"/{name}")[-2] for name in columns[0]]
         if len(set(folders)) > 1 and all(folders) and not named_like_splits(set(folders)):
-            header, columns = [*header, "class"], [*columns, folders]
-    return header, columns.__getitem__
+            return Table([*header, "class"], table.lines, [*columns, folders])
+    return table
 
 
 def _splits_in_paths(names: list[str]) -> dict[str, Sequence[Any]]:
@@ -98,7 +103,8 @@ def as_dataset(layout: str, location: Path, parts: list[Part], more: Sequence[Ro
     dataset = build_dataset(
         layout, location, parts[0].kind, [*more, *(r for part in parts for r in part.rows)]
     )
-    dataset = replace(dataset, stratify=False, tables=[part.file for part in parts])
+    by_folders = all(part.by_folders for part in parts)
+    dataset = replace(dataset, stratify=False, tables=[part.file for part in parts], by_folders=by_folders)
     numbered = dataset.classes and list(dataset.classes) == list(map(str, range(len(dataset.classes))))
     for file in (parts[0].file.parent / name for name in NAME_LISTS if numbered):
         if (

@@ -1,7 +1,7 @@
 """Which of a folder's tables are the dataset, and whether its class folders are meant instead."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +13,13 @@ from picca_engine.data.readers import class_folders
 from picca_engine.data.readers.columns import MissingColumnError, bare, match_columns
 from picca_engine.data.readers.manifests import SUFFIXES, Part, as_dataset, names_images, read_part
 from picca_engine.data.readers.records import Row
-from picca_engine.data.readers.tables import read_table
+from picca_engine.data.readers.tables import Table, read_table
 from picca_engine.errors import InputError
 from picca_engine.settings.benchmark import Columns
 
 UNLISTED_SHARE = 0.05
 # Names that people give to the listing of a dataset, and to columns that are never its labels.
-_THE_LISTING = re.compile("label|annot|manifest|metadata|list|train|val|test|^(all|data|dataset|index)$")
+THE_LISTING = re.compile("label|annot|manifest|metadata|list|train|val|test|^(all|data|dataset|index)$")
 _ABOUT_FILES = re.compile(
     "licen[cs]e|author|credit|source|owner|photographer|artist|copyright|url|date|year|"
     "width|height|size|format|camera|note"
@@ -67,7 +67,7 @@ def read_beside_folders(
     except MissingColumnError:
         if (
             _asks_for_table(request)
-            or _THE_LISTING.search(file.stem.lower())
+            or THE_LISTING.search(file.stem.lower())
             or not _by_folders(file.parent, request)
         ):
             raise
@@ -81,23 +81,40 @@ def _weighed(listed: Dataset, by_folder: Dataset | None, request: ReadOptions) -
     """Decides between a table and class folders that hold images which it does not list."""
     if by_folder is None or _asks_for_table(request):
         return listed
-    classes = [spelling(name) for name in listed.classes]
-    labels = {e.image.name: classes[e.label] for e in listed.examples()}
-    names = [spelling(name) for name in by_folder.classes]
-    folders = {e.image.name: names[e.label] for e in by_folder.examples()}
+    labels = labels_by_image(listed)
+    folders = labels_by_image(by_folder)
     unlisted = len(folders.keys() - labels.keys())
     if unlisted <= UNLISTED_SHARE * len(folders) or not labels.keys() & folders.keys():
         return listed
     file = listed.tables[0]
-    is_stray = not _THE_LISTING.search(file.stem.lower()) and UNSPLIT in listed.splits
+    is_stray = not THE_LISTING.search(file.stem.lower()) and UNSPLIT in listed.splits
     if is_stray and 2 * unlisted >= len(folders) and labels.items() <= folders.items():
         return replace(by_folder, left_out={file: "it lists only some of the class folders' images"})
-    if set(classes).isdisjoint(names) and not is_stray:
+    if set(labels.values()).isdisjoint(folders.values()) and not is_stray:
         return listed
     raise InputError(
         f"{file}: it lists {len(labels):,} images, and the class folders beside it hold {len(folders):,}; "
         'set layout = "table" or layout = "class folders" on the task'
     )
+
+
+def labels_by_image(dataset: Dataset) -> dict[str, str]:
+    classes = [spelling(name) for name in dataset.classes]
+    return {example.image.name: classes[example.label] for example in dataset.examples()}
+
+
+def may_hold_labels(table: Table, folder_classes: Sequence[str]) -> bool:
+    """Tells whether a column has a few repeated values that are neither the folders' nor about files."""
+    classes = set(map(spelling, folder_classes))
+    for name, cells in zip(table.header, table.columns, strict=True):
+        values = {spelling(cell) for cell in set(map(str, cells))}
+        if (
+            1 < len(values) <= len(cells) / 2
+            and not values <= classes
+            and not _ABOUT_FILES.search(bare(name))
+        ):
+            return True
+    return False
 
 
 def is_submission(file: Path) -> bool:
@@ -107,7 +124,7 @@ def is_submission(file: Path) -> bool:
 
 def is_list(file: Path) -> bool:
     """Tells whether a text file is named like a listing. Others are captions, prompts and notes."""
-    return file.suffix.lower() == ".txt" and bool(_THE_LISTING.search(file.stem.lower()))
+    return file.suffix.lower() == ".txt" and bool(THE_LISTING.search(file.stem.lower()))
 
 
 def _asks_for_table(request: ReadOptions) -> bool:
@@ -173,17 +190,11 @@ def _without_tables(
     wants_table = _asks_for_table(request) or request.kind not in ("classes", None)
     if wants_table or (by_folder := _by_folders(folder, request)) is None:
         raise fault
-    classes = {spelling(name) for name in by_folder.classes}
     for (_, file), fault in unusable.items():
-        table = read_table(file, request)
-        for name, cells in zip(table.header, table.columns, strict=True):
-            values = {spelling(cell) for cell in set(map(str, cells))}
-            if (
-                1 < len(values) <= len(cells) / 2
-                and not values <= classes
-                and not _ABOUT_FILES.search(bare(name))
-            ):
-                raise InputError(f'{fault}. To read the folders instead, set layout = "class folders"')
+        if may_hold_labels(read_table(file, request), by_folder.classes):
+            raise MissingColumnError(
+                f'{fault}. To read the folders instead, set layout = "{by_folder.setting}"'
+            )
     reasons = {file: "it has no labels or captions" for _, file in unusable}
     return replace(by_folder, left_out={**by_folder.left_out, **reasons})
 

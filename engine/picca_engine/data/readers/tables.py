@@ -1,22 +1,25 @@
-"""The header and the rows of a CSV, TSV, JSON Lines or plain list file."""
+"""The header and the rows of a CSV, TSV, JSON Lines or plain list file, or of a spreadsheet."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from picca_engine import limits
 from picca_engine.data.dataset import ReadOptions, are_numbers
 from picca_engine.data.images import IMAGE_SUFFIXES
 from picca_engine.data.readers.columns import match_columns, names_an_image, split_in_cell
-from picca_engine.errors import InputError
+from picca_engine.errors import InputError, some_of
 from picca_engine.host.text import read_text
 
 JSON_LINES = (".jsonl", ".ndjson")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 DELIMITERS = ",\t;|"
 TITLE_ROWS = 20
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -35,7 +38,50 @@ class Table(NamedTuple):
 
 
 def read_table(file: Path, request: ReadOptions) -> Table:
-    text = read_text(file)
+    if not file.name.lower().endswith(SPREADSHEETS):
+        return _parse(file, read_text(file), request)
+    sheets = sheets_of(file)
+    listing = [name for name in sheets if split_in_cell(name) or len(_ROW_WITHIN.findall(sheets[name])) > 1]
+    names = listing or list(sheets)[:1]
+    tables = [_parse(file, text, request) for text in [sheets[name] for name in names] or [""]]
+    if any(table.header != tables[0].header for table in tables):
+        raise InputError(f"{file}: its sheets {some_of(names)} have different columns; give them the same")
+    lines = [line for table in tables for line in table.lines]
+    columns = [list(chain(*cells)) for cells in zip(*(table.columns for table in tables), strict=True)]
+    if len(names) > 1 and all(map(split_in_cell, names)):
+        columns.append([name for name, table in zip(names, tables, strict=True) for _ in table.lines])
+        return Table([*tables[0].header, "sheet"], lines, columns)
+    return Table(tables[0].header, lines, columns)
+
+
+def sheets_of(file: Path) -> dict[str, str]:
+    """Returns each sheet that has cells as CSV, so that titles and headers are told as in any table."""
+    try:
+        with CalamineWorkbook.from_path(file) as book:
+            merges = file.suffix.lower() != ".ods"
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=merges) for name in book.sheet_names]
+    except CalamineError as error:
+        raise InputError(
+            f'{file}: not a spreadsheet that can be read ({error}); save it as "CSV UTF-8"'
+        ) from None
+    return {sheet.name: _as_csv(sheet, merges) for sheet in sheets if sheet.height}
+
+
+def _as_csv(sheet: CalamineSheet, merges: bool) -> str:
+    # A spreadsheet keeps the id 7 as 7.0.
+    rows = [
+        [int(c) if isinstance(c, float) and c.is_integer() else c for c in row]
+        for row in sheet.to_python(False)
+    ]
+    # A cell that is merged down its column holds for each of those rows.
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+        for row in rows[top : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _parse(file: Path, text: str, request: ReadOptions) -> Table:
     if not text.strip():
         raise InputError(f"{file}: it is empty; write a header such as image,label and a row for each image")
     if file.name.lower().endswith(JSON_LINES):
@@ -47,6 +93,19 @@ def read_table(file: Path, request: ReadOptions) -> Table:
     if names_an_image(header[0]):
         header, skipped = _header_for(header, request), skipped - 1
     return _table(file, header, _csv_rows(file, text, delimiter, skipped, header, request), request)
+
+
+def json_table(file: Path, content: Any) -> Table | None:
+    """Returns JSON's records as a table: a list of objects, or an object with an entry for each image."""
+    if isinstance(content, dict) and content:
+        values = list(content.values())
+        if all(isinstance(value, str | int) for value in values):
+            return Table(["image", "label"], list(range(1, len(values) + 1)), [list(content), values])
+        if all(isinstance(value, dict) for value in values):
+            content = [{"id": name} | record for name, record in content.items()]
+    if isinstance(content, list) and content and isinstance(content[0], dict):
+        return object_table(file, enumerate(content, 1))
+    return None
 
 
 def object_table(file: Path, objects: Iterable[tuple[int, Any]]) -> Table:
