@@ -272,6 +272,13 @@ def test_a_spreadsheets_numbers_are_ids_and_labels(tmp_path):
     assert labels_in(load(tmp_path)) == sorted((f"{n}.png", str(n % 3)) for n in range(18))
 
 
+def test_sheets_named_after_classes_are_refused_until_they_are_chosen(tmp_path):
+    sheets = {label: [["image"], *([name] for name in names)] for label, names in BY_CLASS.items()}
+    write_xlsx(write_images(tmp_path, UPLOADS) / "a.xlsx", **sheets)
+    assert "a.xlsx: it has no 'label' column, only 'image', 'sheet'" in refusal(tmp_path)
+    assert labels_in(load({"path": tmp_path, "columns": {"label": "sheet"}})) == sorted(items("").items())
+
+
 def test_a_merged_cell_labels_each_of_its_rows(tmp_path):
     rows = sorted(UPLOADS.items(), key=lambda row: row[1])
     book = openpyxl.load_workbook(file := write_xlsx(tmp_path / "a.xlsx", parts=[["image", "label"], *rows]))
@@ -297,6 +304,7 @@ def test_unlabelled_images_are_left_out_with_a_note(tmp_path):
 
 
 BY_CLASS = {label: [name for name in UPLOADS if UPLOADS[name] == label] for label in CLASSES}
+NESTED = {name: {"regions": [{"at": name, "attributes": {"kind": UPLOADS[name]}}]} for name in UPLOADS}
 ROWS = "".join(f"{name},{label}\n" for name, label in UPLOADS.items())
 
 
@@ -317,6 +325,13 @@ ROWS = "".join(f"{name},{label}\n" for name, label in UPLOADS.items())
         ("labels.txt", ROWS.replace(".png,", " "), "no format that is read"),
         ("meta/a.csv", f"image,Teil\n{ROWS}", "set columns"),
         ("runs/a.csv", f"image,label\n{ROWS}", "set path to it"),
+        ("via.json", json.dumps(NESTED), "no 'label' column"),
+        (
+            "a.csv",
+            "".join(f"{','.join(row)}\n" for row in [CLASSES, *zip(*BY_CLASS.values(), strict=True)]),
+            "column",
+        ),
+        ("good.txt", "\n".join(BY_CLASS["bolt"] + BY_CLASS["no"]), "no format that is read"),
         ("labels.xlsx", "cut short", "not a spreadsheet"),
         ("labels.mat", "MATLAB", "no format that is read"),
     ],

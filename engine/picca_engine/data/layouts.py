@@ -1,7 +1,7 @@
 """Tells a path's layout, and reads it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os.path import exists
 from pathlib import Path
@@ -81,7 +81,9 @@ def _or_label_files(read: Reader, folder: Path, request: ReadOptions) -> Dataset
         dataset = read(folder, request)
     except (MissingColumnError, ImagesNotFoundError):
         # The table may be YOLO's train.txt or a list of credits. If it has fellows, its fault stands.
-        dataset = label_files.read_folder(folder, None, request)
+        dataset = None
+        with suppress(MissingColumnError):
+            dataset = label_files.read_folder(folder, None, request)
         if dataset is None or any(
             table.name.lower().endswith(manifests.SUFFIXES) for table in dataset.tables
         ):

@@ -50,6 +50,8 @@ _OF_OTHER_THINGS = re.compile(
     "readme|credit|licen[cs]e|caption|box|thumbs|checksum|md5|sha[0-9]|[_-]map", re.I
 )
 _LABEL_KEY = re.compile(r'["<](labels?|class\w*|tags?|categor\w+|objects)[">\s]', re.IGNORECASE)
+# Other tables in subfolders may be a model's answers.
+_MEANT = re.compile(rf"{THE_LISTING.pattern}|export|project|\.(xls.?|ods)$")
 _STORE = re.compile("(jpeg)?images?|imgs?|photos|pics|labels?|annotations?|anns?|xmls?|data", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s"'<>,;:|/\\=\[\]]+""")
 _NOT_READ = (
@@ -236,9 +238,10 @@ class _Search:
         if table is None:
             raise InputError(f"{file}: {_NOT_READ}")
         if len(table.columns) == 1:
-            if all(names_an_image(cell) or " " not in str(cell) for cell in table.columns[0]):
-                return None
-            raise InputError(f"{file}: {_NOT_READ}")
+            has_more = any(" " in str(cell) and not names_an_image(cell) for cell in table.columns[0])
+            if has_more or self._may_list_a_class(file, table):
+                raise InputError(f"{file}: {_NOT_READ}")
+            return None
         label = match_columns(table.header, self.request).get("label")
         # Where no value repeats, they are checksums or the names of numbered classes.
         if (
@@ -253,10 +256,17 @@ class _Search:
             if self.request.columns != Columns() or may_hold_labels(table, self.classes):
                 raise
             return None
-        is_meant = file.parent == self.folder or THE_LISTING.search(self._relative(file).lower())
+        is_meant = file.parent == self.folder or _MEANT.search(self._relative(file).lower())
         if self.classes and not is_meant and not self._agrees(labels_by_image(_joined([part]))):
             raise InputError(f"{file}: its labels are not the images' folders; to read it, set path to it")
         return None if part.by_folders else part
+
+    def _may_list_a_class(self, file: Path, names: Table) -> bool:
+        """Tells whether a list of bare names may be named after a class, as bolt.txt is."""
+        is_explained = THE_LISTING.search(file.stem.lower()) or {file.stem, file.parent.name} & {
+            *self.classes
+        }
+        return not is_explained and len(names.lines) < len(self.images)
 
     def _suspect(self, error: InputError, named: set[str]) -> None:
         self.suspects += [error] if named else []

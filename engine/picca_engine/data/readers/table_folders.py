@@ -10,7 +10,7 @@ from picca_engine.data.classes import spelling
 from picca_engine.data.dataset import UNSPLIT, Dataset, ReadOptions, named_like_splits, split_named_in
 from picca_engine.data.files import files_in
 from picca_engine.data.readers import class_folders
-from picca_engine.data.readers.columns import MissingColumnError, bare, match_columns
+from picca_engine.data.readers.columns import MissingColumnError, bare, match_columns, names_an_image
 from picca_engine.data.readers.manifests import SUFFIXES, Part, as_dataset, names_images, read_part
 from picca_engine.data.readers.records import Row
 from picca_engine.data.readers.tables import Table, read_table
@@ -20,6 +20,7 @@ from picca_engine.settings.benchmark import Columns
 UNLISTED_SHARE = 0.05
 # Names that people give to the listing of a dataset, and to columns that are never its labels.
 THE_LISTING = re.compile("label|annot|manifest|metadata|list|train|val|test|^(all|data|dataset|index)$")
+_MARKS = re.compile(r"(label|class|categor|attribute|annotation)\w*':", re.IGNORECASE)
 _ABOUT_FILES = re.compile(
     "licen[cs]e|author|credit|source|owner|photographer|artist|copyright|url|date|year|"
     "width|height|size|format|camera|note"
@@ -104,17 +105,22 @@ def labels_by_image(dataset: Dataset) -> dict[str, str]:
 
 
 def may_hold_labels(table: Table, folder_classes: Sequence[str]) -> bool:
-    """Tells whether a column has a few repeated values that are neither the folders' nor about files."""
+    """Tells whether a table without a label column may still sort its images otherwise than their folders.
+
+    It may by a few repeated values, by a tool's nested marks, or by a column of images for each class.
+    """
     classes = set(map(spelling, folder_classes))
+    of_images = 0
     for name, cells in zip(table.header, table.columns, strict=True):
+        if _ABOUT_FILES.search(bare(name)):
+            continue
         values = {spelling(cell) for cell in set(map(str, cells))}
-        if (
-            1 < len(values) <= len(cells) / 2
-            and not values <= classes
-            and not _ABOUT_FILES.search(bare(name))
-        ):
+        if 1 < len(values) <= len(cells) / 2 and not values <= classes:
             return True
-    return False
+        if any(isinstance(cell, dict | list) and _MARKS.search(str(cell)) for cell in cells):
+            return True
+        of_images += any(map(names_an_image, cells[:1])) and not re.search("id|path|name|file", bare(name))
+    return of_images > 1
 
 
 def is_submission(file: Path) -> bool:

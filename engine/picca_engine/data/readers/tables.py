@@ -48,7 +48,8 @@ def read_table(file: Path, request: ReadOptions) -> Table:
         raise InputError(f"{file}: its sheets {some_of(names)} have different columns; give them the same")
     lines = [line for table in tables for line in table.lines]
     columns = [list(chain(*cells)) for cells in zip(*(table.columns for table in tables), strict=True)]
-    if len(names) > 1 and all(map(split_in_cell, names)):
+    if len(names) > 1:
+        # The sheets' names may be splits, or classes.
         columns.append([name for name, table in zip(names, tables, strict=True) for _ in table.lines])
         return Table([*tables[0].header, "sheet"], lines, columns)
     return Table(tables[0].header, lines, columns)
