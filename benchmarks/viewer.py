@@ -37,19 +37,20 @@ TEN_TASKS = [f"task-{number}" for number in range(10)]
 
 class Viewer:
     def __init__(self, arguments: tuple[object, ...], size: tuple[int, int]) -> None:
-        self.terminal, theirs = pty.openpty()
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
+        self.terminal, far_end = pty.openpty()
+        fcntl.ioctl(far_end, termios.TIOCSWINSZ, struct.pack("HHHH", size[1], size[0], 0, 0))
         # Without compiled modules every start would be like the first after installing.
         unwanted = ("PYTHONDONTWRITEBYTECODE", "NO_COLOR", "COLORTERM", "COLUMNS", "LINES")
         environment = {name: value for name, value in os.environ.items() if name not in unwanted}
-        self.began, self.output = time.monotonic(), bytearray()
+        self.began = time.monotonic()
+        self.output = bytearray()
         self.process = psutil.Popen(
             [sys.executable, "-m", "picca_tui", *map(str, arguments)],
-            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+            **dict.fromkeys(("stdin", "stdout", "stderr"), far_end),
             env=environment | {"TERM": "tmux-256color", "LC_ALL": "C.UTF-8"},
             start_new_session=True,
         )
-        os.close(theirs)
+        os.close(far_end)
 
     def read_for(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -58,7 +59,7 @@ class Viewer:
                 self.output += os.read(self.terminal, 65536)
 
     def wait_for(self, text: str) -> tuple[float, float]:
-        """(seconds since the command, seconds of CPU) when the text has been drawn."""
+        """Returns (seconds since the command, seconds of CPU) when the text has been drawn."""
         while text.encode() not in self.output:
             if time.monotonic() - self.began > PATIENCE_SECONDS:
                 raise TimeoutError(f"{text!r} was never drawn")
@@ -86,7 +87,7 @@ def viewing(*arguments: object, size: tuple[int, int] = (160, 48)) -> Iterator[V
 
 
 def time_to_draw(label: str, text: str, *arguments: object) -> None:
-    """The median of several starts, after one that compiles the modules and fills the disk cache."""
+    """Prints the median time of several starts, after one that compiles modules and fills the disk cache."""
     times = []
     for _ in range(REPEATS + 1):
         with viewing(*arguments) as viewer:
@@ -121,7 +122,7 @@ def million(folder: Path) -> None:
 
 
 def watching(folder: Path) -> None:
-    """Events arrive as from a fast GPU, with an estimate every 50 steps."""
+    """Prints what watching costs while events arrive as from a fast GPU, with an estimate every 50 steps."""
     cases = [(10, (80, 24), "o"), (50, (200, 50), "o"), *((10, (200, 50), page) for page in "omgt")]
     for number, (tasks, size, page) in enumerate(cases):
         simulation = Simulation([f"task-{task}" for task in range(tasks)], steps=500, every=50)
@@ -139,21 +140,20 @@ def watching(folder: Path) -> None:
                 run.liveness.beat()
                 viewer.read_for(0.2)
             seconds = time.monotonic() - began
-            share, rate = (
-                (cpu_seconds(viewer.process) - used) / seconds,
-                (len(viewer.output) - sent) / seconds,
-            )
+            share = (cpu_seconds(viewer.process) - used) / seconds
+            rate = (len(viewer.output) - sent) / seconds
         print(
             f"{tasks} tasks, {size[0]}x{size[1]}, page {page}: {share:.1%} of a core, {rate / 1e3:.1f} kB/s"
         )
 
 
 def training(folder: Path) -> None:
-    """One engine trains while the viewer is let run and suspended by turns, so both meet the same load."""
+    """Prints an engine's pace while its viewer runs and is suspended by turns, so both meet one load."""
     from tests.support.tiny import write_tiny_profile
 
     run = create_run(write_tiny_profile(folder), ["train.steps=1000000"], folder / "logs")
-    engine, reader = start_engine(run, detach=False), run.reader()
+    engine = start_engine(run, detach=False)
+    reader = run.reader()
     ratios: dict[str, list[float]] = {"second": [], "second of the engine's CPU": []}
 
     def pace(viewer: Viewer, number: signal.Signals) -> tuple[float, float]:
@@ -172,15 +172,15 @@ def training(folder: Path) -> None:
                 viewer.read_for(0.5)
             for _ in range(TRAINING_PAIRS):
                 alone, watched = pace(viewer, signal.SIGSTOP), pace(viewer, signal.SIGCONT)
-                for found, without, with_viewer in zip(ratios.values(), alone, watched, strict=True):
-                    found.append(with_viewer / without)
+                for pairs, without, with_viewer in zip(ratios.values(), alone, watched, strict=True):
+                    pairs.append(with_viewer / without)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(engine.pid, signal.SIGKILL)
         engine.wait()
-    for unit, found in ratios.items():
-        error = stdev(found) / len(found) ** 0.5
-        print(f"steps a {unit}, watched / unwatched: {fmean(found):.3f} ± {error:.3f} (standard error)")
+    for unit, pairs in ratios.items():
+        error = stdev(pairs) / len(pairs) ** 0.5
+        print(f"steps a {unit}, watched / unwatched: {fmean(pairs):.3f} ± {error:.3f} (standard error)")
 
 
 PARTS: dict[str, Callable[[Path], None]] = {

@@ -22,8 +22,8 @@ COMMANDS = {
     "stop": ("runs", "Make a run save and stop."),
     "compare": ("results", "Set runs' results and settings side by side."),
     "diff": ("results", "Show which classes and images a run broke or fixed, and why."),
-    "check": ("check", "Show a profile's tasks and what is missing; --download fetches it."),
-    "init": ("init", "Write a profile for a folder of your own tasks."),
+    "check": ("profiles", "Show a profile's tasks and what is missing; --download fetches it."),
+    "init": ("profiles", "Write a profile for a folder of your own tasks."),
     "predict": ("models", "Try a run's model on images, before and after training."),
     "export": ("models", "Write a run's model for open_clip, transformers or peft."),
     "study": ("study", "Run one of the paper's experiments, or a grid, over seeds."),
@@ -58,8 +58,8 @@ def _load(name: str) -> Any:
     return typer.main.get_group(holder).commands[name]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
         from importlib.metadata import version
 
         print(f"picca-tui {version('picca-tui')}")

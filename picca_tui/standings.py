@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
+from typing import TypeVar
 
 from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score, difference, forgetting, mean_of_known
@@ -12,6 +13,7 @@ from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.chart import Axes, Point, round_step
 
 Frame = events.Estimate | events.Evaluation
+Timed = TypeVar("Timed", bound=Frame | events.Drift | events.System)
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Standing:
     now: Score
     lost: Score
     estimated: bool
-    """Then `best`, `now` and `lost` are all on the sample, so that they add up."""
+    """Whether `best`, `now` and `lost` are estimates. All are then on the sample, so that they add up."""
     scored: Score
     """The newest score on the whole test set."""
 
@@ -32,12 +34,38 @@ def at(scores: Sequence[Score], task: int) -> Score:
 
 
 def row_of(frame: Frame) -> int:
-    """The task that it was taken during or after."""
+    """Returns the task that a frame was taken during or after."""
     return frame.task if isinstance(frame, events.Estimate) else frame.row
 
 
+def held_out_names(state: RunState) -> list[str]:
+    return state.start.holdout if state.start else []
+
+
 def set_names(state: RunState) -> list[str]:
-    return [*state.tasks, *(state.start.holdout if state.start else ())]
+    """Returns the tasks and then the held-out sets. A set's index counts among these."""
+    return [*state.tasks, *held_out_names(state)]
+
+
+def set_score(state: RunState, index: int, frame: Frame) -> Score:
+    return at(frame.scores, index) if index < len(state.tasks) else frame.holdout.get(set_names(state)[index])
+
+
+def start_row(state: RunState) -> int:
+    """Returns the row of the model that the run began with: -1, or its parent's last."""
+    return (state.start.inherited if state.start else 0) - 1
+
+
+def mean_score(frame: Frame) -> Score:
+    return mean_of_known(frame.scores)
+
+
+def mean_held_out(frame: Frame) -> Score:
+    return mean_of_known(frame.holdout.values())
+
+
+def mean_angle(drift: events.Drift) -> Score:
+    return mean_of_known([*drift.image_angles, *drift.text_angles])
 
 
 def current_task(state: RunState) -> int | None:
@@ -46,12 +74,12 @@ def current_task(state: RunState) -> int | None:
 
 
 def last_row(state: RunState) -> int:
-    """The newest evaluation's row, or -1."""
+    """Returns the newest evaluation's row, or -1."""
     return max((row for row in state.evaluations if row < len(state.tasks)), default=-1)
 
 
 def fresh_estimate(state: RunState) -> events.Estimate | None:
-    """The newest estimate, unless a full evaluation is as new."""
+    """Returns the newest estimate, unless a full evaluation is as new."""
     evaluation = state.evaluations.get(last_row(state))
     if state.estimates and (evaluation is None or state.estimates[-1].step > evaluation.step):
         return state.estimates[-1]
@@ -59,10 +87,10 @@ def fresh_estimate(state: RunState) -> events.Estimate | None:
 
 
 def task_standings(state: RunState) -> list[Standing]:
-    row, estimate, zero_shot = last_row(state), fresh_estimate(state), state.row(-1)
-    matrix = [state.row(after) for after in range(row + 1)]
-    newest = state.row(row)
-    drops = metrics.forgetting_by_task(matrix)
+    row = last_row(state)
+    estimate = fresh_estimate(state)
+    zero_shot, newest = state.row(-1), state.row(row)
+    drops = metrics.forgetting_by_task([state.row(after) for after in range(row + 1)])
     standings = []
     for task, name in enumerate(state.tasks):
         sampled = at(estimate.scores, task) if estimate else None
@@ -78,15 +106,11 @@ def task_standings(state: RunState) -> list[Standing]:
 
 
 def holdout_standings(state: RunState) -> list[Standing]:
-    if state.start is None:
-        return []
-    first, newest = (state.evaluations.get(row) for row in (state.start.inherited - 1, last_row(state)))
+    first, newest = map(state.evaluations.get, (start_row(state), last_row(state)))
     estimate = fresh_estimate(state)
     standings = []
-    for name in state.start.holdout:
-        start, scored = (
-            evaluation.holdout.get(name) if evaluation else None for evaluation in (first, newest)
-        )
+    for name in held_out_names(state):
+        start, scored = (frame.holdout.get(name) if frame else None for frame in (first, newest))
         sampled = estimate.holdout.get(name) if estimate else None
         before, now = (start, scored) if sampled is None else (state.estimates[0].holdout.get(name), sampled)
         lost = difference(before, now) if state.step or newest is not first else None
@@ -95,18 +119,18 @@ def holdout_standings(state: RunState) -> list[Standing]:
 
 
 def set_standings(state: RunState) -> list[Standing]:
-    """The tasks, then the held-out sets."""
+    """Returns the standings of the tasks, then of the held-out sets."""
     return [*task_standings(state), *holdout_standings(state)]
 
 
 def metrics_so_far(state: RunState, further: str | None = None) -> dict[str, Score]:
-    """As if the stream ended with the last task that was evaluated."""
+    """Returns the metrics as if the stream ended with the last task that was evaluated."""
     done = last_row(state) + 1
     return metrics.matrix_metrics([state.row(after, further)[:done] for after in range(done)])
 
 
 def losses_on_samples(state: RunState) -> Iterator[tuple[events.Estimate, Score, Score]]:
-    """Each estimate, with the mean points lost on earlier tasks and on the held-out sets."""
+    """Yields each estimate, with the mean points lost on earlier tasks and on the held-out sets."""
     best: dict[int, float] = {}
     for before, estimate in zip([None, *state.estimates], state.estimates, strict=False):
         earlier = max(estimate.task, 0)
@@ -123,28 +147,34 @@ def losses_on_samples(state: RunState) -> Iterator[tuple[events.Estimate, Score,
 
 
 def score_frames(state: RunState, most: int) -> Sequence[Frame]:
-    """Estimates where the run takes them, since they are the finer curve; else its evaluations."""
+    """Returns the run's estimates, which make the finer curve, or else its evaluations."""
     frames: Sequence[Frame] = state.estimates or [state.evaluations[row] for row in sorted(state.evaluations)]
+    return thinned(frames, most)
+
+
+def thinned(frames: Sequence[Timed], most: int) -> list[Timed]:
+    """Returns about `most` of the frames, evenly spaced, with the newest."""
     return [*frames[: -1 : len(frames) // max(most, 1) + 1], *frames[-1:]]
 
 
 def step_axes(state: RunState) -> Axes:
-    """It reaches the end of the present task, so curves grow into it and do not shift at every step."""
+    """Returns axes that reach the present task's end, so that curves do not shift at every step."""
     ends = list(accumulate(state.plan.steps)) if state.plan else []
     reached = max(state.step, *(frame.step for frame in state.estimates[-1:]), 1)
-    right = round_step(max(2 * reached, 100))
-    return Axes(
-        right=min([right, *(end for end in ends if end >= reached)]),
-        dividers=[e for e in ends if e < reached],
-    )
+    right = min([round_step(max(2 * reached, 100)), *(end for end in ends if end >= reached)])
+    return Axes(right=right, dividers=[end for end in ends if end < reached])
 
 
 def means(series: Series) -> list[Point]:
-    return [(bucket.step, bucket.total / bucket.count) for bucket in series.buckets]
+    return [(bucket.step, bucket.mean) for bucket in series.buckets]
 
 
 def known(points: Iterable[tuple[float, Score]]) -> list[Point]:
     return [(x, y) for x, y in points if y is not None]
+
+
+def by_step(frames: Iterable[Timed], value: Callable[[Timed], Score]) -> list[Point]:
+    return known((frame.step, value(frame)) for frame in frames)
 
 
 MOST_POINTS = 200
@@ -160,17 +190,8 @@ class Quantity:
     unit: str = ""
 
 
-def _all_tasks(state: RunState) -> list[Point]:
-    return known((frame.step, mean_of_known(frame.scores)) for frame in score_frames(state, MOST_POINTS))
-
-
-def _first_task(state: RunState) -> list[Point]:
-    return known((frame.step, mean_of_known(frame.scores[:1])) for frame in score_frames(state, MOST_POINTS))
-
-
-def _held_out(state: RunState) -> list[Point]:
-    frames = score_frames(state, MOST_POINTS)
-    return known((frame.step, mean_of_known(frame.holdout.values())) for frame in frames)
+def _of_scores(score: Callable[[Frame], Score]) -> Callable[[RunState], list[Point]]:
+    return lambda state: by_step(score_frames(state, MOST_POINTS), score)
 
 
 def _forgetting(state: RunState) -> list[Point]:
@@ -180,27 +201,23 @@ def _forgetting(state: RunState) -> list[Point]:
     return known((estimate.step, lost) for estimate, lost, _ in losses_on_samples(state))
 
 
-def _drift(state: RunState) -> list[Point]:
-    return known((one.step, mean_of_known([*one.image_angles, *one.text_angles])) for one in state.drifts)
-
-
-def _task_loss(state: RunState) -> list[Point]:
-    return means(state.losses["task"]) if "task" in state.losses else []
-
-
 QUANTITIES = (
-    Quantity("Mean of all tasks", _all_tasks),
+    Quantity("Mean of all tasks", _of_scores(mean_score)),
     Quantity("Forgetting", _forgetting, floor=0),
-    Quantity("Held out", _held_out),
-    Quantity("Subspace drift", _drift, is_score=False, floor=0, unit="°"),
-    Quantity("First task", _first_task),
-    Quantity("Task loss", _task_loss, is_score=False, floor=0),
+    Quantity("Held out", _of_scores(mean_held_out)),
+    Quantity(
+        "Subspace drift", lambda state: by_step(state.drifts, mean_angle), is_score=False, floor=0, unit="°"
+    ),
+    Quantity("First task", _of_scores(lambda frame: at(frame.scores, 0))),
+    Quantity("Task loss", lambda state: means(state.losses.get("task", Series())), is_score=False, floor=0),
 )
 
 
 def over_seeds(curves: Sequence[list[Point]]) -> tuple[list[Point], list[tuple[float, float, float]]]:
-    """The mean, and (step, lowest, highest). Seeds are measured at different steps, so each is
-    interpolated, and only over the steps that all have reached: else the mean would jump where one ends.
+    """Returns the curves' mean, and their (step, lowest, highest).
+
+    Seeds are measured at different steps, so each is interpolated. Only the steps that all have reached
+    count, or the mean would jump where one ends.
     """
     curves = [curve for curve in curves if curve]
     if len(curves) < 2:

@@ -1,8 +1,8 @@
-"""How the full-screen app looks, and the command-line options that say so. No Textual here."""
+"""How the full-screen app looks, and the options that say so. It does not import Textual, which is slow."""
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,7 +20,7 @@ class ViewOptions:
     ascii: bool = False
     theme: Theme = Theme.DARK
     refresh: float = 1.0
-    """Paints a second."""
+    """The paints in a second."""
 
 
 def _within_range(rate: float) -> float:
@@ -30,30 +30,16 @@ def _within_range(rate: float) -> float:
     return rate
 
 
-_PANEL = "Display"
-AsciiOption = Annotated[
-    bool,
-    typer.Option("--ascii", envvar="PICCA_ASCII", help="Draw with ASCII only.", rich_help_panel=_PANEL),
-]
+def _option(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"PICCA_{name.upper()}", help=help, **more)
+
+
+AsciiOption = Annotated[bool, _option("ascii", "Draw with ASCII only.")]
 ThemeOption = Annotated[
     Theme,
-    typer.Option(
-        "--theme",
-        envvar="PICCA_THEME",
-        case_sensitive=False,
-        help="`terminal` keeps the terminal's own background and 16 colours.",
-        rich_help_panel=_PANEL,
-    ),
+    _option("theme", "`terminal` keeps the terminal's own background and 16 colours.", case_sensitive=False),
 ]
 RefreshOption = Annotated[
     float,
-    typer.Option(
-        "--refresh",
-        envvar="PICCA_REFRESH",
-        metavar="HZ",
-        callback=_within_range,
-        help="Paints a second; lower it on a slow link.",
-        rich_help_panel=_PANEL,
-    ),
+    _option("refresh", "Paints a second; lower it on a slow link.", metavar="HZ", callback=_within_range),
 ]
-"""Use as `ascii: AsciiOption = False, theme: ThemeOption = Theme.DARK, refresh: RefreshOption = 1.0`."""

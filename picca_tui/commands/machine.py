@@ -10,45 +10,37 @@ from rich.filesize import decimal
 from picca_engine.contract.launching import run_job
 from picca_engine.errors import PiccaError, counted
 from picca_engine.host import cache_folder as stored
-from picca_tui.commands.options import Overrides
+from picca_tui.commands.options import Json, Overrides, option
 from picca_tui.output import open_console, say
 
 
 def bench(
     overrides: Overrides = None,
     rounds: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=100, help="Rounds of timing. Default: 7, and 3 on a CPU."),
+        int | None, option("--rounds", "N", "Rounds of timing. Default: 7, and 3 on a CPU.", min=1, max=100)
     ] = None,
     classes: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=2, max=512, help="Class prompts. Default: 100, and 12 on a CPU."),
+        int | None, option("--classes", "N", "Class prompts. Default: 100, and 12 on a CPU.", min=2, max=512)
     ] = None,
     images: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
+        option(
+            "--images",
+            "N",
+            "Images in the evaluation. Default: 8192 on CUDA, else a batch.",
             min=1,
             max=100_000,
-            help="Images in the evaluation. Default: 8192 on CUDA, else a batch.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one line of JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Time a training step, the geometry and an evaluation, each in turn with a plain baseline.
 
     The model is ViT-B/16 with random weights, at batch 64, or 8 on a CPU; --set changes either. It needs
     no data and no download, and takes some minutes on a CPU.
     """
-    code = run_job(
-        "bench",
-        overrides=overrides or [],
-        rounds=rounds,
-        classes=classes,
-        images=images,
-        as_json=as_json,
-    )
-    raise typer.Exit(code)
+    sizes = {"rounds": rounds, "classes": classes, "images": images}
+    raise typer.Exit(run_job("bench", overrides=overrides or [], as_json=as_json, **sizes))
 
 
 cache = typer.Typer(help="Show, prune or empty the cache of decoded images, which lies at $PICCA_CACHE.")

@@ -11,24 +11,16 @@ from picca_engine.contract.requirements import Verdict, misses
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import ExitCode, InputError
 from picca_tui.commands import options
-
-After = Annotated[
-    str | None,
-    typer.Option(
-        "--after",
-        metavar="TASK",
-        help="The model as it was after this task, by name or number. Default: the last finished one.",
-    ),
-]
+from picca_tui.commands.options import option, run_argument
 
 
 def export(
     run: options.RunName,
-    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
+    to: Annotated[Path, option("--to", "DIR", "A new or empty folder.")],
     onnx: Annotated[
         bool, typer.Option("--onnx", help="Also write both towers and the whole classifier for onnxruntime.")
     ] = False,
-    after: After = None,
+    after: options.After = None,
     force: options.Force = False,
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
@@ -45,44 +37,34 @@ def predict(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE", help="Image files, or folders of them.")],
     labels: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
             "--labels",
-            metavar="LIST",
-            help='What to choose from, as in cat,dog,"a, b". Repeatable. Default: every class of the run.',
+            "LIST",
+            'What to choose from, as in cat,dog,"a, b". Repeatable. Default: every class of the run.',
         ),
     ] = None,
     template: Annotated[
         str | None,
-        typer.Option(
+        option(
             "--template",
-            metavar="TEXT",
-            help='The prompt, with {} for the label. Default: the run\'s own, or "a photo of a {}."',
+            "TEXT",
+            'The prompt, with {} for the label. Default: the run\'s own, or "a photo of a {}."',
         ),
     ] = None,
-    top: Annotated[int, typer.Option("--top", metavar="N", min=1, help="Labels shown for each image.")] = 3,
-    after: After = None,
-    device: Annotated[
-        str, typer.Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")
-    ] = "auto",
+    top: Annotated[int, option("--top", "N", "Labels shown for each image.", min=1)] = 3,
+    after: options.After = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Show each image's likeliest labels under the base model and under the trained one."""
-    arguments = {
-        "run": str(find_run(run, logs).path),
-        "images": images,
-        "labels": parse_labels(labels) if labels else None,
-        "template": template,
-        "top": top,
-        "after": after,
-        "device": device,
-        "as_json": as_json,
-    }
-    raise typer.Exit(run_job("predict", **arguments))
+    model = {"run": find_run(run, logs).path, "after": after, "device": device}
+    choices = {"labels": parse_labels(labels) if labels else None, "template": template, "top": top}
+    raise typer.Exit(run_job("predict", images=images, as_json=as_json, **model, **choices))
 
 
 def parse_labels(lists: list[str]) -> list[str]:
-    """Separated by commas or by lines, as `--labels "$(cat labels.txt)"` gives them."""
+    """Splits labels at commas and at line ends, as `--labels "$(cat labels.txt)"` gives them."""
     lines = [line.strip() for text in lists for line in text.removeprefix("\ufeff").splitlines()]
     try:
         rows = [next(csv.reader([line], skipinitialspace=True, strict=True)) for line in lines]
@@ -93,64 +75,42 @@ def parse_labels(lists: list[str]) -> list[str]:
 
 def audit(
     tuned: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A run, a model's folder, a checkpoint file, or NAME@WEIGHTS.",
-            autocompletion=options.complete_run,
-        ),
+        str, run_argument("MODEL", "A run, a model's folder, a checkpoint file, or NAME@WEIGHTS.")
     ],
     base: Annotated[
         str | None,
-        typer.Option(
-            "--base",
-            metavar="MODEL",
-            help="Its origin, as in ViT-B-16-quickgelu@openai. Default: a run's untrained model.",
+        option(
+            "--base", "MODEL", "Its origin, as in ViT-B-16-quickgelu@openai. Default: a run's base model."
         ),
     ] = None,
     pairs: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
             "--pairs",
-            metavar="SET",
-            help="A path, a catalogue name, one of the run's sets, or a profile. Repeatable. "
+            "SET",
+            "A path, a catalogue name, one of the run's sets, or a profile. Repeatable. "
             "Default: the run's held-out sets.",
         ),
     ] = None,
     root: Annotated[
-        Path | None,
-        typer.Option(
-            "--root", metavar="DIR", help="Where catalogue sets lie. Default: the run's, or $PICCA_DATA."
-        ),
+        Path | None, option("--root", "DIR", "Where catalogue sets lie. Default: the run's, or $PICCA_DATA.")
     ] = None,
-    after: Annotated[
-        str | None,
-        typer.Option("--after", metavar="TASK", help="The run's model after this task, or this many."),
-    ] = None,
+    after: options.After = None,
     require: Annotated[
         list[str] | None,
-        typer.Option(
-            "--require",
-            metavar="CONDITION",
-            help='Exit 3 unless it holds, as in "accuracy_change>=-2". Repeatable.',
-        ),
+        option("--require", "CONDITION", 'Exit 3 unless it holds, as in "accuracy_change>=-2". Repeatable.'),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(metavar="N", min=4, help="A fixed sample of this many images a set.")
+        int | None, option("--limit", "N", "A fixed sample of this many images a set.", min=4)
     ] = None,
     directions: Annotated[
-        int, typer.Option(metavar="K", min=1, help="Most canonical directions compared.")
+        int, option("--directions", "K", "Most canonical directions compared.", min=1)
     ] = 32,
     to: Annotated[
-        Path | None,
-        typer.Option("--to", metavar="DIR", help="Write a report there too.", callback=options.expand_home),
+        Path | None, option("--to", "DIR", "Write a report there too.", callback=options.expand_home)
     ] = None,
-    json: Annotated[
-        bool, typer.Option("--json", help="Print the results on stdout as a line of JSON.")
-    ] = False,
-    device: Annotated[
-        str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, mps, cuda or cuda:N.")
-    ] = "auto",
+    json: options.Json = False,
+    device: options.Device = "auto",
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Measure how far a fine-tuned model has drifted from its base, wherever it was trained.
@@ -168,10 +128,10 @@ def audit(
     with Job("audit", {**models, **measured, "require": require or []}) as job:
         if code := job.wait():
             raise typer.Exit(code)
-        found = job.result()
-    verdicts = [Verdict(**one) for one in found["verdicts"]]
-    if found["run"]:
-        keep_verdicts(RunFolder(Path(found["run"])), verdicts, f" in {found['scope']}")
-    show_audit(found["audit"], verdicts, json=json, to=to)
+        result = job.result()
+    verdicts = [Verdict(**verdict) for verdict in result["verdicts"]]
+    if result["run"]:
+        keep_verdicts(RunFolder(Path(result["run"])), verdicts, f" in {result['scope']}")
+    show_audit(result["audit"], verdicts, json=json, to=to)
     if misses(verdicts):
         raise typer.Exit(ExitCode.REQUIREMENT_MISSED)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,33 +28,39 @@ def complete_run(ctx: typer.Context, incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
-_RUN = typer.Argument(metavar="RUN", help="A run folder, or its name.", autocompletion=complete_run)
-RunName = Annotated[str, _RUN]
+def run_argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, autocompletion=complete_run)
+
+
+def option(flag: str, metavar: str, help: str, **more: Any) -> Any:
+    """Declares an option that takes a value."""
+    return typer.Option(flag, metavar=metavar, help=help, **more)
+
+
+RunName = Annotated[str, run_argument("RUN", "A run folder, or its name.")]
 ProfileName = Annotated[
     str, typer.Argument(metavar="PROFILE", help="A profile file, or the name of a shipped one, such as demo.")
 ]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.steps=100. Repeatable."),
+    list[str] | None, option("--set", "KEY=VALUE", "Override a setting, as in train.steps=100. Repeatable.")
 ]
-Logs = Annotated[
-    Path, typer.Option("--logs", metavar="DIR", help="The folder that holds runs.", callback=expand_home)
+After = Annotated[
+    str | None,
+    option("--after", "TASK", "The model after this task, by name or number. Default: the last finished."),
 ]
-Seeds = Annotated[
-    str | None, typer.Option("--seeds", metavar="LIST", help="One run for each seed, as in 0,1,2 or 0-4.")
-]
+Device = Annotated[str, option("--device", "NAME", "auto, cpu, mps, cuda or cuda:N.")]
+Logs = Annotated[Path, option("--logs", "DIR", "The folder that holds runs.", callback=expand_home)]
+Seeds = Annotated[str | None, option("--seeds", "LIST", "One run for each seed, as in 0,1,2 or 0-4.")]
 Require = Annotated[
     list[str] | None,
-    typer.Option(
-        "--require", metavar="CONDITION", help='Exit 3 unless it holds, as in "forgetting<=5". Repeatable.'
-    ),
+    option("--require", "CONDITION", 'Exit 3 unless it holds, as in "forgetting<=5". Repeatable.'),
 ]
 Parent = Annotated[
     str | None,
-    typer.Option(
+    option(
         "--from",
-        metavar="RUN",
-        help="Train the profile's new tasks on top of this finished run.",
+        "RUN",
+        "Train the profile's new tasks on top of this finished run.",
         autocompletion=complete_run,
     ),
 ]
@@ -64,21 +70,17 @@ TrustCode = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the results on stdout as lines of JSON.")]
 SummaryFile = Annotated[
-    Path | None,
-    typer.Option("--summary", metavar="FILE", help="Append the results as Markdown, for a CI page."),
+    Path | None, option("--summary", "FILE", "Append the results as Markdown, for a CI page.")
 ]
-Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Name the run's folder.")]
+Name = Annotated[str | None, option("--name", "NAME", "Name the run's folder.")]
 Devices = Annotated[
-    str | None,
-    typer.Option("--devices", metavar="LIST", help="Spread the runs over these GPUs, as in 0,1,2,3."),
+    str | None, option("--devices", "LIST", "Spread the runs over these GPUs, as in 0,1,2,3.")
 ]
-Jobs = Annotated[
-    int, typer.Option("--jobs", metavar="N", min=1, help="Runs at once; with --devices, on each GPU.")
-]
+Jobs = Annotated[int, option("--jobs", "N", "Runs at once; with --devices, on each GPU.", min=1)]
 
 
 def parse_seeds(text: str | None) -> list[int] | None:
-    """None where the option was not given, so that the profile's own seed stands."""
+    """Parses --seeds. It is None where the option was not given, so that the profile's own seed stands."""
     return None if text is None else parse_numbers("--seeds", text)
 
 
@@ -86,18 +88,18 @@ def parse_devices(text: str | None) -> list[int]:
     return [] if text is None else parse_numbers("--devices", text)
 
 
-def parse_numbers(option: str, text: str) -> list[int]:
-    """Distinct whole numbers, written as 0,1,2 or 0-2."""
+def parse_numbers(flag: str, text: str) -> list[int]:
+    """Parses distinct whole numbers, written as 0,1,2 or 0-2."""
     numbers: list[int] = []
     for part in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",")):
-        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
-        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:
-            raise InputError(f"{option} {text}: cannot read {part!r}; use whole numbers, as in 0,1,2 or 0-2")
+            raise InputError(f"{flag} {text}: cannot read {part!r}; use whole numbers, as in 0,1,2 or 0-2")
         if len(numbers) + len(span) > MOST_NUMBERS:
-            raise InputError(f"{option} {text}: the limit is {MOST_NUMBERS:,} numbers")
+            raise InputError(f"{flag} {text}: the limit is {MOST_NUMBERS:,} numbers")
         numbers += span
     repeated = [number for number, count in Counter(numbers).items() if count > 1]
     if repeated:
-        raise InputError(f"{option} {text}: {repeated[0]} is there twice; give each number once")
+        raise InputError(f"{flag} {text}: {repeated[0]} is there twice; give each number once")
     return numbers

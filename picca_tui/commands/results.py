@@ -13,6 +13,7 @@ from picca_engine.contract.launching import Job
 from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
+from picca_tui.commands.options import option, run_argument
 from picca_tui.output import has_terminal, never_fail_to_spell, open_console, print_json, say
 from picca_tui.reports.compare import as_csv, as_document, as_json
 from picca_tui.reports.comparison import Comparison, Member, find_runs
@@ -31,11 +32,7 @@ class Format(StrEnum):
 def compare(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[RUN]...",
-            help="Run folders, their names, or folders of runs. Default: every run.",
-            autocompletion=options.complete_run,
-        ),
+        run_argument("[RUN]...", "Run folders, their names, or folders of runs. Default: every run."),
     ] = None,
     logs: options.Logs = options.DEFAULT_LOGS,
     format: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
@@ -55,7 +52,7 @@ def compare(
 
         view = ViewOptions(ascii, theme, refresh)
         raise typer.Exit(watch_compared(folders, logs=logs, view=view, group_seeds=not each))
-    comparison = Comparison([Member.of(run) for run in folders], group_seeds=not each)
+    comparison = _comparison(folders, each)
     if json or format is Format.JSON:
         return print_json(as_json(comparison))
     if format is Format.CSV:
@@ -67,40 +64,32 @@ def compare(
     return print_document(open_console(sys.stdout), as_document(comparison))
 
 
+def _comparison(runs: list[RunFolder], each: bool) -> Comparison:
+    return Comparison([Member.of(run) for run in runs], group_seeds=not each)
+
+
 Stored = Annotated[
     bool, typer.Option("--stored", help="Use the stored figures alone: at once, and with no single image.")
 ]
-Device = Annotated[str, typer.Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 
 
 def diff(
     run: options.RunName,
     other: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[OTHER]",
-            help="The run to compare it with. Default: its parent, or else the untrained model.",
-            autocompletion=options.complete_run,
-        ),
+        run_argument("[OTHER]", "The run to compare it with. Default: its parent, or else the base model."),
     ] = None,
     since: Annotated[
-        str | None,
-        typer.Option("--since", metavar="TASK", help="Against its own model, or OTHER's, after this task."),
+        str | None, option("--since", "TASK", "Against its own model, or OTHER's, after this task.")
     ] = None,
-    after: Annotated[
-        str | None,
-        typer.Option("--after", metavar="TASK", help="RUN after this task. Default: the last finished one."),
-    ] = None,
-    top: Annotated[int, typer.Option("--top", metavar="N", min=1, help="Rows shown of each list.")] = 15,
+    after: options.After = None,
+    top: Annotated[int, option("--top", "N", "Rows shown of each list.", min=1)] = 15,
     stored: Stored = False,
     overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Where data lies now, as in benchmark.root=DIR."),
+        list[str] | None, option("--set", "KEY=VALUE", "Where data lies now, as in benchmark.root=DIR.")
     ] = None,
-    device: Device = "auto",
-    json: Annotated[
-        bool, typer.Option("--json", help="Print all of it on stdout as a line of JSON.")
-    ] = False,
+    device: options.Device = "auto",
+    json: options.Json = False,
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Show what a run changed: for each task, class and image, and for a vector index of the old model.
@@ -108,11 +97,11 @@ def diff(
     Both models label RUN's test images again. Where those are gone, the stored figures are shown.
     """
     models = {"other": None if other is None else find_run(other, logs).path, "since": since, "after": after}
-    found = _diff_of(find_run(run, logs), **models, stored=stored, overrides=overrides or [], device=device)
+    changes = _diff_of(find_run(run, logs), **models, stored=stored, overrides=overrides or [], device=device)
     if json:
-        print_json(diff_as_json(found))
+        print_json(diff_as_json(changes))
     else:
-        print_diff(open_console(sys.stdout), found, top)
+        print_diff(open_console(sys.stdout), changes, top)
 
 
 def _diff_of(run: RunFolder, **arguments: Any) -> Diff:
@@ -125,27 +114,22 @@ def _diff_of(run: RunFolder, **arguments: Any) -> Diff:
 def report(
     runs: Annotated[
         list[str],
-        typer.Argument(
-            metavar="RUN...",
-            help="Run folders, their names or folders of runs; or one study, by its folder or name.",
-            autocompletion=options.complete_run,
+        run_argument(
+            "RUN...", "Run folders, their names or folders of runs; or one study, by its folder or name."
         ),
     ],
-    to: Annotated[
-        Path, typer.Option("--to", metavar="DIR", help="The folder to write.", callback=options.expand_home)
-    ],
-    title: Annotated[str | None, typer.Option("--title", metavar="TEXT", help="The page's title.")] = None,
+    to: Annotated[Path, option("--to", "DIR", "The folder to write.", callback=options.expand_home)],
+    title: Annotated[str | None, option("--title", "TEXT", "The page's title.")] = None,
     each: Annotated[bool, typer.Option("--each", help="Show each run alone: do not group seeds.")] = False,
     since: Annotated[
-        str | None,
-        typer.Option("--since", metavar="TASK", help="For a single run: its changes since this task ended."),
+        str | None, option("--since", "TASK", "For a single run: its changes since this task ended.")
     ] = None,
     stored: Stored = False,
     thumbnails: Annotated[
         bool,
         typer.Option("--thumbnails", help="For a single run: embed test images that it broke and fixed."),
     ] = False,
-    device: Device = "auto",
+    device: options.Device = "auto",
     logs: options.Logs = options.DEFAULT_LOGS,
 ) -> None:
     """Write a self-contained HTML page, figures as PDF and PNG, and tables as Markdown, LaTeX and CSV."""
@@ -157,10 +141,7 @@ def report(
     studies = [study for name in runs if (study := find_study(name, logs))]
     if studies and (len(runs) > 1 or each):
         raise InputError(f"{studies[0].folder} is a study, which has a report of its own; name it alone")
-    if studies:
-        groups = studies[0].groups
-    else:
-        groups = Comparison([Member.of(run) for run in find_runs(runs, logs)], group_seeds=not each).groups
+    groups = studies[0].groups if studies else _comparison(find_runs(runs, logs), each).groups
     if not any(group.finished for group in groups):
         raise InputError(
             f"{', '.join(runs)}: no run has finished yet; `picca-tui runs` shows each one's status"
@@ -168,8 +149,8 @@ def report(
     check_room(to)
     finished = [member.run for group in groups for member in group.finished]
     if (since is not None or thumbnails) and (studies or len(finished) != 1):
-        option = "--thumbnails" if thumbnails else f"--since {since}"
-        raise InputError(f"{option}: it takes a single finished run; name one, or leave it out")
+        flag = "--thumbnails" if thumbnails else f"--since {since}"
+        raise InputError(f"{flag}: it takes a single finished run; name one, or leave it out")
     if thumbnails and stored:
         raise InputError("--thumbnails: it needs the images, which --stored does not read; leave one out")
     if studies:

@@ -7,18 +7,14 @@ import typer
 from picca_engine.contract.run_folder import find_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
+from picca_tui.commands.options import run_argument
 from picca_tui.output import has_terminal
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
 
 def attach(
     run: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RUN]",
-            help="A run folder, or its name. Default: the newest.",
-            autocompletion=options.complete_run,
-        ),
+        str | None, run_argument("[RUN]", "A run folder, or its name. Default: the newest.")
     ] = None,
     logs: options.Logs = options.DEFAULT_LOGS,
     readonly: Annotated[

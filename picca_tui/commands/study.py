@@ -8,6 +8,7 @@ import typer
 from picca_engine.contract.new_run import plan_run
 from picca_engine.errors import InputError
 from picca_tui.commands import options
+from picca_tui.commands.options import option
 from picca_tui.output import warn
 from picca_tui.studies.kinds import KINDS
 from picca_tui.studies.planning import plan_arms, plan_study, without_idle_variants
@@ -15,7 +16,8 @@ from picca_tui.studies.running import list_planned, run_study
 from picca_tui.studies.study import MOST_VARIANTS, StudyOptions, parse_varied
 
 KindName = StrEnum("KindName", list(KINDS))  # type: ignore[misc]
-DEFAULT_ORDERS, DEFAULT_DRAWS = 5, 12
+DEFAULT_ORDERS = 5
+DEFAULT_DRAWS = 12
 
 
 def study(
@@ -24,32 +26,23 @@ def study(
     overrides: options.Overrides = None,
     seeds: options.Seeds = "0,1,2",
     vary: Annotated[
-        list[str] | None,
-        typer.Option("--vary", metavar="KEY=V1,V2", help="grid, capacity, drift: values to try. Repeatable."),
+        list[str] | None, option("--vary", "KEY=V1,V2", "grid, capacity, drift: values to try. Repeatable.")
     ] = None,
     orders: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", min=2, max=MOST_VARIANTS, help=f"orders: how many. Default: {DEFAULT_ORDERS}."
-        ),
+        option("--orders", "N", f"orders: how many. Default: {DEFAULT_ORDERS}.", min=2, max=MOST_VARIANTS),
     ] = None,
     draws: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", min=1, help=f"prompts: templates for each strength. Default: {DEFAULT_DRAWS}."
-        ),
+        option("--draws", "N", f"prompts: templates for each strength. Default: {DEFAULT_DRAWS}.", min=1),
     ] = None,
     metric: Annotated[
         str | None,
-        typer.Option(metavar="KEY", help="Judge the variants by this key of --require. Default: average."),
+        option("--metric", "KEY", "Judge the variants by this key of --require. Default: average."),
     ] = None,
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Name the study's folder.")
-    ] = None,
+    name: Annotated[str | None, option("--name", "NAME", "Name the study's folder.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs, and train nothing.")] = False,
-    json: Annotated[
-        bool, typer.Option("--json", help="Print the results on stdout as a line of JSON.")
-    ] = False,
+    json: options.Json = False,
     logs: options.Logs = options.DEFAULT_LOGS,
     devices: options.Devices = None,
     jobs: options.Jobs = 1,
@@ -60,15 +53,16 @@ def study(
     goes on where it stopped. Exit codes: 0 done, 1 a run failed, 2 bad input, 130 interrupted.
     """
     _refuse_other_kinds_options(kind, {"--vary": vary, "--orders": orders, "--draws": draws})
-    seed_list, gpus = options.parse_seeds(seeds) or [], options.parse_devices(devices)
+    seed_list = options.parse_seeds(seeds) or []
+    gpus = options.parse_devices(devices)
     base = plan_run(profile, overrides or [], logs, name=name)
     request = StudyOptions(base.profile, parse_varied(vary or []), orders or DEFAULT_ORDERS)
     arms = plan_arms(base, overrides or [], KINDS[kind].variants(request), seed_list, logs)
     arms, left_out = without_idle_variants(arms)
     draws = draws or DEFAULT_DRAWS
     planned = plan_study(kind, profile, arms, logs, name=name, metric=metric, draws=draws, left_out=left_out)
-    for word in left_out:
-        warn(word)
+    for note in left_out:
+        warn(note)
     if dry_run:
         list_planned(arms, logs, json=json)
     else:
@@ -76,7 +70,7 @@ def study(
 
 
 def _refuse_other_kinds_options(kind: str, given: dict[str, object]) -> None:
-    for option, value in given.items():
-        if value and option not in KINDS[kind].options:
-            takers = [name for name, other in KINDS.items() if option in other.options]
-            raise InputError(f"{option} means nothing to `study {kind}`; it is for {', '.join(takers)}")
+    for flag, value in given.items():
+        if value and flag not in KINDS[kind].options:
+            takers = [name for name, other in KINDS.items() if flag in other.options]
+            raise InputError(f"{flag} means nothing to `study {kind}`; it is for {', '.join(takers)}")

@@ -11,6 +11,7 @@ from picca_engine.contract.requirements import misses, standing_verdicts, unjudg
 from picca_engine.contract.run_folder import find_run
 from picca_engine.errors import ExitCode, InputError
 from picca_tui.commands import options
+from picca_tui.commands.options import option
 from picca_tui.output import has_terminal, warn
 from picca_tui.view_options import AsciiOption, RefreshOption, Theme, ThemeOption, ViewOptions
 
@@ -43,7 +44,7 @@ def run(
     plan.refuse_missing_data()
     folder = plan.create(logs)
     start_engine(folder, detach=True)
-    # Imported once the engine is on its way, so that the two load side by side.
+    # The app is imported once the engine is on its way, so that the two load side by side.
     from picca_tui.dashboard.app import watch
 
     raise typer.Exit(watch(folder, logs=logs, view=ViewOptions(ascii, theme, refresh)))
@@ -80,9 +81,9 @@ def batch(
 
     if resume and name is None:
         raise InputError("--resume finds its runs by name; add --name NAME, or use `picca-tui resume RUN`")
-    seed_list, gpus = options.parse_seeds(seeds), options.parse_devices(devices)
+    gpus = options.parse_devices(devices)
     about_parent = {"parent": parent, "force": force, "trust_code": trust_code}
-    plans = plan_batch(profiles, overrides or [], seed_list, logs, name, **about_parent)
+    plans = plan_batch(profiles, overrides or [], options.parse_seeds(seeds), logs, name, **about_parent)
     judge = Judge(requirements_for(plans, require or []), json, summary)
     entries = line_up(plans, logs, resume=resume, trust_code=trust_code)
     judge.begin(entries)
@@ -95,9 +96,7 @@ def resume(
     logs: options.Logs = options.DEFAULT_LOGS,
     overrides: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change where or how it runs, as in train.micro_batch=16."
-        ),
+        option("--set", "KEY=VALUE", "Change where or how it runs, as in train.micro_batch=16."),
     ] = None,
     headless: Annotated[bool, typer.Option("--headless", help="Behave as `batch`.")] = False,
     json: options.Json = False,

@@ -23,7 +23,7 @@ from picca_tui.dashboard.panels.status import headline
 from picca_tui.dashboard.panels.texts import cause_of_end
 from picca_tui.dashboard.screens.board import Board, Host
 from picca_tui.dashboard.screens.dialogs import KeyCommands
-from picca_tui.dashboard.screens.run import RunScreen
+from picca_tui.dashboard.screens.run import RunScreen, next_of
 from picca_tui.dashboard.theme import AsciiFilter, textual_theme
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Sheet
@@ -51,8 +51,11 @@ class PiccaApp(Host):
             os.environ.pop("NO_COLOR", None)
         # The palette picks its own colours for each depth, so Textual must not turn them into RGB.
         super().__init__(ansi_color=True)
-        self.logs, self.readonly, self.refresh_rate = logs, readonly, view.refresh
-        self.first, self.began_at_home = WatchedRun(run) if run else None, run is None
+        self.logs = logs
+        self.readonly = readonly
+        self.refresh_rate = view.refresh
+        self.began_at_home = run is None
+        self.first = WatchedRun(run) if run else None
         self.opened = {run.path: self.first} if run and self.first else {}
         self.first_screen: Board | None = RunScreen(self.first) if self.first else None
         self.animation_level = "none"
@@ -110,7 +113,7 @@ class PiccaApp(Host):
             board.paint()
 
     def poll_soon(self) -> None:
-        """For a screen that has more to read. Several calls bring one poll."""
+        """Polls a screen that has more to read before the timer would. Several calls bring one poll."""
         if self._early_poll:
             self._early_poll.stop()
         self._early_poll = self.set_timer(0.01, self.tick)
@@ -154,10 +157,7 @@ class PiccaApp(Host):
     def action_next_theme(self) -> None:
         if self.no_color:
             return self._redraw("NO_COLOR is set, so there is only one theme.")
-        themes = list(Theme)
-        self.palette = replace(
-            self.palette, theme=themes[(themes.index(self.palette.theme) + 1) % len(themes)]
-        )
+        self.palette = replace(self.palette, theme=next_of(list(Theme), self.palette.theme))
         self._dress()
         return self._redraw(f"Theme: {self.palette.theme}. PICCA_THEME={self.palette.theme} keeps it.")
 
@@ -176,7 +176,7 @@ class PiccaApp(Host):
 
 
 def watch(run: RunFolder | None, *, logs: Path, view: ViewOptions, readonly: bool = False) -> int:
-    """Open a run's dashboard, or with None the home screen. Returns the command's exit code."""
+    """Opens a run's dashboard, or with None the home screen, and returns the command's exit code."""
     return _run_to_the_end(PiccaApp(run, logs=logs, view=view, readonly=readonly))
 
 
@@ -201,7 +201,7 @@ LOG_LINES = 10
 
 
 def was_refused(watched: WatchedRun) -> bool:
-    """The engine found bad input, and there is no training to look at."""
+    """Returns whether the engine found bad input, so that there is no training to look at."""
     return watched.exit_code == ExitCode.BAD_INPUT and not watched.now.step
 
 
@@ -214,14 +214,15 @@ def say_how_it_stands(watched: WatchedRun) -> None:
 
 
 def _closing_lines(watched: WatchedRun) -> list[str]:
-    run, state = watched.run, watched.now
-    place = shlex.quote(str(run.path))
+    run = watched.run
+    state = watched.now
+    folder = shlex.quote(str(run.path))
     if watched.status == "running":
         doing = "is stopping" if watched.is_asked_to("stop") else "is paused" if state.paused else "goes on"
         return [
             f"{run.name} {doing}.",
-            f"Watch it: picca-tui attach {place}",
-            f"Stop it:  picca-tui stop {place}",
+            f"Watch it: picca-tui attach {folder}",
+            f"Stop it:  picca-tui stop {folder}",
         ]
     if watched.status == "finished":
         stand_in = ["The model is bridge, a small stand-in: it is not CLIP."]

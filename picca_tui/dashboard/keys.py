@@ -8,19 +8,19 @@ from typing import Literal
 
 from textual.binding import Binding, BindingType
 
-Place = Literal["everywhere", "home", "run", "compare"]
+ScreenName = Literal["everywhere", "home", "run", "compare"]
 
 
 @dataclass(frozen=True)
 class Key:
-    place: Place
+    screen: ScreenName
     group: str
     shown: str
     action: str
     label: str
     help: str
     keys: str = ""
-    """Textual's names for them, where that is not `shown`."""
+    """The keys as Textual names them, where there are others than `shown`."""
 
 
 CONTROL = "Control"
@@ -34,30 +34,10 @@ KEYS = (
     Key("run", "Pages", "l", "page('log')", "log", "Log and events", "l,5"),
     Key("run", "Pages", "c", "page('config')", "config", "Config: the resolved profile", "c,6"),
     Key("run", "Pages", "h", "home", "home", "Home: all runs and profiles"),
-    Key(
-        "run", "Replay", "[", "travel(-1, False)", "back", "Back one evaluation", "left_square_bracket,comma"
-    ),
-    Key(
-        "run", "Replay", "]", "travel(1, False)", "on", "On one evaluation", "right_square_bracket,full_stop"
-    ),
-    Key(
-        "run",
-        "Replay",
-        "{",
-        "travel(-1, True)",
-        "task back",
-        "Back one task",
-        "left_curly_bracket,less_than_sign",
-    ),
-    Key(
-        "run",
-        "Replay",
-        "}",
-        "travel(1, True)",
-        "task on",
-        "On one task",
-        "right_curly_bracket,greater_than_sign",
-    ),
+    Key("run", "Replay", "[", "travel(-1, False)", "back", "Back one evaluation", "[,comma"),
+    Key("run", "Replay", "]", "travel(1, False)", "on", "On one evaluation", "],."),
+    Key("run", "Replay", "{", "travel(-1, True)", "task back", "Back one task", "{,<"),
+    Key("run", "Replay", "}", "travel(1, True)", "task on", "On one task", "},>"),
     Key("run", "Replay", "n", "now", "now", "Return to the present"),
     Key("run", CONTROL, "p", "pause", "pause", "Pause, or go on"),
     Key("run", CONTROL, "e", "request('evaluate')", "evaluate", "Evaluate now, on the samples"),
@@ -79,15 +59,15 @@ KEYS = (
     Key("compare", "Compare", "h", "home", "home", "Home: all runs and profiles"),
     Key("everywhere", "Panels", "tab", "next_panel(1)", "panel", "Go to the next panel"),
     Key("everywhere", "Panels", "z", "zoom", "zoom", "Fill the screen with the panel"),
-    Key("everywhere", "Panels", "/", "filter", "filter", "Filter the log, config or a list", "slash"),
+    Key("everywhere", "Panels", "/", "filter", "filter", "Filter the log, config or a list"),
     Key("everywhere", "Panels", "y", "copy", "copy", "Copy the panel's text"),
     Key("everywhere", "Panels", "esc", "back", "back", "Leave the zoom, filter or replay", "escape"),
     Key("everywhere", "App", "d", "app.next_theme", "theme", "Theme: dark, light, the terminal's"),
     Key("everywhere", "App", "a", "app.toggle_ascii", "ASCII", "ASCII only, or back"),
-    Key("everywhere", "App", "+", "app.refresh_rate(1)", "faster", "Refresh more often", "plus,equals_sign"),
-    Key("everywhere", "App", "-", "app.refresh_rate(-1)", "slower", "Refresh less often", "minus"),
-    Key("everywhere", "App", ":", "app.command_palette", "commands", "Command palette", "colon"),
-    Key("everywhere", "App", "?", "help", "help", "Help", "question_mark"),
+    Key("everywhere", "App", "+", "app.refresh_rate(1)", "faster", "Refresh more often", "+,="),
+    Key("everywhere", "App", "-", "app.refresh_rate(-1)", "slower", "Refresh less often"),
+    Key("everywhere", "App", ":", "app.command_palette", "commands", "Command palette"),
+    Key("everywhere", "App", "?", "help", "help", "Help"),
     Key("everywhere", "App", "q", "app.quit", "quit", "Quit; training goes on", "q,ctrl+c"),
 )
 MOVES = {
@@ -103,12 +83,14 @@ MOVES = {
 }
 
 
-def keys_of(place: Place, *, readonly: bool = False) -> list[Key]:
+def keys_of(screen: ScreenName, *, readonly: bool = False) -> list[Key]:
     return [
-        key for key in KEYS if key.place in (place, "everywhere") and not (readonly and key.group == CONTROL)
+        key
+        for key in KEYS
+        if key.screen in (screen, "everywhere") and not (readonly and key.group == CONTROL)
     ]
 
 
-def bindings(place: Place) -> list[BindingType]:
-    actions = {key.keys or key.shown: key.action for key in keys_of(place)} | MOVES
+def bindings(screen: ScreenName) -> list[BindingType]:
+    actions = {key.keys or key.shown: key.action for key in keys_of(screen)} | MOVES
     return [Binding(keys, action, show=False) for keys, action in actions.items()]

@@ -33,30 +33,21 @@ class RunRow:
     seed: str = ""
     done: float = 0.0
     seconds_left: float | None = None
-    metrics: Mapping[str, Score] = field(default_factory=dict)
-    """Until the run has finished, of the tasks trained so far."""
+    metrics: Mapping[str, Score] = field(default_factory=dict, hash=False)
+    """The run's metrics; until it has finished, those of the tasks trained so far."""
     alerts: int = 0
     gates: str = ""
-    """Once --require has been checked: held, or missed."""
+    """The outcome of --require once it has been checked: held, or missed."""
     problem: str = ""
 
     @property
     def words(self) -> str:
-        return " ".join(
-            [
-                self.run.name,
-                self.status,
-                self.gates,
-                self.method,
-                self.model,
-                self.protocol,
-                f"seed{self.seed}",
-            ]
-        )
+        facts = [self.run.name, self.status, self.gates, self.method, self.model, self.protocol]
+        return " ".join([*facts, f"seed{self.seed}"])
 
 
 class RunList:
-    """Only live runs keep their state in memory. The others are read again when their files change."""
+    """The runs of a folder. Only live ones stay in memory; others are read again when they change."""
 
     def __init__(self, logs: Path) -> None:
         self.logs = logs
@@ -67,11 +58,11 @@ class RunList:
 
     @property
     def rows(self) -> list[RunRow]:
-        """Newest first."""
+        """The runs, newest first."""
         return sorted(self._rows.values(), key=lambda row: (row.created, row.run.name), reverse=True)
 
     def poll(self) -> bool:
-        """Whether there is more to read. It takes a slice of time, so that keys are answered meanwhile."""
+        """Reads for a slice of time, so that keys are still answered, and returns whether more is left."""
         self._find_runs()
         deadline = time.monotonic() + READING_SECONDS
         unread_first = sorted(
@@ -83,14 +74,16 @@ class RunList:
         return any(row.status == "reading" for row in self._rows.values())
 
     def _find_runs(self) -> None:
+        names: set[str] = set()
+        self.problem = ""
         try:
-            names, self.problem = {path.name for path in self.logs.iterdir()}, ""
+            with suppress(FileNotFoundError):
+                names = {path.name for path in self.logs.iterdir()}
         except OSError as error:
-            missing = isinstance(error, FileNotFoundError)
-            names, self.problem = set(), "" if missing else f"{self.logs}: cannot be read: {error.strerror}"
+            self.problem = f"{self.logs}: cannot be read: {error.strerror}"
         for name in self._rows.keys() - names:
-            for known in (self._rows, self._followed, self._read_at):
-                known.pop(name, None)
+            for by_name in (self._rows, self._followed, self._read_at):
+                by_name.pop(name, None)
         for name in names - self._rows.keys():
             if (run := RunFolder(self.logs / name)).is_run():
                 self._rows[name] = _unread_row(run)
@@ -112,7 +105,7 @@ class RunList:
 
 
 def _stamp(run: RunFolder) -> tuple[int, ...]:
-    """An engine that takes a run writes its heartbeat, and so changes the folder."""
+    """Returns what changes with a run. An engine that takes it changes its folder, by its heartbeat."""
     with suppress(OSError):
         return run.path.stat().st_mtime_ns, run.events_file.stat().st_size
     return ()
@@ -134,7 +127,8 @@ def _described(row: RunRow, watched: WatchedRun) -> RunRow:
     if not watched.is_known:
         return replace(row, status="reading")
     held = [verdict.holds for verdict in watched.verdicts]
-    state, finished = watched.now, watched.status == "finished"
+    state = watched.now
+    finished = watched.status == "finished"
     if start := state.start:
         method = method_label(start.method, state.plan and state.plan.head)
         row = replace(row, method=method, model=start.model, protocol=start.protocol, seed=str(start.seed))
@@ -184,7 +178,7 @@ def _profile_text(path: Path) -> str:
 
 
 def _is_profile(text: str) -> bool:
-    """One with a typing error is offered too, so that the launch screen can point at the error."""
+    """Returns whether the text is a profile, even a mistyped one, whose error the form can point at."""
     try:
         return "benchmark" in tomli.loads(text)
     except (ValueError, RecursionError):

@@ -17,7 +17,7 @@ STAND_INS = {
     "+": "╭╮╰╯┌┐└┘┏┓┗┛",
     "#": "█▓■",
     ":": "┊▒",
-    ".": "…░",
+    ".": "…░·",
     "*": "●•",
     ">": "▶›",
     "<": "◀",
@@ -27,13 +27,11 @@ STAND_INS = {
     "~": "±",
     "'": "†",
 }
-TO_ASCII = str.maketrans(
-    {glyph: plain for plain, glyphs in STAND_INS.items() for glyph in glyphs} | {"·": "."}
-)
+TO_ASCII = {ord(glyph): stand_in for stand_in, glyphs in STAND_INS.items() for glyph in glyphs}
 
 
 def to_ascii(text: str) -> str:
-    """Every character keeps its width, so columns stay aligned."""
+    """Replaces all but ASCII by stand-ins of the same width, so that columns stay aligned."""
     return "".join(glyph if glyph.isascii() else "?" * cell_len(glyph) for glyph in text.translate(TO_ASCII))
 
 

@@ -30,7 +30,7 @@ class WatchedRun:
         self.reader = run.reader()
         self.status: Status = "running"
         self.read_share = 1.0
-        """Less than 1 while a long history with no snapshot is being read."""
+        """The share of the events that is read; less than 1 during a long history with no snapshot."""
         self.frozen_seconds: float | None = None
         self.problem: str | None = None
         self.moment: Moment | None = None
@@ -61,9 +61,9 @@ class WatchedRun:
 
     @property
     def exit_code(self) -> int:
-        return (
-            self.end.exit_code if self.end else ExitCode.FAILED if self.status == "crashed" else ExitCode.DONE
-        )
+        if self.end:
+            return self.end.exit_code
+        return ExitCode.FAILED if self.status == "crashed" else ExitCode.DONE
 
     @property
     def live_status(self) -> str:
@@ -78,7 +78,7 @@ class WatchedRun:
 
     @property
     def verdicts(self) -> list[Verdict]:
-        """None of a run whose record cannot be read, which is reported as such."""
+        """The stored verdicts; none if the record cannot be read, which is reported elsewhere."""
         with suppress(InputError):
             return read_verdicts(self.run)
         return []
@@ -89,28 +89,18 @@ class WatchedRun:
 
     @property
     def scores_stamp(self) -> Hashable:
-        """Changes when an estimate, an evaluation or a drift does, or another task begins."""
+        """A value that changes with each estimate, evaluation and drift, and when a task begins."""
         state = self.shown
-        times = [
-            frame.time for frame in (*state.estimates[-1:], *state.drifts[-1:], *state.evaluations.values())
-        ]
-        task = state.recent_steps[-1].task if state.recent_steps else None
-        return (
-            self.moment,
-            self.status,
-            self.is_known,
-            task,
-            state.start is None,
-            state.plan is None,
-            *times,
-        )
+        frames = (*state.estimates[-1:], *state.drifts[-1:], *state.evaluations.values())
+        stage = (state.start is None, state.plan is None, current_task(state))
+        return self.moment, self.status, self.is_known, stage, *(frame.time for frame in frames)
 
     @property
     def steps_stamp(self) -> Hashable:
         return (self.moment, self.status, self.is_known, self.shown.last_time, self.shown.step)
 
     def paced(self, stamp: Hashable, seconds: float) -> Hashable:
-        """While the run trains, a stamp that changes only once in that many seconds."""
+        """Returns the stamp, or while the run trains, one that changes only once in that many seconds."""
         live = self.status == "running" and self.moment is None and self.is_known and self.now.step
         return time.monotonic() // seconds if live else stamp
 
@@ -124,19 +114,21 @@ class WatchedRun:
             self.problem = f"{error.filename or self.run.path}: cannot be read: {error.strerror}"
 
     def _poll(self) -> None:
-        # Asked first: an engine that ends between the two looks has left its final event by then.
+        # Liveness comes first: an engine that ends between the two looks has left its final event by then.
         alive = self.run.liveness.is_alive()
         behind = not self.is_known
         try:
             self._read()
         except InputError:
             # Scores that the run's files cannot vouch for are not shown.
-            self._refused, self.read_share = RunState(start=self.reader.state.start), 1.0
+            self._refused = RunState(start=self.reader.state.start)
+            self.read_share = 1.0
             self.status = "running" if alive else "crashed"
             raise
         if not self.is_known:
             return
-        end, beat = self.now.end, self.run.liveness.last_beat()
+        end = self.now.end
+        beat = self.run.liveness.last_beat()
         if alive and (behind or not self._was_alive):
             # A new engine holds the run for a while before its Start puts the last End behind it.
             self._earlier_end = end
@@ -151,13 +143,14 @@ class WatchedRun:
         self.frozen_seconds = silence if frozen else None
 
     def _read(self) -> None:
-        """In slices, so that the screen answers keys throughout."""
+        """Reads events for a slice of time, so that the screen answers keys throughout."""
         deadline = time.monotonic() + READING_SECONDS
         for _ in self.reader.new_events():
             if time.monotonic() > deadline:
                 self.read_share = self.reader.offset / (self.run.events_file.stat().st_size + 1)
                 return
-        self.read_share, self._refused = 1.0, None
+        self.read_share = 1.0
+        self._refused = None
 
     @cached_property
     def _frozen_after(self) -> float:
@@ -169,7 +162,7 @@ class WatchedRun:
         return self.status == "running" and os.path.exists(self.run.requests / request)  # noqa: PTH110
 
     def breakdown(self, row: int, *, live: bool) -> Breakdown | None:
-        """Read again only when there are new scores. Raises InputError if it is damaged."""
+        """Returns a breakdown, read again only after new scores. Raises InputError if it is damaged."""
         key = (row, live, self.scores_stamp)
         if key not in self._breakdowns:
             # A page shows two at a time, and with many classes each is large.
@@ -194,7 +187,7 @@ class WatchedRun:
         self._then = None if moment is None else as_of(self.reader, moment)
 
     def travel(self, direction: int, *, by_task: bool) -> None:
-        """One stop back or on. Past the last stop lies the present."""
+        """Moves the replay one stop back or on. Past the last stop lies the present."""
         stops = task_ends(self.now) if by_task else moments(self.now)
         if not stops or not self.is_known:
             return

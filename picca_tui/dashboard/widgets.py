@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, zip_longest
+from typing import Any
 
 from rich.cells import cell_len
 from rich.segment import Segment
@@ -11,8 +12,9 @@ from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
+from textual.widgets import Input
 
-from picca_tui.drawing.lines import Drawing, Line, Room, fit, join, text_of, waiting, width_of
+from picca_tui.drawing.lines import Drawing, Line, Room, fit, join, muted, text_of, waiting, width_of
 from picca_tui.drawing.palette import Palette
 
 Painter = Callable[[Room], Drawing]
@@ -34,26 +36,28 @@ class Sheet(Widget):
         self._palette = Palette()
 
     def show(self, painter: Painter, stamp: Hashable = None) -> None:
-        """With a stamp, the painter is spared until the stamp or the room changes."""
-        self._painter, self._stamp = painter, stamp
+        """Shows what the painter draws. With a stamp, it is spared until the stamp or the room changes."""
+        self._painter = painter
+        self._stamp = stamp
         self.redraw()
 
     def redraw(self) -> None:
         if self._painter is None or not self.size:
             return
-        palette, ascii = self.app.palette, self.app.ascii  # type: ignore[attr-defined]
+        app: Any = self.app
         width, height = (max(size - frame, 0) for size, frame in zip(self.size, self.FRAME, strict=True))
-        room = Room(width, height, ascii, not self.app.no_color)
+        room = Room(width, height, app.ascii, not app.no_color)
         if self._stamp is None or self._drawn_for != (self._stamp, room):
             try:
                 self.drawing = self._painter(room)
             except OverflowError:
                 self.drawing = waiting(self.drawing.title, "These values are too large to draw.", room)
             self._drawn_for = (self._stamp, room)
-        elif palette == self._palette:
+        elif app.palette == self._palette:
             return
-        if palette != self._palette:
-            self._palette, self._rows = palette, []
+        if app.palette != self._palette:
+            self._palette = app.palette
+            self._rows = []
         self.lay_out()
 
     def on_resize(self) -> None:
@@ -65,7 +69,8 @@ class Sheet(Widget):
     def lay_out(self) -> None:
         if not self.size:
             return
-        before, self._rows = self._rows, [fit(row, self.size.width) for row in self.rows()]
+        before = self._rows
+        self._rows = [fit(row, self.size.width) for row in self.rows()]
         changed = [
             Region(0, y, self._changed_width(old or [], new or []), 1)
             for y, (old, new) in enumerate(zip_longest(before, self._rows))
@@ -75,7 +80,7 @@ class Sheet(Widget):
             self.refresh(*changed)
 
     def _changed_width(self, old: Line, new: Line) -> int:
-        """Textual sends a line from the widget's left edge, so only the end can be spared."""
+        """Returns how much of a line to repaint. Textual sends it from the left, so only its end is saved."""
         same = 0
         for (old_text, old_ink), (new_text, new_ink) in zip(reversed(old), reversed(new), strict=False):
             if (old_text, old_ink) != (new_text, new_ink):
@@ -131,7 +136,8 @@ class Panel(Sheet):
         return drawn if drawing.source is None else drawing.source
 
     def rows(self) -> list[Line]:
-        drawing, (width, height) = self.drawing, self.size
+        drawing = self.drawing
+        width, height = self.size
         self.cursor = max(min(self.cursor, len(drawing.lines) - 1), 0)
         follow = self.cursor if drawing.selectable else drawing.follow if self._following else None
         if follow is not None:
@@ -139,16 +145,15 @@ class Panel(Sheet):
         self._top = max(min(self._top, len(drawing.lines) - self.page), 0)
         body = [fit(line, width - 4) for line in (*drawing.head, *drawing.lines[self._top :][: self.page])]
         if drawing.selectable and drawing.lines and self._chosen:
-            at = len(drawing.head) + self.cursor - self._top
-            plain = self._palette.named_colours
-            body[at] = [(text, "selected" if plain else f"{ink} selected") for text, ink in body[at]]
+            index = len(drawing.head) + self.cursor - self._top
+            uncoloured = self._palette.named_colours
+            body[index] = [
+                (text, "selected" if uncoloured else f"{ink} selected") for text, ink in body[index]
+            ]
         body = [*body, *[fit([], width - 4)] * height][: max(height - 2, 0)]
         edge = drawing.border or ("accent" if self._chosen else "faint")
-        return [
-            self._top_edge(edge),
-            *([("│ ", edge), *line, (" │", edge)] for line in body),
-            self._foot(edge),
-        ]
+        framed = [[("│ ", edge), *line, (" │", edge)] for line in body]
+        return [self._top_edge(edge), *framed, self._foot(edge)]
 
     def _top_edge(self, edge: str) -> Line:
         width = self.size.width - 4
@@ -161,9 +166,7 @@ class Panel(Sheet):
 
     def _foot(self, edge: str) -> Line:
         above, below = self._top, len(self.drawing.lines) - self._top - self.page
-        hidden = join(
-            [(f"{arrow}{count}", "muted")] for arrow, count in (("↑", above), ("↓", below)) if count > 0
-        )
+        hidden = join([muted(f"↑{above}", above > 0), muted(f"↓{below}", below > 0)])
         notes = join(self.drawing.notes, self.size.width - 4 - (width_of(hidden) + 3 if hidden else 0))
         return self._edge("╰╯", notes, hidden, edge)
 
@@ -173,7 +176,7 @@ class Panel(Sheet):
         return [(corners[0], edge), *left, (rule, edge), *right, (corners[1], edge)]
 
     def choose(self, chosen: bool) -> None:
-        """The chosen panel is the one that keys move in, zoom and copy."""
+        """Sets whether this is the panel that keys move in, zoom and copy."""
         if chosen != self._chosen:
             self._chosen = chosen
             self.lay_out()
@@ -189,9 +192,15 @@ class Panel(Sheet):
             self.move(self._top + event.y - 1 - len(self.drawing.head) - self.cursor)
 
 
+def text_input(id: str, value: str, placeholder: str = "") -> Input:
+    field = Input(value, placeholder, id=id, compact=True, select_on_focus=False)
+    field.cursor_blink = False
+    return field
+
+
 @dataclass(frozen=True)
 class Tile:
-    """A panel's place and content. It is drawn again when its stamp changes."""
+    """A panel's region and content. It is drawn again when its stamp changes."""
 
     name: str
     region: Region

@@ -1,7 +1,7 @@
 """Bar charts, sparklines and progress bars."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from picca_engine.contract.metrics import Score, mean_of_known
 from picca_tui.drawing.lines import Line, Room, Span
@@ -23,16 +23,15 @@ def _share(value: float, top: float) -> float:
 
 
 def _pooled(values: Sequence[Score], count: int) -> list[Score]:
-    """At most `count` values: neighbours are averaged."""
+    """Averages neighbours until at most `count` values are left."""
     if len(values) <= count:
         return list(values)
-    return [
-        mean_of_known(values[len(values) * i // count : len(values) * (i + 1) // count]) for i in range(count)
-    ]
+    edges = [len(values) * part // count for part in range(count + 1)]
+    return [mean_of_known(values[first:last]) for first, last in pairwise(edges)]
 
 
 def fits_pairs(count: int, room: Room) -> bool:
-    """Whether each of so many bars has room for a second one beside it."""
+    """Returns whether each of so many bars has room for a second one beside it."""
     return (room.width - 3) // max(count, 1) >= LEAST_PAIR
 
 
@@ -47,10 +46,13 @@ def bars(
     ends: tuple[str, str] | None = None,
     caption: Callable[[float], str] | None = None,
 ) -> list[Line]:
-    """Upright bars. Where there is room, each value of `against` is a shaded bar beside its own;
-    else a rule marks it, and what a bar gained is tinted. Under wide bars stand their captions.
+    """Draws upright bars, with captions under wide ones.
+
+    Where there is room, each value of `against` is a shaded bar beside that of `values`. Otherwise a rule
+    marks it, and what a bar gained is tinted.
     """
-    rows, (bottom, top) = room.height - (room.height >= 5), span
+    bottom, top = span
+    rows = room.height - (room.height >= 5)
     labels = {rows - 1: compact(bottom) + unit, 0: compact(top) + unit}
     if rows >= 7:
         labels[rows // 2] = compact((bottom + top) / 2) + unit
@@ -58,22 +60,23 @@ def bars(
     width = room.width - margin - 1
     if rows < 1 or width < 1 or not values:
         return []
-    shown, marks = _pooled(values, width), _pooled([*against, *[None] * len(values)][: len(values)], width)
+    shown = _pooled(values, width)
+    marks = _pooled([*against, *[None] * len(values)][: len(values)], width)
     pitch = min((width + 1) // len(shown), 16)
     gap = max(pitch // 4, int(pitch >= 3))
     # Bars that touch may differ in width by a cell unnoticed, and so fill the room.
     filled = pitch * len(shown) if gap else width
     lines: list[Line] = [[(f"{labels.get(row, ''):>{margin}} ", "muted")] for row in range(rows)]
-    plain = room.ascii or not room.colour
-    for at, pair in enumerate(zip(shown, marks, strict=True)):
-        wide = filled * (at + 1) // len(shown) - filled * at // len(shown) - gap
-        value, mark = (None if one is None else one - bottom for one in pair)
+    colourless = room.ascii or not room.colour
+    for index, pair in enumerate(zip(shown, marks, strict=True)):
+        wide = filled * (index + 1) // len(shown) - filled * index // len(shown) - gap
+        value, mark = (None if height is None else height - bottom for height in pair)
         shaded = max(wide // 3, 1) if against and fits_pairs(len(values), room) else 0
-        own = _bar(value, None if shaded else mark, top - bottom, rows, ink, room.ascii)
-        beside = _bar(mark, None, top - bottom, rows, "muted" if plain else "faint", room.ascii)
-        for line, (glyph, glyph_ink), (other, other_ink) in zip(lines, own, beside, strict=True):
-            line += [((other.translate(SHADED) if plain else other) * shaded, other_ink)] * bool(shaded)
-            line.append((glyph * (wide - shaded) + " " * gap * (at + 1 < len(shown)), glyph_ink))
+        cells = _bar(value, None if shaded else mark, top - bottom, rows, ink, room.ascii)
+        beside = _bar(mark, None, top - bottom, rows, "muted" if colourless else "faint", room.ascii)
+        for line, (glyph, glyph_ink), (other, other_ink) in zip(lines, cells, beside, strict=True):
+            line += [((other.translate(SHADED) if colourless else other) * shaded, other_ink)] * bool(shaded)
+            line.append((glyph * (wide - shaded) + " " * gap * (index + 1 < len(shown)), glyph_ink))
     captions = ["" if value is None or caption is None else caption(value) for value in shown]
     if 0 < max(map(len, captions)) < pitch:
         foot = "".join(text.center(pitch - gap).ljust(pitch) for text in captions).rstrip()
@@ -84,7 +87,7 @@ def bars(
 
 
 def _bar(value: Score, mark: Score, top: float, rows: int, ink: str, ascii: bool) -> list[Span]:
-    """A bar's cells, from the top."""
+    """Returns a bar's cells, from the top."""
     glyphs = ASCII_EIGHTHS if ascii else EIGHTHS
     height = 0 if value is None else round(_share(value, top) * 8 * rows)
     cells = [(glyphs[min(max(height - 8 * row, 0), 8)], ink) for row in range(rows)]
@@ -103,7 +106,7 @@ def _bar(value: Score, mark: Score, top: float, rows: int, ink: str, ascii: bool
 def sparkline(
     points: Sequence[tuple[float, float]], right: float, room: Room, span: tuple[float, float] | None = None
 ) -> str:
-    """Steps 0 to `right` in one row. A value holds until the next, and the future stays blank."""
+    """Draws steps 0 to `right` in one row. A value holds until the next, and the future stays blank."""
     cells: dict[int, list[float]] = {}
     for x, y in points:
         cells.setdefault(min(int(_share(x, right) * room.width), room.width - 1), []).append(y)
@@ -111,7 +114,9 @@ def sparkline(
     if not means or room.width < 1:
         return ""
     low, high = span or (min(0.0, *means.values()), max(means.values()))
-    glyphs, glyph, text = ASCII_LEVELS if room.ascii else EIGHTHS, " ", ""
+    glyphs = ASCII_LEVELS if room.ascii else EIGHTHS
+    glyph = " "
+    text = ""
     for column in range(max(means) + 1):
         if column in means and abs(means[column]) < 1e30:
             # Full blocks would run into the row above.

@@ -34,9 +34,9 @@ class Axes:
     right: float | None = None
     left: float = 0.0
     floor: float | None = None
-    """Kept in view, as zero is for an angle."""
+    """A value that stays in view, as zero does for an angle."""
     ceiling: float | None = None
-    """Higher points are drawn at the top, so that one slow step does not flatten the rest."""
+    """The value at which points are clipped, so that one slow step does not flatten the rest."""
     least_span: float = 1e-9
     dividers: Sequence[float] = ()
     unit: str = ""
@@ -45,7 +45,7 @@ class Axes:
 
 @dataclass
 class Canvas:
-    """Dots are counted from the lower left. With marks, a cell is one dot."""
+    """A grid of dots, counted from the lower left. With marks, a cell is one dot."""
 
     width: int
     height: int
@@ -60,16 +60,17 @@ class Canvas:
         if self.marks:
             self.cells[x, self.height - 1 - y] = (mark, ink)
             return
-        place = (x // 2, self.height - 1 - y // 4)
-        bits = max(ord(self.cells.get(place, " ")[0]) - 0x2800, 0)
-        self.cells[place] = (chr(0x2800 + (bits | BRAILLE_BITS[x % 2][3 - y % 4])), ink)
+        cell = (x // 2, self.height - 1 - y // 4)
+        bits = max(ord(self.cells.get(cell, " ")[0]) - 0x2800, 0)
+        self.cells[cell] = (chr(0x2800 + (bits | BRAILLE_BITS[x % 2][3 - y % 4])), ink)
 
     def lines(self) -> Iterator[Line]:
         rows: list[Line] = [[] for _ in range(self.height)]
         ends = [0] * self.height
         for (x, y), (glyph, ink) in sorted(self.cells.items()):
             # Blanks join the span before them, since every span costs an escape sequence.
-            row, text = rows[y], " " * (x - ends[y]) + glyph
+            row = rows[y]
+            text = " " * (x - ends[y]) + glyph
             if row and row[-1][1] == ink:
                 text = row.pop()[0] + text
             row.append((text, ink))
@@ -78,20 +79,20 @@ class Canvas:
 
 
 def needs_marks(room: Room, curves: int) -> bool:
-    """Without colour, only their marks tell curves apart."""
+    """Returns whether curves are drawn in marks, which alone tell them apart without colour."""
     return room.ascii or (not room.colour and curves > 1)
 
 
 def legend(curves: Sequence[Curve], room: Room) -> list[Line]:
     marks = needs_marks(room, len(curves))
     return [
-        [(MARKS[number % len(MARKS)] if marks else "━", curve.ink), (f" {curve.name}", "muted")]
-        for number, curve in enumerate(curves)
+        [(MARKS[index % len(MARKS)] if marks else "━", curve.ink), (f" {curve.name}", "muted")]
+        for index, curve in enumerate(curves)
     ]
 
 
 def place_legend(curves: Sequence[Curve], room: Room) -> tuple[list[Line], list[Line]]:
-    """The legend as a panel's notes or, where its border would cut those off, as lines below the chart."""
+    """Returns the legend as (notes, lines below the chart): the latter where the border would cut it."""
     entries = legend(curves, room)
     if width_of(join(entries)) <= room.width:
         return entries, []
@@ -105,32 +106,28 @@ def place_legend(curves: Sequence[Curve], room: Room) -> tuple[list[Line], list[
 
 
 def chart_with_legend(curves: Sequence[Curve], room: Room, axes: Axes) -> tuple[list[Line], list[Line]]:
-    """The lines, which are none if there is nothing to draw, and the notes."""
+    """Returns the lines, which are none if there is nothing to draw, and the notes."""
     notes, below = place_legend(curves, room)
     lines = chart(curves, replace(room, height=room.height - len(below)), axes)
     return [*lines, *below] if lines else [], notes
 
 
 def signed_bars(values: Sequence[float | None], room: Room, ink: str, least_span: float) -> list[Line]:
-    """Bars that rise or hang from zero, on a scale that fits them."""
+    """Draws bars that rise or hang from zero, on a scale that fits them."""
     dots = 2 * room.width
     positions = (len(values) * dot / dots for dot in range(dots))
     has_gaps = dots >= 6 * len(values)
-    strokes = (
-        [
-            (x, min(value, 0), max(value, 0))
-            for x in positions
-            if (value := values[int(x)]) is not None and not (has_gaps and x % 1 > 0.6)
-        ]
-        if values
-        else []
-    )
+    strokes = [
+        (x, min(value, 0), max(value, 0))
+        for x in positions
+        if values and (value := values[int(x)]) is not None and not (has_gaps and x % 1 > 0.6)
+    ]
     curve = Curve("", ink, (), spread=strokes, spread_ink=ink)
     return chart([curve], room, Axes(right=len(values), least_span=least_span))
 
 
 def round_step(least: float) -> float:
-    """The smallest of 1, 2 or 5 times a power of ten that is at least `least`."""
+    """Returns the smallest of 1, 2 or 5 times a power of ten that is at least `least`."""
     power = 10.0 ** math.floor(math.log10(max(least, 1e-12)))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least * (1 - 1e-9))
 
@@ -143,9 +140,8 @@ def chart(curves: Sequence[Curve], room: Room, axes: Axes, *, x_axis: bool = Tru
     marks = needs_marks(room, len(curves))
     columns = max(room.width - 5, 1) * (1 if marks else 2)
     thinned = [_thin(curve.points, across, columns) if curve.joined else curve.points for curve in curves]
-    values = [y for points in thinned for _, y in points] + [
-        y for c in curves for _, *ys in c.spread for y in ys
-    ]
+    values = [y for points in thinned for _, y in points]
+    values += [y for curve in curves for _, *ys in curve.spread for y in ys]
     values = [y for y in values if abs(y) < LARGEST]
     if not values or rows < 1 or room.width < 10:
         return []
@@ -158,8 +154,8 @@ def chart(curves: Sequence[Curve], room: Room, axes: Axes, *, x_axis: bool = Tru
             canvas.cells |= {(x, y): ("┊", "faint") for y in range(rows)}
     for curve in curves:
         _plot_spread(canvas, curve, across, upward)
-    for number, (curve, points) in enumerate(zip(curves, thinned, strict=True)):
-        _plot(canvas, curve, points, MARKS[number % len(MARKS)], across, upward)
+    for index, (curve, points) in enumerate(zip(curves, thinned, strict=True)):
+        _plot(canvas, curve, points, MARKS[index % len(MARKS)], across, upward)
     lines: list[Line] = [
         [(f"{labels.get(row, ''):>{margin}} ", "muted"), *line] for row, line in enumerate(canvas.lines())
     ]
@@ -173,7 +169,7 @@ def _scaled(value: float, span: Range, steps: int) -> int:
 
 
 def _thin(points: Sequence[Point], across: Range, columns: int) -> list[Point]:
-    """One point for each column of dots: the mean of those that fall in it."""
+    """Returns one point for each column of dots: the mean of those that fall in it."""
     scale = columns / (across[1] - across[0])
     groups: dict[int, list[Point]] = {}
     for point in points:
@@ -197,7 +193,7 @@ def _round_range(values: Sequence[float], axes: Axes, rows: int) -> tuple[Range,
 
 
 def _y_labels(upward: Range, tick: float, rows: int, unit: str) -> dict[int, str]:
-    """Both ends, and the round values between that have a free row on each side."""
+    """Labels both ends, and the round values between that have a free row on each side."""
     labels = {rows - 1: compact(upward[0]) + unit, 0: compact(upward[1]) + unit}
     for multiple in range(math.ceil(upward[0] / tick), math.floor(upward[1] / tick) + 1):
         row = rows - 1 - _scaled(multiple * tick, upward, 4 * rows) // 4
@@ -208,7 +204,8 @@ def _y_labels(upward: Range, tick: float, rows: int, unit: str) -> dict[int, str
 
 def _x_labels(across: Range, width: int, whole: bool) -> str:
     tick = max(round_step((across[1] - across[0]) / max(width / 10, 1)), 1 if whole else 0)
-    last, text = compact(across[1]), ""
+    last = compact(across[1])
+    text = ""
     for multiple in range(math.ceil(across[0] / tick), math.ceil(across[1] / tick)):
         label = compact(multiple * tick)
         at = max(_scaled(multiple * tick, across, width) - len(label) // 2, 0)
@@ -237,9 +234,8 @@ def _plot(canvas: Canvas, curve: Curve, points: Sequence[Point], mark: str, acro
         return
     for (x0, y0), (x1, y1) in pairwise(dots if curve.joined else ()):
         length = max(abs(x1 - x0), abs(y1 - y0))
-        for at in range(1, length):
-            canvas.dot(
-                x0 + round((x1 - x0) * at / length), y0 + round((y1 - y0) * at / length), mark, curve.ink
-            )
+        for part in range(1, length):
+            across_by, up_by = round((x1 - x0) * part / length), round((y1 - y0) * part / length)
+            canvas.dot(x0 + across_by, y0 + up_by, mark, curve.ink)
     for x, y in dots:
         canvas.dot(x, y, mark, curve.ink)

@@ -29,9 +29,9 @@ class Drawing:
     title: str = ""
     lines: list[Line] = field(default_factory=list)
     figures: list[Line] = field(default_factory=list)
-    """Stand beside the title, as many as fit."""
+    """The figures beside the title, of which as many show as fit."""
     notes: list[Line] = field(default_factory=list)
-    """Stand in the lower border, as many as fit."""
+    """The notes in the lower border, of which as many show as fit."""
     head: list[Line] = field(default_factory=list)
     follow: int | None = None
     """The line kept in view until the user scrolls away."""
@@ -50,7 +50,7 @@ def text_of(line: Iterable[Span]) -> str:
 
 
 def fit(line: Sequence[Span], width: int, align: str = "<") -> Line:
-    """Exactly `width` cells of printable text, padded or cut with an ellipsis."""
+    """Returns exactly `width` cells of printable text, padded or cut with an ellipsis."""
     spans = [(printable(text), ink) for text, ink in line if text]
     spare = width - sum(cell_len(text) for text, _ in spans)
     if spare >= 0:
@@ -67,7 +67,7 @@ def fit(line: Sequence[Span], width: int, align: str = "<") -> Line:
 
 
 def shorten(name: str, width: int) -> str:
-    """Cut from the middle, as tasks and runs often differ only in how their names end."""
+    """Cuts a name in the middle, as tasks and runs often differ only in how their names end."""
     name = printable(name)
     if cell_len(name) <= width or width < 6:
         return name
@@ -76,7 +76,7 @@ def shorten(name: str, width: int) -> str:
 
 
 def join(parts: Iterable[Line], width: int = 1_000_000, gap: Span = GAP) -> Line:
-    """As many whole parts as fit, from the front."""
+    """Joins as many whole parts as fit, from the front."""
     line: Line = []
     for part in filter(None, parts):
         longer = [*line, gap, *part] if line else part
@@ -87,12 +87,12 @@ def join(parts: Iterable[Line], width: int = 1_000_000, gap: Span = GAP) -> Line
 
 
 def apart(left: Line, right: Line, width: int) -> Line:
-    """One at each end; the left gives way."""
+    """Puts one line at each end of the width; the left one gives way."""
     return [*fit(left, max(0, width - width_of(right))), *right]
 
 
 def wrap(text: str, width: int, ink: str = "") -> list[Line]:
-    """Break between words, or inside one that is longer than a line."""
+    """Breaks text between words, or inside one that is longer than a line."""
     width = max(width, 2)
     wrapped = []
     for rest in printable(text, keep_lines=True).split("\n"):
@@ -107,7 +107,7 @@ def wrap(text: str, width: int, ink: str = "") -> list[Line]:
 
 
 def beside(blocks: Sequence[Sequence[Line]], width: int, gap: int = 2) -> list[Line]:
-    """Blocks side by side, each `width` wide."""
+    """Sets blocks side by side, each `width` wide."""
     height = max(map(len, blocks), default=0)
     padded = [[*block, *[[]] * (height - len(block))] for block in blocks]
     return [
@@ -116,10 +116,22 @@ def beside(blocks: Sequence[Sequence[Line]], width: int, gap: int = 2) -> list[L
     ]
 
 
+def tiled(blocks: Sequence[Sequence[Line]], columns: int, width: int) -> list[Line]:
+    """Sets blocks in rows of `columns`, each block `width` wide."""
+    return [
+        line for first in range(0, len(blocks), columns) for line in beside(blocks[first:][:columns], width)
+    ]
+
+
 def waiting(title: str, message: str, room: Room) -> Drawing:
-    """A panel with nothing to show, and why."""
+    """Returns a panel that has nothing to show, and says why."""
     words = [fit(line, room.width, "^") for line in wrap(message, room.width, "muted")]
     return Drawing(title, [*[[]] * ((room.height - len(words)) // 2), *words])
+
+
+def muted(text: str, when: object = True) -> Line:
+    """Returns a quiet remark, or nothing if it is empty or does not apply."""
+    return [(text, "muted")] if text and when else []
 
 
 def labelled(label: str, value: str, ink: str = "") -> Line:
@@ -128,38 +140,3 @@ def labelled(label: str, value: str, ink: str = "") -> Line:
 
 def key_hint(key: str, label: str) -> Line:
     return [(key, "key"), (f" {label}", "muted")]
-
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    cells: Sequence[Line]
-    align: str = ">"
-    rank: int = 0
-    """When room is short, the highest rank goes first. Rank 0 stays."""
-
-    @property
-    def width(self) -> int:
-        return max(width_of(cell) for cell in ([(self.title, "")], *self.cells))
-
-
-def table(columns: Sequence[Column], width: int, least: int = 12, gap: int = 2) -> list[Line]:
-    """The heading, then the rows. The first column shrinks to `least` before any other is dropped."""
-    first, *others = columns
-    wanted, sized = first.width, [(column, column.width) for column in others]
-
-    def left_over() -> int:
-        return width - sum(size + gap for _, size in sized)
-
-    while left_over() < min(wanted, least) and any(column.rank for column, _ in sized):
-        sized.remove(max(reversed(sized), key=lambda entry: entry[0].rank))
-    lead = max(min(wanted, left_over()), 4)
-    rows = [fit([(first.title, "muted")], lead), *(fit(_shortened(cell, lead), lead) for cell in first.cells)]
-    for column, size in sized:
-        for row, cell in zip(rows, [[(column.title, "muted")], *column.cells], strict=True):
-            row += [(" " * gap, ""), *fit(cell, size, column.align)]
-    return rows
-
-
-def _shortened(cell: Line, width: int) -> Line:
-    return [*cell[:-1], (shorten(cell[-1][0], width - width_of(cell[:-1])), cell[-1][1])] if cell else cell

@@ -14,7 +14,7 @@ def score(value: float | None, estimated: bool = False) -> str:
 
 
 def compact(value: float | None) -> str:
-    """Three significant figures, at any size."""
+    """Writes a number of any size with three significant figures."""
     if value is None:
         return MISSING
     for unit, size in (("M", 1e6), ("k", 1e3)):
@@ -38,7 +38,7 @@ def duration(seconds: float) -> str:
 
 
 def loss_of_points(lost: float | None) -> Line:
-    """The arrow says the direction, so colour is never needed."""
+    """Writes a loss or a gain with an arrow, so that colour is never needed."""
     if lost is None:
         return []
     if abs(lost) < 0.05:

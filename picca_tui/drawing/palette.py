@@ -34,30 +34,17 @@ RAMPS = {
     "loss": ((235, 235, 52, 52, 88, 124, 167, 203), 6, (255, 255, 224, 224, 217, 210, 167, 124), 6),
 }
 RAMPS_16 = {
-    "heat": (
-        "",
-        "",
-        *["bright_white on blue"] * 2,
-        *["black on cyan"] * 2,
-        "black on green",
-        "black on yellow",
-    ),
-    "gain": ("", "", "green", "green", "green", "black on green", "black on green", "black on green"),
-    "loss": (
-        "",
-        "",
-        "red",
-        "red",
-        "red",
-        "bright_white on red",
-        "bright_white on red",
-        "bright_white on red",
-    ),
+    "heat": [""] * 2
+    + ["bright_white on blue"] * 2
+    + ["black on cyan"] * 2
+    + ["black on green", "black on yellow"],
+    "gain": [""] * 2 + ["green"] * 3 + ["black on green"] * 3,
+    "loss": [""] * 2 + ["red"] * 3 + ["bright_white on red"] * 3,
 }
 
 
-def curve_ink(number: int) -> str:
-    return f"curve{number % CURVE_INKS}"
+def curve_ink(index: int) -> str:
+    return f"curve{index % CURVE_INKS}"
 
 
 @dataclass(frozen=True)
@@ -74,8 +61,8 @@ class Palette:
             # The background is unknown, so only the colours that read on both kinds will do.
             neutral = ink in ("text", "paper", "muted", "faint")
             return "default" if neutral else str(COLOURS[ink][2]).removeprefix("bright_")
-        found = COLOURS[ink][2 * self.sixteen + (self.theme is Theme.LIGHT)]
-        return found if isinstance(found, str) else f"color({found})"
+        colour = COLOURS[ink][2 * self.sixteen + (self.theme is Theme.LIGHT)]
+        return colour if isinstance(colour, str) else f"color({colour})"
 
     def style(self, inks: str) -> Style:
         return _style(self, inks)
@@ -84,9 +71,7 @@ class Palette:
 @cache
 def _style(palette: Palette, inks: str) -> Style:
     base = f"{palette.colour('text')} on {palette.colour('paper')}"
-    return Style.chain(
-        *(Style.parse(part) for part in (base, *(_part(palette, ink) for ink in inks.split())))
-    )
+    return Style.chain(*map(Style.parse, [base, *(_part(palette, ink) for ink in inks.split())]))
 
 
 def _part(palette: Palette, ink: str) -> str:
@@ -96,17 +81,13 @@ def _part(palette: Palette, ink: str) -> str:
         return palette.colour(ink)
     if ink == "key":
         return f"bold {palette.colour('accent')}"
+    light = palette.theme is Theme.LIGHT
     if ink == "selected":
-        return (
-            "reverse"
-            if palette.named_colours
-            else f"on color({254 if palette.theme is Theme.LIGHT else 237})"
-        )
+        return "reverse" if palette.named_colours else f"on color({254 if light else 237})"
     ramp, level = ink[:-1], ink[-1]
     if ramp not in RAMPS:
         return ink
     if palette.named_colours:
         return RAMPS_16[ramp][int(level)] or "none"
-    light = palette.theme is Theme.LIGHT
     backgrounds, turn = RAMPS[ramp][2:] if light else RAMPS[ramp][:2]
     return f"color({231 if (int(level) >= turn) == light else 16}) on color({backgrounds[int(level)]})"

@@ -17,7 +17,8 @@ from picca_engine.errors import ExitCode, InputError, PiccaError
 
 class EngineProcess:
     def __init__(self, run: RunFolder, environment: Mapping[str, str]) -> None:
-        self.run, self.environment = run, dict(environment)
+        self.run = run
+        self.environment = dict(environment)
         self.reader = run.reader()
         self.resumed = self.reader.catch_up().start is not None
         # A resumed run's events still close with an earlier engine's End, so only a new one counts.
@@ -25,7 +26,7 @@ class EngineProcess:
         self.process = start_engine(run, detach=False, environment=environment)
 
     def poll(self) -> list[Event]:
-        """The events since the last call. Once `exited` is true, none are left."""
+        """Returns the events since the last call. Once `exited` is true, none are left."""
         if not self.exited and self.process.poll() is not None:
             # Loader workers and ranks may outlive their engine, holding its GPU and its lock.
             self.kill()
@@ -51,7 +52,7 @@ class EngineProcess:
         return summary if self.end else summary | {"status": "crashed", "message": self._cause_of_death()}
 
     def record_crash(self) -> None:
-        """The engine could not: summary.json says `running`, and other hosts still trust its heartbeat."""
+        """Stores a crash, or summary.json would say `running` and other hosts trust the last heartbeat."""
         with suppress(PiccaError, OSError), self.run.liveness.held_as_ended():
             self.run.write_summary(self.summary())
 
@@ -92,7 +93,7 @@ class Slots:
             self.shared["CUDA_DEVICE_ORDER"] = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
     def take(self, plan: PlannedRun) -> Environment | None:
-        """The environment of an engine, or None while there is no room for it."""
+        """Reserves room for an engine and returns its environment, or None while there is none."""
         chosen = sorted(self.free, key=lambda gpu: -self.free[gpu])[: self._width(plan)]
         if not all(self.free[gpu] for gpu in chosen):
             return None
@@ -108,14 +109,15 @@ class Slots:
         return plan.profile.train.devices if self.gpus else 1
 
     def _gpu_names(self, devices: Sequence[int]) -> list[str]:
-        """Numbers count among the visible GPUs, so a job never leaves those that a scheduler gave it."""
+        """Returns the GPUs' names. Numbers count among the visible ones, so a job stays on those it has."""
         if VISIBLE in os.environ:
             names = [
-                name.strip() for name in os.environ[VISIBLE].split(",") if name.strip() not in ("", "-1")
+                name for name in map(str.strip, os.environ[VISIBLE].split(",")) if name not in ("", "-1")
             ]
             reason = f"{VISIBLE}={os.environ[VISIBLE]} leaves {len(names)}"
         elif count := installed_gpus():
-            names, reason = [str(number) for number in range(count)], f"this machine has {count}"
+            names = list(map(str, range(count)))
+            reason = f"this machine has {count}"
         else:
             self.warnings.append("--devices: no NVIDIA GPU was found, so the runs will use another device")
             return [str(device) for device in devices]
@@ -142,18 +144,18 @@ class Slots:
 
 
 def installed_gpus() -> int:
-    # It takes long to import.
+    # NVIDIA's library takes long to import.
     from picca_engine.host.resources import visible_gpus
 
     return len(visible_gpus())
 
 
 def _threads() -> int:
-    """What one run would use on its own."""
+    """Returns the threads that one run would use if it were alone."""
     given = os.environ.get("OMP_NUM_THREADS", "")
     if given.isdecimal():
         return int(given)
-    # It knows a container's quota, but takes long to import.
+    # joblib knows a container's quota, but takes long to import.
     import joblib
 
     return int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, joblib.cpu_count()))

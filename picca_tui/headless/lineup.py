@@ -2,7 +2,6 @@
 
 import os
 import reprlib
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,20 +17,20 @@ from picca_engine.contract.summary import Summary
 from picca_engine.errors import ExitCode, InputError
 from picca_engine.settings.changes import Change, adjusted, asked_changes, changes
 from picca_engine.settings.loading import MOST_PROBLEMS, dump_profile, load_profile
-from picca_tui.output import open_console, say
+from picca_tui.output import tell
 
 
 @dataclass(eq=False)
 class QueuedRun:
     plan: PlannedRun
     run: RunFolder | None = None
-    """None until its turn comes, so that a run that never starts leaves no folder."""
+    """The folder, which is None until the run's turn, so that one that never starts leaves no folder."""
     start_over: bool = False
     adjusted: bool = False
-    """The plan's settings are to replace the stored ones."""
+    """Whether the plan's settings are to replace the stored ones."""
     summary: Summary | None = None
     exit_code: ExitCode | None = None
-    """None if it was never started."""
+    """The engine's exit code; None if it was never started."""
 
     @property
     def status(self) -> str:
@@ -39,7 +38,7 @@ class QueuedRun:
 
     @property
     def experiment(self) -> str:
-        """The same for runs that differ in their seed alone."""
+        """A key that is the same for runs that differ in their seed alone."""
         return f"{self.plan.source}\n{self.plan.parent}\n{dump_profile(self.plan.with_seed(0).profile)}"
 
 
@@ -53,7 +52,7 @@ def by_experiment(entries: Iterable[QueuedRun]) -> list[list[QueuedRun]]:
 @dataclass(frozen=True)
 class Outcome:
     entries: list[QueuedRun]
-    """In the order of the plans."""
+    """The runs, in the order of their plans."""
     interrupted: bool = False
 
     @property
@@ -81,12 +80,13 @@ def plan_batch(
     name: str | None,
     **about_parent: Any,
 ) -> list[PlannedRun]:
-    """Raises the problems of all profiles together."""
-    plans, problems = [], []
+    """Plans a run for each profile and seed, or raises the problems of all profiles together."""
+    plans = []
+    problems = []
     for profile in profiles:
-        own_name = f"{name}-{slug(Path(profile).stem)}" if name and len(profiles) > 1 else name
+        run_name = f"{name}-{slug(Path(profile).stem)}" if name and len(profiles) > 1 else name
         try:
-            plans.append(plan_run(profile, overrides, logs, name=own_name, **about_parent))
+            plans.append(plan_run(profile, overrides, logs, name=run_name, **about_parent))
         except InputError as error:
             problems += error.problems
     if problems:
@@ -94,8 +94,8 @@ def plan_batch(
     if seeds is None:
         return plans
     return [
-        replace(one.with_seed(seed), name=one.name and f"{one.name}-seed{seed}")
-        for one in plans
+        replace(plan.with_seed(seed), name=plan.name and f"{plan.name}-seed{seed}")
+        for plan in plans
         for seed in seeds
     ]
 
@@ -103,7 +103,7 @@ def plan_batch(
 def line_up(
     plans: Sequence[PlannedRun], logs: Path, *, resume: bool, trust_code: bool = False
 ) -> list[QueuedRun]:
-    """Decide about every run, and raise all objections, before anything is written."""
+    """Decides about every run, and raises all objections, before anything is written."""
     names = Counter(plan.name for plan in plans if plan.name)
     problems = [
         f"{logs / name}: {count} runs would share this folder; give their profiles different file names"
@@ -124,36 +124,39 @@ def line_up(
 
 
 def existing_entry(run: RunFolder) -> QueuedRun:
-    """A run that goes on with its stored settings, or is done already."""
+    """Queues a run that goes on with its stored settings, or is done already."""
     _await_silence(run)
-    record, summary = run.record(), run.summary()
+    record = run.record()
+    summary = run.summary()
     parent = Path(record["parent"]) if record.get("parent") else None
     entry = QueuedRun(PlannedRun(run.profile(), record.get("source") or run.name, run.name, parent), run)
     if summary["status"] == "finished":
         run.mend_summary(summary)
-        entry.summary, entry.exit_code = summary, ExitCode.DONE
+        entry.summary = summary
+        entry.exit_code = ExitCode.DONE
     return entry
 
 
 def adjust(entry: QueuedRun, folder: RunFolder, overrides: list[str]) -> None:
-    """Takes in the --set of `resume`."""
+    """Applies the --set of `resume`, or raises if that would change the experiment."""
     stored = folder.profile()
-    made = list(changes(load_profile(folder.profile_file, overrides), stored))
-    for change in made:
+    requested = list(changes(load_profile(folder.profile_file, overrides), stored))
+    for change in requested:
         if not change.keeps_the_experiment:
             raise InputError(
                 f"--set {change.key}: that would change the experiment halfway; start a new run. "
                 "A resumed run takes paths, devices, memory settings, [checkpoint], [cache], [alerts] "
                 "and [logging]"
             )
-    profile = adjusted(stored, made)
+    profile = adjusted(stored, requested)
     is_named = any(override.partition("=")[0].strip() == "method.name" for override in overrides)
     code = MethodCode.read(method_file(profile) if is_named else None)
-    entry.plan, entry.adjusted = replace(entry.plan, profile=profile, code=code), True
+    entry.plan = replace(entry.plan, profile=profile, code=code)
+    entry.adjusted = True
 
 
 def ready_folder(entry: QueuedRun, logs: Path) -> RunFolder:
-    """The folder that the entry's engine is to take."""
+    """Prepares and returns the folder that the entry's engine is to take."""
     if entry.run is None:
         return entry.plan.create(logs)
     if entry.start_over:
@@ -185,18 +188,18 @@ def _entry(plan: PlannedRun, logs: Path, resume: bool) -> QueuedRun:
         return QueuedRun(plan, run, start_over=True)
     entry = existing_entry(run)
     stored = entry.plan
-    # By name, since a folder of runs may have been moved as a whole.
-    parents = [one.parent.name if one.parent else "no run" for one in (stored, plan)]
-    asked = asked_changes(plan.profile, plan.stated, stored.profile)
+    # Parents are compared by name, since a folder of runs may have been moved as a whole.
+    parents = [planned.parent.name if planned.parent else "no run" for planned in (stored, plan)]
+    requested = asked_changes(plan.profile, plan.stated, stored.profile)
     if parents[0] != parents[1]:
         conflicts = [f"it continues {parents[0]}, but --from now gives {parents[1]}"]
     else:
-        conflicts = [_conflict(change) for change in asked if not change.keeps_the_experiment]
+        conflicts = [_conflict(change) for change in requested if not change.keeps_the_experiment]
     if conflicts:
         way_out = "choose another --name, or repeat the first command"
         raise InputError(*(f"{run.path}: {conflict}; {way_out}" for conflict in conflicts[:MOST_PROBLEMS]))
-    entry.plan = PlannedRun(adjusted(stored.profile, asked), plan.source, plan.name, plan.parent)
-    entry.adjusted = bool(asked)
+    entry.plan = PlannedRun(adjusted(stored.profile, requested), plan.source, plan.name, plan.parent)
+    entry.adjusted = bool(requested)
     return entry
 
 
@@ -206,13 +209,11 @@ def _conflict(change: Change) -> str:
 
 
 def _await_silence(run: RunFolder) -> None:
-    """A job that is requeued at once must not be refused for the last heartbeat of its own dead engine."""
-    told = False
+    """Waits out a fading heartbeat, so that a job that is requeued at once is not refused for its own."""
+    if run.liveness.is_fading():
+        waiting = f"{run.name}: its engine on another host is silent; waiting to see if it is gone"
+        tell(f"{waiting} (up to {SILENCE_SECONDS:.0f} s)")
     while run.liveness.is_fading():
-        if not told:
-            told = True
-            waiting = f"{run.name}: its engine on another host is silent; waiting to see if it is gone"
-            say(open_console(sys.stderr), f"{waiting} (up to {SILENCE_SECONDS:.0f} s)")
         time.sleep(HEARTBEAT_SECONDS)
     run.liveness.refuse_if_alive()
 

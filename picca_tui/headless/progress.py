@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
@@ -12,18 +13,18 @@ from picca_engine.contract import events
 from picca_engine.contract.metrics import Score, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode
+from picca_tui import standings
 from picca_tui.drawing.numbers import duration, score
 from picca_tui.headless.engines import EngineProcess
 from picca_tui.headless.lineup import QueuedRun
 from picca_tui.output import as_written, open_console, say
-from picca_tui.standings import at, fresh_estimate, holdout_standings, task_standings
 
 LINE_SECONDS = 15.0
 LOG_LINES = 15
 
 
 class Reporter:
-    """Plain lines, of which those on mere progress are throttled."""
+    """Reports in plain lines, of which those on mere progress are throttled."""
 
     def __init__(self) -> None:
         self.console = open_console(sys.stderr)
@@ -33,19 +34,16 @@ class Reporter:
     def say(self, text: str, style: str = "") -> None:
         say(self.console, text, style)
 
-    def skipped(self, entry: QueuedRun) -> None:
-        self._say(entry, "finished already")
-
     def started(self, entry: QueuedRun, engine: EngineProcess) -> None:
         self._began[entry] = time.monotonic()
         gpus = engine.environment.get("CUDA_VISIBLE_DEVICES")
         verb = "resumed" if engine.resumed else "started over" if entry.start_over else "started"
-        self._say(entry, f"{verb}{f' on GPU {gpus}' if gpus else ''} in {engine.run.path}")
+        self.say_of(entry, f"{verb}{f' on GPU {gpus}' if gpus else ''} in {engine.run.path}")
 
     def advanced(self, entry: QueuedRun, engine: EngineProcess, news: list[events.Event]) -> None:
         for event in news:
             for text, style in _lines(event, engine.reader.state):
-                self._say(entry, text, style)
+                self.say_of(entry, text, style)
             if isinstance(event, events.Alert) and self.console.is_terminal:
                 with suppress(OSError):
                     self.console.bell()
@@ -55,7 +53,7 @@ class Reporter:
     def ended(self, entry: QueuedRun, engine: EngineProcess) -> None:
         elapsed = duration(time.monotonic() - self._began[entry])
         style = {"finished": "green", "stopped": "yellow"}.get(entry.status, "red")
-        self._say(entry, f"{entry.status} after {elapsed}", style)
+        self.say_of(entry, f"{entry.status} after {elapsed}", style)
         for line in (entry.summary or {})["message"].splitlines():
             self.say(f"  {line}", style)
         if entry.status == "crashed":
@@ -66,22 +64,22 @@ class Reporter:
         if entry.status != "finished" and not refused_at_once:
             self.say(f"  To go on: {engine.run.resume_command()}")
 
-    def _say(self, entry: QueuedRun, text: str, style: str = "") -> None:
+    def say_of(self, entry: QueuedRun, text: str, style: str = "") -> None:
         self._last_line[entry] = time.monotonic()
         self.say(f"{entry.plan.label}: {text}", style)
 
     def _show_progress(self, entry: QueuedRun, state: RunState) -> None:
         if time.monotonic() - self._last_line[entry] >= LINE_SECONDS:
-            self._say(entry, activity(state))
+            self.say_of(entry, activity(state))
 
 
 class LiveReporter(Reporter):
-    """The same lines, above a bar for each engine and one for the batch."""
+    """Reports in the same lines, above a bar for each engine and one for the batch."""
 
     def __init__(self, runs: int) -> None:
         super().__init__()
-        label, doing = (Column(no_wrap=True, overflow="ellipsis", ratio=ratio) for ratio in (None, 1))
-        label.max_width = 24
+        label = Column(no_wrap=True, max_width=24)
+        doing = Column(no_wrap=True, ratio=1)
         self.bars = Progress(
             TextColumn("{task.description}", markup=False, table_column=label),
             BarColumn(bar_width=12),
@@ -92,7 +90,8 @@ class LiveReporter(Reporter):
             expand=True,
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._runs, self._ended = runs, 0
+        self._runs = runs
+        self._ended = 0
         self._whole = self.bars.add_task("all runs", total=runs, doing=f"0/{runs} ended", visible=runs > 1)
         self._bar_of: dict[QueuedRun, TaskID] = {}
 
@@ -110,11 +109,11 @@ class LiveReporter(Reporter):
         super().ended(entry, engine)
 
     def _show_progress(self, entry: QueuedRun, state: RunState) -> None:
-        total, doing = state.total_steps or None, as_written(activity(state), self.console)
+        total = state.total_steps or None
+        doing = as_written(activity(state), self.console)
         with suppress(OSError, KeyError):  # The terminal has hung up.
-            self.bars.update(
-                self._bar_of[entry], total=total, completed=state.step, doing=doing, refresh=True
-            )
+            bar = self._bar_of[entry]
+            self.bars.update(bar, total=total, completed=state.step, doing=doing, refresh=True)
 
 
 @contextmanager
@@ -134,37 +133,35 @@ def open_reporter(entries: list[QueuedRun]) -> Iterator[Reporter]:
 def activity(state: RunState) -> str:
     if state.paused:
         return "paused"
-    if state.phase:
-        return state.phase.name + (
-            f" {state.phase.done:,}/{state.phase.total:,}" if state.phase.total else ""
-        )
+    if phase := state.phase:
+        return phase.name + f" {phase.done:,}/{phase.total:,}" * bool(phase.total)
     if not state.recent_steps or not state.plan or state.end:
         return "ending" if state.status == "finished" else "waiting for the engine"
     now = state.recent_steps[-1]
-    parts = [
-        f"{now.task + 1}/{len(state.tasks)} {state.tasks[now.task]}",
-        f"step {now.task_step}/{state.plan.steps[now.task]}",
-    ]
+    parts = [f"{now.task + 1}/{len(state.tasks)} {state.tasks[now.task]}"]
+    parts.append(f"step {now.task_step}/{state.plan.steps[now.task]}")
     if (loss := now.losses.get("task")) is not None:
         parts.append(f"loss {loss:.3f}")
     if state.seconds_left is not None:
         parts.append(f"ETA {duration(state.seconds_left)}")
-    if (estimate := fresh_estimate(state)) is not None:
-        parts.append(
-            _scores_by_model(state, lambda view: _estimated_scores(view, estimate.task), estimated=True)
-        )
+    if (estimate := standings.fresh_estimate(state)) is not None:
+        parts.append(_scores_by_model(state, partial(_estimated_scores, estimate.task), estimated=True))
     return "  ".join(parts)
 
 
 def _lines(event: events.Event, state: RunState) -> Iterator[tuple[str, str]]:
-    """(text, style) for the events that deserve lines of their own."""
+    """Yields (text, style) for the events that deserve lines of their own."""
     match event:
         case events.Plan():
             yield f"{len(state.tasks)} tasks, {sum(event.steps):,} steps, on {event.device}", ""
             for name, count in event.skipped_images.items():
                 yield f"warning: {name}: {count:,} unreadable images are left out", "yellow"
-        case events.Evaluation():
-            yield _evaluation_line(event, state), ""
+        case events.Evaluation(row=-1):
+            scores = {"all tasks": standings.mean_score(event), "held out": standings.mean_held_out(event)}
+            yield f"zero-shot: {_listed(scores)}", ""
+        case events.Evaluation(row=row):
+            after = f"after {row + 1}/{len(state.tasks)} {state.tasks[row]}"
+            yield f"{after}: {_scores_by_model(state, partial(_row_scores, row))}", ""
         case events.Notice(level="warning"):
             yield f"warning: {event.message}", "yellow"
         case events.Notice():
@@ -175,29 +172,21 @@ def _lines(event: events.Event, state: RunState) -> Iterator[tuple[str, str]]:
             yield "paused" if event.paused else "going on", ""
 
 
-def _evaluation_line(event: events.Evaluation, state: RunState) -> str:
-    if event.row < 0:
-        scores = {"all tasks": mean_of_known(event.scores), "held out": mean_of_known(event.holdout.values())}
-        return f"zero-shot: {_listed(scores)}"
-    scores_text = _scores_by_model(state, lambda view: _row_scores(view.evaluations[event.row]))
-    return f"after {event.row + 1}/{len(state.tasks)} {state.tasks[event.row]}: {scores_text}"
-
-
-def _row_scores(evaluation: events.Evaluation) -> dict[str, Score]:
-    so_far = evaluation.scores[: evaluation.row + 1]
+def _row_scores(row: int, state: RunState) -> dict[str, Score]:
+    so_far = state.evaluations[row].scores[: row + 1]
     return {
-        "this task": at(so_far, evaluation.row),
+        "this task": standings.at(so_far, row),
         "the scored tasks so far" if None in so_far else "tasks so far": mean_of_known(so_far),
-        "held out": mean_of_known(evaluation.holdout.values()),
+        "held out": standings.mean_held_out(state.evaluations[row]),
     }
 
 
-def _estimated_scores(state: RunState, task: int) -> dict[str, Score]:
-    tasks, held_out = task_standings(state), holdout_standings(state)
+def _estimated_scores(task: int, state: RunState) -> dict[str, Score]:
+    tasks = standings.task_standings(state)
     return {
         "this task": tasks[task].now,
         "forgot": mean_of_known(standing.lost for standing in tasks),
-        "held out": mean_of_known(standing.now for standing in held_out),
+        "held out": mean_of_known(standing.now for standing in standings.holdout_standings(state)),
     }
 
 

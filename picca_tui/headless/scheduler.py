@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from picca_engine.contract.launching import Job
@@ -29,7 +29,7 @@ ECHO_SECONDS = 1.0
 class Interrupts:
     first: float | None = None
     insisted: bool = False
-    """Ctrl-C came again: the user will not wait for a checkpoint."""
+    """Whether Ctrl-C came again, as the user will not wait for a checkpoint."""
 
     @property
     def received(self) -> bool:
@@ -68,14 +68,14 @@ def check_data_first(waiting: Sequence[QueuedRun], reporter: Reporter, interrupt
     for benchmark, plan in {_needed(plan).model_dump_json(): plan for plan in fresh}.items():
         if not interrupts.received:
             reporter.say(f"Checking the data of {plan.source}")
-            found = _problems(benchmark, interrupts)
-            problems += [f"{plan.source}: {as_typed(problem, plan.check_command)}" for problem in found]
+            for problem in _problems(benchmark, interrupts):
+                problems.append(f"{plan.source}: {as_typed(problem, plan.check_command)}")
     if problems and not interrupts.received:
         raise InputError(*problems)
 
 
 def _refuse_missing_data(plans: Sequence[PlannedRun]) -> None:
-    """Profiles that lack the same sets, as those of a study do, share the first one's table."""
+    """Raises if data is missing. Profiles that lack the same sets, as in a study, share one message."""
     tables: dict[tuple[str | None, ...], str] = {}
     for plan in plans:
         try:
@@ -95,10 +95,9 @@ def _needed(plan: PlannedRun) -> BenchmarkSettings:
 
 
 def _problems(benchmark: str, interrupts: Interrupts) -> list[str]:
-    """A check that itself breaks finds nothing; the engine will meet the same fault and log it."""
-    with Job(
-        "check_benchmark", {"benchmark": benchmark}, stdin=subprocess.DEVNULL, stdout=sys.__stderr__
-    ) as job:
+    """Returns the problems of a benchmark's data; none if the check breaks, as the engine will log why."""
+    arguments = {"benchmark": benchmark}
+    with Job("check_benchmark", arguments, stdin=subprocess.DEVNULL, stdout=sys.__stderr__) as job:
         while job.process.poll() is None and not interrupts.received:
             time.sleep(0.05)
         return [] if interrupts.received else list(job.result().get("problems", []))
@@ -109,14 +108,9 @@ OnEnd = Callable[[QueuedRun], None]
 
 
 def run_entries(
-    entries: list[QueuedRun],
-    logs: Path,
-    *,
-    devices: Sequence[int] = (),
-    jobs: int = 1,
-    on_end: OnEnd | None = None,
+    entries: list[QueuedRun], logs: Path, on_end: OnEnd, *, devices: Sequence[int] = (), jobs: int = 1
 ) -> Outcome:
-    """Train every entry that has not ended, with progress on stderr. One's failure does not end the others.
+    """Trains every entry that has not ended, with progress on stderr. One's failure does not end the others.
 
     Raises InputError only before anything has started. `on_end` is told of each run that has a summary.
     """
@@ -127,25 +121,24 @@ def run_entries(
         for warning in slots.warnings:
             reporter.say(f"warning: {warning}", "yellow")
         check_data_first(waiting, reporter, interrupts)
-        _Scheduler(entries, logs, slots, reporter, on_end or (lambda entry: None)).run(interrupts)
+        for entry in (entry for entry in entries if entry.summary):
+            reporter.say_of(entry, "finished already")
+            on_end(entry)
+        _Scheduler(waiting, logs, slots, reporter, on_end).run(interrupts)
     return Outcome(entries, interrupts.received)
 
 
+@dataclass
 class _Scheduler:
-    def __init__(
-        self, entries: list[QueuedRun], logs: Path, slots: Slots, reporter: Reporter, on_end: OnEnd
-    ) -> None:
-        self.entries, self.logs, self.slots = entries, logs, slots
-        self.reporter, self.on_end = reporter, on_end
-        self.waiting = [entry for entry in entries if entry.exit_code is None]
-        self.running: dict[QueuedRun, EngineProcess] = {}
-        self.stopping = False
+    waiting: list[QueuedRun]
+    logs: Path
+    slots: Slots
+    reporter: Reporter
+    on_end: OnEnd
+    running: dict[QueuedRun, EngineProcess] = field(default_factory=dict)
+    stopping: bool = False
 
     def run(self, interrupts: Interrupts) -> None:
-        for entry in self.entries:
-            if entry.summary:
-                self.reporter.skipped(entry)
-                self.on_end(entry)
         try:
             while self.waiting or self.running:
                 if interrupts.received:
@@ -184,7 +177,8 @@ class _Scheduler:
             return
         del self.running[entry]
         self.slots.release(engine.environment)
-        entry.summary, entry.exit_code = engine.summary(), engine.exit_code()
+        entry.summary = engine.summary()
+        entry.exit_code = engine.exit_code()
         if entry.status == "crashed":
             engine.record_crash()
         self.reporter.ended(entry, engine)

@@ -12,7 +12,7 @@ import psutil
 
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import PiccaError
-from picca_tui.output import open_console, say
+from picca_tui.output import open_console, say, tell
 
 PATIENCE_SECONDS = 20.0
 GRACE_SECONDS = 3.0
@@ -30,10 +30,9 @@ def stop_run(folder: RunFolder, *, force: bool) -> None:
         if force:
             _kill(folder)
         else:
-            say(
-                open_console(sys.stderr),
+            tell(
                 f"{folder.name} has not stopped yet. The request stands if you leave with Ctrl-C; "
-                "--force kills a hung engine.",
+                "--force kills a hung engine."
             )
             _ends_within(folder, math.inf)
     say(console, _what_happened(folder))
@@ -68,17 +67,15 @@ def _kill(run: RunFolder) -> None:
 
 
 def _engine_process(run: RunFolder) -> psutil.Process:
-    """Only a process proven to be the run's engine: a pid alone may have been reused."""
+    """Returns the run's engine, or raises without proof that it is, as a pid may have been reused."""
     record = run.record()
     host = run.liveness.other_host() or record.get("host") or socket.gethostname()
     if host != socket.gethostname():
         raise PiccaError(f"{run.path}: its engine runs on {host}; use --force there. The request stands")
     with suppress(psutil.Error, KeyError, TypeError, ValueError):
         process = psutil.Process(int(record["pid"]))
-        if (
-            run.liveness.is_locked()
-            and abs(process.create_time() - record["pid_started"]) < SAME_START_SECONDS
-        ):
+        is_same = abs(process.create_time() - record["pid_started"]) < SAME_START_SECONDS
+        if is_same and run.liveness.is_locked():
             return process
     raise PiccaError(
         f"{run.record_file}: pid {record.get('pid')} is not the process that took this run, so nothing was "

@@ -13,7 +13,8 @@ from picca_tui.output import warn
 from picca_tui.reports.document import NOT_CLIP, Document, Figure
 from picca_tui.reports.tables import text_rows, to_csv, to_latex, to_markdown
 
-PAGE, MANIFEST = "report.html", "report.json"
+PAGE = "report.html"
+MANIFEST = "report.json"
 LACKS_GLYPHS = (
     "the font of the PDF and PNG figures lacks some characters of your names, and shows boxes "
     "for them; the page and the tables have them all"

@@ -15,7 +15,7 @@ from picca_tui.reports.diff import diff_section
 from picca_tui.reports.document import Document, Figure, Heatmap, Plot, Section, Trace, mean_trace, ranked
 from picca_tui.reports.published import published_tables
 from picca_tui.reports.tables import Column, Table, spread_of
-from picca_tui.standings import QUANTITIES, Point, known, over_seeds
+from picca_tui.standings import QUANTITIES, Point, by_step, over_seeds
 
 MOST_DRAWN = 14
 MOST_UNFOLDED_RUNS = 12
@@ -128,7 +128,7 @@ def _geometry(groups: Sequence[Group]) -> Iterator[Table | Figure]:
         ]
 
     def course(key: str, state: RunState) -> list[Point]:
-        return known((drift.step, drift_figures(drift)[key]) for drift in state.drifts)
+        return by_step(state.drifts, lambda drift: drift_figures(drift)[key])
 
     # Experiments on one model and one probe share their start.
     starts = dict.fromkeys(tuple(trace.points) for trace in final("start_spectrum"))

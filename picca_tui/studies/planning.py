@@ -1,4 +1,4 @@
-"""From a study's variants to runs. One made before with the same settings and code is used again."""
+"""Turns a study's variants into runs. A run made before with the same settings and code is used again."""
 
 import hashlib
 import itertools
@@ -30,9 +30,9 @@ CHANGES_NO_RESULT = re.compile(
 
 class Arm(NamedTuple):
     variant: Variant
-    """With all the overrides that make it, the command's own included."""
+    """The variant with all the overrides that make it, the command's included."""
     plans: list[PlannedRun]
-    """One for each seed, named after its folder."""
+    """A plan for each seed, named after its folder."""
 
 
 def fingerprint(profiles: Iterable[Profile], code: str = "") -> str:
@@ -46,21 +46,23 @@ def fingerprint(profiles: Iterable[Profile], code: str = "") -> str:
 def plan_arms(
     base: PlannedRun, overrides: Sequence[str], variants: Sequence[Variant], seeds: Sequence[int], logs: Path
 ) -> list[Arm]:
-    """Of variants that come to the same settings, the first stays. Touches no disk."""
+    """Plans each variant's runs, and writes nothing. Of variants with equal settings, the first stays."""
     methods = {base.profile.method.name, *(_method_of(variant, base) for variant in variants)}
     distinct: dict[str, tuple[Variant, PlannedRun]] = {}
     problems = []
     for variant in variants:
         method = _method_of(variant, base)
-        own = [override for override in variant.overrides if _applies(override, method, methods)]
+        varied = [override for override in variant.overrides if _applies(override, method, methods)]
         shared = [override for override in overrides if _applies(override, method, methods)]
         try:
-            plan = _reordered(plan_run(base.source, [*shared, *own], logs), variant.order)
+            plan = _reordered(plan_run(base.source, [*shared, *varied], logs), variant.order)
         except InputError as error:
             problems += error.problems
             continue
-        label = _without(variant.label, set(variant.overrides) - set(own))
-        distinct.setdefault(fingerprint([plan.profile]), (Variant(label, shared + own, variant.order), plan))
+        label = _without(variant.label, set(variant.overrides) - set(varied))
+        distinct.setdefault(
+            fingerprint([plan.profile]), (Variant(label, shared + varied, variant.order), plan)
+        )
     if problems:
         raise InputError(*dict.fromkeys(problems))
     earlier = _EarlierRuns(logs)
@@ -71,9 +73,9 @@ def plan_arms(
 
 
 def without_idle_variants(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
-    """The arms that train different models, and a word on each other one. Refuses if only one is left."""
+    """Returns the arms that train different models, and a note on each other. Raises if one is left."""
     distinct: dict[str, Arm] = {}
-    words = []
+    notes = []
     for arm in arms:
         profile = arm.plans[0].profile
         twin = distinct.setdefault(json.dumps(acting_settings(profile), sort_keys=True), arm)
@@ -84,14 +86,14 @@ def without_idle_variants(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
                 for key, _, _ in differences(profile, twin.plans[0].profile)
                 if not CHANGES_NO_RESULT.fullmatch(key)
             ]
-            words.append(
+            notes.append(
                 f"{arm.variant.label} is the same model as {twin.variant.label}: {'; '.join(reasons)}"
             )
-    if len(distinct) == 1 and words:
+    if len(distinct) == 1 and notes:
         raise InputError(
-            f"the study would train one model. {words[0]}. Change that with --set, or vary another key"
+            f"the study would train one model. {notes[0]}. Change that with --set, or vary another key"
         )
-    return list(distinct.values()), [f"Left out: {word}." for word in words]
+    return list(distinct.values()), [f"Left out: {note}." for note in notes]
 
 
 def plan_study(
@@ -105,7 +107,7 @@ def plan_study(
     draws: int,
     left_out: Sequence[str] = (),
 ) -> Study:
-    """Its default name is the same with more seeds or newer code."""
+    """Returns the study of these arms, whose default name stays the same with more seeds or newer code."""
     record = StudyRecord(
         kind=kind,
         profile=profile,
@@ -114,8 +116,10 @@ def plan_study(
         draws=draws,
         left_out=list(left_out),
         variants=[
-            VariantRecord(label=one.label, overrides=list(one.overrides), runs=[plan.label for plan in plans])
-            for one, plans in arms
+            VariantRecord(
+                label=cell.label, overrides=list(cell.overrides), runs=[plan.label for plan in plans]
+            )
+            for cell, plans in arms
         ],
     )
     key = fingerprint(arm.plans[0].with_seed(0).profile for arm in arms)
@@ -123,10 +127,12 @@ def plan_study(
     return Study(logs / STUDIES / (name or f"{kind}-{stem}-{key[:6]}"), record)
 
 
-def _metric(asked: str | None, arms: Sequence[Arm]) -> str:
+def _metric(requested: str | None, arms: Sequence[Arm]) -> str:
     profiles = [arm.plans[0].profile for arm in arms]
-    whole_matrix = all(one.evaluation.tasks == "all" and one.evaluation.every == 1 for one in profiles)
-    metric = asked or ("average" if whole_matrix else "last")
+    whole_matrix = all(
+        (profile.evaluation.tasks, profile.evaluation.every) == ("all", 1) for profile in profiles
+    )
+    metric = requested or ("average" if whole_matrix else "last")
     for profile in profiles:
         if metric not in (names := figure_names(profile)):
             raise InputError(f"--metric {metric}: there is no such figure; {suggest(metric, names)}")
@@ -148,31 +154,27 @@ def _method_of(variant: Variant, base: PlannedRun) -> str:
 
 
 def _applies(override: str, method: str, methods: set[str]) -> bool:
-    """A key of one of the study's methods is left out for those that lack it."""
+    """Returns whether a method takes an override, which it does not if only other methods have the key."""
     section, _, key = override.partition("=")[0].strip().partition(".")
-    if (
-        section != "method"
-        or method not in BUILT_IN_METHODS
-        or key in BUILT_IN_METHODS[method].settings.model_fields
-    ):
-        return True
-    return all(
-        other in BUILT_IN_METHODS and key not in BUILT_IN_METHODS[other].settings.model_fields
-        for other in methods
-    )
+    # A custom method's keys are unknown until its code runs, so it may have any.
+    takers = {
+        name
+        for name in methods
+        if name not in BUILT_IN_METHODS or key in BUILT_IN_METHODS[name].settings.model_fields
+    }
+    return section != "method" or method in takers or not takers
 
 
 def _without(label: str, overrides: set[str]) -> str:
     for override in overrides:
-        label = (
-            f" {label} ".replace(f" {override} ", " ").replace(f" {override.partition('.')[2]} ", " ").strip()
-        )
+        for spelling in (override, override.partition(".")[2]):
+            label = f" {label} ".replace(f" {spelling} ", " ").strip()
     return label
 
 
 def _reordered(plan: PlannedRun, order: Sequence[int]) -> PlannedRun:
     benchmark = plan.profile.benchmark
-    tasks = [benchmark.tasks[place] for place in order] or benchmark.tasks
+    tasks = [benchmark.tasks[index] for index in order] or benchmark.tasks
     profile = plan.profile.model_copy(update={"benchmark": benchmark.model_copy(update={"tasks": tasks})})
     return replace(plan, profile=profile)
 
@@ -196,10 +198,10 @@ class _EarlierRuns:
         method = plan.profile.method.name
         code = self._codes.get(method) or self._codes.setdefault(method, code_version(plan.profile))
         key = fingerprint([plan.profile], code)
-        found = [run for run in self._by_fingerprint.get(key, []) if run.record().get("code", code) == code]
-        finished = (run for run in found if run.state().status == "finished")
+        earlier = [run for run in self._by_fingerprint.get(key, []) if run.record().get("code", code) == code]
+        finished = (run for run in earlier if run.state().status == "finished")
         # Another command's unfinished run is that command's to go on with.
-        begun = (run for run in found if run.name.endswith(key))
+        begun = (run for run in earlier if run.name.endswith(key))
         run = next(itertools.chain(finished, begun), None)
         name = run.name if run else self._free_name(plan, variant, key)
         return replace(plan, name=name, stated=frozenset())
@@ -207,8 +209,5 @@ class _EarlierRuns:
     def _free_name(self, plan: PlannedRun, variant: Variant, key: str) -> str:
         stem = f"{slug(f'{Path(plan.source).stem}-{variant.label}')}-seed{plan.profile.train.seed}"
         names = (f"{stem}{f'-{attempt}' * (attempt > 1)}-{key}" for attempt in itertools.count(1))
-        return next(name for name in names if self._is_free(RunFolder(self.logs / name)))
-
-    @staticmethod
-    def _is_free(run: RunFolder) -> bool:
-        return not os.path.lexists(run.path) or run.is_half_made()
+        runs = (RunFolder(self.logs / name) for name in names)
+        return next(run.name for run in runs if not os.path.lexists(run.path) or run.is_half_made())

@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
-    """Student's 95% interval of the mean."""
+    """Returns Student's 95% interval of the mean."""
     from scipy.special import stdtrit
 
     if len(values) < 2:
@@ -25,7 +25,7 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
 
 
 def paired(scores: Mapping[Key, float], reference: Mapping[Key, float]) -> list[float]:
-    """Runs of one seed share their start and their batches, so they are subtracted from each other."""
+    """Returns the differences seed by seed, as runs of one seed share their start and their batches."""
     return [round(score - reference[seed], DIGITS) for seed, score in scores.items() if seed in reference]
 
 
@@ -41,7 +41,7 @@ def verdict(differences: Sequence[float], sign: int = 1) -> str | None:
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
-    """For (cost, gain) pairs: whether no other is as good in both and better in one."""
+    """Returns for each (cost, gain) pair whether no other is as good in both and better in one."""
     points = [(round(cost, DIGITS), round(gain, DIGITS)) for cost, gain in points]
     return [
         not any(other != point and other[0] <= point[0] and other[1] >= point[1] for other in points)
@@ -50,7 +50,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
 
 
 def correlation(clusters: Sequence[Sequence[tuple[float, float]]], *, ranks: bool) -> Interval | None:
-    """Pearson's coefficient over all points, or Spearman's. None where it has no meaning.
+    """Returns Pearson's coefficient over all points, or Spearman's; None where it has no meaning.
 
     The interval is a percentile bootstrap that draws whole clusters: more seeds of one variant
     say little that is new about the line through the variants.
@@ -61,7 +61,7 @@ def correlation(clusters: Sequence[Sequence[tuple[float, float]]], *, ranks: boo
     arrays = [np.array(cluster, dtype=float).round(DIGITS) for cluster in clusters if cluster]
 
     def coefficient(chosen: Sequence[int]) -> float | None:
-        points = np.concatenate([arrays[place] for place in chosen])
+        points = np.concatenate([arrays[index] for index in chosen])
         if len(points) < 3 or not np.ptp(points, axis=0).all():
             return None
         return float(np.corrcoef((rankdata(points, axis=0) if ranks else points).T)[0, 1])
@@ -70,5 +70,5 @@ def correlation(clusters: Sequence[Sequence[tuple[float, float]]], *, ranks: boo
     if whole is None or len(arrays) < FEWEST_CLUSTERS:
         return None if whole is None else Interval(whole)
     draws = np.random.default_rng(0).integers(len(arrays), size=(RESAMPLES, len(arrays)))
-    resampled = [found for chosen in draws if (found := coefficient(chosen)) is not None]
+    resampled = [value for chosen in draws if (value := coefficient(chosen)) is not None]
     return Interval(whole, *np.percentile(resampled, [2.5, 97.5]).tolist())

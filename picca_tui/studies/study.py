@@ -21,14 +21,15 @@ from picca_engine.stored import read_json, write_json
 from picca_tui.reports.comparison import Group, Member
 from picca_tui.reports.document import Section
 
-STUDIES, RECORD = "studies", "study.json"
+STUDIES = "studies"
+RECORD = "study.json"
 
 
 class VariantRecord(BaseModel):
     label: str
     overrides: list[str]
     runs: list[str]
-    """Folders beside `studies`, one for each seed."""
+    """The runs' folders, which lie beside `studies`; one for each seed."""
 
 
 class StudyRecord(BaseModel):
@@ -56,7 +57,7 @@ class Study:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """One for each variant, with the runs that exist."""
+        """A group for each variant, with the runs that exist."""
         return [Group("", variant.label, self._members(variant.runs)) for variant in self.record.variants]
 
     def _members(self, names: Sequence[str]) -> list[Member]:
@@ -64,19 +65,19 @@ class Study:
         return [Member.of(run) for run in runs if run.is_run()]
 
     def by_seed(self, group: Group, key: str | None = None) -> dict[int | None, float]:
-        """Each finished run's figure; by default, the study's metric."""
-        found = {one.seed: figures_of(one.summary).get(key or self.record.metric) for one in group.finished}
-        return {seed: score for seed, score in found.items() if score is not None}
+        """Returns each finished run's figure; by default, the study's metric."""
+        scores = {run.seed: figures_of(run.summary).get(key or self.record.metric) for run in group.finished}
+        return {seed: score for seed, score in scores.items() if score is not None}
 
     @property
     def sign(self) -> int:
-        """The metric times this is better where it is higher."""
+        """The sign that makes the study's metric better where it is higher."""
         metric = self.record.metric
         return -1 if "forgetting" in metric and "." not in metric.removeprefix(SCORED) else 1
 
 
 def find_study(name: str, logs: Path) -> Study | None:
-    """By its folder, or by its name."""
+    """Returns the study that has this folder or this name, if any."""
     for folder in (Path(name), logs / STUDIES / name):
         if (folder / RECORD).is_file():
             try:
@@ -100,7 +101,7 @@ class Variant:
     label: str
     overrides: Sequence[str] = ()
     order: Sequence[int] = ()
-    """The places of the profile's tasks, where they are trained in another order."""
+    """The indices of the profile's tasks, where they are trained in another order."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,11 @@ class Kind:
     title: str
     variants: Callable[[StudyOptions], list[Variant]]
     analyse: Callable[[Study], Section]
-    """Of the runs that have finished, however few."""
+    """Analyses the runs that have finished, however few."""
     options: Sequence[str] = ()
     """Those of the command's options that only some kinds take."""
     measure: Callable[[Study, int | None], int] | None = None
-    """What it needs beyond the runs' own results, on the given GPU if any. Returns an exit code."""
+    """Measures what the runs did not, on the given GPU if any, and returns an exit code."""
 
 
 def certificate_of(profile: Profile, kind: str) -> CertificateSettings:
@@ -147,7 +148,7 @@ def parse_varied(texts: Sequence[str]) -> Varied:
 
 
 def combinations(varied: Varied) -> list[Variant]:
-    """Labelled by the keys' last words, where those tell them apart."""
+    """Returns a variant for each combination, labelled by the keys' last words if those tell them apart."""
     words = [key.rpartition(".")[2] for key in varied]
     names = words if len(set(words)) == len(words) else list(varied)
     chosen = list(itertools.islice(itertools.product(*varied.values()), MOST_VARIANTS + 1))
@@ -164,8 +165,9 @@ def _word(name: str, value: str) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are in no string, list or table."""
-    values, depth = [""], 0
+    """Splits values at the commas that are in no string, list or table."""
+    values = [""]
+    depth = 0
     for piece in _PIECE.findall(text):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and not depth:

@@ -108,7 +108,7 @@ def test_a_miss_is_shown_and_stands_until_its_key_holds(parent, tmp_path, picca)
     room, runs = Room(80, 24), RunList(tmp_path / "logs")
     runs.poll()
     assert "missed" in text_of(run_table(runs.rows, room, (), "", 1).lines[0])
-    shown = banners(WatchedRun(parent), room, alerts_seen=0, readonly=True)
+    shown = banners(WatchedRun(parent), room, dismissed_until=0, readonly=True)
     assert "MISSED  last>100 is missed" in text_of(shown[0])
 
     for command in (("export", "exp", "--to", "out"), ("batch", "later.toml", "--from", "exp")):

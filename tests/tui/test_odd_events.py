@@ -70,7 +70,7 @@ def test_every_panel_draws_printable_lines_in_known_inks(watched, steps, happene
     for _ in ("the present", "a replay"):
         room, pages = Room(size[0], 1, ascii), Pages(watched, view, "")
         lines = [status.title_line(watched, room, False), status.progress_line(watched, room)]
-        lines += status.banners(watched, room, alerts_seen=0, readonly=False)
+        lines += status.banners(watched, room, dismissed_until=0, readonly=False)
         for page in (pages.overview, pages.matrix, pages.geometry, pages.speed, pages.log):
             for tile in page(Region(0, 0, *size)):
                 if tile.is_legible:

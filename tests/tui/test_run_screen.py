@@ -61,12 +61,12 @@ async def test_the_palette_runs_what_the_key_would(live):
         await user.until(lambda: requests_to(live) == {"save"})
 
 
-@pytest.mark.parametrize("place", ["home", "run", "compare"])
-def test_no_key_has_two_meanings_on_a_screen(place):
+@pytest.mark.parametrize("screen", ["home", "run", "compare"])
+def test_no_key_has_two_meanings_on_a_screen(screen):
     names = [
         name
         for key in KEYS
-        if key.place in (place, "everywhere")
+        if key.screen in (screen, "everywhere")
         for name in (key.keys or key.shown).split(",")
     ]
     assert len(names) == len(set(names))

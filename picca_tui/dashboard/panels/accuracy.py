@@ -1,43 +1,22 @@
 """Each task's score: as a table, and as curves over the run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain
+from functools import partial
+from itertools import chain
 
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import metric_names, task_metrics
 from picca_engine.protocols import METRICS
+from picca_tui import standings
 from picca_tui.drawing import numbers
 from picca_tui.drawing.bars import sparkline
 from picca_tui.drawing.chart import Axes, Curve, Point, chart, chart_with_legend, place_legend
-from picca_tui.drawing.lines import (
-    Column,
-    Drawing,
-    Line,
-    Room,
-    beside,
-    labelled,
-    shorten,
-    table,
-    waiting,
-    width_of,
-)
+from picca_tui.drawing.lines import Drawing, Line, Room, beside, labelled, muted, shorten, waiting, width_of
 from picca_tui.drawing.palette import CURVE_INKS, curve_ink
-from picca_tui.standings import (
-    Frame,
-    Standing,
-    at,
-    current_task,
-    holdout_standings,
-    known,
-    last_row,
-    row_of,
-    score_frames,
-    set_standings,
-    step_axes,
-    task_standings,
-)
+from picca_tui.drawing.table import Column, table, text_column
+from picca_tui.standings import Frame, Standing, by_step, current_task, mean_held_out, score_frames
 
 LEAST_TREND = 10
 LEAST_CHART = Room(32, 8)
@@ -53,7 +32,7 @@ def metric_name(state: RunState) -> str:
 
 
 def metric_mark(state: RunState, name: str) -> str:
-    """Short, for a set that is not scored by accuracy among sets that are, or the other way round."""
+    """Returns a short name for a set's metric, where that is not the metric of the run's tasks."""
     names = metric_names(state)
     if name not in names or names[name] == metric_name(state):
         return ""
@@ -61,33 +40,31 @@ def metric_mark(state: RunState, name: str) -> str:
 
 
 def table_height(state: RunState) -> int:
-    """With its frame and headings."""
-    held_out = len(state.start.holdout) if state.start else 0
+    """Returns the lines that the accuracy table needs, with its frame and headings."""
+    held_out = len(standings.held_out_names(state))
     return max(3 + len(state.tasks) + held_out + bool(held_out), 5)
 
 
 def accuracy_table(
     state: RunState, room: Room, *, training: bool = False, chosen: int | None = None
 ) -> Drawing:
-    """`chosen` is the set under the cursor, once the user has moved that."""
+    """Draws each set's scores. `chosen` is the set under the cursor, once the user has moved that."""
     if not state.tasks:
         return waiting(metric_name(state), "Waiting for the engine.", room)
-    tasks, held_out = task_standings(state), holdout_standings(state)
+    sets = standings.set_standings(state)
+    tasks, held_out = sets[: len(state.tasks)], sets[len(state.tasks) :]
     current = current_task(state) if training else None
-    reached = max(last_row(state), current_task(state) or 0)
+    reached = max(standings.last_row(state), current_task(state) or 0)
     names: list[Line] = [
-        [
-            ("▶" if task == current else " ", "accent"),
-            (one.name, _name_ink(task, current, reached, len(tasks))),
-        ]
-        for task, one in enumerate(tasks)
+        [("▶" if task == current else " ", "accent"), (name, _name_ink(task, current, reached, len(tasks)))]
+        for task, name in enumerate(state.tasks)
     ]
-    names += [[(" ", ""), (one.name, "")] for one in held_out]
+    names += [[(" ", ""), (standing.name, "")] for standing in held_out]
     merged = state.without_head()
-    first, *others = _columns(names, [*tasks, *held_out], set_standings(merged) if merged else None)
-    marks = [[(metric_mark(state, one.name), "muted")] for one in (*tasks, *held_out)]
-    marked = [Column("", marks, "<")] * any(mark[0][0] for mark in marks)
-    head, *rows = table([first, *marked, *others], room.width, least=18 - 6 * len(marked) - 6 * bool(merged))
+    marks = [metric_mark(state, standing.name) for standing in sets]
+    columns = [Column("", names), *[text_column("", marks, "muted", "<")] * any(marks)]
+    columns += _score_columns(sets, standings.set_standings(merged) if merged else None)
+    head, *rows = table(columns, room.width, least=18 - 6 * any(marks) - 6 * bool(merged))
     if (spare := room.width - width_of(head) - 2) >= LEAST_TREND:
         head.append(("  trend", "muted"))
         for row, trend in zip(rows, _trends(state, replace(room, width=spare)), strict=True):
@@ -96,25 +73,18 @@ def accuracy_table(
         rows[chosen] = [(text, "reverse") for text, _ in rows[chosen]]
     if held_out:
         rows.insert(len(tasks), [(" held out", "muted italic")])
-    estimated = any(one.estimated for one in tasks)
+    estimated = any(task.estimated for task in tasks)
     figures = [
         [(f"{label} ", "muted"), *lost]
-        for label, standings in (("forgot", tasks), ("held out", held_out))
-        if (lost := numbers.loss_of_points(mean_of_known(standing.lost for standing in standings)))
+        for label, part in (("forgot", tasks), ("held out", held_out))
+        if (lost := numbers.loss_of_points(mean_of_known(standing.lost for standing in part)))
     ]
     if state.step and (trained := mean_of_known(task.now for task in tasks[: reached + 1])) is not None:
         figures.append(labelled("trained", numbers.score(trained, estimated)))
-    return Drawing(
-        metric_name(state),
-        rows,
-        figures=figures,
-        notes=[
-            [("~ on a sample" + " of the test set" * (not merged), "muted")] * estimated,
-            [("merged: without the head", "muted")] * bool(merged),
-        ],
-        head=[head],
-        follow=current if chosen is None else chosen + (chosen >= len(tasks)),
-    )
+    sample = "~ on a sample" + " of the test set" * (not merged)
+    notes = [muted(sample, estimated), muted("merged: without the head", merged)]
+    follow = current if chosen is None else chosen + (chosen >= len(tasks))
+    return Drawing(metric_name(state), rows, figures, notes, head=[head], follow=follow)
 
 
 def _name_ink(task: int, current: int | None, reached: int, count: int) -> str:
@@ -124,78 +94,53 @@ def _name_ink(task: int, current: int | None, reached: int, count: int) -> str:
     return "bold" if task == current else "muted" if task > reached else ""
 
 
-def _columns(
-    names: list[Line], standings: Sequence[Standing], merged: Sequence[Standing] | None
-) -> list[Column]:
-    """`merged` are the standings of the model without its head, if it has one."""
+def _score_columns(sets: Sequence[Standing], merged: Sequence[Standing] | None) -> list[Column]:
+    """Returns the table's figures. `merged` holds the merged model's standings, in a run with a head."""
 
     def column(title: str, text: Callable[[Standing], str], ink: str = "", rank: int = 0) -> Column:
         # A steady width, or the whole table would shift whenever a ~ comes or goes.
-        return Column(f"{title:>5}", [[(text(one), ink)] for one in standings], rank=rank)
+        return text_column(f"{title:>5}", map(text, sets), ink, rank=rank)
 
-    def gain(one: Standing) -> str:
-        change = difference(one.scored, one.start)
+    def gain(standing: Standing) -> str:
+        change = difference(standing.scored, standing.start)
         return f"{change:+.1f}" if change and abs(change) < 1e4 else ""
 
-    def newest(title: str, of_model: Sequence[Standing]) -> list[Column]:
-        return [
-            Column(f"{title:>5}", [[(numbers.score(one.now, one.estimated), "bold")] for one in of_model]),
-            Column("forgot", [numbers.loss_of_points(one.lost) for one in of_model]),
-        ]
+    def best(standing: Standing) -> str:
+        return "" if standing.best is None else numbers.score(standing.best, standing.estimated)
 
-    return [
-        Column("", names),
-        column("start", lambda one: numbers.score(one.start), "muted", rank=1),
-        column("scored", lambda one: numbers.score(one.scored), "muted", rank=4),
+    columns = [
+        column("start", lambda standing: numbers.score(standing.start), "muted", rank=1),
+        column("scored", lambda standing: numbers.score(standing.scored), "muted", rank=4),
         column("gain", gain, "muted", rank=3),
-        column(
-            "best", lambda one: "" if one.best is None else numbers.score(one.best, one.estimated), rank=2
-        ),
-        *(
-            newest("now", standings)
-            if merged is None
-            else newest("served", standings) + newest("merged", merged)
-        ),
+        column("best", best, rank=2),
     ]
+    for title, of_model in [("now", sets)] if merged is None else [("served", sets), ("merged", merged)]:
+        scores = [numbers.score(standing.now, standing.estimated) for standing in of_model]
+        columns.append(text_column(f"{title:>5}", scores, "bold"))
+        columns.append(Column("forgot", [numbers.loss_of_points(standing.lost) for standing in of_model]))
+    return columns
 
 
-def _histories(state: RunState, frames: Sequence[Frame]) -> list[list[Point]]:
-    """Of the tasks, then of the held-out sets."""
-    return [
-        *(
-            known((frame.step, at(frame.scores, task)) for frame in frames)
-            for task in range(len(state.tasks))
-        ),
-        *(
-            known((frame.step, frame.holdout.get(name)) for frame in frames)
-            for name in (state.start.holdout if state.start else ())
-        ),
-    ]
+def _history(state: RunState, index: int, frames: Sequence[Frame]) -> list[Point]:
+    return by_step(frames, partial(standings.set_score, state, index))
 
 
-def _trends(state: RunState, room: Room) -> list[Line]:
+def _trends(state: RunState, room: Room) -> Iterator[Line]:
     # The whole run's width, so that a new estimate changes one cell of a row at most.
     right = max(state.total_steps, state.step, 1)
-    reached = list(accumulate(state.plan.steps)) if state.plan else []
-    frames = score_frames(state, 1 + 3 * room.width * state.step // right) if reached else []
-    histories = _histories(state, frames)
+    is_planned = state.plan and state.plan.steps
+    frames = score_frames(state, 1 + 3 * room.width * state.step // right) if is_planned else []
     few = len(state.tasks) <= CURVE_INKS
-    return [
-        [
-            ("  ", ""),
-            (
-                sparkline(points, right, room, (0, 100)),
-                "muted" if number >= len(state.tasks) else curve_ink(number if few else 0),
-            ),
-        ]
-        for number, points in enumerate(histories)
-    ]
+    for index in range(len(standings.set_names(state))):
+        ink = "muted" if index >= len(state.tasks) else curve_ink(index if few else 0)
+        yield [("  ", ""), (sparkline(_history(state, index, frames), right, room, (0, 100)), ink)]
 
 
 def accuracy_curves(state: RunState, room: Room) -> Drawing:
-    """With a head, a chart for the served and one for the merged model, or both means in a small room."""
-    title, models = f"{metric_name(state)} by step", state.by_model()
-    axes = replace(step_axes(state), least_span=10)
+    """Draws the scores by step. With a head, each model has a chart, or in a small room a curve."""
+    title = f"{metric_name(state)} by step"
+    models = state.by_model()
+    axes = replace(standings.step_axes(state), least_span=10)
     if len(models) == 1:
         lines, notes = chart_with_legend(_set_curves(state, room), room, axes)
     elif room.width >= 2 * LEAST_CHART.width or room.height >= 2 * LEAST_CHART.height:
@@ -219,7 +164,8 @@ def _chart_for_each_model(
     # One scale, so that the two charts can be compared.
     axes = replace(axes, floor=min(scores), least_span=max(max(scores) - min(scores), axes.least_span))
     notes, below = place_legend(curves["served"], room)
-    across, height = room.width >= 2 * LEAST_CHART.width, room.height - len(below)
+    across = room.width >= 2 * LEAST_CHART.width
+    height = room.height - len(below)
     width, height = ((room.width - 2) // 2, height) if across else (room.width, height // 2)
     blocks = [
         [MODEL_HEADINGS[model], *chart(of_model, replace(room, width=width, height=height - 1), axes)]
@@ -229,45 +175,31 @@ def _chart_for_each_model(
 
 
 def _model_curves(models: dict[str, RunState], room: Room) -> list[Curve]:
-    """Each model's mean over all tasks, and the merged model's over the held-out sets."""
+    """Returns each model's mean over all tasks, and the merged model's over the held-out sets."""
     frames = {model: score_frames(state, 2 * room.width) for model, state in models.items()}
-    curves = [
-        Curve(
-            model,
-            curve_ink(number),
-            known((frame.step, mean_of_known(frame.scores)) for frame in frames[model]),
-        )
-        for number, model in enumerate(models)
-    ]
-    curves.append(Curve("held out, merged", curve_ink(2), _held_out_means(frames["merged"])))
-    return [curve for curve in curves if curve.points]
+    means = {model: by_step(frames[model], standings.mean_score) for model in models}
+    means["held out, merged"] = by_step(frames["merged"], mean_held_out)
+    return [Curve(name, curve_ink(index), means[name]) for index, name in enumerate(means) if means[name]]
 
 
 def _set_curves(state: RunState, room: Room) -> list[Curve]:
+    """Returns a curve for each of a few tasks, or three means of many, and the held-out sets' mean."""
     frames = score_frames(state, 2 * room.width)
-    curves = _curve_for_each(state, frames) if len(state.tasks) <= CURVE_INKS else _mean_curves(state, frames)
-    return [curve for curve in (*curves, Curve("held out", "muted", _held_out_means(frames))) if curve.points]
 
-
-def _held_out_means(frames: Sequence[Frame]) -> list[Point]:
-    return known((frame.step, mean_of_known(frame.holdout.values())) for frame in frames)
-
-
-def _curve_for_each(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
-    named = zip(state.tasks, _histories(state, frames), strict=False)
-    return [Curve(shorten(name, 14), curve_ink(task), points) for task, (name, points) in enumerate(named)]
-
-
-def _mean_curves(state: RunState, frames: Sequence[Frame]) -> list[Curve]:
-    def mean_curve(name: str, ink: str, part: Callable[[list[Score], int], list[Score]]) -> Curve:
-        return Curve(
-            name,
-            ink,
-            known((frame.step, mean_of_known(part(frame.scores, row_of(frame)))) for frame in frames),
+    def mean_curve(name: str, ink: int, part: Callable[[list[Score], int], list[Score]]) -> Curve:
+        means = by_step(
+            frames, lambda frame: mean_of_known(part(frame.scores, max(standings.row_of(frame), 0)))
         )
+        return Curve(name, curve_ink(ink), means)
 
-    return [
-        mean_curve("earlier tasks", curve_ink(0), lambda scores, task: scores[: max(task, 0)]),
-        mean_curve("in training", curve_ink(2), lambda scores, task: [at(scores, max(task, 0))]),
-        mean_curve("later tasks", curve_ink(1), lambda scores, task: scores[max(task, 0) + 1 :]),
-    ]
+    if len(state.tasks) <= CURVE_INKS:
+        names = enumerate(shorten(name, 14) for name in state.tasks)
+        curves = [Curve(name, curve_ink(task), _history(state, task, frames)) for task, name in names]
+    else:
+        curves = [
+            mean_curve("earlier tasks", 0, lambda scores, task: scores[:task]),
+            mean_curve("in training", 2, lambda scores, task: scores[task : task + 1]),
+            mean_curve("later tasks", 1, lambda scores, task: scores[task + 1 :]),
+        ]
+    curves.append(Curve("held out", "muted", by_step(frames, mean_held_out)))
+    return [curve for curve in curves if curve.points]

@@ -1,6 +1,7 @@
 """Why a set's score moved: confusion within it, or images taken by other tasks; and class by class."""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,22 +13,13 @@ from picca_engine.contract.state import RunState, merged_scores
 from picca_engine.contract.summary import metric_names
 from picca_engine.errors import InputError, counted
 from picca_engine.protocols import METRICS, PROTOCOLS
+from picca_tui import standings
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing import numbers
-from picca_tui.drawing.lines import (
-    Column,
-    Drawing,
-    Line,
-    Room,
-    apart,
-    key_hint,
-    shorten,
-    table,
-    waiting,
-    wrap,
-)
+from picca_tui.drawing.lines import Drawing, Line, Room, apart, key_hint, muted, shorten, waiting, wrap
+from picca_tui.drawing.table import Column, table, text_column
 from picca_tui.reports.diff import mistaken_for
-from picca_tui.standings import Frame, at, fresh_estimate, last_row, row_of, set_names, set_standings
+from picca_tui.standings import Frame, at, row_of, set_names, set_score, start_row
 
 MOST_CLASSES = 500
 # In points. Less is not worth a reason.
@@ -44,14 +36,14 @@ class Course:
     """One set between two moments, both on the live sample or both on the whole test set."""
 
     state: RunState
-    place: int
-    """Among the tasks, then the held-out sets."""
+    index: int
+    """The set's index among the tasks and then the held-out sets."""
     then: Frame | None
     now: Frame | None
 
     @property
     def name(self) -> str:
-        return set_names(self.state)[self.place]
+        return set_names(self.state)[self.index]
 
     @property
     def estimated(self) -> bool:
@@ -61,27 +53,21 @@ class Course:
     def has_rivals(self) -> bool:
         """Whether other tasks' classes compete for its images."""
         rules = PROTOCOLS.get(self.state.start.protocol) if self.state.start else None
-        return bool(rules and rules.joint_labels) and self.place < len(self.state.tasks) and self.has_classes
+        return bool(rules and rules.joint_labels) and self.index < len(self.state.tasks) and self.has_classes
 
     @property
     def has_classes(self) -> bool:
         return metric_names(self.state).get(self.name, METRICS["classes"]) == METRICS["classes"]
 
     def score(self, frame: Frame | None) -> Score:
-        if frame is None:
-            return None
-        return (
-            at(frame.scores, self.place)
-            if self.place < len(self.state.tasks)
-            else frame.holdout.get(self.name)
-        )
+        return set_score(self.state, self.index, frame) if frame else None
 
     def merged_score(self, frame: Frame | None) -> Score:
-        """None in a run without a head."""
+        """Returns the merged model's score, or None in a run without a head."""
         return self.score(merged_scores(frame)) if frame and self.state.has_head else None
 
     def within(self, frame: Frame | None) -> Score:
-        return at(frame.within, self.place) if frame and self.has_rivals else self.score(frame)
+        return at(frame.within, self.index) if frame and self.has_rivals else self.score(frame)
 
     @property
     def lost(self) -> Score:
@@ -97,7 +83,7 @@ class Course:
 
     @property
     def cause(self) -> Literal["confusion", "others", "both"] | None:
-        """None unless it has lost points that can be split."""
+        """Why the set lost points; None if it has lost none that can be split."""
         within, taken = self.lost_within, self.taken
         if within is None or taken is None or within + taken < LEAST_LOSS or not self.has_classes:
             return None
@@ -108,44 +94,40 @@ class Course:
     def when(self, frame: Frame) -> str:
         task = row_of(frame)
         if task < 0:
-            return "untrained"
+            return "base model"
         name = shorten(self.state.tasks[min(task, len(self.state.tasks) - 1)], 20)
         return f"in {name}, step {frame.step:,}" if frame is self.now and self.estimated else f"after {name}"
 
 
-def course_of(state: RunState, place: int, row: int | None = None) -> Course:
-    """Up to a row of the matrix, or the present. From a learned task's best, or else the run's start."""
-    estimate = fresh_estimate(state) if row is None else None
-    now = estimate or state.evaluations.get(last_row(state) if row is None else row)
-    course = Course(state, place, None, now)
+def course_of(state: RunState, index: int, row: int | None = None) -> Course:
+    """Returns a set's course from its best as a learned task, or the run's start, to a row or to now."""
+    estimate = standings.fresh_estimate(state) if row is None else None
+    now = estimate or state.evaluations.get(standings.last_row(state) if row is None else row)
+    course = Course(state, index, None, now)
     if now is None:
         return course
-    ends: dict[int, Frame] = {
-        row_of(one): one for one in (state.estimates if estimate else state.evaluations.values())
-    }
-    earlier = {
-        task: one for task, one in ends.items() if task < row_of(now) and course.score(one) is not None
-    }
-    learned = [earlier[task] for task in sorted(earlier, reverse=True) if task >= place]
-    start = earlier.get((state.start.inherited if state.start else 0) - 1) or earlier.get(-1)
-    return Course(state, place, max(learned, key=lambda one: course.score(one) or 0, default=start), now)
+    frames: Iterable[Frame] = state.estimates if estimate else state.evaluations.values()
+    ends = {row_of(frame): frame for frame in frames if row_of(frame) < row_of(now)}
+    earlier = {task: frame for task, frame in ends.items() if course.score(frame) is not None}
+    learned = [earlier[task] for task in sorted(earlier, reverse=True) if task >= index]
+    start = earlier.get(start_row(state)) or earlier.get(-1)
+    return Course(state, index, max(learned, key=lambda frame: course.score(frame) or 0, default=start), now)
 
 
 def most_forgotten(state: RunState) -> int:
-    """The task or held-out set that has lost most, in the served or the merged model."""
-    by_model = zip(*map(set_standings, state.by_model().values()), strict=True)
-    losses = [max(standing.lost or 0.0 for standing in standings) for standings in by_model]
+    """Returns the index of the set that has lost most, in the served or the merged model."""
+    by_model = zip(*map(standings.set_standings, state.by_model().values()), strict=True)
+    losses = [max(standing.lost or 0.0 for standing in of_set) for of_set in by_model]
     return max(range(len(losses)), key=losses.__getitem__, default=0)
 
 
-def kind_of_forgetting(state: RunState, place: int, room: Room) -> Line:
-    """The overview's line."""
-    course, merged = course_of(state, place), state.without_head()
+def kind_of_forgetting(state: RunState, index: int, room: Room) -> Line:
+    """Returns the overview's line on how much a set has lost, and why."""
+    course = course_of(state, index)
+    merged = state.without_head()
     lost, within, taken = course.lost, course.lost_within, course.taken
-    lost_merged = course_of(merged, place).lost if merged else None
-    words: Line = [
-        (" has no earlier score to compare with" if lost is None else " has lost nothing", "muted")
-    ]
+    lost_merged = course_of(merged, index).lost if merged else None
+    words = muted(" has no earlier score to compare with" if lost is None else " has lost nothing")
     if lost_merged is not None and lost_merged >= max(lost or 0, 0) + LEAST_LOSS:
         words = [(" ", ""), *numbers.loss_of_points(lost_merged), (" in the merged model, and ", "")]
         words += [*numbers.loss_of_points(lost or 0.0), (" as served", "")]
@@ -162,33 +144,29 @@ def _figures(watched: WatchedRun, course: Course, frame: Frame | None) -> SetFig
     if frame is None:
         return None
     live = isinstance(frame, Estimate)
-    found = watched.breakdown(row_of(frame), live=live)
+    stored = watched.breakdown(row_of(frame), live=live)
     # Each estimate's file replaces that of the one before, which a replay may be showing.
-    return (
-        None
-        if found is None or (live and watched.moment and found.step != frame.step)
-        else found.sets.get(course.name)
-    )
+    if stored is None or (live and watched.moment and stored.step != frame.step):
+        return None
+    return stored.sets.get(course.name)
 
 
-def why(watched: WatchedRun, room: Room, place: int, row: int | None) -> Drawing:
-    if place >= len(set_names(watched.shown)):
+def why(watched: WatchedRun, index: int, row: int | None, room: Room) -> Drawing:
+    if index >= len(set_names(watched.shown)):
         return waiting("Breakdown", "Waiting for the engine.", room)
-    course = course_of(watched.shown, place, row)
-    title, keys = shorten(course.name, 30), [key_hint("left right", "other sets"), key_hint("esc", "back")]
+    course = course_of(watched.shown, index, row)
+    title = shorten(course.name, 30)
+    keys = [key_hint("left right", "other sets"), key_hint("esc", "back")]
     if course.now is None or course.score(course.now) is None:
         return Drawing(title, waiting(title, "It has not been scored at this point.", room).lines, notes=keys)
     try:
         figures = _figures(watched, course, course.now)
     except InputError:
         figures = None
-    about = [
-        metric_names(course.state).get(course.name, ""),
-        counted(figures.images, "image") if figures else "",
-    ]
+    about = [metric_names(course.state).get(course.name), figures and counted(figures.images, "image")]
     lines = [*wrap(_in_words(course, figures), room.width), [], *_split(course, course.now, room)]
-    notes = [*keys, [("~ on a sample of the test set", "muted")] if course.estimated else []]
-    return Drawing(title, lines, figures=[[(part, "muted")] for part in about if part], notes=notes)
+    notes = [*keys, muted("~ on a sample of the test set", course.estimated)]
+    return Drawing(title, lines, [muted(fact) for fact in about if fact], notes)
 
 
 def _in_words(course: Course, figures: SetFigures | None) -> str:
@@ -197,12 +175,13 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
         for value in (course.score, course.within)
         for frame in (course.then, course.now)
     )
-    name, lost, gone = shorten(course.name, 30), course.lost, _where_images_went(figures)
-    if lost is None or abs(lost) < LEAST_LOSS:
+    name = shorten(course.name, 30)
+    if (lost := course.lost) is None or abs(lost) < LEAST_LOSS:
         words = f"{name} scores {after}"
     else:
         words = f"{name} {'fell' if lost > 0 else 'rose'} from {before} to {after}"
-    reason, lost_within = _newly_taken(course, figures), course.lost_within or 0.0
+    reason = _newly_taken(course, figures)
+    lost_within = course.lost_within or 0.0
     if course.cause == "others":
         if abs(lost_within) < LEAST_LOSS:
             return f"{words} because {reason}. Within its own classes it still scores {within}."
@@ -218,9 +197,9 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
         )
     if course.cause == "confusion":
         words += f"{', mostly' * ((course.taken or 0) >= LEAST_LOSS)} from confusion among its own classes"
-    if figures and gone:
-        words += f". {gone[0].upper()}{gone[1:]}"
-        # Or the table's small share for other tasks would seem to contradict it.
+    if figures and figures.answered_by:
+        words += f". {_where_images_went(figures)}"
+        # Without this, the table's small share for other tasks would seem to contradict that.
         if wrong_anyway := sum(figures.answered_by.values()) - figures.taken:
             words += f", but {f'{wrong_anyway:,}' if figures.taken else 'all'} of those would be wrong anyway"
     if course.has_rivals and course.within(course.now) is not None and within != after:
@@ -229,7 +208,7 @@ def _in_words(course: Course, figures: SetFigures | None) -> str:
 
 
 def _newly_taken(course: Course, figures: SetFigures | None) -> str:
-    """Only the images behind the fall: not those that were lost before, or are wrong anyway."""
+    """Says who took the images behind a fall: not those that were lost before, or are wrong anyway."""
     if figures is None or not figures.answered_by:
         return "other tasks' labels took its images"
     first, *others = (shorten(task, 20) for task in figures.answered_by)
@@ -240,17 +219,16 @@ def _newly_taken(course: Course, figures: SetFigures | None) -> str:
     return f"{takers} took {newly:,} more of its {figures.images:,} images ({figures.taken:,} in all)"
 
 
-def _where_images_went(figures: SetFigures | None) -> str:
-    if figures is None or not figures.answered_by:
-        return ""
-    gone, (first, *others) = sum(figures.answered_by.values()), figures.answered_by
-    share = "every image" if gone == figures.images else f"{gone:,} of its {figures.images:,} images"
+def _where_images_went(figures: SetFigures) -> str:
+    gone = sum(figures.answered_by.values())
+    first, *others = figures.answered_by
+    share = "Every image" if gone == figures.images else f"{gone:,} of its {figures.images:,} images"
     whose = f"{shorten(first, 20)}'s"
     return f"{share} went to " + (f"other tasks' labels, most to {whose}" if others else f"{whose} labels")
 
 
 def _split(course: Course, now: Frame, room: Room) -> list[Line]:
-    """The score, and the two parts that it is the difference of."""
+    """Returns a table of the score and of the two parts that it is the difference of."""
 
     def taken(frame: Frame | None) -> Score:
         return difference(course.within(frame), course.score(frame))
@@ -261,54 +239,44 @@ def _split(course: Course, now: Frame, room: Room) -> list[Line]:
         rows += [("taken by other tasks", taken, course.taken)]
     if (before := course.merged_score(course.then)) is not None:
         rows += [("merged model", course.merged_score, difference(before, course.merged_score(now)))]
-    columns = [
-        Column(
-            course.when(frame),
-            [[(numbers.score(value(frame), course.estimated), "")] for _, value, _ in rows],
-        )
-        for frame in (course.then, now)
-        if frame
-    ]
-    names = Column("", [[(label, "")] for label, _, _ in rows])
-    return table(
-        [names, *columns, Column("lost", [numbers.loss_of_points(lost) for *_, lost in rows])], room.width
-    )
+    labels, values, losses = zip(*rows, strict=True)
+    columns = [text_column("", labels)]
+    for frame in filter(None, (course.then, now)):
+        scores = [numbers.score(value(frame), course.estimated) for value in values]
+        columns.append(text_column(course.when(frame), scores))
+    return table([*columns, Column("lost", list(map(numbers.loss_of_points, losses)))], room.width)
 
 
-def by_class(watched: WatchedRun, room: Room, place: int, row: int | None, wanted: str) -> Drawing:
+def by_class(watched: WatchedRun, index: int, row: int | None, wanted: str, room: Room) -> Drawing:
     title = "Classes"
-    if place >= len(set_names(watched.shown)):
+    if index >= len(set_names(watched.shown)):
         return Drawing(title)
-    course = course_of(watched.shown, place, row)
+    course = course_of(watched.shown, index, row)
     try:
         was, now = (_figures(watched, course, frame) for frame in (course.then, course.now))
     except InputError as error:
         return waiting(title, str(error), room)
     if now is None:
         return waiting(title, _why_no_classes(watched, course), room)
-    found = class_changes([SetChange(name=course.name, was=was, now=now.unpaired())])
-    shown = [one for one in found if wanted.casefold() in one.name.casefold()]
-    head, *lines = table(
-        _class_columns(shown[:MOST_CLASSES], room), room.width, least=min(room.width // 4, 30)
-    )
-    more = [[(f"and {len(shown) - MOST_CLASSES:,} more; / finds them", "muted")]] * (
-        len(shown) > MOST_CLASSES
-    )
-    count = (
-        f"{len(shown):,} of {len(found):,} match {wanted}"
-        if wanted
-        else f"{len(found):,}, the largest fall first"
-    )
-    notes = [key_hint("/", "filter"), [(f"{_diff_command(course)} lists the images", "muted")]]
-    return Drawing(title, [*lines, *more], figures=[[(count, "muted")]], head=[head], notes=notes)
+    classes = class_changes([SetChange(name=course.name, was=was, now=now.unpaired())])
+    shown = [change for change in classes if wanted.casefold() in change.name.casefold()]
+    columns = _class_columns(shown[:MOST_CLASSES], room)
+    head, *lines = table(columns, room.width, least=min(room.width // 4, 30))
+    if len(shown) > MOST_CLASSES:
+        lines.append(muted(f"and {len(shown) - MOST_CLASSES:,} more; / finds them"))
+    count = f"{len(classes):,}"
+    count = f"{len(shown):,} of {count} match {wanted}" if wanted else f"{count}, the largest fall first"
+    notes = [key_hint("/", "filter"), muted(f"{_diff_command(course)} lists the images")]
+    return Drawing(title, lines, [muted(count)], notes, head=[head])
 
 
 def _diff_command(course: Course) -> str:
-    """`diff` begins at the run's start unless it is told otherwise, and would then hide a task's fall."""
+    """Returns the command that shows this course. From the run's start, `diff` could hide the fall."""
     state = course.state
     since = row_of(course.then) if course.then else -1
-    is_start = since < (state.start.inherited if state.start else 0)
-    return "picca-tui diff" + ("" if is_start else f" --since {shlex.quote(state.tasks[since])}")
+    return "picca-tui diff" + (
+        "" if since <= start_row(state) else f" --since {shlex.quote(state.tasks[since])}"
+    )
 
 
 def _why_no_classes(watched: WatchedRun, course: Course) -> str:
@@ -322,19 +290,19 @@ def _why_no_classes(watched: WatchedRun, course: Course) -> str:
 
 
 def _class_columns(classes: list[ClassChange], room: Room) -> list[Column]:
-    names = min(max((len(one.name) for one in classes), default=0), max(room.width // 4, 12))
+    names = min(max((len(change.name) for change in classes), default=0), max(room.width // 4, 12))
     space = max(room.width - max(names, 5) - 34, 16)
     return [
-        Column("class", [[(one.name, "")] for one in classes]),
-        Column("images", [[(f"{one.images:,}", "muted")] for one in classes]),
-        Column("before", [[(numbers.score(one.before), "")] for one in classes]),
-        Column("  now", [[(numbers.score(one.after), "bold")] for one in classes]),
-        Column("   lost", [numbers.loss_of_points(difference(one.before, one.after)) for one in classes]),
-        Column("mistaken for", [[(_mistakes(one, space), "")] for one in classes], "<"),
+        text_column("class", (change.name for change in classes)),
+        text_column("images", (f"{change.images:,}" for change in classes), "muted"),
+        text_column("before", (numbers.score(change.before) for change in classes)),
+        text_column("  now", (numbers.score(change.after) for change in classes), "bold"),
+        Column("   lost", [numbers.loss_of_points(difference(0, change.points)) for change in classes]),
+        text_column("mistaken for", (_mistakes(change, space) for change in classes), align="<"),
     ]
 
 
-def _mistakes(one: ClassChange, width: int) -> str:
-    """As many as fit whole."""
-    texts = [mistaken_for(one, most) for most in (3, 2, 1)]
+def _mistakes(change: ClassChange, width: int) -> str:
+    """Lists as many of a class's mistakes as fit whole."""
+    texts = [mistaken_for(change, most) for most in (3, 2, 1)]
     return shorten(next((text for text in texts if len(text) <= width), texts[-1]), width)

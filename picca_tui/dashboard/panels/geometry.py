@@ -9,11 +9,12 @@ from picca_engine.contract.events import Movement
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
+from picca_tui import standings
 from picca_tui.drawing.bars import bars, fits_pairs
 from picca_tui.drawing.chart import Axes, Curve, chart_with_legend, legend, signed_bars
-from picca_tui.drawing.lines import Drawing, Line, Room, labelled, waiting
+from picca_tui.drawing.lines import Drawing, Line, Room, labelled, muted, waiting
 from picca_tui.drawing.numbers import compact, quantity
-from picca_tui.standings import known, losses_on_samples, step_axes
+from picca_tui.standings import by_step, known
 
 Tower = Literal["image", "text"]
 Source = Literal["probe", "certificate"]
@@ -21,12 +22,12 @@ TOWER_INKS: dict[Tower, str] = {"image": "curve0", "text": "curve3"}
 LEAST_VISIBLE_CHANGE = 0.005
 LORA_DRIFT_HELD_OUT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
 LORA_DRIFT_ON_TASKS = {"image_angle": 52, "text_angle": 38, "spectral": 0.9}
-"""Where `lora` ends on CLIP, by docs/results.md. It shows the reader what is much."""
+"""The drift at which `lora` ends on CLIP, by docs/results.md. It shows the reader what is much."""
 
 
 def _lora_drift(state: RunState) -> dict[str, float]:
-    """A probe of the tasks' own sets also moves by what they teach."""
-    return LORA_DRIFT_HELD_OUT if state.start and state.start.holdout else LORA_DRIFT_ON_TASKS
+    """Returns LoRA's drift on this run's kind of probe. One of the tasks also moves by what they teach."""
+    return LORA_DRIFT_HELD_OUT if standings.held_out_names(state) else LORA_DRIFT_ON_TASKS
 
 
 def movement_of(state: RunState, source: Source) -> Movement | None:
@@ -41,13 +42,8 @@ def _angles(movement: Movement, tower: Tower) -> list[Score]:
 
 def _not_measured(title: str, state: RunState, room: Room) -> Drawing:
     never = not state.drifts and (state.step > 0 or state.status == "finished")
-    return waiting(
-        title, "This run has no probe: see monitor.enabled." if never else "Not measured yet.", room
-    )
-
-
-def _degrees(angle: Score, room: Room) -> str:
-    return quantity(angle, " deg" if room.ascii else "°")
+    reason = "This run has no probe: see monitor.enabled." if never else "Not measured yet."
+    return waiting(title, reason, room)
 
 
 def _left_out(values: list[Score]) -> Line:
@@ -59,7 +55,7 @@ def _for_scale(figure: str, room: Room) -> Line:
 
 
 def spectrum(state: RunState, room: Room, source: Source = "probe") -> Drawing:
-    """The canonical correlations now, against the base model's or the certificate's own."""
+    """Draws the canonical correlations now, against the base model's or the certificate's own."""
     title = "Probe's spectrum" if source == "probe" else "Certificate's spectrum"
     title = title if room.width > len(title) else source.capitalize()
     if (movement := movement_of(state, source)) is None:
@@ -74,11 +70,8 @@ def spectrum(state: RunState, room: Room, source: Source = "probe") -> Drawing:
     else:
         marks = [[("─", "warn")], [("+" if room.ascii else "▓", "good"), (" gained", "muted")]]
     marks[0].append((" base model" if source == "probe" else " as issued", "muted"))
-    return Drawing(
-        title,
-        bars(now, room, (bottom, top), "accent", against=start, caption=_short),
-        notes=[_left_out(now), [("█", "accent"), (" now", "muted")], *marks],
-    )
+    lines = bars(now, room, (bottom, top), "accent", against=start, caption=_short)
+    return Drawing(title, lines, notes=[_left_out(now), [("█", "accent"), (" now", "muted")], *marks])
 
 
 def _short(correlation: float) -> str:
@@ -86,18 +79,15 @@ def _short(correlation: float) -> str:
 
 
 def spectrum_change(state: RunState, room: Room, source: Source = "probe") -> Drawing:
-    """A protected model moves its correlations by less than a bar of the spectrum can show."""
+    """Draws the spectrum's change, which in a protected model is less than the spectrum's bars show."""
     title = "Change in spectrum" if room.width >= 33 else "Change"
     if (movement := movement_of(state, source)) is None:
         return _not_measured(title, state, room)
     changes = list(map(difference, movement.spectrum, movement.start_spectrum))
     scale = [_for_scale(compact(_lora_drift(state)["spectral"]), room)] if source == "probe" else []
-    return Drawing(
-        title,
-        signed_bars(changes, room, "accent", LEAST_VISIBLE_CHANGE),
-        figures=[labelled("moved", compact(round(drift_figures(movement)["spectral"] or 0.0, 3)))],
-        notes=[_left_out(changes), *scale],
-    )
+    lines = signed_bars(changes, room, "accent", LEAST_VISIBLE_CHANGE)
+    moved = labelled("moved", compact(round(drift_figures(movement)["spectral"] or 0.0, 3)))
+    return Drawing(title, lines, [moved], [_left_out(changes), *scale])
 
 
 def principal_angles(state: RunState, room: Room, source: Source = "probe") -> Drawing:
@@ -110,17 +100,14 @@ def principal_angles(state: RunState, room: Room, source: Source = "probe") -> D
     axes = Axes(left=1, right=max(len(movement.image_angles), 2), floor=0, least_span=1, unit="°")
     lines, notes = chart_with_legend(curves, room, axes)
     origin = "from the base model's subspace" if source == "probe" else "from the certificate's subspace"
-    return Drawing(
-        title,
-        lines,
-        figures=_mean_angles(movement, room),
-        notes=[*notes, _left_out([*movement.image_angles, *movement.text_angles]), [(origin, "muted")]],
-    )
+    notes += [_left_out([*movement.image_angles, *movement.text_angles]), muted(origin)]
+    return Drawing(title, lines, _mean_angles(movement, room), notes)
 
 
 def _mean_angles(movement: Movement, room: Room) -> list[Line]:
+    unit = " deg" if room.ascii else "°"
     return [
-        labelled(tower, _degrees(mean_of_known(_angles(movement, tower)), room), ink)
+        labelled(tower, quantity(mean_of_known(_angles(movement, tower)), unit), ink)
         for tower, ink in TOWER_INKS.items()
     ]
 
@@ -129,30 +116,31 @@ def subspace_drift(state: RunState, room: Room) -> Drawing:
     title = "Subspace drift" if room.width >= 46 else "Drift"
     if not state.drifts:
         return _not_measured(title, state, room)
-    frames = [*state.drifts[: -1 : len(state.drifts) // max(2 * room.width, 1) + 1], state.drifts[-1]]
+    frames = standings.thinned(state.drifts, 2 * room.width)
     curves = [
         Curve(tower, ink, known((drift.step, mean_of_known(_angles(drift, tower))) for drift in frames))
         for tower, ink in TOWER_INKS.items()
     ]
-    lines, notes = chart_with_legend(curves, room, replace(step_axes(state), floor=0, least_span=1, unit="°"))
-    unit, lora = "" if room.ascii else "°", _lora_drift(state)
-    scale = f"{lora['image_angle']}{unit}" + f" and {lora['text_angle']}{unit}" * (room.width >= 42)
-    return Drawing(
-        title,
-        lines,
-        figures=_mean_angles(frames[-1], room),
-        notes=[*notes, _for_scale(scale, room), [("mean principal angle", "muted")]],
+    lines, notes = chart_with_legend(
+        curves, room, replace(standings.step_axes(state), floor=0, least_span=1, unit="°")
     )
+    unit = "" if room.ascii else "°"
+    lora = _lora_drift(state)
+    scale = f"{lora['image_angle']}{unit}" + f" and {lora['text_angle']}{unit}" * (room.width >= 42)
+    notes += [_for_scale(scale, room), muted("mean principal angle")]
+    return Drawing(title, lines, _mean_angles(frames[-1], room), notes)
 
 
 def drift_against_loss(state: RunState, room: Room) -> Drawing:
-    """The merged model's losses, as a head does not drift."""
+    """Draws the points lost against the drift, for the merged model, as a head does not drift."""
     title = "Points lost by drift" if room.width >= 42 else "Lost by drift"
     if not state.drifts:
         return _not_measured(title, state, room)
     merged = state.without_head()
-    angles = {drift.step: mean_of_known([*drift.image_angles, *drift.text_angles]) for drift in state.drifts}
-    losses = [(angles.get(estimate.step), *lost) for estimate, *lost in losses_on_samples(merged or state)]
+    angles = dict(by_step(state.drifts, standings.mean_angle))
+    losses = [
+        (angles.get(estimate.step), *lost) for estimate, *lost in standings.losses_on_samples(merged or state)
+    ]
     curves = [
         Curve(name, ink, known((row[0], row[column]) for row in losses if row[0] is not None), joined=False)
         for column, name, ink in ((1, "earlier tasks", "curve1"), (2, "held out", "curve4"))
@@ -161,22 +149,15 @@ def drift_against_loss(state: RunState, room: Room) -> Drawing:
     lines, notes = chart_with_legend(curves, room, Axes(floor=0, least_span=1, whole_x=False))
     if not lines:
         return waiting(title, "No earlier task or held-out set has been scored yet.", room)
-    return Drawing(
-        title,
-        lines,
-        figures=[
-            _correlation(curve, mark) for curve, (mark, _) in zip(curves, legend(curves, room), strict=True)
-        ],
-        notes=[
-            *notes,
-            [("merged model", "muted")] * bool(merged),
-            [("across: mean angle, degrees", "muted")],
-        ],
-    )
+    figures = [
+        _correlation(curve, entry[0]) for curve, entry in zip(curves, legend(curves, room), strict=True)
+    ]
+    notes += [muted("merged model", merged), muted("across: mean angle, degrees")]
+    return Drawing(title, lines, figures, notes)
 
 
 def _correlation(curve: Curve, mark: tuple[str, str]) -> Line:
-    """Under the curve's mark in the legend, which needs no colour."""
+    """Writes a curve's correlation after its mark in the legend, so that it needs no colour."""
     with suppress(statistics.StatisticsError, ValueError):
         if len(curve.points) > 2:
             correlation = statistics.correlation(*zip(*curve.points, strict=True))

@@ -8,19 +8,9 @@ from pathlib import Path
 from picca_tui.dashboard.listings import OfferedProfile, RunRow
 from picca_tui.dashboard.panels.status import HEADLINE, badge
 from picca_tui.dashboard.panels.texts import filter_figures
-from picca_tui.drawing.lines import (
-    Column,
-    Drawing,
-    Line,
-    Room,
-    apart,
-    join,
-    key_hint,
-    shorten,
-    table,
-    waiting,
-)
+from picca_tui.drawing.lines import Drawing, Line, Room, apart, join, key_hint, shorten, text_of, waiting
 from picca_tui.drawing.numbers import duration, score
+from picca_tui.drawing.table import Column, table
 
 METRIC_RANKS = {"last": 0, "forgetting": 1, "average": 2, "holdout": 4, "transfer": 5}
 
@@ -44,11 +34,9 @@ def run_table(
     def words(title: str, cells: Sequence[str], rank: int, ink: str = "", align: str = "<") -> Column:
         return Column(title, [[(shorten(cell, 24), ink)] for cell in cells], align, rank)
 
+    names = [[("* " if row.run.path in marked else "  ", "warn bold"), (row.run.name, "")] for row in rows]
     columns = [
-        Column(
-            "",
-            [[("* " if row.run.path in marked else "  ", "warn bold"), (row.run.name, "")] for row in rows],
-        ),
+        Column("", names),
         Column("Status", [[*badge(row.status), (" !" * bool(row.alerts), "bad bold")] for row in rows], "<"),
         Column("Gates", [[(row.gates, "good" if row.gates == "held" else "bad bold")] for row in rows], "<"),
         words("Method", [row.method + "†" * (row.model == "bridge") for row in rows], 0),
@@ -63,24 +51,17 @@ def run_table(
         ),
         words("Started", [_date(row.created) for row in rows], 9, "muted"),
     ]
-    head, *lines = table(
-        [column for column in columns if any(map(_has_text, column.cells))], room.width, least=24
-    )
+    filled = [column for column in columns if any(map(text_of, column.cells))]
+    head, *lines = table(filled, room.width, least=24)
     notes = {
         "† on bridge, not CLIP": any(row.model == "bridge" for row in rows),
         "( ) so far": any(row.status != "finished" and any(row.metrics.values()) for row in rows),
         "! alerts": any(row.alerts for row in rows),
     }
-    figures = [
-        *filter_figures(wanted, len(rows), count),
-        [(f"{len(marked)} marked", "warn")] if marked else [],
-    ]
+    figures = filter_figures(wanted, len(rows), count)
+    figures.append([(f"{len(marked)} marked", "warn")] if marked else [])
     shown = [[(note, "muted")] for note, needed in notes.items() if needed]
     return Drawing("Runs", lines, figures=figures, notes=shown, head=[head], selectable=True)
-
-
-def _has_text(cell: Line) -> bool:
-    return any(text for text, _ in cell)
 
 
 def _metric(row: RunRow, key: str) -> Line:
@@ -94,7 +75,7 @@ def _date(created: float) -> str:
 
 
 def profile_table(profiles: Sequence[OfferedProfile], room: Room, readonly: bool) -> Drawing:
-    lines: list[Line] = [[(shorten(one.name, room.width), "" if one.shipped else "bold")] for one in profiles]
+    lines = [[(shorten(profile.name, room.width), "" if profile.shipped else "bold")] for profile in profiles]
     return Drawing(
         "Profiles", lines, notes=[] if readonly else [key_hint("enter", "launch")], selectable=True
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from picca_engine.contract.metrics import Score, difference
+from picca_engine.contract.metrics import Score, cells_of, difference
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import summarise
 from picca_tui.dashboard.panels.accuracy import metric_mark, metric_name
@@ -12,10 +12,12 @@ from picca_tui.drawing.lines import (
     Drawing,
     Line,
     Room,
+    Span,
     fit,
     join,
     key_hint,
     labelled,
+    muted,
     shorten,
     waiting,
     width_of,
@@ -32,17 +34,19 @@ MEANINGS = {
 OTHER_METRICS = {"holdout": "Held out", "holdout_change": "its change", "stepwise_forgetting": "Stepwise"}
 CHANGE = "change from zero-shot"
 CHANGE_LEVELS = (0.5, 1, 2, 4, 8, 16, 32)
+Cell = tuple[int, int]
+"""(row, column)"""
 
 
 @dataclass(frozen=True)
 class MatrixView:
-    """What the user has chosen. Row -1 is the untrained model."""
+    """What the user has chosen on the matrix page. Row -1 is the base model."""
 
     row: int = -1
     column: int = 0
     metric: str | None = None
     values: str | None = None
-    """None for the scores, CHANGE, or the name of a further matrix."""
+    """What the cells show: None for the scores, CHANGE, or the name of a further matrix."""
 
     @property
     def further(self) -> str | None:
@@ -54,30 +58,26 @@ def choices_of_values(state: RunState) -> list[str | None]:
     return [None, CHANGE, *further]
 
 
-def cells_behind(metric: str, state: RunState, further: str | None = None) -> set[tuple[int, int]]:
-    """(row, column) of the scores that enter the metric so far."""
+def cells_behind(metric: str, state: RunState, further: str | None = None) -> set[Cell]:
+    """Returns the cells that enter the metric so far."""
     last = last_row(state)
-    tasks = range(last + 1)
-    if metric == "transfer":
-        return {(row, column) for column in tasks for row in range(column)}
-    if metric == "average":
-        return {(row, column) for column in tasks for row in tasks}
-    if metric == "last":
-        return {(last, column) for column in tasks}
-    matrix = [state.row(row, further) for row in tasks]
+    if metric != "forgetting":
+        return set(cells_of(metric, last + 1))
+    matrix = [state.row(row, further) for row in range(last + 1)]
     best = {(max(range(task, last), key=lambda row: matrix[row][task] or 0.0), task) for task in range(last)}
     return best | {(last, task) for task in range(last)}
 
 
 def cell_size(tasks: int, room: Room) -> tuple[int, int]:
-    """Cells grow to use the room; with little of it they lose their decimals, then their digits."""
+    """Returns a cell's width and height, which grow to use the room."""
     width = min(max((room.width - min(room.width // 5, 16)) // max(tasks, 1), 1), 24)
     height = 3 if width >= 9 and 3 * (tasks + 1) + 1 <= room.height else 1
     return width, height
 
 
 def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
-    title, count = f"{metric_name(state)} matrix", len(state.tasks)
+    title = f"{metric_name(state)} matrix"
+    count = len(state.tasks)
     if not state.evaluations or not count:
         return waiting(title, "The zero-shot row comes first, then one after each task.", room)
     width, height = cell_size(count, room)
@@ -90,36 +90,22 @@ def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
     behind = cells_behind(view.metric, state, view.further) if view.metric else None
     lines: list[Line] = []
     for row in rows:
-        name = (
-            f"{row + 1:>{digits}} {shorten(state.tasks[row], label - digits - 2)}"
-            if row >= 0
-            else "zero-shot"
-        )
+        name = "zero-shot"
+        if row >= 0:
+            name = f"{row + 1:>{digits}} {shorten(state.tasks[row], label - digits - 2)}"
         values = _values(state, row, view)
         cells = [_cell(values[column], (row, column), view, behind, width, room) for column in columns]
-        above: Line = [(" " * label, ""), *((" " * width, _plain(ink)) for _, ink in cells)]
+        above: Line = [(" " * label, ""), *((" " * width, _unmarked(ink)) for _, ink in cells)]
         middle = fit([(name, "bold" if row == view.row else "muted")], label)
         middle += [span for cell in cells for span in _marked_figure(*cell)]
         lines += [above, middle, above] if height == 3 else [middle]
-    shown = f"rows {rows[1] + 1}-{rows[-1] + 1}" if 1 < len(rows) <= count else ""
-    return Drawing(
-        title,
-        lines,
-        head=[
-            [
-                *fit([("after" if label < 13 else "after task", "muted")], label),
-                *_heading(state, columns, width, view),
-            ]
-        ],
-        figures=[[(view.values.replace("_", " "), "warn")] if view.values else [], _readout(state, view)],
-        notes=[
-            key_hint("arrows", "cell"),
-            key_hint("enter", "why"),
-            key_hint("v", "values"),
-            _scale(view, width, room),
-            [(shown, "muted")] if shown else [],
-        ],
-    )
+    head = fit(muted("after" if label < 13 else "after task"), label) + _heading(state, columns, width, view)
+    figures = [[(view.values.replace("_", " "), "warn")] if view.values else [], _readout(state, view)]
+    notes = [key_hint("arrows", "cell"), key_hint("enter", "why"), key_hint("v", "values")]
+    notes.append(_scale(view, width, room))
+    if 1 < len(rows) <= count:
+        notes.append(muted(f"rows {rows[1] + 1}-{rows[-1] + 1}"))
+    return Drawing(title, lines, figures, notes, head=[head])
 
 
 def _window(cursor: int, count: int, fits: int) -> range:
@@ -133,16 +119,16 @@ def _values(state: RunState, row: int, view: MatrixView) -> list[Score]:
     return state.row(row, view.further)
 
 
-def _plain(ink: str) -> str:
+def _unmarked(ink: str) -> str:
     return ink.replace("underline", "").replace("reverse", "")
 
 
 def _marked_figure(text: str, ink: str) -> Line:
-    """The underline and the cursor cover a cell's figure, and not its whole width."""
+    """Splits a cell so that the underline and the cursor cover its figure, and not its whole width."""
+    if ink == _unmarked(ink):
+        return [(text, ink)]
     before, figure, after = text.partition(text.strip() or text)
-    return (
-        [(before, _plain(ink)), (figure, ink), (after, _plain(ink))] if ink != _plain(ink) else [(text, ink)]
-    )
+    return [(before, _unmarked(ink)), (figure, ink), (after, _unmarked(ink))]
 
 
 def _tint(value: float, change: bool) -> tuple[str, int]:
@@ -152,24 +138,19 @@ def _tint(value: float, change: bool) -> tuple[str, int]:
 
 
 def _cell(
-    value: Score,
-    place: tuple[int, int],
-    view: MatrixView,
-    behind: set[tuple[int, int]] | None,
-    width: int,
-    room: Room,
-) -> tuple[str, str]:
-    chosen = " reverse bold" if place == (view.row, view.column) else ""
-    left_out = behind is not None and place not in behind
+    value: Score, cell: Cell, view: MatrixView, behind: set[Cell] | None, width: int, room: Room
+) -> Span:
+    chosen = " reverse bold" if cell == (view.row, view.column) else ""
+    left_out = behind is not None and cell not in behind
     if value is None or (left_out and (width < 3 or not room.colour)):
         return "·".center(width), f"faint{chosen}"
     ramp, level = _tint(value, view.values == CHANGE)
-    diagonal = " bold underline" if place[0] == place[1] and width >= 3 else ""
+    diagonal = " bold underline" if cell[0] == cell[1] and width >= 3 else ""
     ink = "faint" if left_out else f"{ramp}{level}"
-    return _cell_text(value, level, view.values == CHANGE, width, room), f"{ink}{diagonal}{chosen}"
+    return _cell_text(value, level, view.values == CHANGE, width), f"{ink}{diagonal}{chosen}"
 
 
-def _cell_text(value: float, level: int, change: bool, width: int, room: Room) -> str:
+def _cell_text(value: float, level: int, change: bool, width: int) -> str:
     sign = "+" if change and abs(value) >= 0.5 else ""
     for text in (f"{value:{sign}z.1f}", f"{value:{sign}z.0f}")[width < 5 + change :]:
         if width >= 3 and len(text) <= width:
@@ -181,34 +162,27 @@ def _cell_text(value: float, level: int, change: bool, width: int, room: Room) -
 
 
 def _heading(state: RunState, columns: range, width: int, view: MatrixView) -> Line:
-    if width >= 3:
-        names = [shorten(state.tasks[at], width - 1) if width >= 9 else str(at + 1) for at in columns]
-        return [
-            span
-            for at, name in zip(columns, names, strict=True)
-            for span in fit(
-                [(name, "bold" if at == view.column else "muted")], width, "^" if width >= 5 else ">"
-            )
-        ]
-    text = ""
-    for place, at in enumerate(columns):
-        if (at + 1) % 5 == 0 or at == 0:
-            text = text.ljust(place * width) + str(at + 1)
-    return [(text, "muted")]
+    if width < 3:
+        text = ""
+        for index, task in enumerate(columns):
+            if (task + 1) % 5 == 0 or task == 0:
+                text = text.ljust(index * width) + str(task + 1)
+        return [(text, "muted")]
+    line: Line = []
+    for task in columns:
+        name = shorten(state.tasks[task], width - 1) if width >= 9 else str(task + 1)
+        line += fit([(name, "bold" if task == view.column else "muted")], width, "^" if width >= 5 else ">")
+    return line
 
 
 def _readout(state: RunState, view: MatrixView) -> Line:
-    """The chosen cell in full, however small it is drawn."""
+    """Writes the chosen cell in full, however small it is drawn."""
     row, column = min(view.row, len(state.tasks) - 1), min(view.column, len(state.tasks) - 1)
     when = f"after {shorten(state.tasks[row], 16)}" if row >= 0 else "zero-shot"
     value = numbers.score(_values(state, row, view)[column])
-    mark = metric_mark(state, state.tasks[column])
-    return [
-        (shorten(state.tasks[column], 16), ""),
-        (f" {when} ", "muted"),
-        (value, "bold"),
-        (mark and f" {mark}", "muted"),
-    ]
+    name = state.tasks[column]
+    mark = metric_mark(state, name)
+    return [(shorten(name, 16), ""), (f" {when} ", "muted"), (value, "bold"), (mark and f" {mark}", "muted")]
 
 
 def _scale(view: MatrixView, width: int, room: Room) -> Line:
@@ -221,10 +195,9 @@ def _scale(view: MatrixView, width: int, room: Room) -> Line:
 
 def matrix_metrics(state: RunState, room: Room, view: MatrixView) -> Drawing:
     done, count = last_row(state) + 1, len(state.tasks)
-    found = metrics_so_far(state, view.further)
     figures = [
         [(f"{name.capitalize()} {numbers.score(value)}", "key reverse" if name == view.metric else "bold")]
-        for name, value in found.items()
+        for name, value in metrics_so_far(state, view.further).items()
     ]
     others = summarise(state, Path())["metrics"] if count and done == count else {}
     figures += [
@@ -232,13 +205,10 @@ def matrix_metrics(state: RunState, room: Room, view: MatrixView) -> Drawing:
         for name, label in OTHER_METRICS.items()
         if others.get(name) is not None
     ]
-    if view.metric:
-        meaning: Line = [(MEANINGS[view.metric], "muted")]
-    else:
-        meaning = [("Row i holds every task's score after training task i.", "muted")]
+    meaning = muted(MEANINGS.get(view.metric or "", "Row i holds every task's score after training task i."))
     caveats = "; ".join(state.plan.caveats) if state.plan else ""
     return Drawing(
         "Metrics" if done == count else f"Metrics of the first {done} of {count} tasks",
         [join(figures, room.width, ("   ", "")), meaning],
-        notes=[key_hint("b", "show the cells behind a metric"), [(caveats, "muted")] if caveats else []],
+        notes=[key_hint("b", "show the cells behind a metric"), muted(caveats)],
     )

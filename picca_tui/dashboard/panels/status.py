@@ -57,22 +57,14 @@ def title_line(watched: WatchedRun, room: Room, readonly: bool) -> Line:
     right = [(" read-only  " if readonly else " ", "muted"), *status, (" ", "")]
     parts: list[Line] = []
     if start:
-        words = (
-            method_label(start.method, None),
-            model_label(start.model),
-            start.protocol,
-            f"seed {start.seed}",
-        )
-        parts = [[(word, "bold" if number == 0 else "")] for number, word in enumerate(words)]
+        parts = [[(method_label(start.method, None), "bold")]]
+        parts += [[(word, "")] for word in (model_label(start.model), start.protocol, f"seed {start.seed}")]
         parts.append([(f"from {Path(start.parent).name}", "muted")] if start.parent else [])
     facts = join(parts, room.width - width_of(right) - 1, (" · ", "faint"))
     spare = room.width - width_of(right) - width_of(facts) - 4
-    name = (
-        [((" · " if facts else ""), "faint"), (shorten(watched.run.name, spare), "muted")]
-        if spare >= 10
-        else []
-    )
-    return apart([(" ", ""), *facts, *name], right, room.width)
+    if spare >= 10:
+        facts += [(" · " if facts else "", "faint"), (shorten(watched.run.name, spare), "muted")]
+    return apart([(" ", ""), *facts], right, room.width)
 
 
 def progress_line(watched: WatchedRun, room: Room) -> Line:
@@ -89,19 +81,13 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
         return [(" ", ""), *join([*figures, labelled("took", duration(state.seconds))], room.width - 1)]
     running = watched.status == "running" and not watched.moment
     left = state.seconds_left if running and state.step < state.total_steps else None
-    times = join(
-        [
-            labelled("ETA", duration(left)) if left is not None else [],
-            labelled("elapsed", duration(state.seconds)) if room.width >= 110 and not watched.moment else [],
-        ]
-    )
+    times = labelled("ETA", duration(left)) if left is not None else []
+    if room.width >= 110 and not watched.moment:
+        times = join([times, labelled("elapsed", duration(state.seconds))])
     if running and (state.phase or not state.recent_steps or state.end):
         phase = state.phase
         name, done, total = (phase.name, phase.done, phase.total) if phase else ("starting the engine", 0, 0)
-        doing: Line = [
-            (shorten(name, room.width // 2), "warn"),
-            (f" {done:,}/{total:,}" if total else "", ""),
-        ]
+        doing = [(shorten(name, room.width // 2), "warn"), (f" {done:,}/{total:,}" if total else "", "")]
         if not state.recent_steps or state.end:
             return _with_bar(doing, done, total, times, room, "warn")
         # Once training has begun the bar stays the run's, or it would jump at every evaluation.
@@ -132,55 +118,47 @@ def _with_bar(left: Line, done: float, total: float, right: Line, room: Room, in
     if not total or width < 4:
         return apart([(" ", ""), *left], [*right, (" ", "")], room.width)
     share = f" {int(100 * min(max(done / total, 0), 1)):3}%  "
-    return [
-        (" ", ""),
-        *left,
-        ("  ", ""),
-        *progress(done, total, replace(room, width=width), ink),
-        (share, ""),
-        *right,
-    ]
+    bar = progress(done, total, replace(room, width=width), ink)
+    return [(" ", ""), *left, ("  ", ""), *bar, (share, ""), *right]
 
 
-def banners(watched: WatchedRun, room: Room, *, alerts_seen: float, readonly: bool) -> list[Line]:
-    """`alerts_seen` is the time of the last alert that the user dismissed."""
-    found: list[tuple[str, str, str]] = []
+def banners(watched: WatchedRun, room: Room, *, dismissed_until: float, readonly: bool) -> list[Line]:
+    """Returns a line for each thing that needs attention, leaving out the alerts that were dismissed."""
+    banners: list[tuple[str, str, str]] = []
     if watched.problem:
-        found.append((watched.problem, "", "bad"))
+        banners.append((watched.problem, "", "bad"))
     if watched.frozen_seconds:
         silence = duration(watched.frozen_seconds)
-        found.append((f"FROZEN  The engine holds the run, but has been silent for {silence}.", "", "bad"))
-    if alerts := [alert for alert in watched.shown.alerts if alert.time > alerts_seen]:
+        banners.append((f"FROZEN  The engine holds the run, but has been silent for {silence}.", "", "bad"))
+    if alerts := [alert for alert in watched.shown.alerts if alert.time > dismissed_until]:
         count = f" 1 of {len(alerts)}" if len(alerts) > 1 else ""
-        found.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
+        banners.append((f"ALERT{count}  {alerts[-1].message}", "x dismiss", "bad"))
     verdicts = [] if watched.status == "running" else watched.verdicts
     if missed := misses(verdicts):
         count = f" 1 of {len(missed)}" if len(missed) > 1 else ""
-        found.append((f"MISSED{count}  {missed[-1].message}", "l log", "bad"))
+        banners.append((f"MISSED{count}  {missed[-1].message}", "l log", "bad"))
     if watched.moment:
-        found.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
+        banners.append((_replay_words(watched), "[ ] step  { } task  n now", "warn"))
     elif watched.status == "finished":
         held = " Every requirement holds." if verdicts and not missed else ""
-        found.append((f"Finished.{held or ' These are the final results.'}", "[ replay  q quit", "good"))
+        banners.append((f"Finished.{held or ' These are the final results.'}", "[ replay  q quit", "good"))
     elif watched.status == "stopped":
         why = f": {watched.end.message}" if watched.end and watched.end.message else ""
-        found.append((f"Stopped{why}.", "" if readonly else "r resume", "warn"))
+        banners.append((f"Stopped{why}.", "" if readonly else "r resume", "warn"))
     return [
         [(text, f"{ink} reverse") for text, _ in apart([(f" {words}", "")], [(f"  {keys} ", "")], room.width)]
-        for words, keys, ink in found
+        for words, keys, ink in banners
     ]
 
 
 def _replay_words(watched: WatchedRun) -> str:
-    stops, moment, tasks = (
-        moments(watched.now),
-        watched.moment or Moment(0, -1),
-        watched.now.tasks,
-    )
+    stops = moments(watched.now)
+    moment = watched.moment or Moment(0, -1)
+    tasks = watched.now.tasks
     if 0 <= moment.task < len(tasks):
         relation = "after" if moment.task in watched.shown.evaluations else "in"
         where = f"{relation} {shorten(tasks[moment.task], 16)}"
     else:
         where = "before training"
-    place = sum(stop <= moment for stop in stops)
-    return f"REPLAY {place}/{len(stops)}  {where}, step {moment.step}, {clock(watched.shown.last_time)}"
+    number = sum(stop <= moment for stop in stops)
+    return f"REPLAY {number}/{len(stops)}  {where}, step {moment.step}, {clock(watched.shown.last_time)}"

@@ -8,7 +8,7 @@ from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.bars import bars, sparkline
 from picca_tui.drawing.chart import Curve, chart, legend, round_step
-from picca_tui.drawing.lines import Drawing, Line, Room, beside, fit, labelled, waiting, width_of
+from picca_tui.drawing.lines import Drawing, Line, Room, fit, labelled, tiled, waiting, width_of
 from picca_tui.drawing.numbers import MISSING, compact, percentile, quantity
 from picca_tui.standings import known, means, step_axes
 
@@ -37,16 +37,14 @@ def no_steps(state: RunState) -> str:
 
 
 def _best_grid(count: int, room: Room) -> tuple[int, int] | None:
-    """(columns, rows) with the largest charts, or None where they would be too small to read."""
-    grids = [(columns, math.ceil(count / columns)) for columns in range(1, count + 1)]
-    size = {
-        (columns, rows): min(
-            (room.width + 2) // columns / LEAST_CHART.width, room.height // rows / LEAST_CHART.height
-        )
-        for columns, rows in grids
-    }
-    best = max(size, key=lambda grid: size[grid])
-    return best if size[best] >= 1 else None
+    """Returns the (columns, rows) with the largest charts, or None where they would be too small to read."""
+
+    def size(grid: tuple[int, int]) -> float:
+        columns, rows = grid
+        return min((room.width + 2) // columns / LEAST_CHART.width, room.height // rows / LEAST_CHART.height)
+
+    best = max(((columns, math.ceil(count / columns)) for columns in range(1, count + 1)), key=size)
+    return best if size(best) >= 1 else None
 
 
 def _value(state: RunState, name: str) -> Line:
@@ -66,7 +64,7 @@ def _charts(state: RunState, room: Room, columns: int, rows: int) -> list[Line]:
         curve = Curve(name, _ink(state, name), means(series))
         plot = chart([curve], replace(room, width=width, height=height - 1), axes, x_axis=height >= 8)
         blocks.append([[(f"{name} ", "bold"), *_value(state, name)], *plot, *[[]] * height][:height])
-    return [line for row in range(rows) for line in beside(blocks[row * columns :][:columns], width)]
+    return tiled(blocks, columns, width)
 
 
 def _sparklines(state: RunState, room: Room) -> list[Line]:
@@ -93,7 +91,7 @@ GAUGES = {
 
 @dataclass(frozen=True)
 class Pace:
-    """Over the recent steps, in milliseconds."""
+    """The pace of the recent steps, with times in milliseconds."""
 
     median: Score
     p95: Score
@@ -111,7 +109,7 @@ def pace(state: RunState) -> Pace:
 
 
 def gauges_of(state: RunState) -> list[str]:
-    """Those that this run's device reports."""
+    """Returns the gauges that this run's device reports."""
     return [name for name in GAUGES if any(getattr(system, name) is not None for system in state.systems)]
 
 
@@ -153,16 +151,17 @@ def step_time(state: RunState, room: Room) -> Drawing:
 
 
 def step_spread(state: RunState, room: Room) -> Drawing:
-    """A histogram, whose last bar holds all that are slower."""
+    """Draws a histogram of step times, whose last bar holds all that are slower."""
     title = "Recent steps by time"
     times = [step.ms for step in state.recent_steps if step.ms is not None and 0 <= step.ms < 1e30]
     if not times:
         return waiting(title, no_steps(state), room)
-    slow, count = percentile(times, 0.98) or 0.0, max(min((room.width - 4) // 2, 40), 2)
+    slow = percentile(times, 0.98) or 0.0
+    count = max(min((room.width - 4) // 2, 40), 2)
     size = round_step(max(slow - min(times), 0.01) / (count - 1))
     low = min(times) // size
     tally = Counter(min(int(time // size - low), count - 1) for time in times)
-    counts: list[Score] = [tally[place] for place in range(max(tally) + 1)]
+    counts: list[Score] = [tally[index] for index in range(max(tally) + 1)]
     ends = (quantity(low * size, " ms"), quantity((low + len(counts)) * size, " ms"))
     lines = bars(counts, room, (0, round_step(max(tally.values()))), "accent", ends=ends)
     return Drawing(title, lines, figures=[labelled("last", str(len(times)))])
@@ -171,11 +170,9 @@ def step_spread(state: RunState, room: Room) -> Drawing:
 def gauge(state: RunState, room: Room, name: str) -> Drawing:
     title, _, ink = GAUGES[name]
     curve = Curve(title, ink, known((system.step, getattr(system, name)) for system in state.systems))
-    full = {
-        "gpu_percent": 100.0,
-        "gpu_memory_gb": state.systems[-1].gpu_memory_total_gb if state.systems else None,
-    }
-    lines = chart([curve], room, replace(step_axes(state), floor=0, least_span=full.get(name) or 1.0))
+    memory = state.systems[-1].gpu_memory_total_gb if state.systems else None
+    full = {"gpu_percent": 100.0, "gpu_memory_gb": memory}.get(name)
+    lines = chart([curve], room, replace(step_axes(state), floor=0, least_span=full or 1.0))
     if not lines:
         return waiting(title, "Not measured yet.", room)
     return Drawing(title, lines, figures=[[(_reading(state, name), "")]])
@@ -195,11 +192,6 @@ def speed_figures(state: RunState, room: Room) -> Drawing:
         readings["last saved"] = f"step {state.saved.step}" if state.saved else MISSING
     columns = len(readings) if room.height < 4 else (len(readings) + 1) // 2
     blocks: list[list[Line]] = [[[(label, "muted")], [(value, "bold")]] for label, value in readings.items()]
-    width = (room.width + 2) // columns - 2
-    lines = [
-        line for at in range(0, len(blocks), columns) for line in beside(blocks[at : at + columns], width)
-    ]
-    device = [labelled("on", state.plan.device)] if state.plan else []
-    return Drawing(
-        "Speed", lines, figures=[*device, labelled("over the last", f"{len(state.recent_steps)} steps")]
-    )
+    lines = tiled(blocks, columns, (room.width + 2) // columns - 2)
+    device = labelled("on", state.plan.device) if state.plan else []
+    return Drawing("Speed", lines, [device, labelled("over the last", f"{len(state.recent_steps)} steps")])

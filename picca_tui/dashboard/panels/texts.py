@@ -42,17 +42,12 @@ def engine_log(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
     log = watched.log()
     kept = [line for line in log if matches(line, wanted)] if wanted else log
     lines = wrapped_log(kept, room.width)
-    return Drawing(
-        "engine.log",
-        lines,
-        figures=[
-            *filter_figures(wanted, len(kept), len(log)),
-            [("as it is now", "warn")] if watched.moment else [],
-        ],
-        notes=TEXT_HINTS,
-        follow=max(len(lines) - 1, 0),
-        source=printable("\n".join(kept), keep_lines=True),
-    )
+    figures = [
+        *filter_figures(wanted, len(kept), len(log)),
+        [("as it is now", "warn")] * bool(watched.moment),
+    ]
+    source = printable("\n".join(kept), keep_lines=True)
+    return Drawing("engine.log", lines, figures, TEXT_HINTS, follow=max(len(lines) - 1, 0), source=source)
 
 
 def _milestones(state: RunState) -> Iterator[Milestone]:
@@ -62,15 +57,17 @@ def _milestones(state: RunState) -> Iterator[Milestone]:
         if row < 0:
             yield evaluation.time, f"zero-shot: mean {score(mean_of_known(evaluation.scores))}", ""
         elif row < len(state.tasks):
-            own, mean = score(at(evaluation.scores, row)), score(mean_of_known(evaluation.scores[: row + 1]))
-            yield evaluation.time, f"task {row + 1}, {state.tasks[row]}: {own}; trained tasks {mean}", ""
+            learned = score(at(evaluation.scores, row))
+            mean = score(mean_of_known(evaluation.scores[: row + 1]))
+            yield evaluation.time, f"task {row + 1}, {state.tasks[row]}: {learned}; trained tasks {mean}", ""
     for notice in state.notices:
         warning = notice.level == "warning"
         yield notice.time, f"{'warning: ' * warning}{notice.message}", "warn" if warning else ""
     for alert in state.alerts:
         yield alert.time, f"alert at step {alert.step}: {alert.message}", "bad"
-    for caveat in state.plan.caveats if state.plan else ():
-        yield state.plan.time if state.plan else 0, f"not comparable with published scores: {caveat}", "muted"
+    if plan := state.plan:
+        for caveat in plan.caveats:
+            yield plan.time, f"not comparable with published scores: {caveat}", "muted"
     if state.saved:
         yield state.saved.time, f"saved at step {state.saved.step}", "muted"
     if state.end:
@@ -86,24 +83,22 @@ def _timed_lines(entries: Sequence[Milestone], width: int) -> list[Line]:
 
 
 def milestones(watched: WatchedRun, room: Room, wanted: str) -> Drawing:
-    found = list(_milestones(watched.shown))
+    entries = list(_milestones(watched.shown))
     if not watched.moment:
-        found += [(one.time, one.message, "good" if one.holds else "bad") for one in watched.verdicts]
-    kept = [entry for entry in found if matches(entry[1], wanted)]
+        entries += [(gate.time, gate.message, "good" if gate.holds else "bad") for gate in watched.verdicts]
+    kept = [entry for entry in entries if matches(entry[1], wanted)]
     lines = _timed_lines(kept, room.width)
     unread = watched.reader.unreadable_lines
-    return Drawing(
-        "Events",
-        lines,
-        figures=filter_figures(wanted, len(kept), len(found)),
-        notes=[[(f"{unread} damaged or unknown, left out", "warn")] if unread else []],
-        follow=max(len(lines) - 1, 0),
-    )
+    notes = [[(f"{unread} damaged or unknown, left out", "warn")] if unread else []]
+    figures = filter_figures(wanted, len(kept), len(entries))
+    return Drawing("Events", lines, figures, notes, follow=max(len(lines) - 1, 0))
 
 
 def toml_text(title: str, text: str, room: Room, wanted: str = "") -> Drawing:
-    """In as many columns as fit. A filter keeps the heading of each table in which it finds a line."""
-    heading, rows, count = "", [], 0
+    """Draws TOML in as many columns as fit. A filter keeps the heading of each table that it matches in."""
+    heading = ""
+    rows = []
+    count = 0
     for row in printable(text, keep_lines=True).split("\n"):
         heading = row if row.startswith("[") else heading
         count += bool(row) and row != heading
@@ -149,7 +144,7 @@ def cause_of_end(watched: WatchedRun) -> str:
 
 
 def _last_sign_of_life(state: RunState) -> list[Milestone]:
-    """With its memory, since a lack of that is what most often has an engine killed."""
+    """Says what the engine last did, with its memory, a lack of which most often has one killed."""
     doing = state.phase.name if state.phase else "paused" if state.paused else f"step {state.step}"
     memory = state.systems[-1].host_memory_gb if state.systems else None
     held = "" if memory is None else f", with {quantity(memory, ' GB')} of host memory"

@@ -16,9 +16,9 @@ from picca_engine.contract.launching import start_engine
 from picca_engine.contract.method_code import admit_code
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import InputError
-from picca_tui.dashboard.keys import CONTROL, Key, Place, keys_of
+from picca_tui.dashboard.keys import CONTROL, Key, ScreenName, keys_of
 from picca_tui.dashboard.screens.dialogs import Confirm, Help
-from picca_tui.dashboard.widgets import Panel, Sheet, Tile
+from picca_tui.dashboard.widgets import Panel, Sheet, Tile, text_input
 from picca_tui.drawing.lines import Drawing, Line, Room, apart, join, key_hint, width_of
 
 FLASH_SECONDS = 4.0
@@ -30,26 +30,18 @@ class Host(App[None]):
     logs: Path
     readonly: bool
     began_at_home: bool
+    poll_soon: Callable[[], None]
+    open_run: Callable[[RunFolder], None]
+    go_home: Callable[[], None]
+    compare: Callable[[Sequence[RunFolder]], None]
 
     @property
     def ascii(self) -> bool:
         raise NotImplementedError
 
-    def poll_soon(self) -> None:
-        raise NotImplementedError
-
-    def open_run(self, run: RunFolder) -> None:
-        raise NotImplementedError
-
-    def go_home(self) -> None:
-        raise NotImplementedError
-
-    def compare(self, runs: Sequence[RunFolder]) -> None:
-        raise NotImplementedError
-
 
 class Board(Screen[None]):
-    PLACE: ClassVar[Place]
+    NAME: ClassVar[ScreenName]
     AUTO_FOCUS = ""
     ALLOW_SELECT = False
     app: Host
@@ -65,7 +57,8 @@ class Board(Screen[None]):
         self._regions: dict[Widget, Region] = {}
         self._tiles: list[str] = []
         self._chosen = ""
-        self._flash: tuple[float, Line] = (0.0, [])
+        self._flash: Line = []
+        self._flash_until = 0.0
 
     def header(self, room: Room) -> list[Line]:
         raise NotImplementedError
@@ -74,11 +67,11 @@ class Board(Screen[None]):
         raise NotImplementedError
 
     def footer(self, room: Room) -> tuple[list[Line], list[Line]]:
-        """Hints for the left, as many as fit, and for the right."""
+        """Returns the hints for the left, of which as many show as fit, and those for the right."""
         raise NotImplementedError
 
     def poll(self) -> bool:
-        """Look for news. True asks for a paint now, whatever the refresh rate."""
+        """Looks for news, and returns whether to paint now, whatever the refresh rate."""
         return False
 
     def compose(self) -> ComposeResult:
@@ -128,30 +121,31 @@ class Board(Screen[None]):
     def _footer_line(self, room: Room) -> Line:
         if self._filter:
             return [(" filter ", "key")]
-        if time.monotonic() < self._flash[0]:
-            return self._flash[1]
+        if time.monotonic() < self._flash_until:
+            return self._flash
         left, right = self.footer(room)
         ending = [*join(right), (" ", "")]
         return apart([(" ", ""), *join(left, room.width - width_of(ending) - 3)], ending, room.width)
 
     def hints(self, *shown: str) -> list[Line]:
-        """Those of these keys that work now."""
+        """Returns hints for those of these keys that work now."""
         usable = {key.shown: key for key in self.usable_keys()}
         return [key_hint(name, usable[name].label) for name in shown if name in usable]
 
     def usable_keys(self) -> list[Key]:
-        keys = keys_of(self.PLACE, readonly=self.app.readonly)
+        keys = keys_of(self.NAME, readonly=self.app.readonly)
         return [key for key in keys if self.can(key.action.partition("(")[0])]
 
     def can(self, action: str) -> bool:
         return True
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        controls = {key.action.partition("(")[0] for key in keys_of(self.PLACE) if key.group == CONTROL}
+        controls = {key.action.partition("(")[0] for key in keys_of(self.NAME) if key.group == CONTROL}
         return self.can(action) and not (self.app.readonly and action in controls)
 
     def flash(self, message: str, ink: str = "accent") -> None:
-        self._flash = (time.monotonic() + FLASH_SECONDS, [(f" {message}", ink)])
+        self._flash = [(f" {message}", ink)]
+        self._flash_until = time.monotonic() + FLASH_SECONDS
         self.set_timer(FLASH_SECONDS + 0.05, self.paint)
         self.paint()
 
@@ -193,7 +187,7 @@ class Board(Screen[None]):
             self.flash(f"Sent {len(text.splitlines())} line(s) to the terminal's clipboard.")
 
     def action_help(self) -> None:
-        self.app.push_screen(Help(keys_of(self.PLACE, readonly=self.app.readonly)))
+        self.app.push_screen(Help(keys_of(self.NAME, readonly=self.app.readonly)))
 
     def action_home(self) -> None:
         self.app.go_home()
@@ -208,11 +202,10 @@ class Board(Screen[None]):
             self.leave()
 
     def leave(self) -> None:
-        """What escape does when there is no filter or zoom to leave."""
+        """Handles escape when there is no filter or zoom to leave."""
 
     async def action_filter(self) -> None:
-        self._filter = Input(self.wanted, id="filter", compact=True, select_on_focus=False)
-        self._filter.cursor_blink = False
+        self._filter = text_input("filter", self.wanted)
         await self.mount(self._filter)
         self.set_focus(self._filter)
         self.paint()
@@ -244,7 +237,7 @@ class Board(Screen[None]):
         return self.attempt(lambda: admit_code(run)) and self.attempt(lambda: start_engine(run, detach=True))
 
     def attempt(self, work: Callable[[], object]) -> bool:
-        """Whether the work was done; if not, the user is told why."""
+        """Does the work and returns True, or tells the user why it failed."""
         try:
             work()
         except (InputError, OSError) as error:

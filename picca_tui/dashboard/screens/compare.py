@@ -14,7 +14,7 @@ from picca_tui.dashboard.panels import compared
 from picca_tui.dashboard.screens.board import Board
 from picca_tui.dashboard.watched_run import READING_SECONDS, WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, rows, top_and_rest
-from picca_tui.drawing.lines import Line, Room, apart
+from picca_tui.drawing.lines import Line, Room, apart, join
 from picca_tui.reports.comparison import Comparison, Member, Settings, stored_settings
 from picca_tui.standings import QUANTITIES
 
@@ -22,7 +22,7 @@ LEAST_CHART = Room(50, 13)
 
 
 class CompareScreen(Board):
-    PLACE = "compare"
+    NAME = "compare"
     BINDINGS = bindings("compare")
 
     def __init__(self, runs: Sequence[RunFolder], *, group_seeds: bool = True) -> None:
@@ -39,7 +39,8 @@ class CompareScreen(Board):
         self.poll()
 
     def poll(self) -> bool:
-        deadline, was_reading = time.monotonic() + READING_SECONDS, self._is_reading
+        deadline = time.monotonic() + READING_SECONDS
+        was_reading = self._is_reading
         while self._unread and time.monotonic() < deadline:
             run = self._unread.pop(0)
             try:
@@ -55,28 +56,27 @@ class CompareScreen(Board):
 
     @property
     def _is_reading(self) -> bool:
-        return bool(self._unread) or not all(one.is_known or one.problem for one, _ in self._read)
+        return bool(self._unread) or not all(run.is_known or run.problem for run, _ in self._read)
 
     def paint(self) -> None:
         stamp = (self.group_seeds, *(watched.scores_stamp for watched, _ in self._read))
         if stamp != self._stamp:
             members = [
-                Member(one.run, settings, replace(one.now, status=one.status)) for one, settings in self._read
+                Member(run.run, stored, replace(run.now, status=run.status)) for run, stored in self._read
             ]
-            self._stamp, self.comparison = stamp, Comparison(members, group_seeds=self.group_seeds)
+            self.comparison = Comparison(members, group_seeds=self.group_seeds)
+            self._stamp = stamp
         super().paint()
 
     def header(self, room: Room) -> list[Line]:
-        members, groups = self.comparison.members, len(self.comparison.groups)
-        facts = [counted(len(members), "run") + f" in {counted(groups, 'group')}" * self.group_seeds]
-        facts += ["bridge (not CLIP)"] * any(
-            member.settings.get("model.name") == "bridge" for member in members
+        members = self.comparison.members
+        grouped = f" in {counted(len(self.comparison.groups), 'group')}" * self.group_seeds
+        facts: list[Line] = [[(" Compare", "key")], [(counted(len(members), "run") + grouped, "")]]
+        if any(member.settings.get("model.name") == "bridge" for member in members):
+            facts.append([("bridge (not CLIP)", "")])
+        title = apart(
+            join(facts, gap=(" · ", "faint")), [("reading " * self._is_reading, "warn")], room.width
         )
-        left: Line = [
-            (" Compare", "key"),
-            *(span for fact in facts for span in ((" · ", "faint"), (fact, ""))),
-        ]
-        title = apart(left, [("reading " * self._is_reading, "warn")], room.width)
         problems = [*self._problems, *(watched.problem for watched, _ in self._read if watched.problem)]
         return [title, *([(f" {problem}", "bad")] for problem in problems[:2])]
 
@@ -86,25 +86,18 @@ class CompareScreen(Board):
     def tiles(self, area: Region) -> list[Tile]:
         comparison = self.comparison
         results_at, lower = top_and_rest(area, min(len(comparison.groups) + 3, area.height * 2 // 5))
-        charts_at, settings_at = lower.split_vertical(
-            lower.width - min(max(lower.width // 4, 28), lower.width // 2)
-        )
-        across, down = (
-            min(max(charts_at.width // LEAST_CHART.width, 1), 3),
-            min(max(charts_at.height // LEAST_CHART.height, 1), 2),
-        )
-        places = [place for row in rows(charts_at, *[1] * down) for place in columns(row, *[1] * across)]
+        settings_width = min(max(lower.width // 4, 28), lower.width // 2)
+        charts_at, settings_at = lower.split_vertical(lower.width - settings_width)
+        across = min(max(charts_at.width // LEAST_CHART.width, 1), 3)
+        down = min(max(charts_at.height // LEAST_CHART.height, 1), 2)
+        regions = [region for row in rows(charts_at, *[1] * down) for region in columns(row, *[1] * across)]
         quantities = QUANTITIES[self._first_curve :] + QUANTITIES[: self._first_curve]
+        charts = []
+        for index, (region, quantity) in enumerate(zip(regions, quantities, strict=False)):
+            painter = partial(compared.overlay, comparison, quantity)
+            charts.append(Tile(f"curve{index}", region, painter, (self._stamp, quantity)))
         return [
-            *(
-                Tile(
-                    f"curve{at}",
-                    place,
-                    partial(compared.overlay, comparison, quantity=one),
-                    (self._stamp, one),
-                )
-                for at, (place, one) in enumerate(zip(places, quantities, strict=False))
-            ),
+            *charts,
             Tile("settings", settings_at, partial(compared.settings, comparison), self._stamp),
             Tile("results", results_at, partial(compared.results, comparison), self._stamp),
         ]

@@ -17,13 +17,15 @@ from picca_tui.drawing.lines import Drawing, Line, Room, beside, key_hint, wrap
 
 
 class Confirm(ModalScreen[bool]):
-    """Only `y` says yes, so that a stray Enter stops nothing."""
+    """A question to which only `y` says yes, so that a stray Enter stops nothing."""
 
     BINDINGS: ClassVar[list[BindingType]] = [("y", "dismiss(True)"), ("n,escape,enter,q", "dismiss(False)")]
 
     def __init__(self, title: str, question: str, *, asks: bool = True) -> None:
         super().__init__()
-        self._title, self._question, self._asks = title, question, asks
+        self._title = title
+        self._question = question
+        self._asks = asks
 
     def compose(self) -> ComposeResult:
         panel = Panel()
@@ -44,7 +46,8 @@ class Help(ModalScreen[None]):
 
     def __init__(self, keys: Sequence[Key]) -> None:
         super().__init__()
-        self._keys, self._panel = keys, Panel()
+        self._keys = keys
+        self._panel = Panel()
 
     def compose(self) -> ComposeResult:
         self._panel.show(self._draw)
@@ -54,34 +57,20 @@ class Help(ModalScreen[None]):
         self._panel.move(lines * (self._panel.page if pages else 1))
 
     def _draw(self, room: Room) -> Drawing:
-        groups: list[list[Line]] = [
-            [
-                [(name, "bold")],
-                *(
-                    [(f"{key.shown:>{len(max(keys, key=_length).shown)}} ", "key"), (key.help, "")]
-                    for key in keys
-                ),
-            ]
-            for name, keys in (
-                (name, list(keys)) for name, keys in groupby(self._keys, lambda key: key.group)
-            )
-        ]
-        halves: tuple[list[Line], list[Line]] = ([], [])
+        groups = [_group_lines(name, list(keys)) for name, keys in groupby(self._keys, lambda key: key.group)]
+        left: list[Line] = []
+        right: list[Line] = []
         for group in groups:
-            halves[len(halves[0]) + len(group) / 2 > sum(map(len, groups)) / 2 + 2 or bool(halves[1])].extend(
-                [*group, []]
-            )
-        lines = (
-            beside([half[:-1] for half in halves], room.width // 2 - 1)
-            if room.width >= 74
-            else [*halves[0], *halves[1]]
-        )
+            is_past_the_middle = len(left) + len(group) / 2 > sum(map(len, groups)) / 2 + 2
+            (right if right or is_past_the_middle else left).extend([*group, []])
+        lines = beside([left[:-1], right[:-1]], room.width // 2 - 1) if room.width >= 74 else [*left, *right]
         notes = [key_hint("esc", "close"), key_hint("arrows", "scroll or move in a panel")]
         return Drawing("Keys", lines, notes=notes, border="accent")
 
 
-def _length(key: Key) -> int:
-    return len(key.shown)
+def _group_lines(name: str, keys: Sequence[Key]) -> list[Line]:
+    width = max(len(key.shown) for key in keys)
+    return [[(name, "bold")], *([(f"{key.shown:>{width}} ", "key"), (key.help, "")] for key in keys)]
 
 
 class KeyCommands(Provider):
@@ -89,9 +78,8 @@ class KeyCommands(Provider):
 
     def _commands(self) -> list[tuple[Key, Callable[[], object]]]:
         keys: list[Key] = getattr(self.screen, "usable_keys", list)()
-        return [
-            (key, partial(self.app.run_action, key.action, self.screen)) for key in keys if key.shown != ":"
-        ]
+        run = partial(self.app.run_action, default_namespace=self.screen)
+        return [(key, partial(run, key.action)) for key in keys if key.shown != ":"]
 
     async def discover(self) -> Hits:
         for key, command in self._commands():

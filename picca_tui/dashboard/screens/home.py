@@ -1,8 +1,9 @@
 """The home screen: every run with its true status, and the profiles to start one from."""
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from textual import events
 from textual.geometry import Region
@@ -16,12 +17,13 @@ from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Tile, columns, top_and_rest
 from picca_tui.drawing.lines import Line, Room, waiting
 
+Item = TypeVar("Item")
 ENDED_EARLY = ("stopped", "failed", "crashed")
 LIVE = ("running", "paused", "pausing", "frozen")
 
 
 class HomeScreen(Board):
-    PLACE = "home"
+    NAME = "home"
     BINDINGS = bindings("home")
 
     def __init__(self, logs: Path) -> None:
@@ -53,19 +55,19 @@ class HomeScreen(Board):
 
     @property
     def run_row(self) -> RunRow | None:
-        cursor = self.panels["runs"].cursor if "runs" in self.panels else 0
-        return self._listed[min(cursor, len(self._listed) - 1)] if self._listed else None
+        return self._under_cursor("runs", self._listed)
 
     @property
-    def profile(self) -> OfferedProfile | None:
-        cursor = self.panels["profiles"].cursor if "profiles" in self.panels else 0
-        return self.profiles[min(cursor, len(self.profiles) - 1)] if self.profiles else None
+    def profile(self) -> OfferedProfile:
+        return self._under_cursor("profiles", self.profiles) or OfferedProfile("", "", shipped=True)
+
+    def _under_cursor(self, panel: str, items: Sequence[Item]) -> Item | None:
+        cursor = self.panels[panel].cursor if panel in self.panels else 0
+        return items[min(cursor, len(items) - 1)] if items else None
 
     def paint(self) -> None:
-        row, self._listed = (
-            self.run_row,
-            [row for row in self.runs.rows if texts.matches(row.words, self.wanted)],
-        )
+        row = self.run_row
+        self._listed = [listed for listed in self.runs.rows if texts.matches(listed.words, self.wanted)]
         paths = [listed.run.path for listed in self._listed]
         if row and row.run.path in paths and "runs" in self.panels:
             # The cursor stays on its run when a new one pushes the list down, or `s` would stop another.
@@ -88,20 +90,15 @@ class HomeScreen(Board):
         listing = partial(home.run_table, self._listed, marked=self.marked, wanted=self.wanted, count=count)
         offer = partial(home.profile_table, self.profiles, readonly=self.app.readonly)
         return [
-            Tile(
-                "runs", runs_at, listing, (tuple(map(_stamp, self._listed)), self.wanted, count, *self.marked)
-            ),
+            Tile("runs", runs_at, listing, (*self._listed, self.wanted, count, *self.marked)),
             Tile("profiles", profiles_at, offer, tuple(self.profiles)),
             *self._preview(preview_at),
         ]
 
     def _preview(self, area: Region) -> list[Tile]:
-        row, profile = self.run_row, self.profile
-        if self._on_profiles or row is None:
-            painter = partial(
-                texts.toml_text, profile.name if profile else "", profile.text if profile else ""
-            )
-            return [Tile("preview", area, painter, (profile,))]
+        if self._on_profiles or (row := self.run_row) is None:
+            profile = self.profile
+            return [Tile("preview", area, partial(texts.toml_text, profile.name, profile.text), (profile,))]
         if row.status in ("unreadable", "reading"):
             return [Tile("preview", area, partial(waiting, row.status.capitalize(), row.problem))]
         if self._previewed is None or self._previewed.run.path != row.run.path:
@@ -139,7 +136,7 @@ class HomeScreen(Board):
 
     def on_click(self, event: events.Click) -> None:
         if event.chain == 2 and event.widget in (self.panels.get("runs"), self.panels.get("profiles")):
-            # In place of the zoom that a double click means elsewhere.
+            # Here a double click opens, and does not zoom as it does elsewhere.
             event.prevent_default()
             if self.can("open"):
                 self.action_open()
@@ -153,7 +150,7 @@ class HomeScreen(Board):
     def action_launch(self) -> None:
         from picca_tui.dashboard.screens.launch import LaunchScreen
 
-        self.app.push_screen(LaunchScreen(self.profile.name if self.profile else ""))
+        self.app.push_screen(LaunchScreen(self.profile.name))
 
     def action_mark(self) -> None:
         if row := self.run_row:
@@ -171,19 +168,6 @@ class HomeScreen(Board):
     def action_resume(self) -> None:
         if (row := self.run_row) and self.resume(row.run):
             self.app.open_run(row.run)
-
-
-def _stamp(row: RunRow) -> Hashable:
-    return (
-        row.run.path,
-        row.status,
-        row.method,
-        row.done,
-        row.seconds_left,
-        row.alerts,
-        row.gates,
-        *row.metrics.values(),
-    )
 
 
 def _is_alarm(before: tuple[str, int], now: tuple[str, int]) -> bool:

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -25,8 +25,8 @@ from picca_engine.host.resources import Gpu, visible_gpus
 from picca_engine.settings.loading import dump_profile
 from picca_tui.dashboard.panels.texts import toml_text, wrapped_log
 from picca_tui.dashboard.screens.board import Host
-from picca_tui.dashboard.widgets import Panel, Sheet
-from picca_tui.drawing.lines import Drawing, Room, join, key_hint, wrap
+from picca_tui.dashboard.widgets import Panel, Sheet, text_input
+from picca_tui.drawing.lines import Drawing, Room, join, key_hint, muted, wrap
 from picca_tui.drawing.numbers import quantity
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
@@ -36,12 +36,13 @@ _NEXT = re.compile(rf"[\s,;]+(?:--set[\s=]+)?(?=['\"]?{_KEY})")
 
 
 def split_overrides(line: str) -> list[str]:
-    """A new item begins at each `key=` outside quotes and brackets, so values may hold spaces.
+    """Splits overrides at each `key=` outside quotes and brackets, so that values may hold spaces.
 
     A line pasted from a shell, with `--set` and quotes around whole items, means the same.
     """
     line = re.sub(r"^--set[\s=]+", "", line.strip())
-    items, begin, depth = [], 0, 0
+    items = []
+    begin = depth = 0
     for piece in _PIECE.finditer(line):
         depth += (piece[0] in ("[", "{")) - (piece[0] in ("]", "}"))
         if piece.start() >= begin and depth <= 0 and (gap := _NEXT.match(line, piece.end())):
@@ -61,14 +62,14 @@ class BackgroundCheck:
     """The job of `picca-tui check`, with output that a screen can follow."""
 
     def __init__(self, plan: PlannedRun) -> None:
-        asked = {"profile": plan.source, "overrides": list(plan.overrides), "parent": plan.parent}
+        arguments = {"profile": plan.source, "overrides": list(plan.overrides), "parent": plan.parent}
         self._held = ExitStack()
         # A file, since a full pipe would hold the check up.
         self._output = self._held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
         environment = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace", "PYTHONUNBUFFERED": "1"}
         self.job = self._held.enter_context(
-            Job("check", asked | {"download": False}, env=environment, **streams)
+            Job("check", arguments | {"download": False}, env=environment, **streams)
         )
 
     def lines(self) -> list[str]:
@@ -79,22 +80,13 @@ class BackgroundCheck:
 
 
 TYPING_PAUSE_SECONDS = 0.3
+CHECK_TITLES = {None: ("Checking", "warn"), 0: ("Check passed", "good")}
 HINTS = [
     key_hint("tab", "next field"),
     key_hint("enter", "next, or press"),
     key_hint("pgdn", "scroll"),
     key_hint("esc", "back"),
 ]
-
-
-@dataclass(frozen=True)
-class Order:
-    """What the form holds, as the options of `picca-tui run`."""
-
-    profile: str
-    overrides: list[str]
-    name: str | None
-    parent: str | None
 
 
 def _describe(gpu: Gpu) -> str:
@@ -106,10 +98,8 @@ def _field(label: str, widget: Widget) -> Horizontal:
     return Horizontal(Label(label), widget, classes="field")
 
 
-def _input(name: str, value: str, placeholder: str) -> Input:
-    field = Input(printable(value), placeholder, id=name, compact=True, select_on_focus=False)
-    field.cursor_blink = False
-    return field
+def _text_field(label: str, name: str, placeholder: str, value: str = "") -> Horizontal:
+    return _field(label, text_input(name, printable(value), placeholder))
 
 
 class LaunchScreen(Screen[None]):
@@ -129,30 +119,28 @@ class LaunchScreen(Screen[None]):
         gpus = {f"cuda:{gpu.index}": _describe(gpu) for gpu in visible_gpus()}
         as_it_is = "as the profile says" + ("" if gpus else " (no NVIDIA GPU is visible)")
         self._devices = {"": as_it_is, **gpus, "cpu": "cpu"}
-        self.verdict, self._footer = Panel("verdict"), Sheet("footer")
+        self.verdict = Panel("verdict")
+        self._footer = Sheet("footer")
         self.check: BackgroundCheck | None = None
         self._typing: Timer | None = None
 
     def compose(self) -> ComposeResult:
         with Vertical(id="form") as form:
             form.border_title = "New run"
-            yield _field(
-                "Profile", _input("profile", self._profile, "a .toml file, or a shipped profile's name")
+            yield _text_field(
+                "Profile", "profile", "a .toml file, or a shipped profile's name", self._profile
             )
-            yield _field("Overrides", _input("overrides", "", "as in: method.name=lora train.steps=100"))
-            yield _field("Name", _input("name", "", "of the run's folder; optional"))
-            yield _field("From", _input("parent", "", "a finished run to continue; optional"))
+            yield _text_field("Overrides", "overrides", "as in: method.name=lora train.steps=100")
+            yield _text_field("Name", "name", "of the run's folder; optional")
+            yield _text_field("From", "parent", "a finished run to continue; optional")
             yield _field("Device", OptionList(*self._device_lines(0), id="device", compact=True))
-            yield Horizontal(
-                Button("Launch", id="launch", compact=True),
-                Button("Check", id="check", compact=True),
-                id="buttons",
-            )
+            buttons = [Button(label, id=label.lower(), compact=True) for label in ("Launch", "Check")]
+            yield Horizontal(*buttons, id="buttons")
         yield from (self.verdict, self._footer)
 
     def _device_lines(self, chosen: int) -> list[Content]:
         words = enumerate(self._devices.values())
-        return [Content(f"({'*' if at == chosen else ' '}) {printable(text)}") for at, text in words]
+        return [Content(f"({'*' if index == chosen else ' '}) {printable(text)}") for index, text in words]
 
     def on_mount(self) -> None:
         self._footer.show(lambda room: Drawing(lines=[[(" ", ""), *join(HINTS, room.width - 1)]]))
@@ -162,38 +150,32 @@ class LaunchScreen(Screen[None]):
     def on_unmount(self) -> None:
         self._drop_check()
 
-    def _order(self) -> Order:
+    def _plan(self) -> tuple[PlannedRun, str]:
+        """Returns the run that the form describes, and the command that would start it."""
         typed = {field.id: field.value.strip() for field in self.query(Input)}
         device = list(self._devices)[self.query_one(OptionList).highlighted or 0]
         overrides = split_overrides(typed["overrides"]) + [f"train.device={device}"] * bool(device)
-        return Order(typed["profile"], overrides, typed["name"] or None, typed["parent"] or None)
-
-    def _plan(self) -> PlannedRun:
-        order = self._order()
-        if not order.profile:
+        logs = self.app.logs
+        if not typed["profile"]:
             raise InputError("Name a profile: a .toml file, or a shipped one such as demo.")
-        plan = plan_run(order.profile, order.overrides, self.app.logs, name=order.name, parent=order.parent)
-        if order.name and (self.app.logs / order.name).exists():
-            raise InputError(f"{self.app.logs / order.name} exists; choose another name")
-        return plan
-
-    def _command(self) -> str:
-        order = self._order()
-        given = [("--set", one) for one in order.overrides] + [
-            ("--name", order.name),
-            ("--from", order.parent),
-        ]
-        given += [("--logs", str(self.app.logs))] if str(self.app.logs) != "logs" else []
-        words = [word for option, value in given if value for word in (option, value)]
-        return shlex.join(["picca-tui", "run", order.profile, *words])
+        plan = plan_run(
+            typed["profile"], overrides, logs, name=typed["name"] or None, parent=typed["parent"] or None
+        )
+        if plan.name and (logs / plan.name).exists():
+            raise InputError(f"{logs / plan.name} exists; choose another name")
+        options = [("--set", override) for override in overrides]
+        options += [("--name", typed["name"]), ("--from", typed["parent"])]
+        options += [("--logs", str(logs))] * (str(logs) != "logs")
+        words = [word for option, value in options if value for word in (option, value)]
+        return plan, shlex.join(["picca-tui", "run", typed["profile"], *words])
 
     def _validate(self) -> PlannedRun | None:
-        """Show the resolved profile, or what is wrong."""
+        """Shows the resolved profile and returns its plan, or shows what is wrong."""
         if self._typing:
             self._typing.stop()
         self._drop_check()
         try:
-            plan, command = self._plan(), self._command()
+            plan, command = self._plan()
         except (PiccaError, OSError) as error:
             self._refuse(str(error))
             return None
@@ -203,8 +185,7 @@ class LaunchScreen(Screen[None]):
             drawing = toml_text(
                 "Valid", dump_profile(plan.profile), Room(room.width, room.height - len(head))
             )
-            drawing.head, drawing.figures = head, [[("Check also reads the data", "muted")]]
-            return drawing
+            return replace(drawing, head=head, figures=[muted("Check also reads the data")])
 
         self.verdict.show(draw)
         return plan
@@ -220,10 +201,9 @@ class LaunchScreen(Screen[None]):
     def _show_check(self) -> None:
         if self.check is None:
             return
-        code, lines = self.check.job.process.poll(), self.check.lines()
-        title, ink = {None: ("Checking", "warn"), 0: ("Check passed", "good")}.get(
-            code, ("Check failed", "bad")
-        )
+        code = self.check.job.process.poll()
+        lines = self.check.lines()
+        title, ink = CHECK_TITLES.get(code, ("Check failed", "bad"))
 
         def draw(room: Room) -> Drawing:
             wrapped = wrapped_log([line.rstrip() for line in lines], room.width)
@@ -237,8 +217,8 @@ class LaunchScreen(Screen[None]):
         self._typing = self.set_timer(TYPING_PAUSE_SECONDS, self._validate)
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
-        for at, line in enumerate(self._device_lines(event.option_index)):
-            event.option_list.replace_option_prompt_at_index(at, line)
+        for index, line in enumerate(self._device_lines(event.option_index)):
+            event.option_list.replace_option_prompt_at_index(index, line)
         self._validate()
 
     def on_input_submitted(self) -> None:

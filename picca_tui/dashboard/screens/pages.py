@@ -15,13 +15,14 @@ from picca_tui.drawing.lines import Drawing, Room
 
 LEAST_CHART_HEIGHT, LEAST_CURVES_HEIGHT = 6, 9
 WIDE = 140
-# In cells. News changes most of a panel, and the large ones would fill a slow link.
-LARGE_PANEL, LARGE_PANEL_SECONDS = 600, 2.0
+# The size is in cells. News changes most of a panel, and the large ones would fill a slow link.
+LARGE_PANEL = 600
+LARGE_PANEL_SECONDS = 2.0
 StatePainter = Callable[[RunState, Room], Drawing]
 
 
 def post_mortem_above(watched: WatchedRun, area: Region) -> tuple[Tile, Region]:
-    """Why the run died, and the room that is left below that."""
+    """Returns the tile that says why the run died, and the room that is left below that."""
     most = area.height if area.height < 16 else min(area.height // 2 + 2, 18)
     why = texts.post_mortem(watched, Room(area.width - 4, most - 2))
     region, rest = top_and_rest(area, min(len(why.head) + len(why.lines) + 2, most))
@@ -31,7 +32,7 @@ def post_mortem_above(watched: WatchedRun, area: Region) -> tuple[Tile, Region]:
 
 @dataclass(frozen=True)
 class Pages:
-    """Each page is a method from the area to its tiles."""
+    """A run's pages, each a method from an area to its tiles."""
 
     watched: WatchedRun
     view: matrix.MatrixView
@@ -50,18 +51,17 @@ class Pages:
     def _tile(self, name: str, region: Region, painter: StatePainter, stamp: Hashable) -> Tile:
         if region.area > LARGE_PANEL:
             stamp = self.watched.paced(stamp, LARGE_PANEL_SECONDS)
-        return Tile(
-            name, region, lambda room: painter(self.watched.shown, room), (stamp, self.view, self.chosen)
-        )
+        stamp = (stamp, self.view, self.chosen)
+        return Tile(name, region, lambda room: painter(self.watched.shown, room), stamp)
 
     def overview(self, area: Region) -> list[Tile]:
-        watched, tiles = self.watched, []
+        watched = self.watched
+        tiles = []
         if watched.status in ("failed", "crashed") and not watched.moment:
             why, area = post_mortem_above(watched, area)
             tiles.append(why)
-        upper, lower = top_and_rest(
-            area, area.height - (max(6, area.height * 3 // 10) if area.height >= 17 else 0)
-        )
+        steps_height = max(6, area.height * 3 // 10) if area.height >= 17 else 0
+        upper, lower = top_and_rest(area, area.height - steps_height)
         # The merged model's scores take two further columns.
         share = 60 if watched.shown.has_head else 54
         left, right = columns(upper, *((share, 100 - share) if area.width < 100 else (1, 1)))
@@ -85,11 +85,10 @@ class Pages:
         else:
             spectrum_at, drift_at = columns(right, int(right.width >= 60), 1)
         training = watched.status == "running" or watched.moment is not None
+        scores = partial(accuracy.accuracy_table, training=training, chosen=self.chosen)
         return [
             *tiles,
-            self._of_scores(
-                "accuracy", table_at, partial(accuracy.accuracy_table, training=training, chosen=self.chosen)
-            ),
+            self._of_scores("accuracy", table_at, scores),
             self._of_scores("curves", curves_at, accuracy.accuracy_curves),
             self._of_scores("spectrum", spectrum_at, geometry.spectrum_change),
             self._of_scores("drift", drift_at, geometry.subspace_drift),
@@ -104,9 +103,8 @@ class Pages:
         across = 2 if rest.width >= 2 * (20 + max(7 * count, 40)) else 1
         _, height = matrix.cell_size(count, Room(rest.width // across - 4, rest.height - 2))
         needed = height * (count + 1) + 3
-        map_at, curves_at = top_and_rest(
-            rest, needed if needed + LEAST_CHART_HEIGHT <= rest.height else rest.height
-        )
+        has_curves = needed + LEAST_CHART_HEIGHT <= rest.height
+        map_at, curves_at = top_and_rest(rest, needed if has_curves else rest.height)
         metrics_at, curves_at = top_and_rest(curves_at.union(metrics_at), 4)
         other = replace(self.view, values=None if self.view.values == matrix.CHANGE else matrix.CHANGE)
         maps = zip(("matrix", "change"), columns(map_at, *[1] * across), (self.view, other), strict=False)
@@ -117,11 +115,10 @@ class Pages:
         ]
 
     def breakdown(self, area: Region) -> list[Tile]:
-        watched, place, row = self.watched, self.chosen or 0, self.row
-        why = partial(breakdown.why, watched, place=place, row=row)
+        why = partial(breakdown.why, self.watched, self.chosen or 0, self.row)
         why_at, classes_at = top_and_rest(area, len(why(Room(area.width - 4, 1)).lines) + 2)
-        classes = partial(breakdown.by_class, watched, place=place, row=row, wanted=self.wanted)
-        stamp = (watched.scores_stamp, place, row, self.wanted)
+        classes = partial(breakdown.by_class, self.watched, self.chosen or 0, self.row, self.wanted)
+        stamp = (self.watched.scores_stamp, self.chosen, self.row, self.wanted)
         return [Tile("classes", classes_at, classes, stamp), Tile("reason", why_at, why, stamp)]
 
     def geometry(self, area: Region) -> list[Tile]:
@@ -162,14 +159,14 @@ class Pages:
         ]
 
     def log(self, area: Region) -> list[Tile]:
-        watched, wanted = self.watched, self.wanted
+        watched = self.watched
         # A run that goes well writes next to nothing to its log.
         height = min(max(len(watched.log()) + 2, 5), area.height * 2 // 3)
         log_at, events_at = columns(area, 1, 1) if area.width >= WIDE else top_and_rest(area, height)
-        log_stamp = (watched.log_stamp, wanted, watched.moment)
+        log_stamp = (watched.log_stamp, self.wanted, watched.moment)
         return [
-            Tile("log", log_at, partial(texts.engine_log, watched, wanted=wanted), log_stamp),
-            Tile("events", events_at, partial(texts.milestones, watched, wanted=wanted)),
+            Tile("log", log_at, partial(texts.engine_log, watched, wanted=self.wanted), log_stamp),
+            Tile("events", events_at, partial(texts.milestones, watched, wanted=self.wanted)),
         ]
 
     def config(self, area: Region) -> list[Tile]:

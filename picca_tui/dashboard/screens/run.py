@@ -8,7 +8,7 @@ from textual.geometry import Region
 
 from picca_engine.contract.events import Estimate, Saved
 from picca_engine.contract.run_folder import Request
-from picca_tui.dashboard.keys import bindings
+from picca_tui.dashboard.keys import bindings, keys_of
 from picca_tui.dashboard.panels import breakdown, status
 from picca_tui.dashboard.panels.matrix import MEANINGS, MatrixView, choices_of_values
 from picca_tui.dashboard.screens.board import Board
@@ -16,10 +16,10 @@ from picca_tui.dashboard.screens.pages import Pages
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Tile
 from picca_tui.drawing.lines import Line, Room, join, key_hint, width_of
-from picca_tui.standings import current_task, last_row, set_names
+from picca_tui.standings import current_task, held_out_names, last_row, set_names
 
 Choice = TypeVar("Choice")
-ASKED = {
+REQUESTED = {
     "evaluate": "Asked for a fresh estimate; it is taken between two steps.",
     "save": "Asked for a checkpoint; it is saved between two steps.",
 }
@@ -27,12 +27,12 @@ DONE = {"evaluate": "Estimated", "save": "Saved"}
 Answer = Estimate | Saved
 
 
-def _next(choices: Sequence[Choice], current: Choice) -> Choice:
+def next_of(choices: Sequence[Choice], current: Choice) -> Choice:
     return choices[(choices.index(current) + 1) % len(choices) if current in choices else 0]
 
 
 class RunScreen(Board):
-    PLACE = "run"
+    NAME = "run"
     BINDINGS = bindings("run")
 
     def __init__(self, watched: WatchedRun) -> None:
@@ -41,35 +41,36 @@ class RunScreen(Board):
         self.page = "overview"
         self.view = MatrixView()
         self._set: int | None = None
-        """The one that the user has chosen, among the tasks and then the held-out sets."""
+        """The index of the set that the user has chosen."""
         self._opened_from: tuple[str, int | None] = ("overview", None)
-        self._alerts_seen = 0.0
+        self._dismissed_until = 0.0
         self._alarms = self._present_alarms()
         self._awaited: dict[Request, Answer | None] = {}
         """For each request under way, the answer that was the newest when it was made."""
 
     def header(self, room: Room) -> list[Line]:
-        watched, readonly = self.watched, self.app.readonly
+        watched = self.watched
+        readonly = self.app.readonly
         return [
             status.title_line(watched, room, readonly),
             status.progress_line(watched, room),
-            *status.banners(watched, room, alerts_seen=self._alerts_seen, readonly=readonly),
+            *status.banners(watched, room, dismissed_until=self._dismissed_until, readonly=readonly),
             *self._forgetting(room),
         ]
 
     def _forgetting(self, room: Room) -> list[Line]:
-        """From when a set can lose, and then always, so that the panels do not jump as losses come and go."""
+        """Returns the line on forgetting from when a set can lose, so that panels do not jump with losses."""
         state = self.watched.shown
-        holds_out = bool(state.step and state.start and state.start.holdout)
+        holds_out = state.step and held_out_names(state)
         could_forget = (
             max(last_row(state), current_task(state) or 0) > 0 or holds_out or self._set is not None
         )
-        if self.page != "overview" or not could_forget or self._place_chosen >= len(set_names(state)):
+        if self.page != "overview" or not could_forget or self._chosen_set >= len(set_names(state)):
             return []
-        return [breakdown.kind_of_forgetting(state, self._place_chosen, room)]
+        return [breakdown.kind_of_forgetting(state, self._chosen_set, room)]
 
     @property
-    def _place_chosen(self) -> int:
+    def _chosen_set(self) -> int:
         return breakdown.most_forgotten(self.watched.shown) if self._set is None else self._set
 
     def tiles(self, area: Region) -> list[Tile]:
@@ -80,28 +81,17 @@ class RunScreen(Board):
         return list(getattr(pages, self.page)(area))
 
     def footer(self, room: Room) -> tuple[list[Line], list[Line]]:
-        pages = self.hints(*"omgtlc")
-        if room.width < 100:
+        tabs: list[Line] = []
+        for key in (key for key in keys_of("run") if key.action.startswith("page")):
             # Most pages are named after their key, and saying it once saves the room.
-            pages = [
-                [key, (label[0][2:], "muted")] if label[0][1] == key[0] else [key, label]
-                for key, label in pages
-            ]
-        tabs = [
-            [(text, f"{'key' if ink == 'key' else ''} bold underline") for text, ink in hint]
-            if name == self.page
-            else hint
-            for name, hint in zip(
-                ("overview", "matrix", "geometry", "speed", "log", "config"), pages, strict=True
-            )
-        ]
+            label = key.label[1:] if room.width < 100 and key.label[0] == key.shown else f" {key.label}"
+            inks = ("key bold underline", " bold underline") if key.label == self.page else ("key", "muted")
+            tabs.append(list(zip((key.shown, label), inks, strict=True)))
         leave = key_hint("q", "detach" if self.watched.status == "running" else "quit")
         right = [*self.hints("s", "r"), leave, *self.hints("?")]
-        pause = (
-            [key_hint("p", "go on")]
-            if self.watched.is_asked_to("pause") and self.hints("p")
-            else self.hints("p")
-        )
+        pause = self.hints("p")
+        if pause and self.watched.is_asked_to("pause"):
+            pause = [key_hint("p", "go on")]
         for extra in (*pause, *self.hints("z"), key_hint("[", "replay"), *self.hints("h", "e", "w", ":")):
             if width_of(join([*tabs, extra, *right])) + 5 <= room.width:
                 right.insert(-2, extra)
@@ -114,15 +104,18 @@ class RunScreen(Board):
 
     def poll(self) -> bool:
         watched = self.watched
-        before, was_known = (watched.status, watched.now.paused), watched.is_known
+        before = (watched.status, watched.now.paused)
+        was_known = watched.is_known
         watched.poll()
-        alarms, self._alarms = self._alarms, self._present_alarms()
-        ringing = bool(self._alarms - alarms) and was_known
+        alarms = self._present_alarms()
+        ringing = bool(alarms - self._alarms) and was_known
+        self._alarms = alarms
         if ringing:
             self.app.bell()
         if watched.status != before[0] and watched.status in ("failed", "crashed"):
             watched.go_to(None)
-            self.page, self.zoomed = "overview", False
+            self.page = "overview"
+            self.zoomed = False
             self.choose("why")
         self._confirm_requests()
         if not watched.is_known:
@@ -149,17 +142,19 @@ class RunScreen(Board):
     def action_page(self, page: str) -> None:
         if self.page == "breakdown" and self._opened_from[0] == "matrix":
             self._set = self._opened_from[1]
-        self.page, self.zoomed, self.wanted = page, False, ""
+        self.page = page
+        self.zoomed = False
+        self.wanted = ""
         self.choose("")
 
     def action_explain(self) -> None:
         if self.page != "breakdown":
             self._opened_from = (self.page, self._set)
-            self._set = self.view.column if self.page == "matrix" else self._place_chosen
+            self._set = self.view.column if self.page == "matrix" else self._chosen_set
             self.action_page("breakdown")
 
     def _choose_set(self, further: int) -> None:
-        self._set = max(min(self._place_chosen + further, len(set_names(self.watched.shown)) - 1), 0)
+        self._set = max(min(self._chosen_set + further, len(set_names(self.watched.shown)) - 1), 0)
         self.paint()
 
     async def action_filter(self) -> None:
@@ -186,11 +181,11 @@ class RunScreen(Board):
             self.action_home()
 
     def action_behind(self) -> None:
-        self._show_matrix(replace(self.view, metric=_next([None, *MEANINGS], self.view.metric)))
+        self._show_matrix(replace(self.view, metric=next_of([None, *MEANINGS], self.view.metric)))
 
     def action_values(self) -> None:
         choices = choices_of_values(self.watched.shown)
-        self._show_matrix(replace(self.view, values=_next(choices, self.view.values)))
+        self._show_matrix(replace(self.view, values=next_of(choices, self.view.values)))
 
     def _show_matrix(self, view: MatrixView) -> None:
         last = max(len(self.watched.shown.tasks) - 1, 0)
@@ -217,18 +212,19 @@ class RunScreen(Board):
             self.action_travel(direction, False)
 
     def action_dismiss_alerts(self) -> None:
-        self._alerts_seen = max((alert.time for alert in self.watched.now.alerts), default=0.0)
+        self._dismissed_until = max((alert.time for alert in self.watched.now.alerts), default=0.0)
         self.paint()
 
     def action_pause(self) -> None:
-        run, paused = self.watched.run, self.watched.is_asked_to("pause")
+        run = self.watched.run
+        paused = self.watched.is_asked_to("pause")
         if self.attempt(lambda: run.withdraw("pause") if paused else run.request("pause")):
             self.flash("Going on." if paused else "Pausing; p goes on. The engine keeps its memory.")
 
     def action_request(self, request: Request) -> None:
         if self.attempt(lambda: self.watched.run.request(request)):
             self._awaited[request] = self._newest_answer(request)
-            self.flash(ASKED[request])
+            self.flash(REQUESTED[request])
 
     def action_stop(self) -> None:
         self.ask_to_stop(self.watched.run)
