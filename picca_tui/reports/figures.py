@@ -59,7 +59,8 @@ def draw(figure: Figure) -> Drawn:
         for suffix, metadata in UNDATED.items():
             file = io.BytesIO()
             canvas.savefig(file, format=suffix, dpi=200, metadata=metadata)
-            canvas.set_layout_engine("none")
+            # The first file has settled the layout. With any engine, each figure would be drawn twice.
+            canvas.set_layout_engine(None)
             files[suffix] = file.getvalue()
     return Drawn(files, any("missing from" in str(warning.message) for warning in caught))
 
@@ -81,7 +82,9 @@ def _laid_out(figure: Figure) -> matplotlib.figure.Figure:
         title = textwrap.fill(
             printable(panel.title), int(11 * width / across) - 6, max_lines=3, placeholder=" …"
         )
-        axes.set_title(title, loc="left", fontweight="bold")
+        # With its height given, matplotlib does not measure the axes again at every draw.
+        pad = 17 if isinstance(panel, Plot) and _names_stages(panel) else 6
+        axes.set_title(title, loc="left", fontweight="bold", y=1, pad=pad)
         axes.set_xlabel(printable(panel.x))
         match panel:
             case Plot():
@@ -111,6 +114,10 @@ def _width_alone(panel: Panel) -> float:
     return 3.0 + 0.6 * len(panel.columns) if isinstance(panel, Heatmap) else 7.0
 
 
+def _names_stages(plot: Plot) -> bool:
+    return 0 < len(plot.stages) <= MOST_NAMED_STAGES
+
+
 def _plot(axes: Axes, plot: Plot, labels: list[str], across: int) -> dict[str, Any]:
     handles = {}
     for trace in plot.traces:
@@ -126,7 +133,7 @@ def _plot(axes: Axes, plot: Plot, labels: list[str], across: int) -> dict[str, A
         axes.set_ylim(bottom=plot.floor)
     for _, first, last in plot.stages[1::2]:
         axes.axvspan(first, last, color="#000000", alpha=0.05, linewidth=0)
-    if 0 < len(plot.stages) <= MOST_NAMED_STAGES:
+    if _names_stages(plot):
         room = max(4, int(110 / across / len(plot.stages)))
         names = [_short(name, room) for name, _, _ in plot.stages]
         above = axes.secondary_xaxis("top")

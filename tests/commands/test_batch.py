@@ -24,7 +24,7 @@ def story(tmp_path_factory):
     with started(*BATCH, "--jobs", "2", "--summary", "page.md", cwd=folder) as batch:
         engine_of(runs[0]).kill()
         first = batch.ended()
-    untouched = runs[1].events_file.read_bytes()
+    history = runs[1].events_file.read_bytes()
     second = completed(*BATCH, "--require", "last>=0", "--require", "task.low>100", cwd=folder)
     return SimpleNamespace(**locals())
 
@@ -56,7 +56,7 @@ def test_the_page_has_the_crash_and_the_alert(story):
 def test_repeating_finishes_the_rest_and_leaves_the_finished_seed_alone(story):
     assert summaries(story.second) == [json.loads(run.summary_file.read_bytes()) for run in story.runs]
     assert [summary["status"] for summary in summaries(story.second)] == ["finished"] * 2
-    assert story.runs[1].events_file.read_bytes() == story.untouched
+    assert story.runs[1].events_file.read_bytes() == story.history
 
 
 def test_a_missed_requirement_exits_3(story):
@@ -83,14 +83,14 @@ def test_run_without_a_terminal_continues_a_parent_in_a_fresh_engine(story, tmp_
 def test_an_engine_gets_the_gpu_of_its_slot(tmp_path):
     profile = write_tiny_profile(tmp_path, tasks=("low",))
     write_profile(tmp_path, "import os\nraise ValueError(os.environ['CUDA_VISIBLE_DEVICES'])", "tell.py")
-    asked = ("batch", profile, "--set", "method.name=tell.py:Tell", "--devices", "1")
-    assert "ValueError: 7;" in completed(*asked, cwd=tmp_path, CUDA_VISIBLE_DEVICES="5,7").err
+    arguments = ("batch", profile, "--set", "method.name=tell.py:Tell", "--devices", "1")
+    assert "ValueError: 7;" in completed(*arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES="5,7").err
 
 
 def test_bad_data_exits_2_and_the_other_seeds_never_start(tmp_path):
     profile = write_tiny_profile(tmp_path, tasks=("low", "mid"))
     bad = [write_profile(tmp_path, "", name) for name in ("one.csv", "two.csv")]
-    given = [f"--set=benchmark.tasks.{place}.path={file}" for place, file in enumerate(bad)]
+    given = [f"--set=benchmark.tasks.{index}.path={file}" for index, file in enumerate(bad)]
     result = completed("batch", profile, "--seeds", "0-2", *given, cwd=tmp_path)
     assert (result.code, "one.csv" in result.err, "two.csv" in result.err) == (2, True, True)
     assert len(list((tmp_path / "logs").iterdir())) == 1

@@ -87,13 +87,13 @@ def test_bad_seeds_are_refused(text):
 )
 def test_the_shell_completes_commands_options_and_runs(typed, offered, tmp_path):
     record_run(write_profile(tmp_path), tmp_path / "logs", name="nightly")
-    asked = {
+    request = {
         "_PICCA_TUI_COMPLETE": "complete_bash",
         "COMP_WORDS": f"picca-tui {typed}",
         "COMP_CWORD": str(len(typed.split())),
     }
     answer = subprocess.check_output(
-        [sys.executable, "-m", "picca_tui"], env=os.environ | asked, cwd=tmp_path
+        [sys.executable, "-m", "picca_tui"], env=os.environ | request, cwd=tmp_path
     )
     assert answer.decode().split() == [offered]
 

@@ -74,13 +74,13 @@ def right(run, files):
 
 def test_the_images_that_broke_are_those_that_the_served_models_disagree_on(months, picca):
     folder, jan, feb = months
-    (found,) = picca("diff", feb.path, "--json").lines
+    (printed,) = picca("diff", feb.path, "--json").lines
     files = [str(file) for file in folder.glob("data/low/test/*/*")]
     before, after = right(jan, files), right(feb, files)
     assert before != after
-    assert set(found["broken"]) & set(files) == before - after
-    assert set(found["fixed"]) & set(files) == after - before
-    classes = found["classes"]
+    assert set(printed["broken"]) & set(files) == before - after
+    assert set(printed["fixed"]) & set(files) == after - before
+    classes = printed["classes"]
     assert {name: one["images"] for name, one in classes.items()} == {
         "zero": 6,
         "one": 6,
@@ -89,21 +89,21 @@ def test_the_images_that_broke_are_those_that_the_served_models_disagree_on(mont
         "four": 10,
     }
     assert classes["one"]["before"] == pytest.approx(100 * sum("/one/" in file for file in before) / 6)
-    earlier = found["tasks"]["low"]["classes"]
-    assert [task["classes"]["two"]["images"] for task in found["tasks"].values()] == [6, 10]
-    assert found["worst_class_change"] == min(counts["change"] for counts in earlier.values())
+    earlier = printed["tasks"]["low"]["classes"]
+    assert [task["classes"]["two"]["images"] for task in printed["tasks"].values()] == [6, 10]
+    assert printed["worst_class_change"] == min(counts["change"] for counts in earlier.values())
     net = sum(one["images"] * (one["after"] - one["before"]) / 100 for one in classes.values())
-    assert net == pytest.approx(len(found["fixed"]) - len(found["broken"]))
-    for task, score in zip(found["tasks"].values(), feb.summary()["matrix"][-1], strict=True):
+    assert net == pytest.approx(len(printed["fixed"]) - len(printed["broken"]))
+    for task, score in zip(printed["tasks"].values(), feb.summary()["matrix"][-1], strict=True):
         assert (task["after"], task["within"] + task["taken"]) == pytest.approx((score, task["change"]))
 
     (stored,) = picca("diff", feb.path, jan.path, "--json", "--stored").lines
-    assert (stored["classes"], stored["tasks"], stored["broken"]) == (classes, found["tasks"], None)
+    assert (stored["classes"], stored["tasks"], stored["broken"]) == (classes, printed["tasks"], None)
     for key in ("old_on_old", "new_on_old", "new_on_new"):
-        assert stored["index"][key] == pytest.approx(found["index"][key])
+        assert stored["index"][key] == pytest.approx(printed["index"][key])
 
 
-def test_a_model_differs_in_nothing_from_itself_and_a_first_run_meets_the_untrained_model(months, picca):
+def test_a_model_differs_in_nothing_from_itself_and_a_first_run_meets_the_base_model(months, picca):
     _, jan, feb = months
     (same,) = picca("diff", feb.path, feb.path, "--json").lines
     assert (same["broken"], same["fixed"], same["worst_class_change"]) == ([], [], 0)

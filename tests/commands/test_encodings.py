@@ -40,26 +40,28 @@ with open_reporter([entry]) as reporter:
 
 def on_terminal(*arguments, cwd, encoding="latin-1", typed=()):
     """(exit code, lines without escape codes). `typed` holds (text to wait for, keys to press)."""
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
+    terminal, other_end = pty.openpty()
+    fcntl.ioctl(other_end, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
     process = subprocess.Popen(
         [sys.executable, *arguments],
-        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        **dict.fromkeys(("stdin", "stdout", "stderr"), other_end),
         env=os.environ | {"PYTHONIOENCODING": encoding, "TERM": "xterm", "COLUMNS": "80", "LINES": "24"},
         cwd=cwd,
     )
-    os.close(theirs)
+    os.close(other_end)
     shown, typed = "", list(typed)
     try:
         with suppress(OSError):  # The other end has closed.
-            while select.select([ours], [], [], PATIENCE_SECONDS)[0] and (more := os.read(ours, 65536)):
+            while select.select([terminal], [], [], PATIENCE_SECONDS)[0] and (
+                more := os.read(terminal, 65536)
+            ):
                 shown += more.decode(encoding)
                 if typed and typed[0][0] in shown:
-                    os.write(ours, typed.pop(0)[1])
+                    os.write(terminal, typed.pop(0)[1])
         code = process.wait(10)
     finally:
         process.kill()
-        os.close(ours)
+        os.close(terminal)
     return code, re.sub(r"\x1b\[[0-9;?<>$]*[A-Za-z]", "", shown).splitlines()
 
 

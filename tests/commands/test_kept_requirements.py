@@ -9,7 +9,6 @@ import pytest
 import typer
 
 import picca_engine
-from picca_engine.contract.launching import start_engine
 from picca_engine.contract.new_run import plan_run
 from picca_engine.contract.requirements import read_verdicts
 from picca_engine.contract.run_folder import RunFolder
@@ -17,11 +16,10 @@ from picca_engine.errors import InputError
 from picca_engine.process import torchrun
 from picca_tui.commands import training
 from picca_tui.dashboard import app
-from picca_tui.headless import engines
 from tests.resume.streams import stop_after
 from tests.support.commands import completed
 from tests.support.engine import resume
-from tests.support.forked import exit_code, fork, fork_engine
+from tests.support.forked import exit_code, fork, fork_engine, forking
 from tests.support.recorded import write_profile
 from tests.support.tiny import write_tiny_profile
 
@@ -33,12 +31,15 @@ def interrupted(tmp_path_factory):
     profile = write_tiny_profile(folder, ("low", "mid"), method={"name": "lora"}, monitor={"enabled": False})
     run, gates = RunFolder(folder / "logs" / "early"), ["last>100", "worst_class_change>=-100"]
 
-    def start_and_stop(*arguments, **options):
-        engine = start_engine(*arguments, **options)
-        run.request("stop")
-        return engine
+    def request_a_stop(folder):
+        folder.request("stop")
 
-    with mock.patch.object(engines, "start_engine", start_and_stop), pytest.raises(typer.Exit) as ended:
+    # Starting an engine withdraws old requests, so this one is the first thing that the engine sees.
+    with (
+        forking(),
+        mock.patch.object(RunFolder, "withdraw", request_a_stop),
+        pytest.raises(typer.Exit) as ended,
+    ):
         training.batch([str(profile)], logs=folder / "logs", name="early", require=gates)
     assert (ended.value.exit_code, run.has_progress()) == (130, False)
     stop_after(5, RunFolder(shutil.copytree(run.path, folder / "logs" / "late")))

@@ -51,10 +51,10 @@ class Months:
         for label, look in looks.items():
             pattern = self.patterns.setdefault(look, self.random.uniform(0, 255, (2, 2, 3)))
             for split, count in (("train", train), ("test", test)):
-                (place := self.folder / name / split / label).mkdir(parents=True)
+                (index := self.folder / name / split / label).mkdir(parents=True)
                 for number in range(count):
                     pixels = (pattern + self.random.normal(0, 25, pattern.shape)).clip(0, 255)
-                    Image.fromarray(pixels.astype("uint8")).resize((32, 32)).save(place / f"{number}.png")
+                    Image.fromarray(pixels.astype("uint8")).resize((32, 32)).save(index / f"{number}.png")
         benchmark = {"protocol": "incremental", "tasks": [{"name": name, "path": name}]}
         tables = SETTINGS | {"model": write_tiny_clip(self.folder / "model"), "benchmark": benchmark}
         (profile := self.folder / f"{name}.toml").write_text(tomli_w.dumps(tables))

@@ -1,3 +1,3 @@
-from tests.resume.conftest import picca
+from tests.commands.conftest import picca
 
 __all__ = ["picca"]

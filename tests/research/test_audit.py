@@ -22,11 +22,13 @@ def audited(picca, *arguments, code=0):
 
 
 def test_a_model_has_not_drifted_from_itself(picca, profile):
-    found = audited(picca, "base", "--base", "base", "--pairs", "data/low", "--require", "accuracy_change==0")
-    assert [found[key] for key in ("image_angle", "text_angle", "spectral")] == pytest.approx(
+    figures = audited(
+        picca, "base", "--base", "base", "--pairs", "data/low", "--require", "accuracy_change==0"
+    )
+    assert [figures[key] for key in ("image_angle", "text_angle", "spectral")] == pytest.approx(
         [0] * 3, abs=0.01
     )
-    assert [found["image_cka"], found["text_cka"]] == pytest.approx([1, 1])
+    assert [figures["image_cka"], figures["text_cka"]] == pytest.approx([1, 1])
 
 
 def test_lora_drifts_more_than_picca(picca, profile):
@@ -44,9 +46,9 @@ def test_a_checkpoint_from_open_clip_s_own_trainer_can_fail_a_requirement(picca,
     state = {f"module.{name}": tensor for name, tensor in net.state_dict().items()}
     torch.save({"epoch": 3, "name": "theirs", "state_dict": state}, tmp_path / "epoch_3.pt")
     arguments = ("epoch_3.pt", "--base", "base", "--pairs", "data/low", "--require", "image_angle<=1")
-    found = audited(picca, *arguments, code=3)
-    assert found["image_angle"] > 10
-    assert found["image_cka"] < 0.999 < found["text_cka"]
+    figures = audited(picca, *arguments, code=3)
+    assert figures["image_angle"] > 10
+    assert figures["image_cka"] < 0.999 < figures["text_cka"]
 
 
 def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_verdict(picca, profile):
@@ -57,11 +59,11 @@ def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_ver
         "audit", run.path, "--pairs", "low", "--pairs", "rest", "--require", "accuracy>100", "--json"
     )
     assert result.code == 3, result.err
-    found = [
+    figures = [
         [one["figures"][key] for key in ("base_accuracy", "accuracy")] for one in result.lines[0]["sets"]
     ]
     summary = run.summary()
-    assert found == [
+    assert figures == [
         [summary["zero_shot"][0], summary["matrix"][-1][0]],
         [*summary["holdout"]["rest"].values()],
     ]
@@ -69,7 +71,7 @@ def test_a_run_is_audited_in_its_own_label_space_with_its_head_and_keeps_the_ver
     picca_engine.export(run.path, profile.parent / "out", force=True)
     assert (
         audited(picca, profile.parent / "out", "--base", run.path, "--pairs", "low")["accuracy"]
-        == found[0][1]
+        == figures[0][1]
     )
 
 

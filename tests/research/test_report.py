@@ -6,10 +6,12 @@ from html.parser import HTMLParser
 
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
+from picca_tui.cli import app
 from tests.resume.streams import write_stream
-from tests.support.commands import completed
 from tests.support.engine import train
+from tests.support.forked import forking
 
 MARKUP, FORMULA = r"<b>50%</b> & $x_{1}$ \input", "=SUM(A1)"
 
@@ -33,8 +35,9 @@ def reported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     names = (f"benchmark.tasks.0.name='{MARKUP}'", f"benchmark.tasks.1.name='{FORMULA}'")
     run = train(write_stream(folder, ("low", "mid")), "method.name=lora", *names)
-    result = completed("report", run.path, "--to", "out", cwd=folder)
-    assert result.code == 0, result.err
+    with forking():
+        result = CliRunner().invoke(app, ["report", str(run.path), "--to", str(folder / "out")])
+    assert result.exit_code == 0, result.output
     return run, folder / "out"
 
 
@@ -75,11 +78,11 @@ def test_a_report_holds_no_test_image_unless_asked(reported):
     assert "by path" in page and "data:image/jpeg" not in page
 
 
-def test_thumbnails_go_into_the_report_and_nothing_of_an_image_into_the_run(reported, tmp_path):
+def test_thumbnails_go_into_the_report_and_nothing_of_an_image_into_the_run(reported, picca, tmp_path):
     run, _ = reported
-    refused = completed("report", run.path, "--to", "out", "--thumbnails", "--stored", cwd=tmp_path)
+    refused = picca("report", run.path, "--to", "out", "--thumbnails", "--stored")
     assert refused.code == 2 and "leave one out" in refused.err
-    result = completed("report", run.path, "--to", "out", "--thumbnails", cwd=tmp_path, fork_jobs=True)
+    result = picca("report", run.path, "--to", "out", "--thumbnails")
     assert result.code == 0, result.err
     page = (tmp_path / "out" / "report.html").read_text()
     shown = re.findall(r'title="([^"]+)" src="data:image/jpeg;base64,([^"]+)"', page)

@@ -16,7 +16,7 @@ PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(trials, "plan_run", lambda *asked: pytest.fail(f"not stored: {asked}"))
+    monkeypatch.setattr(trials, "plan_run", lambda *arguments: pytest.fail(f"not stored: {arguments}"))
 
 
 @pytest.mark.parametrize("name", [name for name in tables.TABLES if name != "searches"])

@@ -20,11 +20,13 @@ FIVES = (8.2 - 3.2, 5.0, 32.2 - 27.2)
 def test_a_paired_interval_and_its_verdict_are_those_of_the_t_test(count):
     draws = np.random.default_rng(count)
     for shift in (-30, -1, 0, 1, 30):
-        theirs = draws.normal(60, 10, count)
-        ours = theirs + draws.normal(shift, 1, count)
-        test = stats.ttest_rel(ours, theirs)
-        changes = paired(dict(enumerate(ours)), dict(enumerate(theirs)))
-        assert mean_interval(changes) == pytest.approx([(ours - theirs).mean(), *test.confidence_interval()])
+        reference_scores = draws.normal(60, 10, count)
+        scores = reference_scores + draws.normal(shift, 1, count)
+        test = stats.ttest_rel(scores, reference_scores)
+        changes = paired(dict(enumerate(scores)), dict(enumerate(reference_scores)))
+        assert mean_interval(changes) == pytest.approx(
+            [(scores - reference_scores).mean(), *test.confidence_interval()]
+        )
         for sign in (1, -1):
             told = "better" if sign * test.statistic > 0 else "worse"
             assert verdict(changes, sign) == (told if test.pvalue < 0.05 else "within noise")
@@ -59,13 +61,13 @@ def test_a_correlation_and_its_bootstrap_over_variants_are_scipy_s(ranks, refere
     def coefficient(chosen):
         return reference(*clusters[chosen.astype(int)].reshape(-1, 2).T).statistic
 
-    found = correlation(clusters.tolist(), ranks=ranks)
+    figures = correlation(clusters.tolist(), ranks=ranks)
     variants = np.arange(12)
     resampled = stats.bootstrap([variants], coefficient, n_resamples=2000, method="percentile", rng=1)
-    assert found.value == pytest.approx(coefficient(variants))
+    assert figures.value == pytest.approx(coefficient(variants))
     # Two bootstraps differ by their draws. One over single runs would be less than half as wide.
     low, high = resampled.confidence_interval
-    assert [found.low, found.high] == pytest.approx([low, high], abs=(high - low) / 10)
+    assert [figures.low, figures.high] == pytest.approx([low, high], abs=(high - low) / 10)
 
 
 def test_a_correlation_by_hand():

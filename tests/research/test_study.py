@@ -29,8 +29,8 @@ def profile(tmp_path):
     return write_stream(tmp_path, ("low", "mid"))
 
 
-def statuses(found):
-    return {one["label"]: [run["status"] for run in one["runs"]] for one in found["variants"]}
+def statuses(printed):
+    return {one["label"]: [run["status"] for run in one["runs"]] for one in printed["variants"]}
 
 
 def test_an_interrupted_study_goes_on_and_trains_nothing_twice(picca, profile, tmp_path):
@@ -70,14 +70,16 @@ def test_a_failed_run_does_not_lose_the_others(picca, profile, tmp_path):
     ],
 )
 def test_a_study_runs_and_has_a_report(picca, profile, tmp_path, kind, options):
-    small = [f"--set={one}" for one in choosing("picca", profile)]
+    small = [f"--set={override}" for override in choosing("picca", profile)]
+    # Only one kind reads the probe, whose figures would be half of each report.
+    small += ["--set=monitor.enabled=false"] * (kind != "drift")
     result = picca("study", kind, profile, *options, *small, "--seeds", "0", "--name", "it", "--json")
     assert result.code == 0, result.err
-    (found,) = result.lines
-    assert len(found["variants"]) > 1
-    assert all(ended == ["finished"] for ended in statuses(found).values())
+    (printed,) = result.lines
+    assert len(printed["variants"]) > 1
+    assert all(ended == ["finished"] for ended in statuses(printed).values())
     assert picca("report", "it", "--to", "out").code == 0
-    for name, rows in found["tables"].items():
+    for name, rows in printed["tables"].items():
         assert len((tmp_path / "out" / "tables" / f"{name}.csv").read_text().splitlines()) == len(rows) + 1
 
 

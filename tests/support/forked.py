@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import traceback
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 PATIENCE_SECONDS = 240
 # A child imports its parent's main module, which is pytest.
@@ -47,15 +49,23 @@ def exit_code(process):
     return process.exitcode
 
 
+@contextmanager
+def forking(*, jobs=True):
+    """Makes this process fork the engines and jobs that it would start afresh."""
+    from picca_engine.contract import launching
+
+    popen = partial(_popen_without_exec, fork_jobs=jobs)
+    with mock.patch.object(launching, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen})):
+        yield
+
+
 def picca_tui(*arguments, fork_jobs=False):
     """A target: the command, whose engines are forked from it where they would be started afresh."""
-    from picca_engine.contract import launching
     from picca_tui import cli
 
-    popen = partial(_popen_without_exec, fork_jobs=fork_jobs)
-    launching.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": popen})
     sys.argv = ["picca-tui", *map(str, arguments)]
-    cli.main()
+    with forking(jobs=fork_jobs):
+        cli.main()
 
 
 def _child(setting, target, arguments):
@@ -90,11 +100,18 @@ def _popen_without_exec(command, fork_jobs, **options):
     return subprocess.Popen(command, preexec_fn=partial(_in_place_of_exec, command, options), **options)
 
 
+def _leave_the_parent():
+    """Drops pytest's captured streams, and keeps the parent's garbage from closing the child's files."""
+    gc.freeze()
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+
+
 def _job(name, folder):
     from picca_engine.jobs.__main__ import main
 
     code = 1
     try:
+        _leave_the_parent()
         os.closerange(3, 4096)
         code = main(name, folder)
         sys.stdout.flush()
@@ -106,6 +123,7 @@ def _job(name, folder):
 
 def _in_place_of_exec(command, options):
     try:
+        _leave_the_parent()
         (lock,) = options["pass_fds"]
         os.closerange(3, lock)
         os.closerange(lock + 1, 4096)

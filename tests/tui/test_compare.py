@@ -112,8 +112,8 @@ def test_two_matrices_are_subtracted_cell_by_cell(two, logs):
 def test_a_method_that_keeps_features_of_single_images_says_so_in_every_table(two, logs, tmp_path):
     rows = ([31, 22], [80, 22], [80, 70])
     record_run(tmp_path / "profile.toml", logs, ["method.name=lada"], name="three", rows=rows)
-    found = json.loads(compare("--json", "one", "three"))
-    assert [bool(group["kept_features"]) for group in found["groups"]] == [False, True]
+    printed = json.loads(compare("--json", "one", "three"))
+    assert [bool(group["kept_features"]) for group in printed["groups"]] == [False, True]
     for form in ("markdown", "csv"):
         assert "lada (keeps image features)" in compare("--format", form, "one", "three")
     assert "keeps" not in compare("one", "two")

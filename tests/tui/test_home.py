@@ -1,5 +1,6 @@
 import asyncio
 import signal
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from picca_engine.errors import InputError
 from picca_engine.host.resources import Gpu
 from picca_engine.settings.loading import shipped_profiles
 from picca_tui.dashboard.screens.launch import TYPING_PAUSE_SECONDS, split_overrides
+from tests.support.forked import forking
 from tests.support.recorded import append_events, record_run, write_profile
 from tests.support.screens import opened
 from tests.support.simulated import Simulation
@@ -80,13 +82,16 @@ async def test_the_form_refuses_a_bad_override_and_launches_on_the_chosen_gpu(lo
 
 
 async def test_the_form_shows_what_a_check_says_and_ends_one_that_is_left():
+    import_module("picca_engine.jobs.check")
     write_profile(Path(), name="mine.toml")
     async with opened(size=(100, 30)) as user:
         await user.press("enter", *["tab"] * 5)
         await user.sees("Valid")
         await asyncio.sleep(TYPING_PAUSE_SECONDS)
         form = user.app.screen
-        await user.press("enter")
+        # The second check is started afresh, so that it is still at work when the form is left.
+        with forking():
+            await user.press("enter")
         await user.sees("Check failed")
         assert "error: c: not a catalogue name" in form.verdict.text()
         await user.press("enter")

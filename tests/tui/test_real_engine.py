@@ -1,14 +1,16 @@
-"""The app against an engine process. One story, because each engine takes seconds to load torch."""
+"""The app against an engine process. The engine is forked, which spares it the import of torch."""
 
 import asyncio
 import os
 import signal
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from picca_engine.contract.run_folder import list_runs
+from tests.support.forked import forking
 from tests.support.screens import opened
 from tests.support.tiny import write_tiny_profile
 
@@ -17,7 +19,9 @@ LIVE_VIEWS = ("accuracy", "spectrum", "drift", "step")
 
 @pytest.fixture(autouse=True)
 def _no_engine_outlives_the_test(logs):
-    yield
+    import_module("picca_engine.process.set_up")
+    with forking():
+        yield
     for run in list_runs(logs):
         if run.liveness.is_locked() and (pid := run.record()["pid"]):
             with suppress(ProcessLookupError):
@@ -51,8 +55,8 @@ async def test_a_run_is_launched_controlled_watched_by_two_killed_and_resumed(lo
             async with opened(run, (100, 30), readonly=True) as other:
                 return other.text
 
-        theirs = await asyncio.create_task(second_viewer())
-        assert "read-only  ● paused" in theirs and f"{step}/100000" in theirs
+        shown = await asyncio.create_task(second_viewer())
+        assert "read-only  ● paused" in shown and f"{step}/100000" in shown
 
         os.kill(run.record()["pid"], signal.SIGKILL)
         await user.sees("x crashed")
