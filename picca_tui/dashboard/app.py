@@ -1,9 +1,7 @@
 """The full-screen app: its screens, the one timer that drives them, and the lines that it leaves behind."""
 
-import asyncio
 import os
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rich.console import RenderableType
 from textual.filter import LineFilter
 from textual.screen import Screen
 from textual.timer import Timer
@@ -24,6 +23,7 @@ from picca_tui.dashboard.panels.texts import cause_of_end
 from picca_tui.dashboard.screens.board import Board, Host
 from picca_tui.dashboard.screens.dialogs import KeyCommands
 from picca_tui.dashboard.screens.run import RunScreen, next_of
+from picca_tui.dashboard.terminal import TerminalDriver
 from picca_tui.dashboard.theme import AsciiFilter, textual_theme
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.dashboard.widgets import Sheet
@@ -50,7 +50,7 @@ class PiccaApp(Host):
             # The convention is that an empty value counts for nothing; Textual counts it.
             os.environ.pop("NO_COLOR", None)
         # The palette picks its own colours for each depth, so Textual must not turn them into RGB.
-        super().__init__(ansi_color=True)
+        super().__init__(driver_class=TerminalDriver, ansi_color=True)
         self.logs = logs
         self.readonly = readonly
         self.refresh_rate = view.refresh
@@ -85,16 +85,14 @@ class PiccaApp(Host):
             self.go_home()
         self._start_timer()
         self.call_after_refresh(self.tick)
-        if not self.is_headless:
-            for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, self._leave_on_signal)
 
-    def _leave_on_signal(self) -> None:
-        for descriptor in range(3):
-            # After a hang-up, reads would spin and writes would fail.
-            if not os.isatty(descriptor):
-                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-        self.exit()
+    def panic(self, *renderables: RenderableType) -> None:
+        self.exit(return_code=ExitCode.FAILED)
+        super().panic(*renderables)
+
+    def exit(self, result: None = None, return_code: int = 0, message: RenderableType | None = None) -> None:
+        # A key or a signal that comes just after a crash must not turn it into a clean end.
+        super().exit(result, self.return_code or return_code, message)
 
     def _start_timer(self) -> None:
         if self._timer:

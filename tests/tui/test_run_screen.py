@@ -191,3 +191,10 @@ async def test_leaving_a_live_run_says_how_to_come_back(live, capsys):
     say_how_it_stands(user.app.first)
     assert f"picca-tui attach {live.path}" in capsys.readouterr().out
     assert requests_to(live) == set()
+
+
+async def test_quitting_just_after_a_crash_is_no_clean_end(live):
+    async with opened(live) as user:
+        user.app.panic("a fault")
+        await user.app.action_quit()
+    assert user.app.return_code == 1
