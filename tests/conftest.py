@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,14 @@ settings.load_profile("seeded")
 
 # Tests run two at a time, and engines inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # Each full collection would walk the million objects that the libraries' imports have made.
+    gc.freeze()
+    # Building CLIP's tokenizer takes longer than loading a tiny model, and it has no state to leak.
+    if factory := sys.modules.get("open_clip.factory"):
+        factory.SimpleTokenizer = cache(factory.SimpleTokenizer)
 
 
 @pytest.fixture(autouse=True, scope="session")

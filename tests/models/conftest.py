@@ -6,6 +6,7 @@ from sklearn.datasets import load_sample_image
 
 from tests.support.engine import train
 from tests.support.libraries import write_model
+from tests.support.steps import quickly
 from tests.support.tiny import write_tiny_profile
 
 
@@ -25,7 +26,14 @@ def profile_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run_of(profile_of):
     """A finished run that tests share, and must not change."""
-    return cache(lambda kind, *overrides: train(profile_of(kind), "train.steps=12", *overrides))
+
+    @cache
+    def run(kind, *overrides):
+        is_default = not any(override.startswith("method.name=") for override in overrides)
+        few_anchors = quickly(profile_of(kind)) if is_default else []
+        return train(profile_of(kind), "train.steps=12", *few_anchors, *overrides)
+
+    return run
 
 
 @pytest.fixture(scope="session")

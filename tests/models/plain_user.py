@@ -1,6 +1,5 @@
-"""Embeds as someone would who has only open_clip, transformers and peft. As a script: REQUEST RESULT."""
+"""Embeds as someone would who has only open_clip, transformers and peft."""
 
-import json
 import os
 import sys
 
@@ -30,8 +29,8 @@ def embeddings(photos, model, preprocess=None, tokenizer=None, processor=None, *
         max_length=context,
         return_tensors="pt",
     )
-    found = model(**inputs)
-    return found.image_embeds, found.text_embeds
+    output = model(**inputs)
+    return output.image_embeds, output.text_embeds
 
 
 def load(name):
@@ -44,19 +43,16 @@ def load(name):
     return {"model": model.eval(), "preprocess": preprocess, "tokenizer": open_clip.get_tokenizer(name)}
 
 
-def main(request, result):
-    found = []
-    for job in json.loads(request):
+def main(jobs, result):
+    """Runs each job's blocks of code, in a process of its own that can no longer import our packages."""
+    sys.modules.update({name: None for name in sys.modules if name.startswith("picca")})
+    embedded = []
+    for job in jobs:
         os.chdir(job["cwd"])
         # A block that loads only a model keeps the tokenizer and the processor of the block before it.
         names = {"folder": "exported", "base": "base"}
         for block in job["blocks"]:
             names.pop("model", None)
             exec(block, names)
-            found.append(embeddings(job["photos"], **names))
-    assert not [name for name in sys.modules if name.startswith("picca")]
-    torch.save(found, result)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+            embedded.append(embeddings(job["photos"], **names))
+    torch.save(embedded, result)

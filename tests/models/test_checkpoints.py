@@ -38,10 +38,10 @@ def tuned(profile_of):
 
     def load(kind):
         name = load_profile(profile_of(kind)).model.name
-        theirs = plain_user.load(name)
-        for parameter in theirs["model"].parameters():
+        reference = plain_user.load(name)
+        for parameter in reference["model"].parameters():
             parameter.data *= 1.1
-        return name, theirs
+        return name, reference
 
     return load
 
@@ -96,26 +96,26 @@ SAVERS = {
     ("kind", "saver"), [*((CLIPS[0], saver) for saver in SAVERS), (CLIPS[1], "a loop's state")]
 )
 def test_the_weights_are_found_however_they_were_saved(kind, saver, tuned, tmp_path, photos):
-    name, theirs = tuned(kind)
-    SAVERS[saver](theirs["model"], tmp_path / "saved.pt")
-    ours = picca_engine.load_checkpoint(name, tmp_path / "saved.pt")
-    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+    name, reference = tuned(kind)
+    SAVERS[saver](reference["model"], tmp_path / "saved.pt")
+    loaded = picca_engine.load_checkpoint(name, tmp_path / "saved.pt")
+    assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **reference))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_openai_s_torchscript_is_read_and_gets_quick_gelu(tuned, tmp_path, photos, monkeypatch):
-    _, theirs = tuned(CLIPS[0])
+    _, reference = tuned(CLIPS[0])
     for name, size in {"input_resolution": 32, "context_length": 32, "vocab_size": 49408}.items():
-        vars(theirs["model"]).pop(name, None)
-        theirs["model"].register_buffer(name, torch.tensor(size))
+        vars(reference["model"]).pop(name, None)
+        reference["model"].register_buffer(name, torch.tensor(size))
     traced = torch.jit.trace_module(
-        theirs["model"], {"encode_image": torch.zeros(1, 3, 32, 32)}, check_trace=False
+        reference["model"], {"encode_image": torch.zeros(1, 3, 32, 32)}, check_trace=False
     )
     traced.save(tmp_path / "ViT.pt")
     monkeypatch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("its code was loaded"))
     name = write_tiny_clip(tmp_path / "gelu", TINY_CLIP | {"quick_gelu": False})["name"]
-    ours = picca_engine.load_checkpoint(name, tmp_path / "ViT.pt")
-    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+    loaded = picca_engine.load_checkpoint(name, tmp_path / "ViT.pt")
+    assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **reference))
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -124,8 +124,8 @@ def test_nothing_that_a_file_names_is_run(zipped, tuned, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    name, theirs = tuned(CLIPS[0])
-    saved = {"state_dict": theirs["model"].state_dict(), "hook": Calls()}
+    name, reference = tuned(CLIPS[0])
+    saved = {"state_dict": reference["model"].state_dict(), "hook": Calls()}
     torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     with nullcontext() if zipped else pytest.raises(InputError, match="save its weights alone"):
         picca_engine.load_checkpoint(name, tmp_path / "a.pt")
@@ -142,14 +142,14 @@ def test_nothing_that_a_file_names_is_run(zipped, tuned, tmp_path):
     ],
 )
 def test_a_tensor_is_left_unused_only_on_request(kind, saved, named, pattern, tuned, tmp_path):
-    name, theirs = tuned(kind)
-    torch.save(saved(theirs["model"].state_dict()), tmp_path / "a.pt")
+    name, reference = tuned(kind)
+    torch.save(saved(reference["model"].state_dict()), tmp_path / "a.pt")
     settings = ModelSettings(name=name, pretrained=str(tmp_path / "a.pt"))
     with pytest.raises(InputError) as refused:
         build_frozen_model(settings, Placement())
     assert named in str(refused.value) and f'model.ignore = ["{pattern}"]' in str(refused.value)
-    ours = build_frozen_model(settings.model_copy(update={"ignore": [pattern]}), Placement())
-    assert ours.logit_scale == theirs["model"].logit_scale.exp().item()
+    loaded = build_frozen_model(settings.model_copy(update={"ignore": [pattern]}), Placement())
+    assert loaded.logit_scale == reference["model"].logit_scale.exp().item()
 
 
 @pytest.mark.parametrize(
@@ -165,8 +165,8 @@ def test_a_tensor_is_left_unused_only_on_request(kind, saved, named, pattern, tu
     ],
 )
 def test_weights_that_do_not_fit_are_named(changes, message, tuned, tmp_path):
-    name, theirs = tuned(CLIPS[0])
-    state = theirs["model"].state_dict() | changes
+    name, reference = tuned(CLIPS[0])
+    state = reference["model"].state_dict() | changes
     torch.save({key: one for key, one in state.items() if one is not None}, tmp_path / "a.pt")
     with pytest.raises(InputError, match=message):
         picca_engine.load_checkpoint(name, tmp_path / "a.pt")
@@ -185,8 +185,8 @@ def test_a_failed_download_is_called_one(kind, content, message, profile_of, tmp
 
 
 def test_a_file_that_was_cut_short_is_called_so(tuned, tmp_path):
-    name, theirs = tuned(CLIPS[0])
-    torch.save(theirs["model"].state_dict(), tmp_path / "a.pt")
+    name, reference = tuned(CLIPS[0])
+    torch.save(reference["model"].state_dict(), tmp_path / "a.pt")
     os.truncate(tmp_path / "a.pt", 100_000)
     with pytest.raises(InputError, match="cut short"):
         picca_engine.load_checkpoint(name, tmp_path / "a.pt")
@@ -212,8 +212,8 @@ def test_the_configuration_beside_the_weights_is_used_unless_the_library_loads_t
     for strict in ("true", "false"):
         profile = load_profile(profile_of(CLIPS[0]), [f"model.pretrained={file}", f"model.strict={strict}"])
         name = f"local-dir:{tmp_path}" if profile.model.strict else profile.model.name
-        ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
-        assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **plain_user.load(name)))
+        loaded = picca_engine.Model(ServedModel(build_model(profile, Placement())))
+        assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **plain_user.load(name)))
 
 
 def test_other_sizes_are_run_and_exported_as_they_were_trained(profile_of, tmp_path, photos):
@@ -221,14 +221,14 @@ def test_other_sizes_are_run_and_exported_as_they_were_trained(profile_of, tmp_p
         "vision_cfg": TINY_CLIP["vision_cfg"] | {"image_size": 48},
         "text_cfg": TINY_CLIP["text_cfg"] | {"context_length": 40},
     }
-    theirs = plain_user.load(write_tiny_clip(tmp_path / "larger", TINY_CLIP | larger)["name"])
-    torch.save(theirs["model"].state_dict(), tmp_path / "a.pt")
+    reference = plain_user.load(write_tiny_clip(tmp_path / "larger", TINY_CLIP | larger)["name"])
+    torch.save(reference["model"].state_dict(), tmp_path / "a.pt")
     run = train(profile_of(CLIPS[0]), f"model.pretrained={tmp_path / 'a.pt'}", "method.name=lora")
-    ours = picca_engine.load_model(run.path)
-    assert_close(embeddings(ours.untrained, photos), plain_user.embeddings(photos, **theirs))
+    loaded = picca_engine.load_model(run.path)
+    assert_close(embeddings(loaded.untrained, photos), plain_user.embeddings(photos, **reference))
     assert "images of 48 px" in picca_engine.export(run.path, tmp_path / "out")["base"]["notes"][0]
     exported = plain_user.load(f"local-dir:{tmp_path / 'out'}")
-    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **exported))
+    assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **exported))
 
 
 def test_a_transformers_folder_with_prefixes_and_another_size_is_read(clip_folder):
@@ -238,9 +238,9 @@ def test_a_transformers_folder_with_prefixes_and_another_size_is_read(clip_folde
     safetensors.torch.save_file(
         prefixed(net, "_orig_mod."), clip_folder / "model.safetensors", {"format": "pt"}
     )
-    ours = picca_engine.load_checkpoint(clip_folder).encoder.backbone
-    assert ours.resizer.size == (48, 48)
-    assert_close(ours.net.state_dict(), net.state_dict())
+    loaded = picca_engine.load_checkpoint(clip_folder).served.encoder.backbone
+    assert loaded.resizer.size == (48, 48)
+    assert_close(loaded.net.state_dict(), net.state_dict())
 
 
 def test_texts_with_an_added_token_are_pooled_at_their_end(clip_folder):
@@ -256,9 +256,9 @@ def test_texts_with_an_added_token_are_pooled_at_their_end(clip_folder):
     net.save_pretrained(clip_folder)
     texts = ["acme bolt", "acme nut"]
     ended = net.text_model(**processor.tokenizer(texts[:1], return_tensors="pt")).last_hidden_state[:, -1]
-    ours = picca_engine.load_checkpoint(clip_folder).embed_texts(texts)
-    assert_close(ours[:1], torch.nn.functional.normalize(net.text_projection(ended)))
-    assert not torch.allclose(ours[0], ours[1], atol=1e-3)
+    loaded = picca_engine.load_checkpoint(clip_folder).embed_texts(texts)
+    assert_close(loaded[:1], torch.nn.functional.normalize(net.text_projection(ended)))
+    assert not torch.allclose(loaded[0], loaded[1], atol=1e-3)
 
 
 def write_adapter(kind, base, folder):
@@ -278,7 +278,9 @@ def test_an_adapter_of_one_tower_changes_that_tower_alone(kind, clip_folder, tmp
     )
     wanted = transformers.CLIPModel.from_pretrained(clip_folder).state_dict()
     wanted |= {name if name in wanted else tower + name: tensor for name, tensor in merged.items()}
-    assert_close(picca_engine.load_checkpoint(tmp_path / "one").encoder.backbone.net.state_dict(), wanted)
+    assert_close(
+        picca_engine.load_checkpoint(tmp_path / "one").served.encoder.backbone.net.state_dict(), wanted
+    )
 
 
 @pytest.mark.parametrize(

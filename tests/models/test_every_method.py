@@ -9,6 +9,7 @@ from picca_engine.settings.methods import BUILT_IN_METHODS
 from picca_engine.training.learner import Learner
 from picca_engine.training.step import Optimiser
 from tests.support.engine import train
+from tests.support.steps import quickly
 
 
 @pytest.mark.parametrize("method", BUILT_IN_METHODS)
@@ -22,15 +23,14 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
 
     def watch_gradients(optimiser, total):
         parameters = learners[-1].method.trainable()
-        found = torch.autograd.grad(total, list(parameters.values()), retain_graph=True)
-        reached.update(name for name, one in zip(parameters, found, strict=True) if one.any())
+        slopes = torch.autograd.grad(total, list(parameters.values()), retain_graph=True)
+        reached.update(name for name, slope in zip(parameters, slopes, strict=True) if slope.any())
         return gradients(optimiser, total)
 
     monkeypatch.setattr(Learner, "begin_task", watch_task)
     monkeypatch.setattr(Optimiser, "gradients", watch_gradients)
-    own = {"zscl": [f"method.reference={profile.parent / 'data' / 'rest'}"], "rail": ["head.features=64"]}
-    own["gift"] = [f"method.replay={profile.parent / 'data' / 'rest'}"]
-    run = train(profile, f"method.name={method}", "train.steps=2", "lora.blocks=0", *own.get(method, []))
+    sizes = ["train.steps=2", "lora.blocks=0", "head.features=64"]
+    run = train(profile, *quickly(profile, method), *sizes)
 
     model = learners[-1].model
     adapters = model.adapters
@@ -46,8 +46,8 @@ def test_frozen_weights_stay_and_every_adapter_gets_a_gradient(method, profile_o
     # These fold adapters into the weights by design, and keep the first ones for `off`.
     with adapters.off() if method in ("picca", "c-clip", "apr", "keeplora") else torch.no_grad():
         frozen = {
-            name.replace(".base_layer", ""): one
-            for name, one in net.state_dict().items()
+            name.replace(".base_layer", ""): tensor
+            for name, tensor in net.state_dict().items()
             if ".lora_" not in name
         }
     saved = safetensors.torch.load_file(profile.parent / "base" / "open_clip_model.safetensors")

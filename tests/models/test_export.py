@@ -1,8 +1,6 @@
 import errno
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import open_clip
@@ -21,8 +19,10 @@ from picca_engine.stored import read_json
 from picca_engine.training import evaluations
 from tests.models import plain_user
 from tests.support.engine import train
+from tests.support.forked import exit_code, fork
 from tests.support.libraries import KINDS, python_blocks
-from tests.support.tiny import TINY_CLIP
+from tests.support.steps import quickly
+from tests.support.tiny import TINY_CLIP, write_digit_task
 
 CLIP, RAIL = KINDS[0], ("method.name=rail", "head.features=64")
 
@@ -47,7 +47,7 @@ def test_exports_give_the_runs_embeddings_without_our_code(run_of, photos, tmp_p
     assert len(manual) == 4
     jobs, expected = [], []
     for kind in KINDS:
-        run, folder = run_of(kind, "train.learning_rate=0.01"), tmp_path / kind
+        run, folder = run_of(kind), tmp_path / kind
         picca_engine.export(run.path, folder / "exported")
         (folder / "base").symlink_to(run.profile().model.name.partition(":")[2])
         blocks = manual[:2] if kind.startswith("open_clip") else manual[2:]
@@ -57,11 +57,11 @@ def test_exports_give_the_runs_embeddings_without_our_code(run_of, photos, tmp_p
         expected += [embeddings(model, photos)] * 4
         for trained, untrained in zip(expected[-1], embeddings(model.untrained, photos), strict=True):
             assert (trained - untrained).abs().max() > 0.01
-    script = [sys.executable, "-I", plain_user.__file__, json.dumps(jobs), tmp_path / "found.pt"]
-    ended = subprocess.run(script, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    assert "missing" not in ended.stderr.lower()
-    assert_close(torch.load(tmp_path / "found.pt"), expected)
+    log = tmp_path / "output.txt"
+    user = fork(plain_user.main, jobs, tmp_path / "embeddings.pt", cwd=tmp_path, output=log)
+    assert exit_code(user) == 0, log.read_text()
+    assert "missing" not in log.read_text().lower()
+    assert_close(torch.load(tmp_path / "embeddings.pt"), expected)
 
 
 @pytest.mark.parametrize("method", ["lora", "c-clip"])
@@ -70,7 +70,7 @@ def test_a_loaded_model_gives_the_embeddings_that_the_run_scored(method, profile
     monkeypatch.setattr(
         evaluations, "evaluate", lambda *args, **more: scored.append(embed(*args, **more)) or scored[-1]
     )
-    run = train(profile_of(CLIP), f"method.name={method}")
+    run = train(profile_of(CLIP), *quickly(profile_of(CLIP), method))
     for after, row in zip((0, "low", None), scored, strict=True):
         model, first = picca_engine.load_model(run.path, after=after), row.embedded["low"]
         assert_close(model.embed_images(image.open() for image in first.set.split.images), first.images)
@@ -164,8 +164,9 @@ def test_the_exported_head_classifies_as_the_card_says(run_of, tmp_path):
     )
     names = [name for task, name in record["head"]["classes"] if task == "mid"]
     files = sorted(run.path.parent.parent.glob("data/mid/test/*/*.png"))
-    own = (model.embed_images(files) @ head["expansion"]).relu() @ head["weights"][:, -len(names) :]
-    scores = replace(model, head=None).classify(files, names).lerp(own, record["head"]["share"])
+    by_head = (model.embed_images(files) @ head["expansion"]).relu() @ head["weights"][:, -len(names) :]
+    merged = replace(model, served=replace(model.served, head=None))
+    scores = merged.classify(files, names).lerp(by_head, record["head"]["share"])
     assert_close(model.classify(files, names), scores)
     hits = [names[pick] == file.parent.name for pick, file in zip(scores.argmax(dim=1), files, strict=True)]
     row = record["results"]["scores"][1]
@@ -245,9 +246,11 @@ def test_what_cannot_be_exported_is_refused_and_leaves_nothing(damage, after, me
     assert not (tmp_path / "out").exists()
 
 
-def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, photos, tmp_path):
+def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, photos, tmp_path, tmp_path_factory):
     """It downloads, so it runs only where the real data is at hand."""
-    run = train(profile_of(CLIP), "model.name=bridge", "method.name=lora", "train.steps=1")
+    task = write_digit_task(tmp_path_factory.mktemp("digits"), (0, 1), train=2, test=1)
+    sets = [f"benchmark.tasks=[{{name='digits', path='{task}'}}]", "benchmark.holdout=[]"]
+    run = train(profile_of(CLIP), "model.name=bridge", "method.name=lora", "train.steps=1", *sets)
     assert picca_engine.export(run.path, tmp_path, onnx=True)["library"] is None
     assert {path.name for path in tmp_path.iterdir()} == {"README.md", "adapter", "export.json", "onnx"}
     card, names = (tmp_path / "README.md").read_text(), {"folder": str(tmp_path)}
@@ -259,5 +262,5 @@ def test_bridge_has_an_adapter_and_no_merged_model(real_data, profile_of, photos
     texts = torch.from_numpy(names["embed_texts"](plain_user.TEXTS))
     assert_close(texts, served[1].embed_texts(plain_user.TEXTS))
     assert_close(
-        names["model"].state_dict(), picca_engine.load_model(run.path).encoder.adapters.merged_state()
+        names["model"].state_dict(), picca_engine.load_model(run.path).served.encoder.adapters.merged_state()
     )

@@ -51,11 +51,11 @@ def gradients(profile, *overrides):
 @pytest.mark.parametrize("kind", KINDS)
 def test_zero_adapters_give_the_library_s_own_embeddings(kind, blocks, profile_of, photos):
     profile = load_profile(profile_of(kind), [f"lora.blocks={blocks}"])
-    ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
-    theirs = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
-    assert_close(embeddings(ours, photos), theirs)
-    live = ours.served.encoder.embed_texts(ours.served.encoder.prepare_texts(plain_user.TEXTS))
-    assert_close(live, theirs[1])
+    loaded = picca_engine.Model(ServedModel(build_model(profile, Placement())))
+    reference = plain_user.embeddings(photos, **plain_user.load(profile.model.name))
+    assert_close(embeddings(loaded, photos), reference)
+    live = loaded.served.encoder.embed_texts(loaded.served.encoder.prepare_texts(plain_user.TEXTS))
+    assert_close(live, reference[1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -122,11 +122,11 @@ def test_siglip_is_masked_where_its_processor_gives_a_mask(tmp_path, profile_of,
 )
 def test_other_open_clip_architectures_keep_their_embeddings(changes, tmp_path, profile_of, photos):
     name = write_tiny_clip(tmp_path, TINY_CLIP | changes)["name"]
-    theirs = plain_user.load(name)
-    safetensors.torch.save_file(theirs["model"].state_dict(), tmp_path / "open_clip_model.safetensors")
+    reference = plain_user.load(name)
+    safetensors.torch.save_file(reference["model"].state_dict(), tmp_path / "open_clip_model.safetensors")
     profile = load_profile(profile_of("open_clip-clip"), [f"model.name={name}"])
-    ours = picca_engine.Model(ServedModel(build_model(profile, Placement())))
-    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+    loaded = picca_engine.Model(ServedModel(build_model(profile, Placement())))
+    assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **reference))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -138,30 +138,30 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(kind, profile
 
 
 @pytest.mark.parametrize("kind", ["open_clip-clip", "transformers-clip"])
-def test_a_checkpoint_file_replaces_the_folder_s_weights(kind, profile_of, tmp_path, photos):
+def test_a_checkpoint_file_refolders_the_folder_s_weights(kind, profile_of, tmp_path, photos):
     name = load_profile(profile_of(kind)).model.name
-    theirs = plain_user.load(name)
-    for parameter in theirs["model"].parameters():
+    reference = plain_user.load(name)
+    for parameter in reference["model"].parameters():
         parameter.data *= 1.1
-    state = {f"module.{key}": value for key, value in theirs["model"].state_dict().items()}
+    state = {f"module.{key}": value for key, value in reference["model"].state_dict().items()}
     torch.save({"epoch": 3, "state_dict": state}, tmp_path / "epoch_3.pt")
-    ours = picca_engine.load_checkpoint(name, tmp_path / "epoch_3.pt")
-    assert_close(embeddings(ours, photos), plain_user.embeddings(photos, **theirs))
+    loaded = picca_engine.load_checkpoint(name, tmp_path / "epoch_3.pt")
+    assert_close(embeddings(loaded, photos), plain_user.embeddings(photos, **reference))
 
 
 def test_a_peft_adapter_s_folder_is_a_model(profile_of, tmp_path, photos):
-    theirs = plain_user.load(load_profile(profile_of("transformers-clip")).model.name)
+    reference = plain_user.load(load_profile(profile_of("transformers-clip")).model.name)
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    get_peft_model(theirs["model"], config).save_pretrained(tmp_path)
+    get_peft_model(reference["model"], config).save_pretrained(tmp_path)
     assert_close(
-        embeddings(picca_engine.load_checkpoint(tmp_path), photos), plain_user.embeddings(photos, **theirs)
+        embeddings(picca_engine.load_checkpoint(tmp_path), photos), plain_user.embeddings(photos, **reference)
     )
 
 
 def test_half_precision_weights_are_trained_in_fp32(profile_of, tmp_path):
     shutil.copytree(profile_of("transformers-clip").parent / "base", tmp_path, dirs_exist_ok=True)
     transformers.CLIPModel.from_pretrained(tmp_path, dtype=torch.float16).save_pretrained(tmp_path)
-    net = picca_engine.load_checkpoint(tmp_path).encoder.backbone.net
+    net = picca_engine.load_checkpoint(tmp_path).served.encoder.backbone.net
     assert {parameter.dtype for parameter in net.parameters()} == {torch.float32}
 
 
@@ -242,13 +242,15 @@ def test_an_open_clip_folder_without_weights_is_refused(tmp_path):
     ],
 )
 def test_a_wrong_name_says_what_to_write(name, pretrained, message, profile_of):
-    places = {
+    folders = {
         "clip": profile_of("transformers-clip").parent / "base",
         "open": profile_of(KINDS[0]).parent / "base",
     }
     with pytest.raises(InputError) as refused:
-        check_model(ModelSettings(name=name.format(**places), pretrained=pretrained.format(**places)), False)
-    assert message.format(**places) in str(refused.value)
+        check_model(
+            ModelSettings(name=name.format(**folders), pretrained=pretrained.format(**folders)), False
+        )
+    assert message.format(**folders) in str(refused.value)
 
 
 def test_a_tokenizer_that_lacks_its_extra_says_how_to_install_it(profile_of, monkeypatch):

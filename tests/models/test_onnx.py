@@ -89,11 +89,18 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
 
 def with_head(head):
     """keeplora folds its adapters into the weights, and the head must read the model without them."""
-    own = {
+    return {
+        # The default method's run, which other tests share, has this head.
+        "gaussian": [],
         "lada": ["method.name=lada"],
-        "ridge": ["method.name=keeplora", "lora.blocks=1", "lora.scale=4", "head.name=ridge"],
-    }
-    return *own.get(head, [f"head.name={head}"]), "head.features=64"
+        "ridge": [
+            "method.name=keeplora",
+            "lora.blocks=1",
+            "lora.scale=4",
+            "head.name=ridge",
+            "head.features=64",
+        ],
+    }[head]
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -101,6 +108,7 @@ def test_a_head_costs_neither_a_second_tower_nor_a_second_pass_below_the_adapter
     head, run_of, exported, odd_photos, capfd
 ):
     folder, _, model = exported(run_of(CLIP, *with_head(head)))
+    assert model.served.head.name == head
     assert_close(outputs(by_the_card(folder), odd_photos)[0], model.classify(odd_photos), rtol=0, atol=1e-4)
     assert "onnxruntime" not in capfd.readouterr().err
     assert ("features of single training images" in (folder / "README.md").read_text()) == (head == "lada")

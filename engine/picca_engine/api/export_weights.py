@@ -24,24 +24,26 @@ from picca_engine.stored import FORMAT
 
 @torch.no_grad()
 def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, Any]:
-    """Returns its share of export.json."""
-    profile, head = task_end.run.profile(), read_head(task_end)
+    """Writes the merged model, its adapter, head and ONNX files. Returns their share of export.json."""
+    profile = task_end.run.profile()
+    head = read_head(task_end)
     if profile.has_head and head is None:
         raise InputError(
             f"{task_end.run.path}: it no longer keeps the head as it was after {task_end.tasks[-1]}; "
             "export its last finished task"
         )
     loaded = model_at(task_end, in_full_precision("cpu"))
-    encoder, model = loaded.served.encoder, profile.model
+    encoder = loaded.served.encoder
+    model = profile.model
     backbone, adapters = encoder.backbone, encoder.adapters
     # A diverged model raises here, before anything is written.
     loaded.embed_texts("a photo.")
     loaded.embed_images([Image.new("RGB", (32, 32), "gray")])
     if backbone.library:
         backbone.save(folder, backbone.library_state(adapters.merged_state()))
-    place = model.name.partition(":")[2]
-    is_on_the_hub = backbone.library == "transformers" and not place.startswith("/")
-    write_adapter(folder / ADAPTER_FOLDER, encoder, place if is_on_the_hub else None)
+    source = model.name.partition(":")[2]
+    is_on_the_hub = backbone.library == "transformers" and not source.startswith("/")
+    write_adapter(folder / ADAPTER_FOLDER, encoder, source if is_on_the_hub else None)
     if head is not None:
         safetensors.torch.save_file(dict(head.tensors), folder / HEAD_FILE, {"format": str(FORMAT)})
     portable = None
@@ -58,7 +60,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
         "base": model.model_dump()
         | {
             "forced_quick_gelu": needs_quick_gelu(model),
-            "local_folder": place.startswith("/"),
+            "local_folder": source.startswith("/"),
             "local_weights": model.pretrained.startswith("/"),
             "notes": list(backbone.notes),
         },
@@ -72,14 +74,16 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
 
 
 def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
-    """For open_clip, peft cannot adapt an attention's packed weight and its output layer in one adapter.
+    """Writes the whole update for peft: for open_clip, as two adapters in subfolders.
 
-    So there `folder` holds two, and is none itself: loading it alone must fail, not give half the model.
+    peft cannot adapt an attention's packed weight and its output layer in one. `folder` is then no adapter
+    itself, as loading it alone must fail, and not give half the model.
     """
     updates = encoder.adapters.whole_updates()
     packed = _packed(updates, encoder.backbone.net)
     if packed:
-        rank, names = _rank(packed), [f"{name}.in_proj_weight" for name in packed]
+        rank = _rank(packed)
+        names = [f"{name}.in_proj_weight" for name in packed]
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
         _write(folder / "qkv", config, packed)
     for name, (up, down) in updates.items():
@@ -92,8 +96,9 @@ def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
 
 
 def _packed(updates: dict[str, Factors], net: nn.Module) -> dict[str, Factors]:
-    """Takes those of q, k and v out of `updates`, and joins them into one of three times the rank."""
-    packed, attentions = {}, split_modules(net)
+    """Takes the factors of q, k and v out of `updates`, and joins them at three times the rank."""
+    packed = {}
+    attentions = split_modules(net)
     for name in attentions:
         if f"{name}.{PARTS[0]}" in updates:
             ups, downs = zip(*(updates.pop(f"{name}.{part}") for part in PARTS), strict=True)

@@ -33,23 +33,23 @@ ROUNDED_OFFSET = {"half to even": "round", "towards zero": "int"}
 def preprocessing(
     backbone: Backbone, saved: Path, fit: Fit | None, tasks: Sequence[TaskRecord]
 ) -> dict[str, Any]:
-    """An image is scaled, and centred on a canvas. `saved` holds what the backbone's `save` wrote."""
+    """Describes how an image is scaled and centred on a canvas, for a backbone that was `saved` there."""
     size = list(backbone.resizer.size[::-1])
-    found: dict[str, Any] = {"size": size, "scale_to": size, "scaling": "exact", "filter": "bicubic"}
-    found |= {"offset": "towards zero", "fill": [0, 0, 0]}
+    steps: dict[str, Any] = {"size": size, "scale_to": size, "scaling": "exact", "filter": "bicubic"}
+    steps |= {"offset": "towards zero", "fill": [0, 0, 0]}
     if backbone.library == "open_clip":
-        found |= _as_open_clip(open_clip.get_model_preprocess_cfg(backbone.net), size)
+        steps |= _as_open_clip(open_clip.get_model_preprocess_cfg(backbone.net), size)
     elif backbone.library == "transformers":
-        found |= _as_transformers(transformers.AutoProcessor.from_pretrained(saved).image_processor)
+        steps |= _as_transformers(transformers.AutoProcessor.from_pretrained(saved).image_processor)
     elif fit in ("crop", "pad"):
-        found["scaling"] = f"ImageOps.{'fit' if fit == 'crop' else 'pad'}"
+        steps["scaling"] = f"ImageOps.{'fit' if fit == 'crop' else 'pad'}"
     for key, default in (("range", None), ("ground", WHITE)):
         try:
-            found[key] = agreed_rule([tasks], key, default)
+            steps[key] = agreed_rule([tasks], key, default)
         except ValueError:
-            found[key] = None
+            steps[key] = None
     # A range that goes by data type has no fixed values.
-    return found | {"range": list(found["range"]) if isinstance(found["range"], tuple) else None}
+    return steps | {"range": list(steps["range"]) if isinstance(steps["range"], tuple) else None}
 
 
 def _as_open_clip(config: dict[str, Any], size: list[int]) -> dict[str, Any]:
@@ -58,12 +58,12 @@ def _as_open_clip(config: dict[str, Any], size: list[int]) -> dict[str, Any]:
         "longest": "within, nearest",
         "squash": "exact",
     }
-    fill, mode = config["fill_color"], config["resize_mode"]
+    mode = config["resize_mode"]
     return {
         "scaling": scaling[mode],
         "filter": "bilinear" if config["interpolation"] == "bilinear" else "bicubic",
         "offset": "half to even" if mode == "shortest" else "towards zero",
-        "fill": np.broadcast_to(fill, 3).tolist(),
+        "fill": np.broadcast_to(config["fill_color"], 3).tolist(),
     }
 
 
@@ -83,12 +83,8 @@ def _as_transformers(processor: Any) -> dict[str, Any]:
 
 
 def serving_lines(steps: dict[str, Any], *, classifies: bool) -> str:
-    """The card's. They hold numbers alone, and no user's text."""
-    lines = (
-        ["import json, pathlib, numpy as np, onnxruntime"]
-        if classifies
-        else ["import numpy as np, onnxruntime"]
-    )
+    """Writes the card's lines that serve images. They hold numbers alone, and no user's text."""
+    lines = [f"import {'json, pathlib, ' if classifies else ''}numpy as np, onnxruntime"]
     lines += ["from PIL import Image, ImageOps", "", "def pixels(file):"]
     lines += [f"    {line}" for line in (*_decoding(steps), *_fitting(steps))]
     graph, output = ("classifier", "scores") if classifies else ("image", "embeddings")
@@ -102,7 +98,7 @@ def serving_lines(steps: dict[str, Any], *, classifies: bool) -> str:
 
 
 def _decoding(steps: dict[str, Any]) -> list[str]:
-    """Pillow's own conversion would clip a deep image, and show what lies under a transparent one."""
+    """Writes the lines that decode an image. Pillow alone would clip a deep one, and ignore transparency."""
     lines = ["image = ImageOps.exif_transpose(Image.open(file))"]
     if steps["range"]:
         low, high = steps["range"]
@@ -118,10 +114,13 @@ def _decoding(steps: dict[str, Any]) -> list[str]:
 
 
 def _fitting(steps: dict[str, Any]) -> list[str]:
-    (width, height), size, rgb = steps["scale_to"], tuple(steps["size"]), 'image.convert("RGB")'
+    width, height = steps["scale_to"]
+    size = tuple(steps["size"])
+    rgb = 'image.convert("RGB")'
     if steps["scaling"] not in SCALED_SIZE:
         return [f"return np.asarray({steps['scaling']}({rgb}, {size}))"]
-    kind, rounded = f"Image.{steps['filter'].upper()}", ROUNDED_OFFSET[steps["offset"]]
+    kind = f"Image.{steps['filter'].upper()}"
+    rounded = ROUNDED_OFFSET[steps["offset"]]
     if steps["scaling"] == "exact" and size == (width, height):
         return [f"return np.asarray({rgb}.resize({size}, {kind}))"]
     scaled = SCALED_SIZE[steps["scaling"]].format(width=width, height=height)

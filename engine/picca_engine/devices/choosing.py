@@ -27,13 +27,14 @@ def choose_placement(settings: TrainSettings, world: World | None = None) -> Pla
 
 
 def _choose_device(wanted: str, world: World) -> torch.device:
-    # So that NVML and CUDA number the GPUs alike.
+    # This makes NVML and CUDA number the GPUs alike.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     cards = [] if wanted in ("cpu", "mps") else visible_gpus()
     if cards and not gpus:
         raise _unusable(cards[0], _why_cuda_is_missing())
-    has_mps, shared = torch.backends.mps.is_available(), world.size > 1
+    has_mps = torch.backends.mps.is_available()
+    shared = world.size > 1
     if wanted == "auto":
         wanted = "cuda" if gpus else "mps" if has_mps and not shared else "cpu"
     if shared and wanted not in ("cpu", "cuda"):
@@ -60,7 +61,7 @@ def _choose_device(wanted: str, world: World) -> torch.device:
 
 
 def _has_kernels_for(card: Gpu) -> bool:
-    """A binary (sm_) serves the later cards of its generation, and PTX (compute_) all later cards."""
+    """Tells whether torch runs on a card: sm_ serves a generation's later cards, and compute_ all later."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     if card.capability is None or not built:
         return True
@@ -81,7 +82,7 @@ def _why_cuda_is_missing() -> str:
 
 
 def _unusable(card: Gpu, cause: str) -> InputError:
-    """Falling back to the CPU would turn minutes into days."""
+    """Words the refusal of a GPU. Falling back to the CPU would turn minutes into days."""
     way_out = "Update the NVIDIA driver, or use a newer card"
     if (build := _fitting_build(card)) and build != f"cu{torch.version.cuda}".replace(".", ""):
         way_out = (
@@ -97,7 +98,7 @@ def _unusable(card: Gpu, cause: str) -> InputError:
 
 
 def _fitting_build(card: Gpu) -> str | None:
-    """The newest of PyTorch's builds that has kernels for the card and runs on the driver."""
+    """Names the newest of PyTorch's builds that has kernels for the card and runs on the driver."""
     cuda, capability = (driver_cuda() or (0, 0))[0], card.capability or (8, 0)
     if cuda >= 13 and capability >= (7, 5):
         return "cu130"

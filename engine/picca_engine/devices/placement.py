@@ -1,6 +1,6 @@
 """Where a step computes: its device, precision and ranks, and its seeds.
 
-Randomness is a function of the seed and the place in the run, so there is no state to lose.
+Randomness is a function of the seed and the position in the run, so there is no state to lose.
 """
 
 import random
@@ -21,7 +21,7 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    """Among the `local_size` ranks of this host."""
+    """Its index among the `local_size` ranks of this host."""
     local_size: int = 1
 
     @property
@@ -32,7 +32,7 @@ class World:
         return slice(self.rank * total // self.size, (self.rank + 1) * total // self.size)
 
     def gather(self, local: Tensor, total: int) -> Tensor:
-        """Join every rank's `share(total)` rows. Differentiable, if gradients are then averaged."""
+        """Joins every rank's `share(total)` rows. It is differentiable, if gradients are then averaged."""
         return local if self.size == 1 else _Gather.apply(local, self, total)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class World:
         self.sum(torch.zeros(1))
 
     def agree(self, decision: int) -> int:
-        """The leader's decision, on every rank. It travels between the hosts, and waits for no GPU."""
+        """Returns the leader's decision on every rank. It travels between hosts, and waits for no GPU."""
         if self.size == 1:
             return decision
         flag = torch.tensor([int(decision)])
@@ -76,7 +76,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Placement:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
-    """Of the towers' products: a key of `DTYPES`."""
+    """The precision of the towers' products, as a key of `DTYPES`."""
     world: World = field(default_factory=World)
 
     @property
@@ -93,43 +93,47 @@ class Placement:
         return self.on_cuda
 
     @property
+    def saves_flops(self) -> bool:
+        """Whether a step's time goes to arithmetic, so that small pieces and cached activations pay."""
+        return self.on_cpu and not self.saves_launches
+
+    @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Around a tower."""
+        """Runs a tower's products in the chosen precision."""
         halved = nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
         with halved, self.tensor_cores():
             yield
 
     @contextmanager
     def tensor_cores(self) -> Iterator[None]:
-        """Under bf16, a GPU's fp32 products take TF32: eight times as fine, at half the speed."""
+        """Lets a GPU's fp32 products take TF32 under bf16: eight times as fine, at half the speed."""
         matmul = torch.backends.cuda.matmul
-        before = matmul.fp32_precision
-        matmul.fp32_precision = "tf32" if self.on_cuda and self.precision == "bf16" else before
+        previous = matmul.fp32_precision
+        matmul.fp32_precision = "tf32" if self.on_cuda and self.precision == "bf16" else previous
         try:
             yield
         finally:
-            matmul.fp32_precision = before
+            matmul.fp32_precision = previous
 
     def put(self, values: Tensor | np.ndarray) -> Tensor:
-        """Copy to the device without waiting for it."""
+        """Copies to the device without waiting for it."""
         tensor = torch.as_tensor(values)
         if not self.on_cuda or tensor.is_cuda:
             return tensor.to(self.device)
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def home_for(self, size: int) -> torch.device:
-        """Where to keep this many bytes of input. A GPU that can spare them saves each step a copy."""
-        spare = (
-            self.on_cuda and size <= SPARE_SHARE * torch.cuda.get_device_properties(self.device).total_memory
-        )
-        return self.device if spare else torch.device("cpu")
+        """Chooses the device for this many bytes of input. A GPU that can spare them saves steps a copy."""
+        if self.on_cuda and size <= SPARE_SHARE * torch.cuda.get_device_properties(self.device).total_memory:
+            return self.device
+        return torch.device("cpu")
 
     def wait(self) -> None:
-        """Until the device has done all that it was asked."""
+        """Waits until the device has done all of its queued work."""
         if self.device.type in ("cuda", "mps"):
             torch.accelerator.synchronize(self.device)
 
@@ -153,20 +157,20 @@ def draw_seed(rng: np.random.Generator) -> int:
 
 
 def sample(rng: np.random.Generator, population: int, most: int) -> np.ndarray:
-    """Up to `most` distinct indices."""
+    """Draws up to `most` distinct indices."""
     return rng.choice(population, min(most, population), replace=False)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For library code that draws from torch's global CPU generator."""
+    """Seeds torch's global CPU generator for library code that draws from it, and restores it after."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 def seed_libraries(seed: int, device: torch.device) -> None:
-    """So that a method which draws from a global generator still resumes exactly."""
+    """Seeds the global generators, so that a method which draws from one still resumes exactly."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

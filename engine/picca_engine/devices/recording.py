@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], tuple[Tensor, Any]]
-"""From named inputs to an output, and to further results that need no gradient."""
+"""A function from named inputs to an output, and to further results that need no gradient."""
 
 
 class Recorder:
@@ -28,7 +28,7 @@ class Recorder:
 
     @contextmanager
     def step(self, never: Iterable[str] = ()) -> Iterator[None]:
-        """Around a forward pass and its backward pass. Functions of the names `never` are not recorded."""
+        """Replays functions within one forward and backward pass, except those named in `never`."""
         self._replayed = set(never)
         try:
             yield
@@ -36,7 +36,7 @@ class Recorder:
             self._replayed = None
 
     def replays(self, name: str) -> bool:
-        """Only a step's first call does: a second would overwrite the first one's tape."""
+        """Tells whether a call would be replayed. Only a step's first is, as a second overwrites its tape."""
         return (
             self.enabled
             and self._replayed is not None
@@ -45,7 +45,7 @@ class Recorder:
         )
 
     def run(self, name: str, function: Function, inputs: Tensors, case: object = None) -> tuple[Tensor, Any]:
-        """`case` must change whenever anything else that the function reads moves."""
+        """Replays or calls a function. `case` must change whenever anything else that it reads does."""
         if self._replayed is None or not self.replays(name):
             return function(inputs)
         self._replayed.add(name)
@@ -94,7 +94,7 @@ class Recorder:
 
 
 class Recording:
-    """For inputs like `example`. A call overwrites the further results and the tape of the last one."""
+    """The graphs for inputs like `example`. A call overwrites the last one's further results and tape."""
 
     def __init__(self, function: Function, example: Mapping[str, Tensor], recorder: Recorder) -> None:
         self._inputs = {
@@ -117,8 +117,8 @@ class Recording:
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Any]:
         with torch.no_grad():
-            for name, own in self._inputs.items():
-                own.copy_(inputs[name])
+            for name, static in self._inputs.items():
+                static.copy_(inputs[name])
         return _Replay.apply(self, *(inputs[name] for name in self._moving)), self._results
 
     def _differentiate(self, output: Tensor) -> tuple[Tensor, ...]:
@@ -148,5 +148,5 @@ class _Replay(torch.autograd.Function):
 
 @cache
 def _recording_stream(device: int) -> torch.cuda.Stream:
-    """Always the same, as cuBLAS keeps a workspace for each stream."""
+    """Returns a device's one side stream, as cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)

@@ -18,7 +18,7 @@ from picca_engine.settings.profile import LoraSettings
 BLOCK = re.compile(r"(.*?(?:resblocks|blocks|layers?|layer\d)\.\d+)\.")
 ATTENTION = re.compile(r"attn|attention")
 Factors = tuple[Tensor, Tensor]
-"""(up, down), with ΔW = up @ down as an (out, in) matrix; a convolution's patch counts as its input."""
+"""An update as (up, down), whose product is (out, in). A convolution's patch counts as its input."""
 
 
 class Towers(Protocol):
@@ -28,11 +28,11 @@ class Towers(Protocol):
 
 
 def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list[str]:
-    """Linear maps and ungrouped convolutions in the tower's last blocks."""
+    """Names the linear maps and ungrouped convolutions in the tower's last blocks."""
     blocks: dict[str, list[str]] = {}
     for name, module in net.get_submodule(tower).named_modules(prefix=tower):
-        plain = isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
-        if plain and (block := BLOCK.match(name)):
+        is_dense = isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+        if is_dense and (block := BLOCK.match(name)):
             blocks.setdefault(block[1], []).append(name)
     names = [name for block in list(blocks.values())[-settings.blocks :] for name in block]
     if not names:
@@ -51,7 +51,7 @@ def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> 
 
 class Adapters:
     def __init__(self, backbone: Towers, settings: LoraSettings | None) -> None:
-        """The factors' first values come from torch's global generator. No settings, no adapters."""
+        """Injects adapters drawn from torch's global generator, or none if there are no settings."""
         towers = {"image": backbone.image_tower, "text": backbone.text_tower}
         self.tower_of = {
             name: side
@@ -59,29 +59,29 @@ class Adapters:
             if settings and settings.towers in (side, "both")
             for name in adaptable_layers(backbone.net, tower, settings)
         }
-        """For each layer with an update: the trained `layers`, and those of a resting tower."""
+        """The tower of each layer with an update: the trained `layers`, and those of a resting tower."""
         self.scale = settings.scale if settings else 1.0
         if settings:
             inject_adapter_in_model(lora_config(self.tower_of, settings.rank, self.scale), backbone.net)
         self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
         self._net = backbone.net
-        self._untrained = {
+        self._frozen_towers = {
             side: tower for side, tower in towers.items() if side not in self.tower_of.values()
         }
         self._resting: dict[str, Tensor] = {}
         """The adapters of a tower that only earlier runs trained. They are merged into its weights."""
         self._kept: dict[str, Factors] = {}
-        self._pristine: dict[str, Tensor] = {}
+        self._base_weights: dict[str, Tensor] = {}
         self._names = {layer: name for name, layer in self.layers.items()}
         self._stacks: dict[tuple[nn.Module, ...], Factors] | None = None
 
     def blocks_beside(self, layer: str) -> int:
-        """How many blocks of that layer's tower are adapted."""
+        """Counts the adapted blocks of that layer's tower."""
         names = [name for name, tower in self.tower_of.items() if tower == self.tower_of[layer]]
         return len({BLOCK.findall(name)[0] for name in names})
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Named as peft names them in an adapter file."""
+        """Returns the live factors, under the names that peft gives them in an adapter file."""
         return dict(self._parameters)
 
     @cached_property
@@ -96,12 +96,12 @@ class Adapters:
         return {name: parameter.detach().clone() for name, parameter in self.parameters().items()}
 
     def factors(self, name: str, values: Mapping[str, Tensor]) -> Factors:
-        """One layer's update, from `parameters()` or a snapshot."""
+        """Returns one layer's update, from `parameters()` or a snapshot."""
         up, down = (values[f"{name}.{factor}.weight"].flatten(1) for factor in ("lora_B", "lora_A"))
         return self.scale * up, down
 
     def stacked_factors(self, names: Sequence[str], values: Mapping[str, Tensor]) -> Factors:
-        """`factors` of several layers of one shape, along a new first dimension."""
+        """Stacks the `factors` of several layers of one shape along a new first dimension."""
         up, down = (
             torch.stack([values[f"{name}.{factor}.weight"] for name in names]).flatten(2)
             for factor in ("lora_B", "lora_A")
@@ -109,7 +109,7 @@ class Adapters:
         return self.scale * up, down
 
     def stacked(self, layers: Sequence[nn.Module]) -> Factors:
-        """`stacked_factors` of the parameters."""
+        """Stacks the live factors of these layers, only once within `sharing_stacks`."""
         shared = self._stacks is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
         stacks = self._stacks if shared and self._stacks is not None else {}
         if (key := tuple(layers)) not in stacks:
@@ -118,7 +118,7 @@ class Adapters:
 
     @contextmanager
     def sharing_stacks(self) -> Iterator[None]:
-        """Around a step: two uses of a stack then add their gradients once, and not layer by layer."""
+        """Reuses stacks within a step, so that two uses add their gradients once, and not layer by layer."""
         self._stacks = {}
         try:
             yield
@@ -126,16 +126,18 @@ class Adapters:
             self._stacks = None
 
     def whole_updates(self) -> dict[str, Factors]:
-        """All by which each layer differs from the untouched model's, at one rank."""
-        state, updates = self.state_dict(), {}
+        """Returns each layer's whole difference from the base model, all at one rank."""
+        state = self.state_dict()
+        updates = {}
         for name in self.tower_of:
-            own, kept = self.factors(name, state), _kept_in(state, name)
-            updates[name] = _joined(kept, own) if kept else own
+            updates[name] = self.factors(name, state)
+            if kept := _kept_in(state, name):
+                updates[name] = _joined(kept, updates[name])
         rank = max((len(down) for _, down in updates.values()), default=0)
         return {name: _padded(*factors, rank) for name, factors in updates.items()}
 
     def merged_state(self) -> dict[str, Tensor]:
-        """A copy, on the CPU, of the trained weights under the names that they had before the adapters."""
+        """Copies the merged model's weights to the CPU, under the base model's names."""
         with self.merged():
             return {
                 name.replace(".base_layer.", "."): tensor.to("cpu", copy=True).contiguous()
@@ -144,14 +146,14 @@ class Adapters:
             }
 
     def absorbed(self) -> dict[str, Tensor]:
-        """What steps do not change."""
+        """Returns the part of `state_dict` that steps do not change."""
         return _named(self._kept) | self._resting
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.snapshot() | _named(self._without_spare_rank()) | self._resting
 
     def _without_spare_rank(self) -> dict[str, Factors]:
-        """A store of fixed rank ends in columns of zeros until it is full. All layers keep one rank."""
+        """Trims the absorbed factors to one rank, as a store that is not full ends in columns of zeros."""
         used = [int(column) for up, _ in self._kept.values() for column in up.any(dim=0).nonzero()[-1:]]
         rank = max(used, default=0) + 1
         return {name: (up[:, :rank], down[:rank]) for name, (up, down) in self._kept.items()}
@@ -167,59 +169,57 @@ class Adapters:
         for name in self.layers:
             if kept := _kept_in(state, name):
                 self._keep(name, kept)
-        for side, tower in self._untrained.items():
-            own = {key: one for key, one in state.items() if key.startswith(f"{tower}.")}
-            for name in (key.removesuffix(".lora_A.weight") for key in own if key.endswith(".lora_A.weight")):
-                self.tower_of[name], weight = side, self._weight(name)
-                self._pristine.setdefault(name, weight.data)
-                weight.data = self._merged_weight(name, own)
+        for side, tower in self._frozen_towers.items():
+            resting = {key: tensor for key, tensor in state.items() if key.startswith(f"{tower}.")}
+            for name in (key.rpartition(".lora_A.")[0] for key in resting if ".lora_A." in key):
+                self.tower_of[name] = side
+                weight = self._weight(name)
+                self._base_weights.setdefault(name, weight.data)
+                weight.data = self._merged_weight(name, resting)
                 self._resting |= {
-                    key: one.to(weight) for key, one in own.items() if key.startswith(f"{name}.")
+                    key: resting[key].to(weight) for key in resting if key.startswith(f"{name}.")
                 }
 
     @torch.no_grad()
     def absorb(self, share: float, seed: int) -> None:
-        """Add `share` of each update to its layer's weight, and begin with fresh adapters."""
-        parameters = self.parameters()
+        """Adds `share` of each update to its layer's weight, and begins with fresh adapters."""
         with seeded(seed):
             for name in self.layers:
-                up, down = self.factors(name, parameters)
+                up, down = self.factors(name, self._parameters)
                 new = (share * up, down.clone())
                 self._keep(name, _joined(self._kept[name], new) if name in self._kept else new)
-                # peft's own start, drawn on the CPU so that every device gets the same.
-                fresh = nn.init.kaiming_uniform_(torch.empty(down.shape), a=5**0.5)
-                down.copy_(fresh)
-                parameters[f"{name}.lora_B.weight"].zero_()
+                # This is peft's initialisation, drawn on the CPU so that every device gets the same.
+                down.copy_(nn.init.kaiming_uniform_(torch.empty(down.shape), a=5**0.5))
+                self._parameters[f"{name}.lora_B.weight"].zero_()
 
     def _keep(self, name: str, factors: Factors) -> None:
         weight = self._weight(name)
-        pristine = self._pristine.setdefault(name, weight.data)
+        base = self._base_weights.setdefault(name, weight.data)
         self._kept[name] = factors[0].to(weight).contiguous(), factors[1].to(weight).contiguous()
-        weight.data = _with_kept(pristine, *self._kept[name])
+        weight.data = _with_kept(base, *self._kept[name])
 
     def _weight(self, name: str) -> Tensor:
         layer = self.layers[name].base_layer if name in self.layers else self._net.get_submodule(name)
         return layer.weight
 
     def _merged_weight(self, name: str, state: Mapping[str, Tensor]) -> Tensor:
-        """The very bits that `merged` gave when `state` was saved."""
-        weight = self._pristine.get(name, self._weight(name).data)
+        """Returns a layer's weight with the very bits that `merged` gave when `state` was saved."""
+        weight = self._base_weights.get(name, self._weight(name).data)
         if kept := _kept_in(state, name):
             weight = _with_kept(weight, *(factor.to(weight) for factor in kept))
         if f"{name}.lora_A.weight" not in state:
             return weight
-        up, down = (factor.to(weight) for factor in self.factors(name, state))
-        return torch.mm(up, down).view_as(weight).add_(weight)
+        return _updated(weight, *(factor.to(weight) for factor in self.factors(name, state)))
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        """The untouched model, without gradients."""
-        with self._bare(self._pristine):
+        """Runs the base model, without gradients."""
+        with self._bare(self._base_weights):
             yield
 
     @contextmanager
     def merged(self, saved: Mapping[str, Tensor] | None = None) -> Iterator[None]:
-        """The trained model, or that of a `saved` state_dict, at the untouched one's cost.
+        """Runs the merged model, live or of a `saved` state_dict, at the base model's cost.
 
         Unlike peft's unmerge, it restores every bit.
         """
@@ -227,19 +227,16 @@ class Adapters:
             if saved is not None:
                 merged = {name: self._merged_weight(name, saved) for name in self.tower_of}
             else:
-                parameters, weights = self.parameters(), {name: self._weight(name) for name in self.layers}
-                merged = {
-                    name: torch.mm(*self.factors(name, parameters)).view_as(weight).add_(weight)
-                    for name, weight in weights.items()
-                }
+                live = {name: self.factors(name, self._parameters) for name in self.layers}
+                merged = {name: _updated(self._weight(name), *factors) for name, factors in live.items()}
         with self._bare(merged):
             yield
 
     @contextmanager
     def absorbed_up_to(self, rank: int) -> Iterator[None]:
-        """The model with only the first adapters that were absorbed, of that rank in all. No gradients."""
+        """Runs the model with only the first absorbed adapters, of that rank in all, without gradients."""
         weights = {
-            name: (up[:, :rank] @ down[:rank]).view_as(self._pristine[name]).add_(self._pristine[name])
+            name: _updated(self._base_weights[name], up[:, :rank], down[:rank])
             for name, (up, down) in self._kept.items()
         }
         with self._bare(weights):
@@ -247,7 +244,7 @@ class Adapters:
 
     @contextmanager
     def as_of(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
-        """An earlier model, as a teacher, without gradients."""
+        """Runs the model as it was at a snapshot, without gradients."""
         with torch.no_grad(), ExitStack() as stack:
             for name, parameter in self.parameters().items():
                 stack.enter_context(_holding(parameter, snapshot[name]))
@@ -278,10 +275,14 @@ def _kept_in(state: Mapping[str, Tensor], name: str) -> Factors | None:
     return (state[f"{name}.kept_up"], state[f"{name}.kept_down"]) if f"{name}.kept_up" in state else None
 
 
+def _updated(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return (up @ down).view_as(weight).add_(weight)
+
+
 def _with_kept(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Spare rank is left out, so that the bits are the same with it and without."""
+    """Adds absorbed factors to a weight. Spare rank is left out, so that it changes no bit."""
     used = up.any(dim=0)
-    return weight + (up[:, used] @ down[used]).view_as(weight)
+    return _updated(weight, up[:, used], down[used])
 
 
 def _padded(up: Tensor, down: Tensor, rank: int) -> Factors:
@@ -303,16 +304,16 @@ def _holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
         parameter.data = original
 
 
-def squared_change(now: tuple[Tensor, Tensor], before: tuple[Tensor, Tensor]) -> Tensor:
-    """‖up down − up′ down′‖², for factors (..., out, r) and (..., r, in) -> (...)."""
-    (up, down), (old_up, old_down) = now, before
+def squared_change(now: Factors, earlier: Factors) -> Tensor:
+    """Returns ‖up down − up′ down′‖², for factors (..., out, r) and (..., r, in) -> (...)."""
+    (up, down), (old_up, old_down) = now, earlier
     # Written in the factors' differences, it is exactly zero where nothing has moved.
     left, right = torch.cat([up - old_up, old_up], dim=-1), torch.cat([down, down - old_down], dim=-2)
     return ((left.mT @ left) * (right @ right.mT)).sum(dim=(-2, -1))
 
 
-def with_rank(up: Tensor, down: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Factors (out, rank) and (rank, in) of the nearest update of that rank. Unused columns are zero."""
+def with_rank(up: Tensor, down: Tensor, rank: int) -> Factors:
+    """Returns the factors of the nearest update of that rank. Unused columns are zero."""
     used = up.any(dim=0)
     up, down = up[:, used], down[used]
     if len(down) > rank:

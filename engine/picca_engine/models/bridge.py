@@ -4,9 +4,7 @@ A ResNet-18's classifier rows say what each ImageNet class looks like, and MiniL
 its name means. A ridge regression between the two maps image features into the text space.
 """
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import timm
 import torch
@@ -42,12 +40,12 @@ class Bridge(Backbone):
         super().__init__(net, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
         self.resizer = Resizer(Resize(SIZE, InterpolationMode.BICUBIC), SIZE, "squash 128 bicubic")
         self.frozen_stage = f"all but {adapted_blocks} blocks"
-        self._tokenizer = tokenizer
-        # Plain lists, so that no module is registered under a second name.
-        image, text = dict(resnet.named_children()), dict(bert.named_modules())
+        self.tokenizer = tokenizer
+        # These are lists, so that no module is registered under a second name.
+        image = dict(resnet.named_children())
         blocks = [image[name] for name in ("conv1", "bn1", "act1", "maxpool")]
         blocks += [block for stage in range(1, 5) for block in image[f"layer{stage}"].children()]
-        layers = list(text["encoder.layer"].children())
+        layers = list(bert.get_submodule("encoder.layer").children())
         image_cut, text_cut = -min(adapted_blocks or 8, 8), -(adapted_blocks or len(layers))
         self._frozen_blocks, self._adapted_blocks = blocks[:image_cut], blocks[image_cut:]
         self._frozen_layers, self._adapted_layers = layers[:text_cut], layers[text_cut:]
@@ -55,7 +53,7 @@ class Bridge(Backbone):
         self.register_buffer("projection", torch.zeros(()), persistent=False)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        encodings = self._tokenizer.encode_batch(list(texts))
+        encodings = self.tokenizer.encode_batch(list(texts))
         tokens = torch.tensor([encoding.ids for encoding in encodings])
         return tokens, torch.tensor([sum(encoding.attention_mask) for encoding in encodings])
 
@@ -75,9 +73,8 @@ class Bridge(Backbone):
         return _through(self._frozen_layers, embedded, lengths)
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
-        return (
-            _through(self._adapted_layers, features, lengths).sum(dim=1) / lengths[:, None] - self.text_mean
-        )
+        hidden = _through(self._adapted_layers, features, lengths)
+        return hidden.sum(dim=1) / lengths[:, None] - self.text_mean
 
     @torch.no_grad()
     def fit_projection(self, progress: Progress) -> dict[str, Tensor]:
@@ -97,7 +94,7 @@ class Bridge(Backbone):
 
 
 def _through(layers: list[nn.Module], hidden: Tensor, lengths: Tensor) -> Tensor:
-    """Padding is masked on the way, and zero in the result."""
+    """Runs BERT's layers with the padding masked, and zero in the result."""
     real = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
     for layer in layers:
         hidden = layer(hidden, real[:, None, None, :])
@@ -111,9 +108,8 @@ def load_bridge(adapted_blocks: int, cache: DiskCache, progress: Progress) -> Br
     with loading("bridge", way_out):
         image_weights = fetch(IMAGE_MODEL, "model.safetensors", progress)
         text_weights = fetch(TEXT_MODEL, "model.safetensors", progress)
-        config = BertConfig(
-            **json.loads(Path(fetch(TEXT_MODEL, "config.json", progress)).read_bytes()),
-            attn_implementation="sdpa",
+        config = BertConfig.from_pretrained(
+            fetch(TEXT_MODEL, "config.json", progress), attn_implementation="sdpa"
         )
         tokenizer = Tokenizer.from_file(fetch(TEXT_MODEL, "tokenizer.json", progress))
         resnet = timm.create_model("resnet18")

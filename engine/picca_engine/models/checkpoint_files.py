@@ -15,29 +15,21 @@ from picca_engine.errors import InputError
 
 _ZIP, _POINTER = b"PK\x03\x04", b"version https://git-lfs"
 _STORAGES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
+    f"{kind}Storage": getattr(torch, kind.lower())
+    for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Bool")
+} | {"CharStorage": torch.int8, "ByteStorage": torch.uint8}
 # A pickled nn.Module keeps its parts in these, which are no part of their names.
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 def read_checkpoint(file: Path) -> dict[str, Tensor]:
-    """Every tensor but an optimiser's, under the keys that lead to it, joined by dots."""
+    """Reads every tensor but an optimiser's, under the keys that lead to it, joined by dots."""
     start = refuse_stand_in(file)
     # A safetensors file begins with the length of its JSON header.
     if start[8:9] == b"{" or file.suffix == ".safetensors":
         return safetensors.torch.load_file(file)
     try:
-        # What is no archive is of torch before 1.6.
+        # A file that is no archive is from torch before 1.6.
         stored = (
             _Archive(file).load() if start.startswith(_ZIP) else torch.load(file, "cpu", weights_only=True)
         )
@@ -51,7 +43,7 @@ def read_checkpoint(file: Path) -> dict[str, Tensor]:
 
 
 def refuse_stand_in(file: Path) -> bytes:
-    """What a failed download leaves in a file's place. Returns the first bytes of any other."""
+    """Refuses what a failed download leaves instead of a file. Returns the first bytes of any other."""
     with file.open("rb") as stream:
         start = stream.read(len(_POINTER))
     if start.startswith(_POINTER):
@@ -61,13 +53,13 @@ def refuse_stand_in(file: Path) -> bytes:
     return start
 
 
-class _Thing:
+class _Inert:
     """Stands for whatever a pickle would build or call, and only keeps what it is given."""
 
-    def __new__(cls, *_: Any, **__: Any) -> "_Thing":
-        thing = super().__new__(cls)
-        thing.parts = {}
-        return thing
+    def __new__(cls, *_: Any, **__: Any) -> "_Inert":
+        inert = super().__new__(cls)
+        inert.parts = {}
+        return inert
 
     parts: dict[Any, Any]
 
@@ -82,7 +74,7 @@ class _Thing:
 
 
 class _Archive(pickle.Unpickler):
-    """What torch.save and torch.jit.save write. The code in a TorchScript archive is never opened.
+    """Reads what torch.save and torch.jit.save write. The code in a TorchScript archive is never opened.
 
     torch's `weights_only` refuses those, and any file with one numpy scalar or argparse.Namespace in it.
     """
@@ -104,7 +96,7 @@ class _Archive(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if module.startswith("torch.") and name.startswith("_rebuild"):
             raise pickle.UnpicklingError("it holds sparse, quantised or sharded tensors")
-        return type("Thing", (_Thing,), {})
+        return type("Inert", (_Inert,), {})
 
     def persistent_load(self, named: Any) -> Tensor:
         _, dtype, key, *_ = named
@@ -120,7 +112,7 @@ def _tensors_in(value: Any, name: str, above: set[int]) -> Iterator[tuple[str, T
     if isinstance(value, Tensor):
         yield name, value
         return
-    parts = value.parts if isinstance(value, _Thing) else value
+    parts = value.parts if isinstance(value, _Inert) else value
     if id(value) in above or not isinstance(parts, dict | list | tuple):
         return
     if isinstance(parts, dict) and "param_groups" in parts:

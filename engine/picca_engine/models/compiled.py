@@ -13,12 +13,14 @@ Tower = Callable[..., Tensor]
 
 
 class Compiler:
-    """Between steps the towers stay eager: compiled code skips hooks, and each new shape costs minutes."""
+    """Compiles towers within steps only, as compiled code skips hooks and each new shape costs minutes."""
 
     def __init__(
         self, adapters: Adapters, placement: Placement, warn: Callable[[str], None], *, cuda_graphs: bool
     ) -> None:
-        self.placement, self.warn, self.cuda_graphs = placement, warn, cuda_graphs
+        self.placement = placement
+        self.warn = warn
+        self.cuda_graphs = cuda_graphs
         self.failed = False
         self._parameters = list(adapters.parameters().values())
         self._compiled: dict[Tower, Tower] = {}
@@ -36,7 +38,7 @@ class Compiler:
             self._stepping = False
 
     def choose(self, tower: Tower, inputs: Sequence[Tensor]) -> Tower:
-        """What to call on these inputs."""
+        """Returns the compiled tower, or the eager one outside a step or after a failure."""
         if self.failed or not self._stepping:
             return tower
         case = (tower, torch.is_grad_enabled(), *(tensor.shape for tensor in inputs))
@@ -56,7 +58,7 @@ class Compiler:
         return self._compiled[tower]
 
     def _try(self, tower: Tower, inputs: Sequence[Tensor]) -> None:
-        """The backward pass is compiled at its first use, which in a step would be too late to fall back."""
+        """Compiles both passes now, as a step's backward pass would be too late to fall back."""
         if tower not in self._compiled:
             self._compiled[tower] = torch.compile(tower, mode="reduce-overhead" if self.cuda_graphs else None)
         with self.placement.autocast():

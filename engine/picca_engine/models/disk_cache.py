@@ -10,18 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from picca_engine.host.cache_folder import (
-    ALIGNMENT,
-    COPIES,
-    Bytes,
-    Key,
-    drop,
-    entries,
-    entry_path,
-    open_cache,
-    read_entry,
-    write_entry,
-)
+from picca_engine.host import cache_folder
+from picca_engine.host.cache_folder import ALIGNMENT, COPIES, Bytes, Key, entry_path, read_entry, write_entry
 from picca_engine.settings.profile import CacheSettings
 
 Tensors = dict[str, Tensor]
@@ -30,25 +20,26 @@ PATIENCE_SECONDS = 2.0
 
 
 class DiskCache:
-    """Never a cause of failure: what is damaged, or cannot be read or written, is made again."""
+    """A cache that never fails: what is damaged, or cannot be read or written, is made again."""
 
     def __init__(self, settings: CacheSettings, while_waiting: Callable[[], None] = lambda: None) -> None:
-        """`while_waiting` is called now and then while the disk keeps the caller waiting. It may raise."""
-        self.settings, self._while_waiting = settings, while_waiting
+        """Opens the cache. `while_waiting` is called now and then while the disk is slow, and may raise."""
+        self.settings = settings
+        self._while_waiting = while_waiting
         self._opened = time.time()
         self._room = 0.0
         self._writer = ThreadPoolExecutor(1, "cache writer")
         self._unwritten: deque[tuple[Future[None], int]] = deque()
-        open_cache()
+        cache_folder.open_cache()
 
     def has(self, key: Key) -> bool:
-        """Only `get` tells whether it is sound."""
+        """Tells whether an entry exists. Only `get` tells whether it is sound."""
         with suppress(OSError):
             return self.settings.enabled and entry_path(key).exists()
         return False
 
     def get(self, key: Key) -> Tensors | None:
-        """Mapped from the file, to spare a copy: whoever keeps them copies them."""
+        """Maps an entry's tensors from its file, to spare a copy. Whoever keeps them copies them."""
         if not self.settings.enabled or (entry := read_entry(entry_path(key))) is None:
             return None
         payload = torch.frombuffer(entry.payload, dtype=torch.uint8)
@@ -58,7 +49,7 @@ class DiskCache:
         }
 
     def put(self, key: Key, tensors: Tensors, origins: Sequence[str]) -> None:
-        """Written in the background, and kept while the user's files that they were made from are."""
+        """Writes an entry in the background. It is kept as long as `origins`, the user's files, are."""
         if not self.settings.enabled:
             return
         size = sum(tensor.nbytes for tensor in tensors.values())
@@ -75,19 +66,19 @@ class DiskCache:
         self._unwritten.append((writing, size))
 
     def flush(self, down_to: int = 0) -> None:
-        """Wait until at most so many bytes are yet to be written."""
+        """Waits until at most so many bytes are yet to be written."""
         while sum(size for _, size in self._unwritten) > down_to:
             while wait([self._unwritten[0][0]], PATIENCE_SECONDS).not_done:
                 self._while_waiting()
             self._unwritten.popleft()[0].result()
 
     def remember(self, key: Key, make: Callable[[], Tensors]) -> Tensors:
-        """On the CPU if they were found, else wherever `make` put them.
+        """Returns an entry's tensors on the CPU, or else makes and stores them, wherever `make` puts them.
 
-        Not for anything made from the user's data, as the entry would outlive that.
+        It is not for anything made from the user's data, as the entry would outlive that.
         """
-        if (found := self.get(key)) is not None:
-            return {name: tensor.clone() for name, tensor in found.items()}
+        if (stored := self.get(key)) is not None:
+            return {name: tensor.clone() for name, tensor in stored.items()}
         self.put(key, made := make(), origins=())
         self.flush()
         return made
@@ -97,12 +88,13 @@ class DiskCache:
     ) -> None:
         if copied is not None:
             copied.synchronize()
-        # Not safetensors, which would copy every byte while it keeps Python's lock from the main thread.
+        # safetensors would copy every byte while it keeps Python's lock from the main thread.
         payload: list[Bytes] = []
-        layout, size = {}, 0
+        layout = {}
+        size = 0
         for name, tensor in tensors.items():
-            dtype, end = str(tensor.dtype).removeprefix("torch."), size + tensor.nbytes
-            layout[name] = (dtype, tensor.shape, size, end)
+            end = size + tensor.nbytes
+            layout[name] = (str(tensor.dtype).removeprefix("torch."), tensor.shape, size, end)
             padding = bytes(-end % ALIGNMENT)
             payload += [tensor.contiguous().view(-1).view(torch.uint8).numpy().data, padding]
             size = end + len(padding)
@@ -113,17 +105,17 @@ class DiskCache:
                 self._room -= write_entry(path, origins, payload, layout)
 
     def _make_room(self, needed: int) -> float:
-        """Drop the least recently used, but nothing that this run uses: it reads them in a cycle."""
-        found = []
-        for path in entries():
+        """Drops the least recently used entries, but none of this run's, as it reads them in a cycle."""
+        files = []
+        for path in cache_folder.entries():
             with suppress(FileNotFoundError):
                 if path.suffix != COPIES:
-                    found.append(((status := path.stat()).st_mtime, status.st_size, path))
+                    files.append(((status := path.stat()).st_mtime, status.st_size, path))
         cap = self.settings.disk_gb * 1e9
-        room = cap - sum(size for _, size, _ in found)
-        for used, _, path in sorted(found):
+        room = cap - sum(size for _, size, _ in files)
+        for used, _, path in sorted(files):
             if room >= needed or used >= self._opened - 1:
                 break
-            room += sum(drop([path]).sizes)
+            room += sum(cache_folder.drop([path]).sizes)
         # Other runs fill the folder too, so look again before long.
         return min(room, max(needed, cap / 50))

@@ -1,6 +1,7 @@
 """The model as methods and scorers use it (`DualEncoder`), over what each library provides (`Backbone`)."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -28,16 +29,16 @@ from picca_engine.settings.profile import Fit
 
 @dataclass(frozen=True)
 class Resizer:
-    """From a decoded image to the uint8 pixels that a model takes. Sent to loader workers."""
+    """Turns a decoded image into the uint8 pixels that a model takes. It is sent to loader workers."""
 
     resize: Callable[[Image.Image], Image.Image]
     size: tuple[int, int]
     key: str
-    """Equal only for resizers that give equal pixels; part of cache keys."""
+    """A part of cache keys, equal only for resizers that give equal pixels."""
     keeps_whole: bool = False
-    """Asked for by `model.fit`. Augmentation would crop a wide image to its centre, so it then comes last."""
+    """Whether `model.fit` keeps a wide image's ends. Augmentation would crop them, so it then comes last."""
     least_area: float = 0.9
-    """Of an augmented image's crop."""
+    """The least share of an image that an augmenting crop keeps."""
     flips: bool = False
 
     @property
@@ -59,7 +60,7 @@ class Resizer:
 
 
 def plain_resizer(size: tuple[int, int], fit: Fit) -> Resizer:
-    """For a model whose library brings none."""
+    """Makes a resizer of Pillow alone, for a model whose library brings none."""
     return Resizer(partial(_fitted, size[::-1], fit), size, f"{fit} {size} by Pillow")
 
 
@@ -70,7 +71,7 @@ def _fitted(size: tuple[int, int], fit: Fit, image: Image.Image) -> Image.Image:
 
 
 def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """So that a sliver which is scaled to fit within `size` keeps a row of pixels."""
+    """Thickens a sliver, so that it keeps a row of pixels when it is scaled to fit within `size`."""
     least = max(image.size) // min(size) + 1
     return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
@@ -80,12 +81,12 @@ class PassiveHook(partial[None]):
 
 
 def tapped_depths(blocks: int) -> list[int]:
-    """After how many blocks a head reads an image tower: in the middle, and before the last block."""
+    """Returns after how many blocks a head reads an image tower: half of them, and all but the last."""
     return sorted({blocks // 2, blocks - 1} - {0})
 
 
 def mean_patch(hidden: Tensor) -> Tensor:
-    """Of (n, 1 + patches, width), as a unit vector whose entries sum to zero."""
+    """Averages the patches of (n, 1 + patches, width) into unit vectors whose entries sum to zero."""
     mean = hidden[:, 1:].float().mean(dim=1)
     return functional.normalize(mean - mean.mean(dim=1, keepdim=True))
 
@@ -98,18 +99,18 @@ class Backbone(nn.Module, ABC):
     """
 
     library = ""
-    """The one that loads what `save` writes. Empty if there is none."""
+    """The library that loads what `save` writes, if there is one."""
     resizer: Resizer
     logit_scale: float
     logit_bias: float | None = None
-    """Set for models trained with SigLIP's sigmoid loss."""
+    """The bias of SigLIP's sigmoid loss, for models that were trained with it."""
     image_tower: str
     """The name of a submodule of `net`."""
     text_tower: str
     frozen_stage = ""
     """Names the layers in the `*_features` stage, if it has any."""
     notes: Sequence[str] = ()
-    """Where it is not the model that its name alone would give."""
+    """The ways in which it differs from the model that its name alone would give."""
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -128,12 +129,12 @@ class Backbone(nn.Module, ABC):
             self.resizer = replace(self._resizer_for(fit), keeps_whole=fit != "crop")
 
     def _resizer_for(self, fit: Fit) -> Resizer:
-        """Where a library can say it, in its own terms, so that what `save` writes fits images alike."""
+        """Makes the resizer for a fit. A library's backbone also records the fit, for `save` to write."""
         return plain_resizer(self.resizer.size, fit)
 
     @abstractmethod
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Token ids (n, L) and each text's length (n,). Where padding matters, every length is L."""
+        """Returns token ids (n, L) and each text's length (n,). Where padding matters, every length is L."""
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return pixels
@@ -145,36 +146,36 @@ class Backbone(nn.Module, ABC):
     def embed_images(self, features: Tensor) -> Tensor: ...
 
     def head_features(self, features: Tensor) -> list[Tensor]:
-        """The embedding and then, where the tower's inside is known, the `mean_patch` at each tap."""
+        """Returns the embedding and, where the tower's inside is known, the `mean_patch` at each tap."""
         return [self.embed_images(features)]
 
     @abstractmethod
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """Past each text's length, `features` holds zeros."""
+        """Embeds texts whose `features` hold zeros past each length."""
 
     @property
     def takes_text_rows(self) -> bool:
         return False
 
     def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
-        """Of texts that lie end to end: see `TextRows`."""
+        """Embeds texts that lie end to end, as `TextRows` lays them out."""
         raise NotImplementedError
 
     def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
-        """Choose the towers' form for a device, once the adapters are in.
+        """Chooses the towers' form for a device, once the adapters are in.
 
         All but each tower's last `adapted` blocks may move into the `*_features` stage; with 0, none does.
         """
 
     def enable_gradient_checkpointing(self) -> None:
-        """Models with too few adapted blocks to gain from it need not implement it."""
+        """Recomputes blocks in the backward pass, in models with enough adapted blocks to gain from it."""
 
     def library_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From a state of `net` without adapters to one that the library's own model loads."""
+        """Converts a merged state of `net` to one that the library's model loads."""
         return dict(state)
 
     def save(self, folder: Path, state: Mapping[str, Tensor]) -> None:
-        """Write a `library_state`, with all else that the library needs to load it."""
+        """Writes a `library_state`, with all else that the library needs to load it."""
         raise NotImplementedError
 
 
@@ -184,7 +185,7 @@ SIZES_PER_DOUBLING = 4
 
 
 class TextRows(NamedTuple):
-    """For each slot, (rows, width): whose token it holds, and which. Padding is text 0's first token."""
+    """The text and position of the token in each slot of (rows, width). Padding is text 0's first token."""
 
     texts: np.ndarray
     positions: np.ndarray
@@ -193,24 +194,25 @@ class TextRows(NamedTuple):
 
 
 def lay_out(lengths: np.ndarray) -> TextRows:
-    """Each row takes the longest texts that are left, and fills its end with the shortest."""
-    width, order = max(WIDTH, int(lengths.max())), np.argsort(lengths, kind="stable").tolist()
-    starts, sizes = np.zeros_like(lengths), lengths.tolist()
-    rows, short, long = 0, 0, len(order) - 1
-    while short <= long:
+    """Packs texts into rows, each of which takes the longest that are left and ends with the shortest."""
+    width = max(WIDTH, int(lengths.max()))
+    sizes = lengths.tolist()
+    waiting = deque(np.argsort(lengths, kind="stable").tolist())
+    starts = np.zeros_like(lengths)
+    rows = 0
+    while waiting:
         used = 0
-        while short <= long and used + sizes[order[short]] <= width:
-            if used + sizes[order[long]] <= width:
-                text, long = order[long], long - 1
-            else:
-                text, short = order[short], short + 1
-            starts[text], used = rows * width + used, used + sizes[text]
+        while waiting and used + sizes[waiting[0]] <= width:
+            text = waiting.pop() if used + sizes[waiting[-1]] <= width else waiting.popleft()
+            starts[text] = rows * width + used
+            used += sizes[text]
         rows += 1
     stride = max(1, (1 << rows.bit_length()) // (2 * SIZES_PER_DOUBLING))
     texts, positions = np.zeros((2, -(-rows // stride) * stride * width), dtype=np.int64)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     within = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
-    texts[starts[owners] + within], positions[starts[owners] + within] = owners, within
+    texts[starts[owners] + within] = owners
+    positions[starts[owners] + within] = within
     return TextRows(texts.reshape(-1, width), positions.reshape(-1, width), starts + lengths - 1)
 
 
@@ -239,11 +241,9 @@ class Texts:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         longest = max(part.features.shape[1] for part in parts)
+        inner = (0, 0) * (parts[0].features.ndim - 2)
         padded = [
-            functional.pad(
-                part.features, (0, 0) * (part.features.ndim - 2) + (0, longest - part.features.shape[1])
-            )
-            for part in parts
+            functional.pad(part.features, (*inner, 0, longest - part.features.shape[1])) for part in parts
         ]
         return cls(torch.cat(padded), np.concatenate([part.lengths for part in parts]))
 
@@ -251,7 +251,7 @@ class Texts:
 class DualEncoder:
     dim: int
     image_bytes: int
-    """Of one image after the frozen stage."""
+    """The size of one image after the frozen stage."""
 
     def __init__(
         self,
@@ -262,9 +262,11 @@ class DualEncoder:
         micro_batch: int = 0,
         adapted_blocks: int = 0,
     ) -> None:
-        """With `adapted_blocks`, the blocks below a tower's last so many join the frozen stage."""
+        """Moves the backbone to its device. Blocks below the last `adapted_blocks` join the frozen stage."""
         self.backbone = backbone.to(placement.device).eval()
-        self.adapters, self.placement, self.weights_hash = adapters, placement, weights_hash
+        self.adapters = adapters
+        self.placement = placement
+        self.weights_hash = weights_hash
         for layer in adapters.layers.values():
             # peft would copy each bf16 input to fp32, only for autocast to copy it back.
             layer.cast_input_dtype_enabled = False
@@ -277,7 +279,7 @@ class DualEncoder:
         backbone.tune(adapters, placement, self.recorder, adapted_blocks)
 
     def record_graphs(self) -> None:
-        """From now on, within `stepping`."""
+        """Has `stepping` record and replay CUDA graphs from now on."""
         self.recorder.enabled = self.placement.saves_launches
         self.recorder.warn = lambda message: self.warn(message)
 
@@ -287,7 +289,7 @@ class DualEncoder:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Around a training step's forward and backward passes."""
+        """Turns on the fast paths of a training step, around its forward and backward passes."""
         # Chunks would overwrite each other's tape, and compiled towers record themselves.
         eager = ["blocks"] if self.micro_batch or self.compiler else []
         compiling = self.compiler.step() if self.compiler else nullcontext()
@@ -295,7 +297,7 @@ class DualEncoder:
             yield
 
     def halve_chunk(self, images: int) -> bool:
-        """After a step on that many images has run out of memory. False if no smaller chunk is left."""
+        """Halves the chunk of a step that has run out of memory. Returns False if it cannot be halved."""
         # Other ranks would be left waiting in a collective.
         if (chunk := min(self.micro_batch or images, images) // 2) < 1 or self.placement.world.size > 1:
             return False
@@ -315,24 +317,16 @@ class DualEncoder:
 
     @property
     def features_key(self) -> list[str]:
-        """Equal for models whose frozen stages give the same bits."""
-        stage = self.backbone.frozen_stage
-        computed = (
-            [
-                stage,
-                self.weights_hash,
-                self.placement.device.type,
-                self.placement.precision,
-                torch.__version__,
-            ]
-            if stage
-            else []
-        )
-        return [self.backbone.resizer.key, *computed]
+        """A cache key that is equal for models whose frozen stages give the same bits."""
+        key = [self.backbone.resizer.key]
+        if stage := self.backbone.frozen_stage:
+            arithmetic = [self.placement.device.type, self.placement.precision, torch.__version__]
+            key += [stage, self.weights_hash, *arithmetic]
+        return key
 
     @torch.no_grad()
     def prepare_images(self, pixels: Tensor) -> Tensor:
-        """The frozen stage: uint8 (n, 3, H, W) -> features on the device."""
+        """Passes uint8 pixels (n, 3, H, W) through the frozen stage, onto the device."""
         pixels = self.placement.put(pixels)
         if not self.backbone.frozen_stage:
             return pixels
@@ -348,19 +342,18 @@ class DualEncoder:
         return Texts(features, lengths.numpy())
 
     def embed_images(self, features: Tensor, total: int | None = None) -> Tensor:
-        """(n, d). With `total`, `features` is this rank's share, and all ranks' rows come back."""
+        """Returns unit embeddings (n, d). With `total`, it takes this rank's share and returns all rows."""
         embed = partial(self._run, self.backbone.embed_images)
         if torch.is_grad_enabled():
-            embeddings = _joined(
-                [embed(chunk) for chunk in features.split(self.micro_batch or len(features))]
-            )
+            chunks = features.split(self.micro_batch or len(features))
+            embeddings = _joined([embed(chunk) for chunk in chunks])
         else:
             embeddings = self._in_pieces(embed, features, light=self._reads_one_token)
         return embeddings if total is None else self.placement.world.gather(embeddings, total)
 
     @torch.no_grad()
     def head_features(self, features: Tensor) -> Tensor:
-        """(n, d or more): the embedding and inner layers' features side by side, each of unit length."""
+        """Returns the embedding and pooled hidden states side by side, each of unit length."""
 
         def describe(piece: Tensor) -> Tensor:
             with self.placement.autocast():
@@ -370,26 +363,25 @@ class DualEncoder:
         return self._in_pieces(describe, features, light=self._reads_one_token)
 
     def embed_texts(self, texts: Texts, *, shared: bool = False) -> Tensor:
-        """(n, d). If `shared`, every rank must call it with the same texts, and each embeds a part."""
+        """Returns unit embeddings (n, d). If `shared`, all ranks give the same texts and each embeds some."""
         world = self.placement.world
         shared = shared and len(texts) >= world.size
         order = np.argsort(texts.lengths, kind="stable")
-        mine = order[world.share(len(texts))] if shared else order
+        local = order[world.share(len(texts))] if shared else order
         tokens = (
-            CPU_TEXT_TOKENS
-            if self.placement.on_cpu and not (self.placement.saves_launches or self._reads_one_token)
-            else GPU_TEXT_TOKENS
+            CPU_TEXT_TOKENS if self.placement.saves_flops and not self._reads_one_token else GPU_TEXT_TOKENS
         )
         if self.micro_batch and torch.is_grad_enabled():
             tokens = min(tokens, self.micro_batch * TOKENS_PER_IMAGE)
-        chunk_of = (np.cumsum(texts.lengths[mine]) - 1) // tokens
-        chunks = np.split(mine, np.flatnonzero(np.diff(chunk_of)) + 1)
+        chunk_of = (np.cumsum(texts.lengths[local]) - 1) // tokens
+        chunks = np.split(local, np.flatnonzero(np.diff(chunk_of)) + 1)
         embeddings = _joined([self._embed_chunk(texts, rows) for rows in chunks])
         whole = world.gather(embeddings, len(texts)) if shared else embeddings
         return whole.index_select(0, self.placement.put(np.argsort(order)))
 
     def _embed_chunk(self, texts: Texts, rows: np.ndarray) -> Tensor:
-        put, lengths = self.placement.put, texts.lengths[rows]
+        put = self.placement.put
+        lengths = texts.lengths[rows]
         if not self.backbone.takes_text_rows:
             features = texts.features[put(rows), : lengths[-1]]
             return self._run(self.backbone.embed_texts, features, put(lengths), text=True)
@@ -399,11 +391,11 @@ class DualEncoder:
         return self._run(self.backbone.embed_text_rows, tokens, positions, put(layout.ends), text=True)
 
     def _in_pieces(self, compute: Callable[[Tensor], Tensor], images: Tensor, light: bool = False) -> Tensor:
-        """For a pass without gradients, which a GPU takes whole until its memory runs out."""
+        """Splits a pass without gradients into pieces. A GPU takes it whole until its memory runs out."""
         if torch.jit.is_tracing():
             # An ONNX graph takes any number of images, and so has no fixed pieces.
             return compute(images)
-        if self.placement.on_cpu and not self.placement.saves_launches:
+        if self.placement.saves_flops:
             size = CPU_IMAGES_FOR_ONE_TOKEN if light else CPU_IMAGES_WITHOUT_GRADIENTS
             return _joined([compute(piece) for piece in images.split(size)])
         while True:

@@ -54,25 +54,23 @@ def build_model(profile: Profile, placement: Placement, progress: Progress = ign
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
     # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
-    adapted = profile.lora.blocks if placement.on_cpu and not placement.saves_launches else 0
-    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
-    _try_out(model)
-    return model
+    adapted = profile.lora.blocks if placement.saves_flops else 0
+    return _tried(
+        DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
+    )
 
 
 def build_frozen_model(
     settings: ModelSettings, placement: Placement, progress: Progress = ignore_progress
 ) -> DualEncoder:
-    """With no adapters, for a model that is only measured. Random weights come from seed 0."""
+    """Builds a model that is only measured, with no adapters. Random weights come from seed 0."""
     with seeded(0):
         backbone = load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
-    model = DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net))
-    _try_out(model)
-    return model
+    return _tried(DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net)))
 
 
 def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Placement) -> DualEncoder:
-    """A model that the caller has loaded. It is changed in place."""
+    """Adds adapters, in place, to a model that the caller has loaded."""
     if hasattr(net, "peft_config"):
         raise InputError("the model has peft adapters already; load it afresh, or merge them into it")
     if any(parameter.dtype != torch.float32 for parameter in net.parameters()):
@@ -87,14 +85,13 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
             "tokenizer, or a transformers model and its processor"
         )
     with seeded(profile.train.seed):
-        weights_hash, adapters = _hash_weights(net), Adapters(backbone, profile.lora)
-    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch)
-    _try_out(model)
-    return model
+        weights_hash = _hash_weights(net)
+        adapters = Adapters(backbone, profile.lora)
+    return _tried(DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch))
 
 
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
-    """One line on where the weights come from. With `download`, they and the tokenizer are fetched."""
+    """Says in one line where the weights come from. With `download`, they and the tokenizer are fetched."""
     if download:
         load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
         return f"{settings.name}: loads"
@@ -106,7 +103,7 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
         files = [(repository, "model.safetensors" if is_transformers else "open_clip_model.safetensors")]
     else:
         return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
-    missing = [place for place, name in files if not _is_downloaded(place, name)]
+    missing = [repository for repository, name in files if not _is_downloaded(repository, name)]
     if missing:
         return f"{settings.name}: {NOT_DOWNLOADED}; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
@@ -135,8 +132,8 @@ def _hash_weights(net: nn.Module) -> str:
 
 
 @torch.no_grad()
-def _try_out(model: DualEncoder) -> None:
-    """Learn the model's sizes, and catch layers whose weights are read without calling them."""
+def _tried(model: DualEncoder) -> DualEncoder:
+    """Learns the model's sizes, and refuses layers whose weights are read without calling them."""
     called: set[nn.Module] = set()
     layers = model.adapters.layers
     hooks = [
@@ -154,3 +151,4 @@ def _try_out(model: DualEncoder) -> None:
                 f"model.name: this model bypasses {name}, so an adapter there would never learn; "
                 f"freeze its {model.adapters.tower_of[name]} tower with lora.towers, or choose another model"
             )
+    return model

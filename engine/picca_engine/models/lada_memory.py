@@ -6,7 +6,7 @@ from picca_engine.devices.placement import without_autocast
 
 
 def remembered(images: Tensor, memory: Tensor, weights: Tensor, sharpness: Tensor | float) -> Tensor:
-    """(n, classes): Σ weight · exp(−sharpness (1 − image · vector)) over a (classes, k, d) memory."""
+    """Sums weight · exp(−sharpness (1 − image · vector)) over a (classes, k, d) memory -> (n, classes)."""
     # Thousands of rows meet thousands of vectors, so each pass over their product counts.
     products = memory.flatten(0, 1) @ (sharpness * images).T
     with without_autocast(images.device):

@@ -21,8 +21,8 @@ def base_of(folder: str) -> str:
             f"{folder}/{ADAPTER_FILE}: it names no base model; set base_model_name_or_path there"
         )
     # A relative path is from where it was trained, which is often the folder above.
-    places = (Path(base), Path(folder).parent / base)
-    return next((str(place) for place in places if place.is_dir()), base)
+    candidates = (Path(base), Path(folder).parent / base)
+    return next((str(path) for path in candidates if path.is_dir()), base)
 
 
 def merge_adapter(net: Any, folder: str) -> Any:
@@ -33,7 +33,7 @@ def merge_adapter(net: Any, folder: str) -> Any:
         name.replace("_orig_mod.", "").removeprefix(PREFIX): tensor
         for name, tensor in read_checkpoint(file).items()
     }
-    tower = _tower(net, list(stored), config, file)
+    tower = _tower_prefix(net, list(stored), config, file)
     weights = {f"{PREFIX}{tower}{name}": tensor for name, tensor in stored.items()}
     layers = {f"{tower}{name}".partition(".lora_")[0] for name in stored if ".lora_" in name}
     if isinstance(config, LoraConfig) and not config.target_parameters:
@@ -48,8 +48,8 @@ def merge_adapter(net: Any, folder: str) -> Any:
     return adapted.merge_and_unload(safe_merge=True)
 
 
-def _tower(net: Any, names: list[str], config: Any, file: Path) -> str:
-    """What the names lack, where it was trained on a model that is one tower."""
+def _tower_prefix(net: Any, names: list[str], config: Any, file: Path) -> str:
+    """Returns the prefix that the names lack if the adapter was trained on one tower alone."""
     if not names:
         raise InputError(f"{file}: it holds no tensors; save the adapter again")
     if any(name.partition(".")[0] in dict(net.named_children()) for name in names):

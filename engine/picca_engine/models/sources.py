@@ -18,16 +18,13 @@ ADAPTER_FILE = "adapter_config.json"
 MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE)}
 # The second is the key's default, which a profile may still hold from before it named a folder.
 OWN_WEIGHTS = ("own", "openai")
+MEGABYTE = 1_000_000
 Note = Callable[[str], None]
-"""Is told where a model is not the one that its name alone would give."""
-
-
-def ignore_note(text: str) -> None:
-    """The `Note` of a caller that shows none."""
+"""A function that is told how a model differs from the one that its name alone would give."""
 
 
 def with_scheme(name: str) -> str:
-    """The prefixed name of a model's folder. Any other name stays as it is."""
+    """Prefixes the path of a model's folder with its format. Any other name stays as it is."""
     folder = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (never raises)
     return next((f"{scheme}:{folder}" for scheme in MARKS if name and _holds(folder, scheme)), name)
 
@@ -42,13 +39,13 @@ def check_folder(scheme: str, folder: str) -> None:
     raise InputError(f"model.name: {folder} holds no {MARKS[scheme][0]}; {way_out}")
 
 
-def weights_file(settings: ModelSettings) -> str | None:
-    """The checkpoint file that `pretrained` names, if it names one."""
+def weights_file(settings: ModelSettings) -> Path | None:
+    """Returns the checkpoint file that `pretrained` names, if it names one."""
     pretrained = settings.pretrained
     if Path(pretrained).is_absolute():
         if not os.path.isfile(pretrained):  # noqa: PTH113
             raise InputError(f"model.pretrained is {pretrained!r}, which is no file; correct the path")
-        return pretrained
+        return Path(pretrained)
     if ":" in settings.name and pretrained not in (*OWN_WEIGHTS, "none"):
         raise InputError(
             f"model.pretrained is {pretrained!r}, but {settings.name} brings its own weights; "
@@ -58,10 +55,11 @@ def weights_file(settings: ModelSettings) -> str | None:
 
 
 def weights_in_folder(folder: str, usual: Sequence[str]) -> Path:
-    """The first of the usual names that is there, or else the only checkpoint."""
+    """Returns the folder's first file of a usual name, or else its only checkpoint."""
     files = {file.name: file for file in sorted(Path(folder).iterdir()) if file.suffix in WEIGHT_SUFFIXES}
-    if found := [files[name] for name in usual if name in files] or (len(files) == 1 and [*files.values()]):
-        return found[0]
+    for name in files if len(files) == 1 else usual:
+        if name in files:
+            return files[name]
     if not files:
         raise InputError(f"{folder}: it holds no {usual[0]}; put it there, or set model.pretrained to a file")
     raise InputError(f"{folder}: it holds {', '.join([*files][:5])}; set model.pretrained to one of them")
@@ -71,11 +69,8 @@ def _holds(folder: str, scheme: str) -> bool:
     return any(os.path.isfile(f"{folder}/{file}") for file in MARKS[scheme])  # noqa: PTH113
 
 
-MEGABYTE = 1_000_000
-
-
 def fetch(repository: str, filename: str, progress: Progress) -> str:
-    """The file's path in the hub's cache, which also answers when the hub is out of reach."""
+    """Downloads a file unless the hub's cache has it, and returns its path there."""
 
     class Reporting(tqdm):
         def __init__(self, **options: Any) -> None:
@@ -83,18 +78,17 @@ def fetch(repository: str, filename: str, progress: Progress) -> str:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            progress(
-                f"downloading {repository} (MB)", int(self.n // MEGABYTE), int((self.total or 0) // MEGABYTE)
-            )
+            done, total = (int(size // MEGABYTE) for size in (self.n, self.total or 0))
+            progress(f"downloading {repository} (MB)", done, total)
 
     return hf_hub_download(repository, filename, tqdm_class=Reporting)
 
 
 @contextmanager
 def loading(model: str, way_out: str, folder: str | None = None) -> Iterator[None]:
-    """Libraries report a missing or mismatched model with all kinds of exception.
+    """Turns a library's failure to load a model, of whatever type, into a refusal.
 
-    The cause is then looked for among the files of the model's `folder`.
+    The cause is first looked for among the files of the model's `folder`.
     """
     try:
         yield

@@ -25,7 +25,6 @@ from picca_engine.models.sources import (
     Note,
     check_folder,
     fetch,
-    ignore_note,
     loading,
     weights_file,
 )
@@ -61,7 +60,7 @@ class TransformersBackbone(Backbone):
     def __init__(self, net: Any, processor: Any) -> None:
         _check_kind(net.config)
         images = processor.image_processor
-        # The processor's steps after resizing, which we do on the device.
+        # The processor's steps after resizing are done on the device.
         unit = 255 * images.rescale_factor if images.do_rescale else 255
         mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
         super().__init__(net, *((torch.tensor(values) / unit).expand(3).tolist() for values in (mean, std)))
@@ -80,8 +79,8 @@ class TransformersBackbone(Backbone):
         self._masks = self._is_siglip and "attention_mask" in processor.tokenizer.model_input_names
 
     def _resizer_for(self, fit: Fit) -> Resizer:
-        side, images = self.resizer.size[0], self._processor.image_processor
-        self._processor.image_processor = _refitted(images, side, fit)
+        side = self.resizer.size[0]
+        self._processor.image_processor = _refitted(self._processor.image_processor, side, fit)
         return _resizer(self._processor.image_processor, side)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -105,9 +104,11 @@ class TransformersBackbone(Backbone):
         return self.net.get_image_features(pixel_values=self.normalised(features)).pooler_output
 
     def head_features(self, features: Tensor) -> list[Tensor]:
-        found = self.net.get_image_features(pixel_values=self.normalised(features), output_hidden_states=True)
+        output = self.net.get_image_features(
+            pixel_values=self.normalised(features), output_hidden_states=True
+        )
         taps = tapped_depths(self.net.config.vision_config.num_hidden_layers)
-        return [found.pooler_output, *(mean_patch(found.hidden_states[depth]) for depth in taps)]
+        return [output.pooler_output, *(mean_patch(output.hidden_states[depth]) for depth in taps)]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         # CLIP's causal mask hides the padding from the token that is pooled.
@@ -171,74 +172,84 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 def check_transformers(settings: ModelSettings) -> str | None:
-    """Refuse what cannot work. Returns the hub repository that holds the weights, if one does."""
-    place, file = settings.name.partition(":")[2], weights_file(settings)
-    if Path(place).is_absolute():
-        check_folder("transformers", place)
+    """Refuses what cannot work. Returns the hub repository that holds the weights, if one does."""
+    source = settings.name.partition(":")[2]
+    file = weights_file(settings)
+    if Path(source).is_absolute():
+        check_folder("transformers", source)
         return None
-    return None if file or settings.pretrained == "none" else place
+    return None if file or settings.pretrained == "none" else source
 
 
-def load_transformers(
-    settings: ModelSettings, progress: Progress, note: Note = ignore_note
-) -> TransformersBackbone:
-    repository, place = check_transformers(settings), settings.name.partition(":")[2]
-    with loading(settings.name, WAY_OUT, place), _no_progress_bars():
-        is_adapter, strict = _is_adapter(place, settings), settings.strict
-        base = base_of(place) if is_adapter else place
-        config, processor = _config_and_processor(base, settings, note)
-        if repository:
-            # Only for the progress: transformers knows the other names that weights may have.
-            with suppress(EntryNotFoundError, HfHubHTTPError):
-                fetch(repository, "model.safetensors", progress)
-        if strict:
-            _suit_the_tokenizer(config, processor.tokenizer, base, note)
-        with loading(settings.name, WAY_OUT, base):
-            net = _with_weights(base, config, processor, settings, note)
-        if is_adapter and strict:
-            net = merge_adapter(net, place)
-        elif is_adapter:
-            net = PeftModel.from_pretrained(net, place).merge_and_unload(safe_merge=True)
+@_no_progress_bars()
+def load_transformers(settings: ModelSettings, progress: Progress, note: Note) -> TransformersBackbone:
+    check_transformers(settings)
+    source = settings.name.partition(":")[2]
+    with loading(settings.name, WAY_OUT, source):
+        net, processor = (_load if settings.strict else _load_unchecked)(source, settings, progress, note)
         return TransformersBackbone(net.eval(), processor)
 
 
-def _is_adapter(place: str, settings: ModelSettings) -> bool:
-    if not Path(place, ADAPTER_FILE).is_file():
-        return False
-    if not settings.strict:
-        return not Path(place, "config.json").is_file()
-    if whole := _files_in(place, WEIGHTS):
-        raise InputError(f"{place}: it holds both {whole[0].name} and a peft adapter; move one of them away")
-    return True
+def _load_unchecked(source: str, settings: ModelSettings, progress: Progress, _: Note) -> tuple[Any, Any]:
+    """Leaves loading to the libraries, and refuses only missing weights."""
+    is_adapter = _files_in(source, [ADAPTER_FILE]) and not _files_in(source, ["config.json"])
+    base = base_of(source) if is_adapter else source
+    config, processor = _config(base), _processor(base)
+    if (file := weights_file(settings)) or settings.pretrained == "none":
+        net = _random(config)
+        weights = open_clip.factory.load_state_dict(file) if file else net.state_dict()
+        refuse_missing(file or base, net.load_state_dict(weights, strict=False).missing_keys)
+    else:
+        net, report = _published(base, config, progress)
+        refuse_missing(base, report["missing_keys"])
+    if is_adapter:
+        net = PeftModel.from_pretrained(net, source).merge_and_unload(safe_merge=True)
+    return net, processor
+
+
+def _load(source: str, settings: ModelSettings, progress: Progress, note: Note) -> tuple[Any, Any]:
+    if _files_in(source, [ADAPTER_FILE]):
+        if whole := _files_in(source, WEIGHTS):
+            raise InputError(f"{source}: it holds both {whole[0].name} and a peft adapter; move one away")
+        base = base_of(source)
+        with loading(f"{source}: its base model, {base}", WAY_OUT, base):
+            net, processor = _load(base, settings, progress, note)
+        return merge_adapter(net, source), processor
+    file = weights_file(settings)
+    config, processor = _config_and_processor(source, file, note)
+    _suit_the_tokenizer(config, processor.tokenizer, source, note)
+    if not file and settings.pretrained == "none":
+        return _random(config), processor
+    if not file and (net := _if_whole(source, config, settings, progress)) is not None:
+        return net, processor
+    return _from_file(file or _files_in(source, WEIGHTS)[0], config, processor, settings, note), processor
 
 
 def _files_in(folder: str | Path, names: Sequence[str]) -> list[Path]:
     return [file for name in names if (file := Path(folder, name)).is_file()]
 
 
-def _config_and_processor(place: str, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
-    """Those that lie beside a checkpoint file are the ones that it was trained with."""
-    file, places = weights_file(settings), {"configuration": place, "processor": place}
-    if file and settings.strict and (beside := Path(file).parent) != Path(place):
+def _config_and_processor(source: str, file: Path | None, note: Note) -> tuple[Any, Any]:
+    """Loads both, preferring those beside a checkpoint file, which it was trained with."""
+    sources = {"configuration": source, "processor": source}
+    if file and (beside := file.parent) != Path(source):
         # Training scripts give that name to their own settings too.
-        if any(b'"vision_config"' in one.read_bytes() for one in _files_in(beside, ["config.json"])):
-            places["configuration"] = str(beside)
+        if any(b'"vision_config"' in config.read_bytes() for config in _files_in(beside, ["config.json"])):
+            sources["configuration"] = str(beside)
         if _files_in(beside, PROCESSORS) and _files_in(beside, ["tokenizer_config.json"]):
-            places["processor"] = str(beside)
-        if taken := [what for what, own in places.items() if own != place]:
-            note(f"the model has the {' and '.join(taken)} from beside {Path(file).name}, not model.name's")
-    config = transformers.AutoConfig.from_pretrained(places["configuration"], trust_remote_code=False)
-    _check_kind(config)
-    processor = transformers.AutoProcessor.from_pretrained(places["processor"], trust_remote_code=False)
-    _check_processor(processor, places["processor"])
-    return config, processor
+            sources["processor"] = str(beside)
+        if taken := [part for part in sources if sources[part] != source]:
+            note(f"the model has the {' and '.join(taken)} from beside {file.name}, not model.name's")
+    return _config(sources["configuration"]), _processor(sources["processor"])
 
 
-def _suit_the_tokenizer(config: Any, tokenizer: Any, place: str, note: Note) -> None:
-    text, end, highest = config.text_config, tokenizer.eos_token_id, max(tokenizer.get_vocab().values())
+def _suit_the_tokenizer(config: Any, tokenizer: Any, source: str, note: Note) -> None:
+    text = config.text_config
+    end = tokenizer.eos_token_id
+    highest = max(tokenizer.get_vocab().values())
     if highest >= text.vocab_size:
         raise InputError(
-            f"{place}: its tokenizer has {highest + 1:,} tokens, and the model embeds {text.vocab_size:,}; "
+            f"{source}: its tokenizer has {highest + 1:,} tokens, and the model embeds {text.vocab_size:,}; "
             "save the model after resize_token_embeddings, or use the tokenizer that it was trained with"
         )
     pooled_at = highest if text.eos_token_id == POOLS_AT_HIGHEST else text.eos_token_id
@@ -247,55 +258,69 @@ def _suit_the_tokenizer(config: Any, tokenizer: Any, place: str, note: Note) -> 
         text.eos_token_id = end
 
 
-def _check_processor(processor: Any, place: str) -> None:
+def _config(source: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    _check_kind(config)
+    return config
+
+
+def _processor(source: str) -> Any:
+    processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
     tokenizer = getattr(processor, "tokenizer", None)
     # Without its files the library makes a tokenizer with no words, to which all texts are alike.
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(
-            f"model.name: {place} lacks the files of its tokenizer or image processor; "
+            f"model.name: {source} lacks the files of its tokenizer or image processor; "
             "put them there with the processor's save_pretrained"
         )
+    return processor
 
 
-def _with_weights(place: str, config: Any, processor: Any, settings: ModelSettings, note: Note) -> Any:
-    file, strict = weights_file(settings), settings.strict
-    if file and strict:
-        return _from_file(Path(file), config, processor, settings, note)
-    if file or settings.pretrained == "none":
-        net = transformers.AutoModel.from_config(config, dtype=torch.float32)
-        weights = open_clip.factory.load_state_dict(file) if file else net.state_dict()
-        refuse_missing(file or place, net.load_state_dict(weights, strict=False).missing_keys)
-        return net
-    # The library knows shards and its own earlier names, and we know prefixes and other sizes.
-    own = _files_in(place, WEIGHTS) if strict else []
+def _random(config: Any) -> Any:
+    return transformers.AutoModel.from_config(config, dtype=torch.float32)
+
+
+def _published(source: str, config: Any, progress: Progress) -> tuple[Any, dict[str, Any]]:
+    """Loads a folder's or a repository's weights by the library, and returns its report too."""
+    if not Path(source).is_dir():
+        # This only shows the progress, as transformers knows the other names that weights may have.
+        with suppress(EntryNotFoundError, HfHubHTTPError):
+            fetch(source, WEIGHTS[0], progress)
+    return transformers.AutoModel.from_pretrained(
+        source, config=config, dtype=torch.float32, output_loading_info=True
+    )
+
+
+def _if_whole(source: str, config: Any, settings: ModelSettings, progress: Progress) -> Any | None:
+    """Loads by the library, which knows shards and its earlier names, or returns None for `_from_file`."""
+    has_file = bool(_files_in(source, WEIGHTS))
     try:
-        net, report = transformers.AutoModel.from_pretrained(
-            place, config=config, dtype=torch.float32, output_loading_info=True
-        )
+        net, report = _published(source, config, progress)
     except (RuntimeError, UnpicklingError, ValueError):
-        if not own:
-            raise
-        return _from_file(own[0], config, processor, settings, note)
-    if own and report["missing_keys"]:
-        return _from_file(own[0], config, processor, settings, note)
+        if has_file:
+            return None
+        raise
+    if has_file and report["missing_keys"]:
+        return None
     unused = [
         name for name in not_ignored(report["unexpected_keys"], settings.ignore) if not is_derived(name)
     ]
-    refuse_missing(place, report["missing_keys"], unused)
-    refuse_unused(place, unused if strict else ())
+    refuse_missing(source, report["missing_keys"], unused)
+    refuse_unused(source, unused)
     return net
 
 
 def _from_file(file: Path, config: Any, processor: Any, settings: ModelSettings, note: Note) -> Any:
-    net, size = (
-        transformers.AutoModel.from_config(config, dtype=torch.float32),
-        config.vision_config.image_size,
-    )
-    weights, own = weights_in(file, net, settings.ignore), net.get_parameter(POSITIONS)
-    if (side := side_for(weights.get(POSITIONS, own), own, size)) != size:
+    """Loads a file whose names may have prefixes, and whose images may be of another size."""
+    net = _random(config)
+    weights = weights_in(file, net, settings.ignore)
+    positions = net.get_parameter(POSITIONS)
+    size = config.vision_config.image_size
+    if (side := side_for(weights.get(POSITIONS, positions), positions, size)) != size:
         note(f"{file.name} was made for images of {side} px, and is run at that size, not at {size}")
-        config.vision_config.image_size, images = side, processor.image_processor
+        config.vision_config.image_size = side
+        images = processor.image_processor
         processor.image_processor = _refitted(images, side, "crop" if images.do_center_crop else "squash")
-        net = transformers.AutoModel.from_config(config, dtype=torch.float32)
+        net = _random(config)
     load_whole(net, weights, file)
     return net

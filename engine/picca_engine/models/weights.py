@@ -26,7 +26,7 @@ MOST_NAMED = 3
 
 
 def weights_in(file: Path, net: nn.Module, ignore: Sequence[str] | None) -> Tensors:
-    """The file's weights without their prefixes, from wherever in it most of the model's names lie."""
+    """Reads a file's weights without their prefixes, from wherever in it most of the model's names lie."""
     read = read_checkpoint(file)
     stored = {_WRAPPERS.sub("", name): tensor for name, tensor in read.items()}
     if len(stored) < len(read):
@@ -61,29 +61,32 @@ def weights_in(file: Path, net: nn.Module, ignore: Sequence[str] | None) -> Tens
 
 
 def load_whole(net: nn.Module, weights: Mapping[str, Tensor], file: Path) -> None:
-    own, buffers = net.state_dict(), dict(net.named_buffers())
-    unused = [name for name in weights if name not in own and name not in buffers and not is_derived(name)]
-    missing = [name for name in own if name not in weights and not name.endswith("num_batches_tracked")]
+    state = net.state_dict()
+    known = state.keys() | dict(net.named_buffers()).keys()
+    unused = [name for name in weights if name not in known and not is_derived(name)]
+    missing = [name for name in state if name not in weights and not name.endswith("num_batches_tracked")]
     refuse_missing(file, missing, unused)
     refuse_unused(file, unused)
-    for name, tensor in own.items():
-        found = weights.get(name, tensor)
-        if found.shape != tensor.shape and not found.numel() == tensor.numel() == 1:
+    for name, tensor in state.items():
+        stored = weights.get(name, tensor)
+        if stored.shape != tensor.shape and not stored.numel() == tensor.numel() == 1:
             cause = "the tokenizer and configuration with its added tokens" if "token_emb" in name else ""
             raise InputError(
-                f"{file}: {name} is {tuple(found.shape)}, and the model's is {tuple(tensor.shape)}; "
+                f"{file}: {name} is {tuple(stored.shape)}, and the model's is {tuple(tensor.shape)}; "
                 f"put {cause or 'the configuration that it was trained with'} beside it, or change model.name"
             )
-        if tensor.is_floating_point() and not found.is_floating_point():
-            raise InputError(f"{file}: {name} is quantised to {found.dtype}; use floating-point weights")
-    net.load_state_dict({name: weights.get(name, one).reshape(one.shape) for name, one in own.items()})
+        if tensor.is_floating_point() and not stored.is_floating_point():
+            raise InputError(f"{file}: {name} is quantised to {stored.dtype}; use floating-point weights")
+        state[name] = stored.reshape(tensor.shape)
+    net.load_state_dict(dict(state))
 
 
-def side_for(found: Tensor, own: Tensor, side: int) -> int:
-    """The image size that a square table of positions was made for, given the model's own table and size."""
-    grid, own_grid = (math.isqrt(table.shape[-2]) for table in (found, own))
-    fits = found.shape[-2] - grid**2 == own.shape[-2] - own_grid**2 and found.shape[-1] == own.shape[-1]
-    return side // own_grid * grid if fits and grid != own_grid else side
+def side_for(stored: Tensor, built: Tensor, side: int) -> int:
+    """Returns the image size that a stored table of positions is for, if the `built` one is for `side`."""
+    stored_grid, built_grid = (math.isqrt(table.shape[-2]) for table in (stored, built))
+    same_extras = stored.shape[-2] - stored_grid**2 == built.shape[-2] - built_grid**2
+    fits = same_extras and stored.shape[-1] == built.shape[-1]
+    return side // built_grid * stored_grid if fits and stored_grid != built_grid else side
 
 
 def is_derived(name: str) -> bool:
@@ -94,17 +97,17 @@ def not_ignored(names: Iterable[str], ignore: Sequence[str] | None) -> list[str]
     return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in ignore or ())]
 
 
-def refuse_missing(place: Path | str, missing: Collection[str], unused: Collection[str] = ()) -> None:
-    """The libraries would fill them with random values."""
+def refuse_missing(source: Path | str, missing: Collection[str], unused: Collection[str] = ()) -> None:
+    """Refuses a checkpoint that lacks tensors, which the libraries would fill with random values."""
     if missing:
         instead = f", and has {len(unused):,} others, such as {_some(unused)}" if unused else ""
         raise InputError(
-            f"{place}: it lacks {len(missing):,} of the model's tensors, such as {_some(missing)}{instead}; "
+            f"{source}: it lacks {len(missing):,} of the model's tensors, such as {_some(missing)}{instead}; "
             "use the weights of a whole model, of the kind that model.name names"
         )
 
 
-def refuse_unused(place: Path | str, unused: Collection[str]) -> None:
+def refuse_unused(source: Path | str, unused: Collection[str]) -> None:
     if not unused:
         return
     if any("lora_" in name for name in unused):
@@ -112,11 +115,12 @@ def refuse_unused(place: Path | str, unused: Collection[str]) -> None:
     else:
         # A tower's name as a pattern would take its weights away too.
         patterns = sorted({re.sub(r"\..*", ".*", name) for name in unused})[:MOST_NAMED]
-        own = [] if any(re.match(r"visual|text|transformer|vision", one) for one in patterns) else patterns
-        listed = ", ".join(f'"{pattern}"' for pattern in own or sorted(unused)[:MOST_NAMED])
+        if any(re.match(r"visual|text|transformer|vision", pattern) for pattern in patterns):
+            patterns = sorted(unused)[:MOST_NAMED]
+        listed = ", ".join(f'"{pattern}"' for pattern in patterns)
         way_out = f"if the model is whole without them, set model.ignore = [{listed}]"
     raise InputError(
-        f"{place}: the model has no place for {len(unused):,} of its tensors, "
+        f"{source}: the model has no place for {len(unused):,} of its tensors, "
         f"such as {_some(unused)}; {way_out}"
     )
 

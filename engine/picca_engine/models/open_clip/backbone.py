@@ -72,7 +72,7 @@ class OpenClipBackbone(Backbone):
         towers = [tower for tower in (self._images, self._texts) if tower]
         for tower in towers:
             tower.tune(adapters, placement, recorder, adapted)
-        self.frozen_stage = f"tapped, all but {adapted} blocks" if any(one.cut for one in towers) else ""
+        self.frozen_stage = f"tapped, all but {adapted} blocks" if any(tower.cut for tower in towers) else ""
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return self._images.lower(self._patches(pixels)) if self._images and self._images.cut else pixels
@@ -98,7 +98,7 @@ class OpenClipBackbone(Backbone):
         return self._texts.lower(self._words(tokens)) * real[..., None]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """CLIP.encode_text, which insists on the whole context."""
+        """Embeds trimmed texts, where CLIP.encode_text would insist on the whole context."""
         net, tower = self.net, self._texts
         if not tower:
             return net.encode_text(features)
@@ -111,7 +111,8 @@ class OpenClipBackbone(Backbone):
 
     def embed_text_rows(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
         assert self._texts is not None
-        net, slots = self.net, torch.arange(tokens.shape[1], device=tokens.device)
+        net = self.net
+        slots = torch.arange(tokens.shape[1], device=tokens.device)
         # A token sees itself, and as many slots before it as its position says.
         back = slots[:, None] - slots
         mask = torch.where((back >= 0) & (back <= positions[:, None, :, None]), 0.0, -torch.inf)
@@ -121,7 +122,7 @@ class OpenClipBackbone(Backbone):
     def _patches(self, pixels: Tensor) -> Tensor:
         visual = self.net.visual
         patches = visual.conv1(self.normalised(pixels)).flatten(2).transpose(1, 2).float()
-        # Not len(), which an ONNX trace would take for a constant.
+        # An ONNX trace would take len() for a constant.
         first = visual.class_embedding.expand(patches.shape[0], 1, -1)
         return visual.ln_pre(torch.cat([first, patches], dim=1) + visual.positional_embedding)
 

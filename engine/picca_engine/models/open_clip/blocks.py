@@ -23,7 +23,7 @@ SLOPE = 1.702
 
 
 class SplitAttention(nn.Module):
-    """q, k and v as linear layers."""
+    """Attention with q, k and v as linear layers."""
 
     def __init__(self, packed: Attention) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 def split_attention(net: nn.Module) -> None:
-    """Rarer kinds (cosine, scaled heads, no bias) stay packed, and only their output is adapted."""
+    """Splits packed attention. Rarer kinds (cosine, scaled heads, no bias) get only an output adapter."""
     for name, module in list(net.named_modules()):
         if (
             isinstance(module, Attention)
@@ -72,7 +72,7 @@ def split_modules(net: nn.Module) -> list[str]:
 
 
 def packed_state(net: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """From the names of a split model to open_clip's own."""
+    """Converts the state of a split model to open_clip's packed one."""
     packed = dict(state)
     for name in split_modules(net):
         for kind in ("weight", "bias"):
@@ -83,7 +83,7 @@ def packed_state(net: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 class LeanQuickGelu(nn.Module):
-    """x σ(1.702 x) by SiLU's own kernels, which keep one tensor for the backward pass instead of two."""
+    """Computes x σ(1.702 x) by SiLU's kernels, which keep one tensor for the backward pass, not two."""
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.silu(SLOPE * x, inplace=not torch.is_grad_enabled()).mul_(1 / SLOPE)
@@ -108,7 +108,7 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class _AdaptedProduct(torch.autograd.Function):
-    """[x, x downᵀ] [W, up]ᵀ + bias, which is summed in fp32 and rounded once.
+    """Computes [x, x downᵀ] [W, up]ᵀ + bias, which is summed in fp32 and rounded once.
 
     In half precision, adding a small adapter to W, or to W's rounded output, would lose it.
     """
@@ -123,12 +123,14 @@ class _AdaptedProduct(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         both, joined, down = context.saved_tensors
         rank, width = down.shape
-        rows, (x, thin) = gradient.flatten(end_dim=-2), both.flatten(end_dim=-2).split([width, rank], dim=1)
+        rows = gradient.flatten(end_dim=-2)
+        x, thin = both.flatten(end_dim=-2).split([width, rank], dim=1)
         if context.needs_input_grad[0]:
             direct, through = (rows @ joined).split([width, rank], dim=1)
             back = direct.addmm(through, down).unflatten(0, gradient.shape[:-1])
         else:
-            back, through = None, rows @ joined[:, width:]
+            through = rows @ joined[:, width:]
+            back = None
         return back, None, None, rows.T @ thin, through.T @ x
 
 
@@ -140,10 +142,12 @@ def _stamp(parameters: Sequence[Tensor]) -> object:
 
 
 class _Cast:
-    """Parameters joined, scaled and cast. Made again only when one of them has changed."""
+    """Parameters joined, scaled and cast. They are made again only when one of them has changed."""
 
     def __init__(self, parameters: Sequence[Tensor], dtype: torch.dtype, factor: float = 1.0) -> None:
-        self._parameters, self._dtype, self._factor = list(parameters), dtype, factor
+        self._parameters = list(parameters)
+        self._dtype = dtype
+        self._factor = factor
         self._stamp: object = None
 
     def __call__(self) -> Tensor:
@@ -152,7 +156,8 @@ class _Cast:
         if (stamp := _stamp(self._parameters)) != self._stamp:
             self._made = self._make()
             # Holding the storages keeps their addresses from reuse.
-            self._stamp, self._sources = stamp, [one.detach() for one in self._parameters]
+            self._sources = [parameter.detach() for parameter in self._parameters]
+            self._stamp = stamp
         return self._made
 
     def _make(self) -> Tensor:
@@ -163,25 +168,23 @@ class _Products:
     """One kind of product in every block. A block's `layers` read the same input."""
 
     def __init__(
-        self,
-        blocks: Sequence[Sequence[Any]],
-        dtype: torch.dtype,
-        factor: float = 1.0,
-        bias_factor: float = 1.0,
+        self, blocks: Sequence[Sequence[Any]], dtype: torch.dtype, factor: float = 1, bias_factor: float = 1
     ) -> None:
         # Adapters sit in a tower's last blocks.
         frozen = [layers for layers in blocks if not hasattr(layers[0], "lora_A")]
         self.adapted = [layer for layers in blocks[len(frozen) :] for layer in layers]
-        self._adapted_blocks, self._dtype, self._factor = len(blocks) - len(frozen), dtype, factor
+        self._adapted_blocks = len(blocks) - len(frozen)
+        self._dtype = dtype
+        self._factor = factor
         self._frozen = [_Cast([layer.weight for layer in layers], dtype, factor) for layers in frozen]
         self._biases = _Cast([layer.bias for layers in blocks for layer in layers], dtype, bias_factor)
-        self._diagonal = (
-            factor * torch.eye(len(blocks[0]), device=blocks[0][0].weight.device)[:, None, :, None]
-        )
+        identity = torch.eye(len(blocks[0]), device=blocks[0][0].weight.device)
+        self._diagonal = factor * identity[:, None, :, None]
 
     def __call__(self, up: Tensor | None, down: Tensor | None) -> list[Layer]:
-        """For each block. `up` and `down` are the `adapted` layers' stacked factors, if those are on."""
-        count, weights = self._adapted_blocks, [cast() for cast in self._frozen]
+        """Returns each block's layer, given the `adapted` layers' stacked factors if those are on."""
+        count = self._adapted_blocks
+        weights = [cast() for cast in self._frozen]
         biases = self._biases().chunk(len(weights) + count)
         adapted: list[Layer] = []
         if count:
@@ -196,8 +199,11 @@ class _Products:
                 joined = torch.cat([base, up.detach()], dim=-1)
                 each = zip(joined.unbind(), biases[-count:], up.unbind(), down.unbind(), strict=True)
                 adapted = [partial(_adapted, tensors) for tensors in each]
-        plain = zip(weights, biases, strict=False)
-        return [*(partial(functional.linear, weight=weight, bias=bias) for weight, bias in plain), *adapted]
+        unadapted = zip(weights, biases, strict=False)
+        return [
+            *(partial(functional.linear, weight=weight, bias=bias) for weight, bias in unadapted),
+            *adapted,
+        ]
 
 
 def _adapted(tensors: Sequence[Tensor], x: Tensor) -> Tensor:
@@ -205,21 +211,25 @@ def _adapted(tensors: Sequence[Tensor], x: Tensor) -> Tensor:
 
 
 class FusedBlocks:
-    """It reads the modules' own parameters, so it follows every change to them."""
+    """Standard blocks in their fused form, which follows every change to their parameters."""
 
     def __init__(self, blocks: Sequence[Any], adapters: Adapters, dtype: torch.dtype) -> None:
-        self._blocks, self._adapters, self._dtype = blocks, adapters, dtype
+        self._blocks = blocks
+        self._adapters = adapters
+        self._dtype = dtype
         # x σ(ax) is SiLU(ax) / a, and the weights on either side can carry a.
         quick = isinstance(blocks[0].mlp.gelu, LeanQuickGelu)
         self._activation: Layer = functional.silu if quick else blocks[0].mlp.gelu
         slope = SLOPE if quick else 1.0
         self._products = {
-            "qkv": _Products([(one.attn.q_proj, one.attn.k_proj, one.attn.v_proj) for one in blocks], dtype),
-            "out": _Products([(one.attn.out_proj,) for one in blocks], dtype),
-            "widen": _Products([(one.mlp.c_fc,) for one in blocks], dtype, slope, slope),
-            "narrow": _Products([(one.mlp.c_proj,) for one in blocks], dtype, 1 / slope),
+            "qkv": _Products([[getattr(block.attn, part) for part in PARTS] for block in blocks], dtype),
+            "out": _Products([(block.attn.out_proj,) for block in blocks], dtype),
+            "widen": _Products([(block.mlp.c_fc,) for block in blocks], dtype, slope, slope),
+            "narrow": _Products([(block.mlp.c_proj,) for block in blocks], dtype, 1 / slope),
         }
-        self.frozen = [one for block in blocks for one in block.parameters() if not one.requires_grad]
+        self.frozen = [
+            weight for block in blocks for weight in block.parameters() if not weight.requires_grad
+        ]
 
     def __call__(
         self,
@@ -231,7 +241,7 @@ class FusedBlocks:
         recompute: bool = False,
         recorder: Recorder | None = None,
     ) -> Tensor:
-        """(n, L, width). With `first_only`, the last block computes the first token alone."""
+        """Runs the blocks on (n, L, width). With `first_only`, the last computes the first token alone."""
         block = partial(self._block, mask=None if mask is None else mask.to(self._dtype), causal=causal)
         if recompute:
             block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
@@ -250,10 +260,11 @@ class FusedBlocks:
     ) -> tuple[Tensor, None]:
         hidden = inputs["hidden"]
         layers = [
-            one(inputs.get(f"{name} up"), inputs.get(f"{name} down")) for name, one in self._products.items()
+            make(inputs.get(f"{name} up"), inputs.get(f"{name} down"))
+            for name, make in self._products.items()
         ]
-        for modules, *own in zip(self._blocks, *layers, strict=True):
-            hidden = block(hidden, modules, own, first_only and modules is self._blocks[-1])
+        for modules, *products in zip(self._blocks, *layers, strict=True):
+            hidden = block(hidden, modules, products, first_only and modules is self._blocks[-1])
         return hidden, None
 
     def _block(
@@ -265,7 +276,7 @@ class FusedBlocks:
         mask: Tensor | None,
         causal: bool,
     ) -> Tensor:
-        """The residual stream stays in fp32, as its rounding would drown a small adapter too."""
+        """Runs one block. The residual stream stays in fp32, as rounding it would drown a small adapter."""
         qkv, out, widen, narrow = layers
         joined = qkv(modules.ln_1(hidden).to(self._dtype)).unflatten(-1, (3, modules.attn.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in joined.unbind(2))

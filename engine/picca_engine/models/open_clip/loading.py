@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from picca_engine.models.sources import (
     Note,
     check_folder,
     fetch,
-    ignore_note,
     loading,
     weights_file,
     weights_in_folder,
@@ -36,14 +35,9 @@ WAY_OUT = (
 CONFIG_FILE = "open_clip_config.json"
 # In the library's own order.
 USUAL_WEIGHTS = (
-    *("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin"),
-    *(
-        "open_clip_pytorch_model.pth",
-        "model.safetensors",
-        "pytorch_model.bin",
-        "pytorch_model.pth",
-        "model.pth",
-    ),
+    "open_clip_model.safetensors",
+    *(f"open_clip_pytorch_model.{suffix}" for suffix in ("safetensors", "bin", "pth")),
+    *("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth"),
 )
 IMAGE_POSITIONS = (
     "visual.positional_embedding",
@@ -54,22 +48,22 @@ TEXT_POSITIONS = ("positional_embedding", "text.positional_embedding")
 
 
 def architecture(settings: ModelSettings) -> str:
-    """OpenAI writes ViT-B/16, which only some of open_clip's functions take."""
+    """Returns open_clip's spelling of the name, as only some of its functions take OpenAI's ViT-B/16."""
     return settings.name if ":" in settings.name else settings.name.replace("/", "-")
 
 
 def check_open_clip(settings: ModelSettings) -> str | None:
-    """Refuse what cannot work. Returns the hub repository that holds the weights, if one does."""
+    """Refuses what cannot work. Returns the hub repository that holds the weights, if one does."""
     name, pretrained = settings.name, settings.pretrained
-    scheme, _, place = name.partition(":")
+    scheme, _, source = name.partition(":")
     if scheme == "local-dir":
-        check_folder(scheme, place)
+        check_folder(scheme, source)
     elif scheme != "hf-hub" and architecture(settings) not in open_clip.list_models():
         raise InputError(f"model.name is {name!r}; {_what_was_meant(name)}")
     if weights_file(settings) or pretrained == "none" or scheme == "local-dir":
         return None
     if scheme == "hf-hub":
-        return place
+        return source
     tags = open_clip.list_pretrained_tags_by_model(architecture(settings))
     if not _tag_config(settings):
         raise InputError(
@@ -92,7 +86,7 @@ def _what_was_meant(name: str) -> str:
 
 @contextmanager
 def _weights_not_wanted() -> Iterator[None]:
-    """open_clip warns of random weights even where it was told to load none."""
+    """Silences open_clip's warnings of random weights, which it gives even when told to load none."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not re.search(
@@ -108,7 +102,7 @@ def _weights_not_wanted() -> Iterator[None]:
 
 
 def needs_quick_gelu(settings: ModelSettings) -> bool:
-    """OpenAI's weights were trained with QuickGELU, whatever the name says."""
+    """Tells whether the tag's weights were trained with QuickGELU, whatever the name says."""
     return _tag_config(settings).get("quick_gelu", False)
 
 
@@ -116,38 +110,40 @@ def _tag_config(settings: ModelSettings) -> dict[str, Any]:
     return open_clip.get_pretrained_cfg(architecture(settings), settings.pretrained)
 
 
+@_weights_not_wanted()
 def create_open_clip(
-    settings: ModelSettings, progress: Progress, note: Note = ignore_note
+    settings: ModelSettings, progress: Progress, note: Note = lambda _: None
 ) -> tuple[Any, Any]:
-    """The library's own model and tokenizer. The model's `model_cfg` is the configuration that builds it."""
-    repository, name, pretrained = check_open_clip(settings), architecture(settings), settings.pretrained
-    scheme, _, place = name.partition(":")
-    given = weights_file(settings)
-    file = Path(given) if given else None
-    if scheme == "local-dir" and not file and pretrained != "none" and settings.strict:
-        file = weights_in_folder(place, USUAL_WEIGHTS)
-    by_name = pretrained != "none" and not file
-    with (
-        loading(f"{settings.name} ({pretrained})", WAY_OUT, place),
-        nullcontext() if by_name else _weights_not_wanted(),
-    ):
+    """Loads the library's model and tokenizer. The model's `model_cfg` is the configuration that built it."""
+    repository = check_open_clip(settings)
+    scheme, _, source = settings.name.partition(":")
+    file = weights_file(settings)
+    if scheme == "local-dir" and not file and settings.pretrained != "none" and settings.strict:
+        file = weights_in_folder(source, USUAL_WEIGHTS)
+    with loading(f"{settings.name} ({settings.pretrained})", WAY_OUT, source):
         if file and settings.strict:
-            refuse_stand_in(file)
-            return _from_file(name, file, settings, note)
+            return _from_file(file, settings, note)
         if repository:
-            # Only for the progress: open_clip knows the other names that weights may have.
+            # This only shows the progress, as open_clip knows the other names that weights may have.
             with suppress(EntryNotFoundError, HfHubHTTPError):
-                fetch(repository, "open_clip_model.safetensors", progress)
-        tag = pretrained if by_name and ":" not in name else None
-        changes = {"force_quick_gelu": needs_quick_gelu(settings)}
-        net = _create(name, changes, pretrained=tag, load_weights=by_name, require_pretrained=by_name)
-        if file:
-            open_clip.load_checkpoint(net, str(file))
-        return net, open_clip.get_tokenizer(name)
+                fetch(repository, USUAL_WEIGHTS[0], progress)
+        return _by_the_library(file, settings)
+
+
+def _by_the_library(file: Path | None, settings: ModelSettings) -> tuple[Any, Any]:
+    """Loads published or random weights, or a file without our checks."""
+    name = architecture(settings)
+    by_name = settings.pretrained != "none" and not file
+    tag = settings.pretrained if by_name and ":" not in name else None
+    changes = {"force_quick_gelu": needs_quick_gelu(settings)}
+    net = _create(name, changes, pretrained=tag, load_weights=by_name, require_pretrained=by_name)
+    if file:
+        open_clip.load_checkpoint(net, str(file))
+    return net, open_clip.get_tokenizer(name)
 
 
 def load_weights(net: Any, file: Path, settings: ModelSettings) -> None:
-    """Into a model that stays as it was built."""
+    """Loads a file into a model that stays as it was built."""
     if file.suffix == ".npz":
         open_clip.load_checkpoint(net, str(file))
     else:
@@ -165,9 +161,10 @@ def _create(name: str, changes: dict[str, Any], **options: Any) -> Any:
     return net
 
 
-def _from_file(named: str, file: Path, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
-    name, beside = named, file.with_name(CONFIG_FILE)
-    if beside.is_file() and named != f"local-dir:{file.parent}":
+def _from_file(file: Path, settings: ModelSettings, note: Note) -> tuple[Any, Any]:
+    refuse_stand_in(file)
+    name = named = architecture(settings)
+    if file.with_name(CONFIG_FILE).is_file() and named != f"local-dir:{file.parent}":
         name = f"local-dir:{file.parent}"
         note(f"the model is built as the {CONFIG_FILE} beside {file.name} says, and not by model.name")
     net = _create(name, {}, load_weights=False)
@@ -180,32 +177,30 @@ def _from_file(named: str, file: Path, settings: ModelSettings, note: Note) -> t
             net = _create(name, changes, load_weights=False)
         load_whole(net, weights, file)
     # The tokenizer's files need not lie beside the weights, where the name's will do.
-    same_text = name == named or open_clip.get_model_config(named).get("text_cfg") == net.model_cfg.get(
-        "text_cfg"
-    )
+    text = net.model_cfg.get("text_cfg")
+    same_text = name == named or open_clip.get_model_config(named).get("text_cfg") == text
     return net, open_clip.get_tokenizer(named if same_text else name, changes.get("force_context_length"))
 
 
 def _converted(net: Any, weights: Tensors) -> Tensors:
-    """From the names of open_clip's earlier versions and of its forks."""
+    """Renames the tensors of open_clip's earlier versions and of its forks."""
     weights = convert_naflex_state_dict(net, convert_state_dict(net, weights))
     return weights if hasattr(net, "positional_embedding") else convert_to_custom_text_state_dict(weights)
 
 
 def _changes_for(net: Any, weights: Tensors, file: str, note: Note) -> dict[str, Any]:
-    """What the tensors say of the model that they are from. The library would interpolate them unasked."""
-    own, changes = net.state_dict(), dict[str, Any]()
+    """Reads sizes and the activation from the tensors, which the library would interpolate unasked."""
+    built = net.state_dict()
+    changes: dict[str, Any] = {}
     size = net.model_cfg.get("vision_cfg", {}).get("image_size", 224)
-    for name in own.keys() & weights.keys() & {*IMAGE_POSITIONS}:
-        if isinstance(size, int) and (side := side_for(weights[name], own[name], size)) != size:
+    for name in built.keys() & weights.keys() & {*IMAGE_POSITIONS}:
+        if isinstance(size, int) and (side := side_for(weights[name], built[name], size)) != size:
             changes["force_image_size"] = side
             note(f"{file} was made for images of {side} px, and is run at that size, not at {size}")
-    for name in own.keys() & weights.keys() & {*TEXT_POSITIONS}:
-        if more := len(weights[name]) - len(own[name]):
+    for name in built.keys() & weights.keys() & {*TEXT_POSITIONS}:
+        if more := len(weights[name]) - len(built[name]):
             changes["force_context_length"] = length = net.context_length + more
-            note(
-                f"{file} was made for texts of {length} tokens, and is run so, not with {net.context_length}"
-            )
+            note(f"{file} was made for texts of {length} tokens, and is run so, not at {net.context_length}")
     # Only OpenAI's own files have this entry.
     if "input_resolution" in weights and not net.model_cfg.get("quick_gelu"):
         changes["force_quick_gelu"] = True

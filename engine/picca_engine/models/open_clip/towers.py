@@ -31,10 +31,11 @@ class Hooks:
 
 
 class PooledTower:
-    """A text tower has a causal `mask`, and is given each text's length. An image tower has neither."""
+    """A tower that is read at one token. Only a text tower has a causal `mask`, and is given lengths."""
 
     def __init__(self, transformer: Any, mask: Callable[[int], Tensor] | None = None) -> None:
-        self._transformer, self._mask = transformer, mask
+        self._transformer = transformer
+        self._mask = mask
         self._blocks = list(transformer.resblocks)
         self._fused: dict[range, FusedBlocks] = {}
         self._recorder: Recorder | None = None
@@ -43,7 +44,7 @@ class PooledTower:
         self._taps = [] if mask else tapped_depths(len(self._blocks))
 
     def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
-        """Once the adapters are in. All but the last `adapted` blocks join the frozen stage, unless 0."""
+        """Fuses blocks, and moves all but the last `adapted` into the frozen stage, unless that is 0."""
         count = len(self._blocks)
         last = self._blocks[-1]
         self._outer_hooks = Hooks([self._transformer])
@@ -53,9 +54,10 @@ class PooledTower:
         self.cut = max(count - adapted, 0) if adapted else 0
         spans = [range(count)] if placement.saves_launches else self._pieces(0, count - 1)
         fuses = placement.saves_launches or placement.precision != "fp32"
-        self._recorder, self._fused = recorder, {}
+        self._recorder = recorder
+        self._fused = {}
         for span in spans if fuses and all(map(is_standard, self._blocks)) else ():
-            blocks = [self._blocks[place] for place in span]
+            blocks = [self._blocks[index] for index in span]
             # Prompts share their first tokens, and with them bf16's rounding: no batch averages it out.
             fine = self._mask and placement.precision == "bf16" and hasattr(blocks[-1].attn.q_proj, "lora_A")
             self._fused[span] = FusedBlocks(blocks, adapters, torch.float32 if fine else placement.dtype)
@@ -66,7 +68,7 @@ class PooledTower:
         return self._usable(range(len(self._blocks)))
 
     def lower(self, hidden: Tensor) -> Tensor:
-        """The frozen stage. The mean patch at each tap inside it follows as a further row."""
+        """Runs the frozen stage. The mean patch at each tap inside it follows as a further row."""
         means = []
         for span in self._pieces(0, self.cut):
             means += [mean_patch(hidden)[:, None]] if span.start in self._taps else []
@@ -74,9 +76,10 @@ class PooledTower:
         return torch.cat([hidden, *means], dim=1) if means else hidden
 
     def upper(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """(n, L, width) -> (n, width)"""
-        hidden, recompute = self._unpacked(hidden)[0], self._transformer.grad_checkpointing
+        """Runs the blocks above the frozen stage: (n, L, width) -> (n, width)."""
+        hidden = self._unpacked(hidden)[0]
         if lengths is None and (whole := self.whole):
+            recompute = self._transformer.grad_checkpointing
             recorder = None if recompute else self._recorder
             return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
         if not self.cut and self._outer_hooks.exist():
@@ -88,7 +91,7 @@ class PooledTower:
         return self._last(hidden, lengths)
 
     def tapped(self, hidden: Tensor) -> list[Tensor]:
-        """What `upper` gives, and then the mean patch at each tap."""
+        """Returns what `upper` does, and then the mean patch at each tap."""
         hidden, means = self._unpacked(hidden)
         means += [mean_patch(hidden)] if self.cut in self._taps else []
         for span in self._pieces(self.cut, len(self._blocks) - 1):
@@ -97,12 +100,12 @@ class PooledTower:
         return [self._last(hidden, None), *means]
 
     def packed(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        """Rows of several texts each, which `mask` keeps apart. Only where the tower is `whole`."""
+        """Runs a `whole` tower on rows of several texts each, which `mask` keeps apart."""
         fused = self._fused[range(len(self._blocks))]
         return fused(hidden, mask=mask, recompute=self._transformer.grad_checkpointing)
 
     def _pieces(self, start: int, stop: int) -> list[range]:
-        """These blocks, cut at the taps and at the end of the frozen stage."""
+        """Cuts a range of blocks at the taps and at the end of the frozen stage."""
         ends = sorted(end for end in {start, stop, self.cut, *self._taps} if start <= end <= stop)
         return [range(*pair) for pair in pairwise(ends)]
 
@@ -118,7 +121,7 @@ class PooledTower:
 
     def _usable(self, span: range) -> FusedBlocks | None:
         fused = self._fused.get(span)
-        if fused is None or self._all_hooks.exist() or any(one.requires_grad for one in fused.frozen):
+        if fused is None or self._all_hooks.exist() or any(weight.requires_grad for weight in fused.frozen):
             return None
         return fused
 
@@ -127,8 +130,8 @@ class PooledTower:
             return fused(
                 hidden, causal=self._mask is not None, recompute=self._transformer.grad_checkpointing
             )
-        for place in span:
-            hidden = self._call(self._blocks[place], hidden, attn_mask=self._mask_for(hidden))
+        for index in span:
+            hidden = self._call(self._blocks[index], hidden, attn_mask=self._mask_for(hidden))
         return hidden
 
     def _mask_for(self, hidden: Tensor) -> Tensor | None:
@@ -147,12 +150,13 @@ def _read(hidden: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: bool) -> Tensor:
-    """A block's output for the one token, with no key or value formed. So little is left that fp32 is cheap.
+    """Computes a block's output for one token, forming no key or value. That makes fp32 cheap.
 
     q·(Wx) is (Wᵀq)·x, and a mean of Wx is W of the mean. The keys' bias shifts all scores alike.
     """
     with without_autocast(hidden.device):
-        attention, hidden = block.attn, hidden.float()
+        attention = block.attn
+        hidden = hidden.float()
         normed = block.ln_1(hidden)
         query = attention.q_proj(_read(normed, lengths)).unflatten(-1, (attention.heads, -1))
         keys, values = (
