@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from picca_engine.errors import InputError
-from picca_engine.stored import TASKS_FILE, read_json, run_id_of
+from picca_engine.stored import RECORD_FILE, TASKS_FILE, read_json, run_id_of
 
 Table = dict[str, Any]
 
@@ -30,7 +30,8 @@ def profile(stored: Table, file: Path) -> Table:
         implied["prompt_target"] = "certificate"
     if implied:
         stored = stored | {"method": implied | {key: method[key] for key in method if key not in RETIRED}}
-    if "format" in stored and file.name == "profile.toml" and isinstance(model := stored.get("model"), dict):
+    has_run = file.name == "profile.toml" and os.path.isfile(file.with_name(RECORD_FILE))  # noqa: PTH113 (never raises)
+    if "format" in stored and has_run and isinstance(model := stored.get("model"), dict):
         stored = stored | {"model": _model(model, _sets_beside(file))}
     return stored
 
@@ -96,9 +97,9 @@ def export_record(stored: Table) -> Table:
 
 
 def _model(stored: Table, sets: list[Table]) -> Table:
-    """Adapters fit a model only as it was loaded when their run, or its first ancestor, began."""
+    """Migrates `[model]`. Adapters fit a model only as it was loaded and fed when their first run began."""
     began_in_first_release = any(task_record(entry)["pixel_rule"]["range"] == "type" for entry in sets)
-    return {"strict": not began_in_first_release} | stored
+    return {"strict": not began_in_first_release, "preprocess": "library"} | stored
 
 
 def _sets_beside(file: Path) -> list[Table]:

@@ -54,6 +54,12 @@ def write_model(kind, folder, **tokenizer_options):
     return {"name": f"{scheme}:{folder}", "pretrained": "own"}
 
 
+def letter_tokenizer():
+    """A tokenizer of single bytes, to which case, punctuation and spaces all matter."""
+    words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet())]
+    return transformers.RobertaTokenizer({word: index for index, word in enumerate(words)}, [])
+
+
 def python_blocks(markdown):
     return re.findall(r"^```python\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)
 

@@ -33,7 +33,7 @@ TOLERANCE = {"embeddings": 1e-4, "scores": 2e-3}
 # transformers resizes by torchvision, which rounds some pixels the other way.
 GREY_LEVELS = 2
 # The first is padded, and the last fills the context.
-TEXTS = ("a photo.", "It's 3 RED_cafés,  (far) off!", "a very long text " * 200)
+TEXTS = ("a photo.", "It’s 3 RED_cafés,  (ｆａｒ) oﬀ!", "a very long text " * 200)
 WAY_OUT = "export without --onnx, and serve it with picca_engine.load_checkpoint"
 
 

@@ -18,6 +18,7 @@ from picca_engine.errors import InputError
 from picca_engine.models.adapters import Factors, lora_config
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.open_clip.blocks import PARTS, split_modules
+from picca_engine.models.open_clip.hub_towers import TOWER_FOLDER
 from picca_engine.models.open_clip.loading import needs_quick_gelu
 from picca_engine.stored import FORMAT
 
@@ -64,6 +65,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
             "local_weights": model.pretrained.startswith("/"),
             "notes": list(backbone.notes),
         },
+        "text_tower": (folder / TOWER_FOLDER).is_dir(),
         "loss": "softmax" if backbone.logit_bias is None else "sigmoid",
         "reindex_images": "image" in trained,
         "reindex_texts": "text" in trained,

@@ -183,8 +183,11 @@ def open_model(
     sets = exported_sets(record)
 
     def opened(sign: int) -> DualEncoder:
-        name, fit = str(folder) if is_merged else "bridge", record["base"].get("fit")
-        encoder = open_encoder(name, None, placement, progress, fit=fit, strict=record["base"]["strict"])
+        base = record["base"]
+        # A tag's preprocessing is in the export's own files.
+        preprocess = "library" if base["preprocess"] == "library" else "auto"
+        keys = {"fit": base.get("fit"), "strict": base["strict"], "preprocess": preprocess}
+        encoder = open_encoder(str(folder) if is_merged else "bridge", None, placement, progress, **keys)
         return with_update(encoder, folder, sign) if sign else encoder
 
     tasks = [entry for entry in sets if entry.name in record["tasks"]]

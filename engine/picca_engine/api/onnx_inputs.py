@@ -1,6 +1,7 @@
 """What the ONNX files are fed: pixels as Pillow alone makes them, and tokens as `tokenizers` alone does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,13 @@ import numpy as np
 import open_clip
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers
 
 from picca_engine.api.labels import agreed_rule
 from picca_engine.data.pixels import WHITE
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError
-from picca_engine.models import bridge
 from picca_engine.models.encoder import Backbone
-from picca_engine.models.sources import fetch
 from picca_engine.settings.profile import Fit
 
 # Each library rounds in its own way, and an image that is off by a pixel can change its class.
@@ -28,6 +27,9 @@ SCALED_SIZE = {
     "within, down": "(max(1, int(side * ({width} / max(image.size)))) for side in image.size)",
 }
 ROUNDED_OFFSET = {"half to even": "round", "towards zero": "int"}
+ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#39;", "&#x27;", "&nbsp;")
+# Latin letters and controls, typographic punctuation, ligatures, and full-width and half-width forms.
+CLEANED_CHARACTERS = (range(0x300), range(0x2000, 0x2070), range(0xFB00, 0xFB07), range(0xFEFF, 0x10000))
 
 
 def preprocessing(
@@ -136,22 +138,41 @@ def _fitting(steps: dict[str, Any]) -> list[str]:
 def portable_tokenizer(
     backbone: Backbone, saved: Path, texts: Sequence[str], ids: np.ndarray
 ) -> Tokenizer | None:
-    """None unless it gives `ids` for `texts`, of which the first is padded.
+    """Returns a tokenizer that gives `ids` for `texts`, of which the first is padded, if one can be made.
 
-    SigLIP's tokenizers clean texts in Python, which no tokenizer.json does.
+    SentencePiece tokenizers that clean texts in Python, as the first SigLIP's in transformers, have none.
     """
-    if not backbone.library:
-        tokenizer = Tokenizer.from_file(fetch(bridge.TEXT_MODEL, "tokenizer.json", lambda *_: None))
+    source: Any = getattr(backbone, "tokenizer", None)
+    if isinstance(source, Tokenizer):
+        tokenizer = Tokenizer.from_str(source.to_str())
     elif (saved / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(str(saved / "tokenizer.json"))
-    elif (saved / "tokenizer_config.json").exists():
-        return None
-    else:
-        own = open_clip.SimpleTokenizer()
-        start, end = (own.decoder[token] for token in (own.sot_token_id, own.eot_token_id))
+    elif isinstance(source, open_clip.SimpleTokenizer):
+        start, end = (source.decoder[token] for token in (source.sot_token_id, source.eot_token_id))
         special = {"bos_token": start, "eos_token": end, "unk_token": end, "pad_token": end}
-        tokenizer = transformers.CLIPTokenizer(own.encoder, list(own.bpe_ranks), **special).backend_tokenizer
+        tokenizer = transformers.CLIPTokenizer(
+            source.encoder, list(source.bpe_ranks), **special
+        ).backend_tokenizer
+    else:
+        return None
+    if clean := getattr(source, "clean_fn", None):
+        steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([*_cleaning_steps(clean), *steps])
     padding = int(ids[0, -1])
     tokenizer.enable_truncation(ids.shape[1])
     tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding), length=ids.shape[1])
-    return tokenizer if [one.ids for one in tokenizer.encode_batch(list(texts))] == ids.tolist() else None
+    encodings = tokenizer.encode_batch(list(texts))
+    return tokenizer if [encoding.ids for encoding in encodings] == ids.tolist() else None
+
+
+def _cleaning_steps(clean: Callable[[str], str]) -> Iterator[Any]:
+    """Yields normalisers that do what open_clip's function does, which is asked character by character."""
+    lowers = clean("A") == "a"
+    for piece in (*ENTITIES, *map(chr, chain(*CLEANED_CHARACTERS))):
+        cleaned = clean(f"0{piece}0")[1:-1]
+        if cleaned != (piece.lower() if lowers else piece):
+            yield normalizers.Replace(piece, cleaned)
+    yield from (normalizers.NFC(), normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip())
+    if lowers:
+        # Python gives a word's last sigma its own form.
+        yield from (normalizers.Replace(Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), normalizers.Lowercase())

@@ -24,7 +24,7 @@ from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.open_clip.blocks import PARTS
 from picca_engine.models.sources import with_scheme
 from picca_engine.process.provenance import require_same_weights
-from picca_engine.settings.profile import Fit, ModelSettings, TrainSettings, model_defaults
+from picca_engine.settings.profile import ModelSettings, TrainSettings, model_defaults
 from picca_engine.stored import DamageError, check_format, unreadable
 
 
@@ -79,13 +79,11 @@ def open_encoder(
     pretrained: str | None,
     placement: Placement,
     progress: Progress = ignore_progress,
-    *,
-    fit: Fit | None = None,
-    strict: bool = True,
+    **keys: Any,
 ) -> DualEncoder:
     """Loads a model as `[model]` names it, with no adapters. A model's folder needs no prefix here."""
     name = with_scheme(name)
-    table = model_defaults(name, None).get("model", {}) | {"name": name, "fit": fit, "strict": strict}
+    table = model_defaults(name, None).get("model", {}) | {"name": name, **keys}
     if pretrained is not None:
         table["pretrained"] = pretrained
     try:

@@ -17,7 +17,7 @@ from picca_engine.errors import InputError, import_extra
 from picca_engine.host.cache_folder import file_version
 from picca_engine.methods.anchors import anchor_names
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.sources import loading
+from picca_engine.models.sources import cache_first, loading
 from picca_engine.settings.methods import GiftSettings
 
 INDEX = "model_index.json"
@@ -97,6 +97,7 @@ class Painter:
         return torch.stack([self.resizer(image.convert("RGB")) for image in images])
 
     @cached_property
+    @cache_first
     def _pipeline(self) -> Any:
         diffusers = import_extra("diffusers", "generator", "method.generator")
         dtype = torch.float16 if self.placement.on_cuda else torch.float32

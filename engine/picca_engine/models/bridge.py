@@ -20,7 +20,7 @@ from picca_engine.errors import Progress
 from picca_engine.geometry.cca import with_ridge
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import Backbone, Resizer
-from picca_engine.models.sources import fetch, loading
+from picca_engine.models.sources import cache_first, fetch, loading
 
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -101,6 +101,7 @@ def _through(layers: list[nn.Module], hidden: Tensor, lengths: Tensor) -> Tensor
     return hidden * real[..., None]
 
 
+@cache_first
 def load_bridge(adapted_blocks: int, cache: DiskCache, progress: Progress) -> Bridge:
     way_out = (
         f"Run `picca-tui check PROFILE --download` where huggingface.co ({IMAGE_MODEL}, {TEXT_MODEL}) answers"

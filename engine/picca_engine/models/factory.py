@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from picca_engine.contract.export_record import verify_named_export
@@ -16,8 +15,8 @@ from picca_engine.models.adapters import Adapters
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import Backbone, DualEncoder
 from picca_engine.models.open_clip.backbone import OpenClipBackbone
-from picca_engine.models.open_clip.loading import check_open_clip, create_open_clip
-from picca_engine.models.sources import OWN_WEIGHTS, loading
+from picca_engine.models.open_clip.loading import check_open_clip, check_preprocess, create_open_clip
+from picca_engine.models.sources import OWN_WEIGHTS, is_downloaded
 from picca_engine.models.transformers_backbone import (
     TransformersBackbone,
     check_transformers,
@@ -30,6 +29,7 @@ NOT_DOWNLOADED = "not downloaded yet"
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
     progress("loading the model", 0, 0)
+    check_preprocess(model)
     verify_named_export(model)
     backbone: Backbone
     notes: list[str] = []
@@ -40,7 +40,8 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
         backbone = load_transformers(model, progress, notes.append)
     else:
         backbone = OpenClipBackbone(*create_open_clip(model, progress, notes.append))
-    backbone.notes = notes
+    # A model that had to be downloaded was begun twice.
+    backbone.notes = list(dict.fromkeys(notes))
     backbone.fit_images(model.fit)
     return backbone
 
@@ -76,7 +77,7 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
     if any(parameter.dtype != torch.float32 for parameter in net.parameters()):
         raise InputError("the model's weights are not all float32; load it so, and use autocast for speed")
     if hasattr(net, "get_image_features") and hasattr(tokenizer, "image_processor"):
-        backbone: Backbone = TransformersBackbone(net, tokenizer)
+        backbone: Backbone = TransformersBackbone(net, tokenizer, profile.model)
     elif hasattr(net, "visual") and callable(tokenizer):
         backbone = OpenClipBackbone(net, tokenizer)
     else:
@@ -92,18 +93,20 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
 
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
     """Says in one line where the weights come from. With `download`, they and the tokenizer are fetched."""
+    check_preprocess(settings)
     if download:
         load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
         return f"{settings.name}: loads"
-    is_transformers = settings.name.startswith("transformers:")
     if settings.name == "bridge":
         _check_bridge(settings)
-        files = [(bridge.IMAGE_MODEL, "model.safetensors"), (bridge.TEXT_MODEL, "model.safetensors")]
-    elif repository := (check_transformers if is_transformers else check_open_clip)(settings):
-        files = [(repository, "model.safetensors" if is_transformers else "open_clip_model.safetensors")]
+        repositories = [bridge.IMAGE_MODEL, bridge.TEXT_MODEL]
+    elif repository := (check_transformers if settings.name.startswith("transformers:") else check_open_clip)(
+        settings
+    ):
+        repositories = [repository]
     else:
         return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
-    missing = [repository for repository, name in files if not _is_downloaded(repository, name)]
+    missing = [repository for repository in repositories if not is_downloaded(repository)]
     if missing:
         return f"{settings.name}: {NOT_DOWNLOADED}; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
@@ -114,13 +117,6 @@ def _check_bridge(settings: ModelSettings) -> None:
         raise InputError(
             f"model.pretrained is {settings.pretrained!r}, but bridge has its own weights; remove the key"
         )
-
-
-def _is_downloaded(repository: str, file: str) -> bool:
-    # Older repositories hold their weights only as a pickle.
-    names = (file, file.replace("model.safetensors", "pytorch_model.bin"))
-    with loading(f"model.name: {repository}", "A repository is named OWNER/NAME, and a folder ./NAME"):
-        return any(isinstance(try_to_load_from_cache(repository, name), str) for name in names)
 
 
 def _hash_weights(net: nn.Module) -> str:

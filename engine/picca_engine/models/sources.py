@@ -3,24 +3,34 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from huggingface_hub import hf_hub_download
+import torch
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
 
 from picca_engine.errors import InputError, PiccaError, Progress
 from picca_engine.models.checkpoint_files import refuse_stand_in
 from picca_engine.settings.profile import WEIGHT_SUFFIXES, ModelSettings
 
-ADAPTER_FILE = "adapter_config.json"
-# A peft adapter's folder names its base model, and transformers takes it for a model.
-MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE)}
+ADAPTER_FILE, MODULES_FILE = "adapter_config.json", "modules.json"
+# The folders of peft and of sentence-transformers name a model of transformers.
+MARKS = {"local-dir": ("open_clip_config.json",), "transformers": ("config.json", ADAPTER_FILE, MODULES_FILE)}
 # The second is the key's default, which a profile may still hold from before it named a folder.
 OWN_WEIGHTS = ("own", "openai")
 MEGABYTE = 1_000_000
 Note = Callable[[str], None]
 """A function that is told how a model differs from the one that its name alone would give."""
+Arguments = ParamSpec("Arguments")
+Loaded = TypeVar("Loaded")
+
+
+class NotLoadedError(InputError):
+    """A model cannot be loaded, perhaps only because some of its files are not downloaded yet."""
 
 
 def with_scheme(name: str) -> str:
@@ -84,6 +94,47 @@ def fetch(repository: str, filename: str, progress: Progress) -> str:
     return hf_hub_download(repository, filename, tqdm_class=Reporting)
 
 
+def is_downloaded(repository: str) -> bool:
+    """Tells whether the hub's cache has weights of that repository, under any name."""
+    with loading(f"model.name: {repository}", "A repository is named OWNER/NAME, and a folder ./NAME"):
+        validate_repo_id(repository)
+    files = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots").rglob("*")
+    return any(file.suffix in WEIGHT_SUFFIXES for file in files)
+
+
+def prefetch(repository: str, usual_weights: str, progress: Progress) -> None:
+    """Shows the download of weights that have the usual name. Their library knows the other names."""
+    try:
+        if not is_downloaded(repository):
+            fetch(repository, usual_weights, progress)
+    except (EntryNotFoundError, HfHubHTTPError):
+        if constants.HF_HUB_OFFLINE:
+            raise
+
+
+def cache_first(load: Callable[Arguments, Loaded]) -> Callable[Arguments, Loaded]:
+    """Makes a loader ask the hub only if the hub's cache does not suffice.
+
+    The libraries ask about every file, and wait out a silent hub each time. open_clip has no such option.
+    """
+
+    @wraps(load)
+    def load_cached(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Loaded:
+        if not constants.HF_HUB_OFFLINE:
+            generator_state = torch.get_rng_state()
+            constants.HF_HUB_OFFLINE = True
+            try:
+                return load(*arguments, **keywords)
+            except NotLoadedError:
+                # The adapters are drawn next, and must not depend on what was cached.
+                torch.set_rng_state(generator_state)
+            finally:
+                constants.HF_HUB_OFFLINE = False
+        return load(*arguments, **keywords)
+
+    return load_cached
+
+
 @contextmanager
 def loading(model: str, way_out: str, folder: str | None = None) -> Iterator[None]:
     """Turns a library's failure to load a model, of whatever type, into a refusal.
@@ -100,6 +151,6 @@ def loading(model: str, way_out: str, folder: str | None = None) -> Iterator[Non
                 if file.is_file() and file.suffix in (*WEIGHT_SUFFIXES, ".json", ".model"):
                     refuse_stand_in(file)
         reason = " ".join(str(error).split())[:300]
-        raise InputError(
+        raise NotLoadedError(
             f"{model}: cannot be loaded ({type(error).__name__}: {reason}). {way_out}"
         ) from error

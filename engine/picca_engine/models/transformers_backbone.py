@@ -1,5 +1,6 @@
 """transformers' CLIPModel and SiglipModel, from the hub or from a folder, with their own processor."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,7 +11,8 @@ from typing import Any
 import open_clip
 import torch
 import transformers
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from peft import PeftModel
 from PIL import Image
 from torch import Tensor
@@ -22,12 +24,16 @@ from picca_engine.models.encoder import Backbone, Resizer, mean_patch, tapped_de
 from picca_engine.models.peft_folders import base_of, merge_adapter
 from picca_engine.models.sources import (
     ADAPTER_FILE,
+    MODULES_FILE,
     Note,
+    cache_first,
     check_folder,
     fetch,
     loading,
+    prefetch,
     weights_file,
 )
+from picca_engine.models.tokenizing import lower_if_trained_so, require_vocabulary
 from picca_engine.models.weights import (
     is_derived,
     load_whole,
@@ -57,7 +63,7 @@ class TransformersBackbone(Backbone):
     library = "transformers"
     image_tower, text_tower = "vision_model", "text_model"
 
-    def __init__(self, net: Any, processor: Any) -> None:
+    def __init__(self, net: Any, processor: Any, settings: ModelSettings) -> None:
         _check_kind(net.config)
         images = processor.image_processor
         # The processor's steps after resizing are done on the device.
@@ -75,6 +81,8 @@ class TransformersBackbone(Backbone):
         self._is_siglip = net.config.model_type == "siglip"
         self.logit_bias = net.logit_bias.item() if self._is_siglip else None
         self._processor = processor
+        if settings.corrects_preprocessing:
+            lower_if_trained_so(processor.tokenizer, is_siglip=self._is_siglip)
         # Google's SigLIP processors give no mask, as its models were trained with none.
         self._masks = self._is_siglip and "attention_mask" in processor.tokenizer.model_input_names
 
@@ -181,13 +189,14 @@ def check_transformers(settings: ModelSettings) -> str | None:
     return None if file or settings.pretrained == "none" else source
 
 
+@cache_first
 @_no_progress_bars()
 def load_transformers(settings: ModelSettings, progress: Progress, note: Note) -> TransformersBackbone:
     check_transformers(settings)
     source = settings.name.partition(":")[2]
     with loading(settings.name, WAY_OUT, source):
         net, processor = (_load if settings.strict else _load_unchecked)(source, settings, progress, note)
-        return TransformersBackbone(net.eval(), processor)
+        return TransformersBackbone(net.eval(), processor, settings)
 
 
 def _load_unchecked(source: str, settings: ModelSettings, progress: Progress, _: Note) -> tuple[Any, Any]:
@@ -215,6 +224,7 @@ def _load(source: str, settings: ModelSettings, progress: Progress, note: Note) 
         with loading(f"{source}: its base model, {base}", WAY_OUT, base):
             net, processor = _load(base, settings, progress, note)
         return merge_adapter(net, source), processor
+    source = _model_folder(source, progress, note)
     file = weights_file(settings)
     config, processor = _config_and_processor(source, file, note)
     _suit_the_tokenizer(config, processor.tokenizer, source, note)
@@ -223,6 +233,29 @@ def _load(source: str, settings: ModelSettings, progress: Progress, note: Note) 
     if not file and (net := _if_whole(source, config, settings, progress)) is not None:
         return net, processor
     return _from_file(file or _files_in(source, WEIGHTS)[0], config, processor, settings, note), processor
+
+
+def _model_folder(source: str, progress: Progress, note: Note) -> str:
+    """Returns where the model is, which sentence-transformers may keep in a subfolder."""
+    folder = source
+    if not Path(source).is_dir():
+        try:
+            fetch(source, "config.json", progress)
+        except EntryNotFoundError:
+            with suppress(EntryNotFoundError):
+                first = json.loads(Path(fetch(source, MODULES_FILE, progress)).read_bytes())[0]
+                folder = snapshot_download(source, allow_patterns=f"{first['path']}/*")
+    if _files_in(folder, ["config.json"]) or not _files_in(folder, [MODULES_FILE]):
+        return source
+    first, *later = json.loads(Path(folder, MODULES_FILE).read_bytes())
+    for module in later:
+        if not module["type"].endswith("Normalize"):
+            raise InputError(
+                f"{source}: its {MODULES_FILE} adds {module['type']}, which cannot be trained here; "
+                "name a CLIP or SigLIP model with both towers and nothing after them"
+            )
+    note(f"the model is the one in {first['path']}, as {MODULES_FILE} says")
+    return str(Path(folder, first["path"]))
 
 
 def _files_in(folder: str | Path, names: Sequence[str]) -> list[Path]:
@@ -266,13 +299,7 @@ def _config(source: str) -> Any:
 
 def _processor(source: str) -> Any:
     processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    tokenizer = getattr(processor, "tokenizer", None)
-    # Without its files the library makes a tokenizer with no words, to which all texts are alike.
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InputError(
-            f"model.name: {source} lacks the files of its tokenizer or image processor; "
-            "put them there with the processor's save_pretrained"
-        )
+    require_vocabulary(getattr(processor, "tokenizer", None), source)
     return processor
 
 
@@ -283,9 +310,7 @@ def _random(config: Any) -> Any:
 def _published(source: str, config: Any, progress: Progress) -> tuple[Any, dict[str, Any]]:
     """Loads a folder's or a repository's weights by the library, and returns its report too."""
     if not Path(source).is_dir():
-        # This only shows the progress, as transformers knows the other names that weights may have.
-        with suppress(EntryNotFoundError, HfHubHTTPError):
-            fetch(source, WEIGHTS[0], progress)
+        prefetch(source, WEIGHTS[0], progress)
     return transformers.AutoModel.from_pretrained(
         source, config=config, dtype=torch.float32, output_loading_info=True
     )

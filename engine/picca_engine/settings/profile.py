@@ -36,12 +36,23 @@ class ModelSettings(Section):
         "openai", description="A tag, a checkpoint file, or `none` for random weights from the run's seed."
     )
     fit: Fit | None = Field(None, description="How an image is made square. Default: the model's own way.")
+    preprocess: str = Field(
+        "auto",
+        description="`auto` normalises images and lowers texts as the published model does. For a checkpoint "
+        "file, an open_clip tag says which model that is. `library` does only what the library does unasked.",
+    )
     ignore: list[str] | None = Field(
         None, description="Tensors of the checkpoint to leave unused, as patterns such as `head.*`."
     )
     strict: bool = Field(
-        True, description="Check the checkpoint against the model. `false` leaves loading to its library."
+        True,
+        description="Check the checkpoint against the model. `false` leaves loading and preprocessing to its "
+        "library.",
     )
+
+    @property
+    def corrects_preprocessing(self) -> bool:
+        return self.strict and self.preprocess != "library"
 
     @field_validator("name")
     @classmethod

@@ -1,5 +1,6 @@
 """A model of the open_clip library."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,8 @@ from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import Backbone, Resizer
-from picca_engine.models.open_clip.blocks import packed_state, split_attention, use_lean_gelu
+from picca_engine.models.open_clip.blocks import LeanQuickGelu, packed_state, split_attention, use_lean_gelu
+from picca_engine.models.open_clip.hub_towers import save_tower
 from picca_engine.models.open_clip.towers import Hooks, PooledTower
 from picca_engine.settings.profile import Fit
 
@@ -37,7 +39,7 @@ class OpenClipBackbone(Backbone):
         self.logit_scale = net.logit_scale.exp().item()
         self.logit_bias = None if net.logit_bias is None else net.logit_bias.item()
         self.text_tower = "text" if hasattr(net, "text") else "transformer"
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         text = getattr(net, "text", net)
         # Only under a causal mask, pooled at the end-of-text token, does padding change nothing.
         self._trims = (
@@ -47,6 +49,10 @@ class OpenClipBackbone(Backbone):
         )
         split_attention(net)
         use_lean_gelu(net)
+        for module in net.modules():
+            # Otherwise timm's EVA, BEiT and Swin V2 read their fused qkv's weight, and bypass its adapter.
+            if hasattr(module, "qkv_bias_separate"):
+                module.qkv_bias_separate = True
         visual = net.visual
         pools_class_token = (
             type(visual) is VisionTransformer
@@ -64,7 +70,7 @@ class OpenClipBackbone(Backbone):
         return _resizer(PreprocessCfg(**preprocess))
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        tokens = self._tokenizer(list(texts))
+        tokens = self.tokenizer(list(texts))
         whole = torch.full((len(tokens),), tokens.shape[1])
         return tokens, tokens.argmax(dim=1) + 1 if self._trims else whole
 
@@ -72,7 +78,12 @@ class OpenClipBackbone(Backbone):
         towers = [tower for tower in (self._images, self._texts) if tower]
         for tower in towers:
             tower.tune(adapters, placement, recorder, adapted)
-        self.frozen_stage = f"tapped, all but {adapted} blocks" if any(tower.cut for tower in towers) else ""
+        self.frozen_stage = ""
+        if any(tower.cut for tower in towers):
+            # Models with equal weights can differ in these.
+            is_quick = any(isinstance(module, LeanQuickGelu) for module in self.net.modules())
+            tokens = self.tokenizer(["A Red_Fox."])[0, :8].tolist()
+            self.frozen_stage = f"tapped, all but {adapted} blocks, QuickGELU {is_quick}, tokens {tokens}"
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return self._images.lower(self._patches(pixels)) if self._images and self._images.cut else pixels
@@ -139,7 +150,9 @@ class OpenClipBackbone(Backbone):
         return packed_state(self.net, state)
 
     def save(self, folder: Path, state: Mapping[str, Tensor]) -> None:
-        save_for_hf(self.net, self._tokenizer, self.net.model_cfg, folder, skip_weights=True)
+        config = copy.deepcopy(self.net.model_cfg)
+        save_tower(self.net, config.get("text_cfg", {}), folder)
+        save_for_hf(self.net, self.tokenizer, config, folder, skip_weights=True)
         # It leaves out some of the preprocessing, such as the colour of the padding.
         file, preprocess = folder / "open_clip_config.json", open_clip.get_model_preprocess_cfg(self.net)
         file.write_text(json.dumps(json.loads(file.read_text()) | {"preprocess_cfg": preprocess}, indent=2))
