@@ -157,7 +157,7 @@ class OfferedProfile:
 
 def offered_profiles(runs: Sequence[RunRow]) -> list[OfferedProfile]:
     """Returns the user's profiles, from the listed runs and the working folder, and then the shipped ones."""
-    files = sorted(shipped_profiles().items(), key=lambda item: item[0] != "demo")
+    files = sorted(shipped_profiles().items(), key=lambda item: (item[0] != "demo", item[0]))
     shipped = [OfferedProfile(name, _profile_text(path), shipped=True) for name, path in files]
     paths = [Path(row.source) for row in runs]
     paths += [path for pattern in PROFILE_PATTERNS for path in sorted(Path().glob(pattern))]

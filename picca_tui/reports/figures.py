@@ -134,8 +134,9 @@ def _plot(axes: Axes, plot: Plot, labels: list[str], across: int) -> dict[str, A
     for _, first, last in plot.stages[1::2]:
         axes.axvspan(first, last, color="#000000", alpha=0.05, linewidth=0)
     if _names_stages(plot):
-        room = max(4, int(110 / across / len(plot.stages)))
-        names = [_short(name, room) for name, _, _ in plot.stages]
+        # A name gets as many letters as fit above its task's steps.
+        per_step = 120 / across / plot.stages[-1][2]
+        names = [_short(name, max(4, int(per_step * (last - first)))) for name, first, last in plot.stages]
         above = axes.secondary_xaxis("top")
         above.set_xticks([(first + last) / 2 for _, first, last in plot.stages], names)
         above.tick_params(length=0, labelsize=7, labelcolor="#555555")
