@@ -1,11 +1,13 @@
 import gc
 import os
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from picca_engine.host import cache_folder
+from tests.support.sharing import GC_THRESHOLD, share_between_runs
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,12 +16,23 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def pytest_collection_finish():
-    # Each full collection would walk the million objects that the libraries' imports have made.
-    gc.freeze()
-    # Building CLIP's tokenizer takes longer than loading a tiny model, and it has no state to leak.
-    if factory := sys.modules.get("open_clip.factory"):
-        factory.SimpleTokenizer = cache(factory.SimpleTokenizer)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests' imports make a million lasting objects, which each full collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        if "open_clip" in sys.modules:
+            share_between_runs()
+        gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
+        gc.enable()
+
+
+def pytest_unconfigure():
+    """The hooks of torch's compiler would print errors at an exit with frozen objects."""
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -29,6 +42,14 @@ def _own_cache_and_no_data_root(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("PICCA_DATA", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_cached_images_of_other_modules(_own_cache_and_no_data_root):
+    """Every run looks at the origins of all entries. Those that have none, such as `bridge`'s, stay."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache_folder, "_is_current", lambda _: False)
+        cache_folder.prune()
 
 
 @pytest.fixture(scope="session")

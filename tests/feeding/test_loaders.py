@@ -1,5 +1,6 @@
 """Loaders give the engine's own pixels, need no /dev/shm, and never keep a run from stopping."""
 
+import atexit
 import errno
 import os
 import shutil
@@ -25,7 +26,7 @@ from picca_engine.process.ending import final_event
 from tests.support.commands import started, wait_for
 from tests.support.datasets import noise
 from tests.support.engine import new_run
-from tests.support.forked import PATIENCE_SECONDS, exit_code, fork_engine
+from tests.support.forked import PATIENCE_SECONDS, exit_code, fork, fork_engine
 from tests.support.tiny import TINY_CLIP, write_digit_task, write_tiny_clip, write_tiny_profile
 
 RESIZER = Resizer(Resize((8, 12)), (8, 12), "")
@@ -53,15 +54,24 @@ def test_a_loader_names_the_image_that_it_cannot_read(tmp_path):
         batches([[(0, None)]], 1, [FileImage(tmp_path / "gone.png")])
 
 
-def test_a_program_that_leaves_its_loaders_running_still_ends():
-    program = (
-        "from torchvision.transforms import Resize; import numpy\n"
-        "from picca_engine.data.images import PixelImage\n"
-        "from picca_engine.batches.loaders import Decoder, Resizer, load\n"
-        "decoder = Decoder([PixelImage('', numpy.zeros((8, 8), 'uint8'))], Resizer(Resize(8), (8, 8), ''))\n"
-        "next(kept := load(decoder, [[(0, None)]] * 99, 2, 99, print))"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_SECONDS)
+def exit_unless_warm():
+    sys.exit("tests.support.warm" not in sys.modules)
+
+
+def test_the_fork_server_is_warm(tmp_path):
+    """It would swallow an ImportError, and leave every forked engine to import torch."""
+    assert exit_code(fork(exit_unless_warm, cwd=tmp_path, output=tmp_path / "log")) == 0
+
+
+def exit_with_loaders_running():
+    next(pixels := load(Decoder(IMAGES, RESIZER), [[(0, None)]] * 99, 2, 99, print))
+    # A forked process skips them, and an interpreter runs them while its variables are alive.
+    atexit._run_exitfuncs()
+    del pixels
+
+
+def test_a_program_that_leaves_its_loaders_running_still_ends(tmp_path):
+    assert exit_code(fork(exit_with_loaders_running, cwd=tmp_path, output=tmp_path / "log")) == 0
 
 
 def with_dockers_shared_memory(*command):

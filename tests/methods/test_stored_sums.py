@@ -122,12 +122,13 @@ class Attack:
             spaces.append((self.spaces["embedding"] @ expansion.double()).relu())
         leaks = set()
         for name, matrix in matrices(tensors):
-            for rows, space in itertools.product((matrix, matrix.T), spaces):
-                if rows.shape[1] == space.shape[2] and rows.any():
-                    if self._recovers(rows, space):
-                        leaks.add(f"{name} holds an image")
-                    if self._spans(rows, space):
-                        leaks.add(f"{name} spans an image")
+            for rows in (matrix, matrix.T):
+                fitting = [space for space in spaces if rows.shape[1] == space.shape[2] and rows.any()]
+                directions = span(rows) if fitting else None
+                if any(self._recovers(rows, space) for space in fitting):
+                    leaks.add(f"{name} holds an image")
+                if any(self._spans(directions, space) for space in fitting):
+                    leaks.add(f"{name} spans an image")
         return sorted(leaks)
 
     def _recovers(self, rows, space):
@@ -136,21 +137,26 @@ class Attack:
         cosines = functional.normalize(space[:, 0]) @ functional.normalize(rows, eps=1e-30).T
         return self._stands_out((1 - cosines.square().amax(dim=1)).clamp(min=0).sqrt())
 
-    def _spans(self, rows, space):
+    def _spans(self, directions, space):
         """A centred moment needs its mean too, so the attack is given the classes' or the first task's.
 
         It gets no mean that the run lacks and that leaves a single image when it is taken from a stored one:
         none of the second task, and none of a layer's inputs, whose moments are not centred.
         """
-        trained, directions = space[: self.trained, 0], span(rows)
-        is_centred = not any(space is inputs for inputs in self.layers)
-        for groups in ([self.labels == label for label in range(4)], [self.labels < 2]):
-            means = [trained[group].mean(0) for group in groups if is_centred and group.sum() > 1]
-            basis = span(torch.cat([directions, *(functional.normalize(mean[None]) for mean in means)]))
-            distances = (space - space @ basis.T @ basis).norm(dim=2).mean(dim=1)
-            if len(basis) < space.shape[2] - 4 and self._stands_out(distances):
-                return True
-        return False
+        if len(directions) >= space.shape[2] - 4:
+            return False
+        bases, trained = [directions], space[: self.trained, 0]
+        if not any(space is inputs for inputs in self.layers):
+            groupings = ([self.labels == label for label in range(4)], [self.labels < 2])
+            means = ([trained[group].mean(0) for group in groups if group.sum() > 1] for groups in groupings)
+            bases = [
+                span(torch.vstack([directions, *(mean / mean.norm() for mean in some)])) for some in means
+            ]
+        return any(
+            self._stands_out((space - space @ basis.T @ basis).norm(dim=2).mean(dim=1))
+            for basis in bases
+            if len(basis) < space.shape[2] - 4
+        )
 
     def _stands_out(self, distances):
         """Against the other images of its own class, as a sum may well tell classes apart."""

@@ -7,12 +7,10 @@ import shutil
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import open_clip
 import pytest
 
 import picca_engine
@@ -26,6 +24,7 @@ from picca_engine.stored import sha256
 from picca_tui import cli
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.headless.engines import EngineProcess
+from picca_tui.reports import figures
 from tests.formats.samples import SMALL, write_inputs
 from tests.resume.streams import STEPS, choosing, stop_after, weights
 from tests.support.engine import new_run, resume
@@ -101,6 +100,19 @@ def files_of(folder):
     }
 
 
+@pytest.fixture(autouse=True)
+def _equal_figures_are_drawn_once(monkeypatch):
+    """Most damage leaves a report as it was, and drawing is nearly all of its time."""
+    drawn, draw = {}, figures.draw
+
+    def draw_once(figure):
+        if repr(figure) not in drawn:
+            drawn[repr(figure)] = draw(figure)
+        return drawn[repr(figure)]
+
+    monkeypatch.setattr(figures, "draw", draw_once)
+
+
 def written(*arguments, pattern="*"):
     picca(*arguments, "--to", "out")
     return {str(file): sha256(file.read_bytes()) for file in Path("out").rglob(pattern) if file.is_file()}
@@ -170,22 +182,19 @@ def made(tmp_path_factory):
     write_digit_task(home / "high", (6, 7))
     (home / "later.toml").write_text("train.steps = 1\n[[benchmark.tasks]]\nname = 'high'\npath = 'high'")
     single = write_profile(home, SINGLE, "single.toml")
-    with pytest.MonkeyPatch.context() as patch:
-        # Reading the vocabulary would take most of each command's time.
-        patch.setattr(open_clip, "get_tokenizer", cache(open_clip.get_tokenizer))
-        for seed in (0, 1):
-            overrides = (*choosing("picca", profile), *SMALL, f"train.seed={seed}", "monitor.enabled=false")
-            run = stop_after(STEPS + 1, new_run(profile, *overrides))
-            found["stopped", seed] = files_of(run.path)
-            assert resume(run) == 0
-            found["finished", seed] = files_of(run.path)
-            picca_engine.export(run.path, home / f"export-{seed}")
-            found["export", seed] = files_of(home / f"export-{seed}")
-        with mock.patch.dict(os.environ, PICCA_CACHE=str(home / "cache")):
-            assert resume(new_run(single)) == 0
-        entries = found["cache", 0] = files_of(home / "cache")
-        found["cache", 1] = dict(zip(entries, [*entries.values()][1:] + [*entries.values()][:1], strict=True))
-        yield home, found
+    for seed in (0, 1):
+        overrides = (*choosing("picca", profile), *SMALL, f"train.seed={seed}", "monitor.enabled=false")
+        run = stop_after(STEPS + 1, new_run(profile, *overrides))
+        found["stopped", seed] = files_of(run.path)
+        assert resume(run) == 0
+        found["finished", seed] = files_of(run.path)
+        picca_engine.export(run.path, home / f"export-{seed}")
+        found["export", seed] = files_of(home / f"export-{seed}")
+    with mock.patch.dict(os.environ, PICCA_CACHE=str(home / "cache")):
+        assert resume(new_run(single)) == 0
+    entries = found["cache", 0] = files_of(home / "cache")
+    found["cache", 1] = dict(zip(entries, [*entries.values()][1:] + [*entries.values()][:1], strict=True))
+    return home, found
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.tiny import write_tiny_clip
 def test_bench_gives_its_figures(tmp_path):
     chosen = [f"--set=model.{key}={value}" for key, value in write_tiny_clip(tmp_path / "model").items()]
     options = ("--set", "train.device=cpu", "--rounds", "1", "--json")
-    result = completed("bench", *chosen, *options, cwd=tmp_path, fork_jobs=True)
+    result = completed("bench", *chosen, *options, cwd=tmp_path)
     assert result.code == 0, result.err
     (figures,) = result.lines
     ratios = ("step_ratio", "step_ratio_augmented", "geometry_speedup", "evaluation_speedup")

@@ -47,7 +47,7 @@ def wait_for(condition, seconds=PATIENCE_SECONDS):
 
 
 @contextmanager
-def started(*arguments, cwd, fork_jobs=False, **environment):
+def started(*arguments, cwd, fork_jobs=True, **environment):
     """Whatever happens in the test, neither the command nor its engines outlive it."""
     with tempfile.TemporaryDirectory() as scratch:
         command = Command(arguments, cwd, environment, scratch, fork_jobs)

@@ -7,6 +7,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from contextlib import contextmanager
 from functools import partial
@@ -15,19 +16,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 PATIENCE_SECONDS = 240
-# A child imports its parent's main module, which is pytest.
-PRELOADED = [
-    "pytest",
-    "picca_engine.process.set_up",
-    "picca_engine.process.engine",
-    "picca_tui.cli",
-    "picca_tui.headless.scheduler",
-]
 
 
 def fork(target, *arguments, cwd, output, errors=None, **environment):
     """`target(*arguments)` in a new process and session, with its output in files."""
-    multiprocessing.set_forkserver_preload(PRELOADED)
+    multiprocessing.set_forkserver_preload(["tests.support.warm"])
     setting = (str(cwd), os.environ | environment, str(output), str(errors or output))
     process = multiprocessing.get_context("forkserver").Process(
         target=_child, args=(setting, target, arguments)
@@ -59,8 +52,8 @@ def forking(*, jobs=True):
         yield
 
 
-def picca_tui(*arguments, fork_jobs=False):
-    """A target: the command, whose engines are forked from it where they would be started afresh."""
+def picca_tui(*arguments, fork_jobs=True):
+    """A target: the command, whose engines and jobs are forked from it where they would be started afresh."""
     from picca_tui import cli
 
     sys.argv = ["picca-tui", *map(str, arguments)]
@@ -70,8 +63,6 @@ def picca_tui(*arguments, fork_jobs=False):
 
 def _child(setting, target, arguments):
     cwd, environment, output, errors = setting
-    # Or the first collection would copy every page of torch's objects.
-    gc.freeze()
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -94,7 +85,9 @@ def _engine(path, mishap, options=()):
 
 def _popen_without_exec(command, fork_jobs, **options):
     if fork_jobs and "picca_engine.jobs" in command:
-        return subprocess.Popen(command, preexec_fn=partial(_job, *command[-2:]), **options)
+        sys.stdout.flush()
+        job = partial(_job, *command[-2:], options.get("env") or {})
+        return subprocess.Popen(command, preexec_fn=job, **options)
     if "picca_engine" not in command:
         return subprocess.Popen(command, **options)
     return subprocess.Popen(command, preexec_fn=partial(_in_place_of_exec, command, options), **options)
@@ -106,14 +99,19 @@ def _leave_the_parent():
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
 
-def _job(name, folder):
+def _job(name, folder, environment):
     from picca_engine.jobs.__main__ import main
 
     code = 1
     try:
         _leave_the_parent()
         os.closerange(3, 4096)
+        os.environ.update(environment)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         code = main(name, folder)
+        # At its exit, a process waits for the thread that writes the cache.
+        threading._shutdown()
         sys.stdout.flush()
     except BaseException:
         traceback.print_exc()

@@ -122,7 +122,7 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
         except InputError as error:
             problems = error.problems
         controls.progress("loading torch", 0, 0)
-        with _lasting_imports():
+        with lasting_imports():
             from picca_engine.process.set_up import model_problems, set_up_trainer
 
         problems += model_problems(profile, needs_start=newest is None and not run.record().get("parent"))
@@ -142,7 +142,7 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
 
 
 @contextmanager
-def _lasting_imports() -> Iterator[None]:
+def lasting_imports() -> Iterator[None]:
     """Keeps the garbage collector off the million objects that a first import of torch makes for good."""
     if "torch" in sys.modules:
         yield

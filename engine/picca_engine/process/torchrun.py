@@ -16,7 +16,7 @@ from picca_engine.contract.run_folder import RunFolder, find_run
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode, InputError, PiccaError
 from picca_engine.process.ending import final_event, keep_from_children, leave, on_stop_signals
-from picca_engine.process.engine import run_engine
+from picca_engine.process.engine import lasting_imports, run_engine
 from picca_engine.process.team import LAST_WORDS_SECONDS, Team
 from picca_engine.settings.changes import adjusted, asked_changes
 from picca_engine.training.controls import Controls, Stopped, StopSignal
@@ -161,7 +161,8 @@ class SilentJournal(Journal):
 
 def follow(path: Path, team: Team) -> ExitCode:
     """Trains as a follower. It returns only after a fault of its own, and else ends with the leader."""
-    from picca_engine.process.set_up import set_up_trainer
+    with lasting_imports():
+        from picca_engine.process.set_up import set_up_trainer
 
     # The leader joins when it has made the folder and checked the input.
     team.join()
