@@ -28,14 +28,14 @@ def write_manifest(folder: Path, rows: int, classes: int) -> Path:
     with (folder / "manifest.csv").open("w") as manifest:
         manifest.write("image,label,split\n")
         for label in range(classes):
-            (place := folder / str(label)).mkdir()
+            (class_folder := folder / str(label)).mkdir()
             pixels = np.random.default_rng(label).integers(0, 256, (2, 16, 16, 3), np.uint8)
             for number in range(rows // classes):
-                file, trains = place / f"{number}.jpg", number % 5 > 0
+                file, trains = class_folder / f"{number}.jpg", number % 5 > 0
                 if number < 2:
                     Image.fromarray(pixels[number]).save(file)
                 else:
-                    file.hardlink_to(place / f"{int(trains)}.jpg")
+                    file.hardlink_to(class_folder / f"{int(trains)}.jpg")
                 manifest.write(f"{label}/{number}.jpg,kind {label},{'train' if trains else 'test'}\n")
     return folder / "manifest.csv"
 

@@ -84,15 +84,18 @@ class Story:
 
     def live_through(self, month: Month) -> dict[str, Any]:
         first, later, stopped = manual_blocks()
-        commands, found = later if self.done else first, dict[str, Any](month=month.name)
+        commands = later if self.done else first
+        figures = dict[str, Any](month=month.name)
         month.write(self.folder / "data", shuffled=month.shuffled)
         if month.shuffled:
             init, batch, export, *_ = commands
             self.run(init, month)
             self.run(batch + " --force" * self.forced, month, ExitCode.REQUIREMENT_MISSED)
             self.run(export, month, ExitCode.BAD_INPUT)
-            found["stopped_by"] = [one["message"] for one in self.read(month).verdicts if not one["holds"]]
-            found["diff"] = "".join(self.run(command, month).out for command in stopped)
+            figures["stopped_by"] = [
+                check["message"] for check in self.read(month).verdicts if not check["holds"]
+            ]
+            figures["diff"] = "".join(self.run(command, month).out for command in stopped)
             month.write(self.folder / "data")
             commands = commands[1:]
         for command in commands:
@@ -100,17 +103,19 @@ class Story:
         assert not (self.folder / "data" / month.name / "train").exists()
         self.done.append(month)
         record = json.loads((self.folder / "served" / month.name / "export.json").read_bytes())
-        found |= {"classes": len(record["classes"]), "reindex_images": record["reindex_images"]}
-        found["forced"] = self.forced
-        found["gates"] = {one["key"]: one["value"] for one in record["verdicts"]}
+        figures |= {"classes": len(record["classes"]), "reindex_images": record["reindex_images"]}
+        figures["forced"] = self.forced
+        figures["gates"] = {check["key"]: check["value"] for check in record["verdicts"]}
         summary = self.read(month).summary
-        return found | {"last": summary["metrics"]["last"], "reported": summary["matrix"][-1]} | self.served()
+        return (
+            figures | {"last": summary["metrics"]["last"], "reported": summary["matrix"][-1]} | self.served()
+        )
 
     def read(self, month: Month) -> picca_engine.Run:
         return picca_engine.read_run(self.folder / "logs" / month.name)
 
     def run_sound(self, line: str, month: Month) -> None:
-        """A line of a month whose labels are right."""
+        """Runs a line of a month whose labels are right."""
         line += " --force" * (self.forced and line.startswith(("picca-tui batch", "picca-tui export")))
         if line.startswith("picca-tui batch"):
             self.forced = (
@@ -120,26 +125,28 @@ class Story:
             self.run(line, month)
 
     def run(self, line: str, month: Month, *codes: int) -> Result:
-        """A line of the manual, where "jan" is the first month or the one before, and "feb" a later one."""
+        """Runs a line of the manual, where "jan" is the first or previous month, and "feb" a later one."""
         names = {"jan": self.done[-1].name if self.done else month.name, "feb": month.name}
-        program, *words = shlex.split(re.sub(r"\b(jan|feb)\b", lambda found: names[found[0]], line), True)
+        program, *words = shlex.split(re.sub(r"\b(jan|feb)\b", lambda match: names[match[0]], line), True)
         if program != "picca-tui":
             subprocess.run([program, *words], cwd=self.folder, check=True)
             return Result(0, "", "")
         if words[0] == "batch":
-            words += [f"--set={one}" for one in (*self.settings, f"lora.towers={month.towers}")]
+            words += [f"--set={setting}" for setting in (*self.settings, f"lora.towers={month.towers}")]
         return self.picca_tui(*words, codes=codes or [ExitCode.DONE])
 
     def picca_tui(self, *words: Any, codes: Sequence[int] = (ExitCode.DONE,)) -> Result:
-        result = completed(*words, cwd=self.folder, fork_jobs=True)
+        result = completed(*words, cwd=self.folder)
         assert result.code in codes, f"{words} ended with {result.code}\n{result.out}\n{result.err}"
         return result
 
     def served(self) -> dict[str, Any]:
-        """Each month's score, from the answers that each way of serving gives."""
+        """Returns each month's score, from the answers that each way of serving gives."""
         name = self.done[-1].name
-        files = [str(image) for one in self.done if not one.captions for image, _ in one.test]
-        described = [(str(image), text) for one in self.done if one.captions for image, text in one.test]
+        files = [str(image) for month in self.done if not month.captions for image, _ in month.test]
+        described = [
+            (str(image), text) for month in self.done if month.captions for image, text in month.test
+        ]
         pictures, captions = [image for image, _ in described], [text for _, text in described]
 
         lines = self.picca_tui("predict", name, *files, "--json").lines
@@ -155,13 +162,15 @@ class Story:
             answers["load_model"] += [captions[best] for best in cosines.argmax(dim=1)]
 
         folder = self.folder / "served" / name
-        ids = [one.ids for one in Tokenizer.from_file(f"{folder}/onnx/tokenizer.json").encode_batch(captions)]
+        ids = [
+            month.ids for month in Tokenizer.from_file(f"{folder}/onnx/tokenizer.json").encode_batch(captions)
+        ]
         request = json.dumps([str(folder), files, pictures, captions, ids])
         printed = subprocess.check_output([self.python, "-I", "-c", SERVER], input=request, text=True)
         answers["onnx"] = json.loads(printed)
-        by_image = {way: dict(zip([*files, *pictures], own, strict=True)) for way, own in answers.items()}
-        scores = {way: [_score(one.test, own) for one in self.done] for way, own in by_image.items()}
-        differing = sum(len(set(own)) > 1 for own in zip(*answers.values(), strict=True))
+        by_image = {way: dict(zip([*files, *pictures], given, strict=True)) for way, given in answers.items()}
+        scores = {way: [_score(month.test, given) for month in self.done] for way, given in by_image.items()}
+        differing = sum(len(set(given)) > 1 for given in zip(*answers.values(), strict=True))
         return scores | {"images": len(answers["onnx"]), "answered_differently": differing}
 
 
@@ -169,11 +178,14 @@ def _score(test: Examples, answers: dict[str, str]) -> float:
     return 100 * sum(answers[str(image)] == text for image, text in test) / len(test)
 
 
-def disagreements(found: dict[str, Any]) -> list[str]:
+def disagreements(figures: dict[str, Any]) -> list[str]:
     return [
         way
         for way in ("predict", "load_model", "onnx")
-        if any(abs(ours - own) > 1e-3 for ours, own in zip(found["reported"], found[way], strict=True))
+        if any(
+            abs(reported - served) > 1e-3
+            for reported, served in zip(figures["reported"], figures[way], strict=True)
+        )
     ]
 
 
@@ -186,20 +198,20 @@ def manual_blocks() -> list[list[str]]:
 
 
 def year(specialist: Path, data: Path) -> Iterator[Month]:
-    """A class that comes again brings new images."""
+    """Yields the months. A class that comes again brings new images."""
     steel, plants, things = specialist / "steel", specialist / "plantvillage", data / "cifar100"
     rust, healthy, rot = "corn leaf with common rust", "healthy corn leaf", "apple leaf with black rot"
     homes = dict.fromkeys(("crazing", "patches", "scratches", "inclusion"), steel)
     homes |= dict.fromkeys((rust, healthy, rot), plants) | dict.fromkeys(("apple", "mushroom"), things)
     unused = {
-        (split, one): iter(sorted((home / split / one).iterdir()))
-        for one, home in homes.items()
+        (split, label): iter(sorted((home / split / label).iterdir()))
+        for label, home in homes.items()
         for split in ("train", "test")
     }
 
     def labelled(name: str, *classes: str, times: int = 1, **more: Any) -> Month:
         train, test = (
-            [(next(unused[split, one]), one) for one in classes for _ in range(times * count)]
+            [(next(unused[split, label]), label) for label in classes for _ in range(times * count)]
             for split, count in (("train", SHOTS), ("test", SCORED))
         )
         return Month(name, train, test, **more)
@@ -232,22 +244,22 @@ def main() -> int:
         parser.add_argument(name, type=lambda text: Path(text).resolve())
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--python", help="An environment's with onnxruntime and pillow, and no torch.")
-    asked = parser.parse_args()
-    asked.folder.mkdir(parents=True)
-    if not (python := asked.python):
-        venv.create(asked.folder / "server", with_pip=True)
-        python = str(asked.folder / "server" / "bin" / "python")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True)
+    if not (python := arguments.python):
+        venv.create(arguments.folder / "server", with_pip=True)
+        python = str(arguments.folder / "server" / "bin" / "python")
         install = [python, "-I", "-m", "pip", "install", "-q", "onnxruntime", "pillow"]
         subprocess.run(install, check=True)
     if subprocess.run([python, "-I", "-c", "import torch"], capture_output=True).returncode == 0:
         parser.error(f"{python} has torch")
-    story, faults = Story(asked.folder, python, [*SETTINGS, *asked.set]), 0
-    for month in year(asked.specialist, asked.data):
-        found = story.live_through(month)
-        print(json.dumps(found | {"disagree": disagreements(found)}), flush=True)
-        faults += len(disagreements(found))
+    story, faults = Story(arguments.folder, python, [*SETTINGS, *arguments.set]), 0
+    for month in year(arguments.specialist, arguments.data):
+        figures = story.live_through(month)
+        print(json.dumps(figures | {"disagree": disagreements(figures)}), flush=True)
+        faults += len(disagreements(figures))
         # An export of CLIP takes 1.2 GB.
-        shutil.rmtree(asked.folder / "served" / month.name)
+        shutil.rmtree(arguments.folder / "served" / month.name)
     return ExitCode.FAILED if faults else ExitCode.DONE
 
 

@@ -20,27 +20,27 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], words: int = 
 
 
 def spread(runs: Runs, key: str, digits: int = 1) -> str:
-    """The mean, and the sample standard deviation if there are several."""
-    if not (found := spread_of([one[key] for one in runs if key in one])):
+    """Formats the mean, and the sample standard deviation if there are several runs."""
+    if not (figure := spread_of([run[key] for run in runs if key in run])):
         return ""
-    return f"{found.mean:z.{digits}f}" + ("" if found.sd is None else f" ± {found.sd:.{digits}f}")
+    return f"{figure.mean:z.{digits}f}" + ("" if figure.sd is None else f" ± {figure.sd:.{digits}f}")
 
 
-def changes(ours: Runs, theirs: Runs, key: str) -> list[float]:
-    return [one[key] - other[key] for one, other in zip(ours, theirs, strict=True)]
+def changes(runs: Runs, rivals: Runs, key: str) -> list[float]:
+    return [run[key] - rival[key] for run, rival in zip(runs, rivals, strict=True)]
 
 
-def difference(ours: Runs, theirs: Runs, key: str, digits: int = 1) -> str:
-    """With its 95% interval, and bold where that does not hold 0. One seed has no interval."""
-    if len(ours) == 1:
-        return f"{changes(ours, theirs, key)[0]:+z.{digits}f}"
-    value, low, high = mean_interval(changes(ours, theirs, key))
+def difference(runs: Runs, rivals: Runs, key: str, digits: int = 1) -> str:
+    """Formats the mean difference with its 95% interval, in bold where that excludes 0. One seed has none."""
+    if len(runs) == 1:
+        return f"{changes(runs, rivals, key)[0]:+z.{digits}f}"
+    value, low, high = mean_interval(changes(runs, rivals, key))
     mean, start, end = (f"{figure:+z.{digits}f}" for figure in (value, low, high))
     return f"{mean if low * high <= 0 else f'**{mean}**'} [{start}, {end}]"
 
 
 def publish(tables: Mapping[str, str]) -> None:
-    """Each goes between `<!-- NAME -->` and `<!-- end -->`, wherever the manual has those."""
+    """Writes each table between `<!-- NAME -->` and `<!-- end -->`, wherever the manual has those."""
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
         for name, table in tables.items():

@@ -34,9 +34,9 @@ def write_stream(folder: Path, share: float) -> Path:
     known = list(dict.fromkeys(name for name in IMAGENET_CLASSNAMES if "/" not in name))
     names = iter([*known, *(f"small {name}" for name in known)])
     for task, (classes, tested) in enumerate(SIZES):
-        own = [next(names) for _ in range(classes)]
+        labels = [next(names) for _ in range(classes)]
         for split, count in (("train", SHOTS * classes), ("test", max(classes, round(share * tested)))):
-            for number, name in zip(range(count), cycle(own)):
+            for number, name in zip(range(count), cycle(labels)):
                 link = folder / str(task) / split / name / f"{number}.jpg"
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.hardlink_to(next(pools[split]))

@@ -29,18 +29,18 @@ LEADS = (
 METHODS = ("zero-shot", "lora", "c-clip", "mod-x", "gift", "apr", "picca-paper", "picca")
 
 
-def judged(found: Interval, sign: float, size: float | None = None) -> str:
+def judged(interval: Interval, sign: float, size: float | None = None) -> str:
     """A claim does not hold where the interval leaves out its sign, or holds 0 and leaves out its size."""
-    low, high = sorted(end * (1 if sign > 0 else -1) for end in found[1:])
+    low, high = sorted(end * (1 if sign > 0 else -1) for end in interval[1:])
     if low > 0:
         return "Holds"
     return "Does not hold" if high < abs(size or 0) else "Within noise"
 
 
-def _row(claim: str, found: Interval, sign: float, command: str, size: float | None = None) -> list[str]:
+def _row(claim: str, interval: Interval, sign: float, command: str, size: float | None = None) -> list[str]:
     digits = 2 if command == "`study drift`" else 1
-    value, low, high = (f"{one:+z.{digits}f}" for one in found)
-    return [claim, f"{value} [{low}, {high}]", judged(found, sign, size), command]
+    value, low, high = (f"{one:+z.{digits}f}" for one in interval)
+    return [claim, f"{value} [{low}, {high}]", judged(interval, sign, size), command]
 
 
 def _interval(record: Mapping[str, Any], key: str) -> Interval:
@@ -68,9 +68,9 @@ def claims(findings: Findings) -> Iterator[list[str]]:
         "`study orders --orders 3`",
     ]
     for what, size, stream, rival, key, more in LEADS:
-        ours, theirs = (findings.runs(stream, method, *more) for method in ("picca-paper", rival))
-        found = mean_interval(changes(ours, theirs, key))
-        yield _row(f"It is {size} above {what}", found, size, f"`batch {stream}.toml`", size)
+        picca, rivals = (findings.runs(stream, method, *more) for method in ("picca-paper", rival))
+        interval = mean_interval(changes(picca, rivals, key))
+        yield _row(f"It is {size} above {what}", interval, size, f"`batch {stream}.toml`", size)
 
 
 def against_lora(findings: Findings) -> str:
@@ -87,8 +87,8 @@ def against_lora(findings: Findings) -> str:
 
 def pairs(findings: Findings) -> str:
     def cells(stream: str, method: str) -> list[str]:
-        runs, ours = findings.runs(stream, method), findings.runs(stream, "picca")
-        lead = difference(ours, runs, "last") if method not in ("zero-shot", "picca") else ""
+        runs, picca = findings.runs(stream, method), findings.runs(stream, "picca")
+        lead = difference(picca, runs, "last") if method not in ("zero-shot", "picca") else ""
         return [spread(runs, "last"), spread(runs, "forgetting"), lead]
 
     header = [

@@ -71,15 +71,15 @@ class Search:
         leaders = sorted(self.tried, key=self.score, reverse=True)[:FINALISTS]
         # Or a default would be given up for one seed's luck.
         finalists = dict.fromkeys([Setting("first-task"), *leaders])
-        return max(finalists, key=lambda one: fmean(self.score(one, seed) for seed in SEEDS))
+        return max(finalists, key=lambda setting: fmean(self.score(setting, seed) for seed in SEEDS))
 
 
 def main(xtail: str, coco: str) -> None:
     search = Search(root := f"benchmark.root={xtail}", coco)
     with sharing_frozen_work():
-        plain = [trial(STORED, PROFILE, [VALIDATION, "method.name=lora"], seed, root) for seed in SEEDS]
+        lora = [trial(STORED, PROFILE, [VALIDATION, "method.name=lora"], seed, root) for seed in SEEDS]
         best = search.run()
-    print("lora", *(f"{(one['average'] + one['last']) / 2:.1f}" for one in plain))
+    print("lora", *(f"{(run['average'] + run['last']) / 2:.1f}" for run in lora))
     for setting, scores in search.tried.items():
         print(setting, *(f"{score:.1f}" for score in scores.values()), "best" * (setting == best))
 

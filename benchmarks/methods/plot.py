@@ -19,12 +19,12 @@ def draw(runs: Mapping[str, Runs], file: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     every, ahead = figure.subplots(1, 2)
     tasks = runs["picca"][0]["tasks"]
-    untrained = np.array(runs["zero-shot"][0]["matrix"][0])
-    for method, own in runs.items():
-        matrix = np.mean([run["matrix"] for run in own], axis=0)
+    base = np.array(runs["zero-shot"][0]["matrix"][0])
+    for method, seeds in runs.items():
+        matrix = np.mean([run["matrix"] for run in seeds], axis=0)
         style = {"color": COLOURS[method], "linestyle": "--" if method == PLAIN else "-", "marker": "."}
         every.plot(tasks, matrix.mean(axis=1), label=method, **style)
-        changes = [(matrix[row] - untrained)[row + 1 :].mean() for row in range(len(tasks) - 1)]
+        changes = [(matrix[row] - base)[row + 1 :].mean() for row in range(len(tasks) - 1)]
         ahead.plot(tasks[:-1], changes, **style)
     every.set(title="All sets", ylabel="Mean accuracy, %")
     ahead.set(title="Sets that are still to come", ylabel="Points against zero-shot")

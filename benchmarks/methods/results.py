@@ -39,16 +39,16 @@ def main() -> None:
     parser.add_argument("--specialist", type=folder, help=f"holds {' and '.join(plan.SPECIALIST)}")
     parser.add_argument("--tables", nargs="+", choices=tables.TABLES, default=["main"])
     parser.add_argument("--publish", action="store_true", help="use the manual's figures, and rewrite it")
-    asked = parser.parse_args()
-    data = plan.Data(asked.root, asked.held_out, asked.specialist)
+    arguments = parser.parse_args()
+    data = plan.Data(arguments.root, arguments.held_out, arguments.specialist)
     kept = LOGS / f"results-{xxhash.xxh32_hexdigest(ascii(data).encode())}"
     kept.mkdir(parents=True, exist_ok=True)
     trials = plan.Trials(
-        Stored(PUBLISHED if asked.publish else kept / "figures.jsonl"), data, is_whole(data.root)
+        Stored(PUBLISHED if arguments.publish else kept / "figures.jsonl"), data, is_whole(data.root)
     )
     print("The sets are whole." if trials.whole else "This is a subset, so published figures do not compare.")
     made = {}
-    for name in asked.tables:
+    for name in arguments.tables:
         with nullcontext() if trials.whole or name == "depth" else sharing_frozen_work(images=False):
             made[name] = tables.TABLES[name](trials)
         (kept / f"{name}.md").write_text(made[name], encoding="utf-8")
@@ -56,9 +56,9 @@ def main() -> None:
     if "main" in made:
         draw(
             tables.compared(trials, "order I"),
-            (ROOT / "docs/images" if asked.publish else kept) / "results.svg",
+            (ROOT / "docs/images" if arguments.publish else kept) / "results.svg",
         )
-    if asked.publish:
+    if arguments.publish:
         publish(made)
     print(f"Written to {kept}")
 

@@ -30,23 +30,23 @@ LADAS_LAST = dict(
 
 
 def plain(run: Figures) -> Figures:
-    """The figures of its model without the head."""
-    found = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
+    """Returns the figures of a run's merged model."""
+    figures = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
     if held := run["holdout_without_head"]:
-        found["holdout_change"] = fmean(one["after"] - one["before"] for one in held.values())
-    return run | found
+        figures["holdout_change"] = fmean(ends["after"] - ends["before"] for ends in held.values())
+    return run | figures
 
 
 def compared(trials: Trials, stream: str) -> dict[str, Runs]:
     def runs(method: str) -> Runs:
         several = stream == "order I" and method not in (("zero-shot",) if trials.whole else plan.ONE_SEED)
-        own = () if trials.whole else plan.CHOSEN.get(method, ())
-        return [trials.run(stream, method, own, seed) for seed in (SEEDS if several else SEEDS[:1])]
+        chosen = () if trials.whole else plan.CHOSEN.get(method, ())
+        return [trials.run(stream, method, chosen, seed) for seed in (SEEDS if several else SEEDS[:1])]
 
     left_out = () if trials.whole else plan.LEFT_OUT.get(stream, ())
     methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
-    found = {method: runs(method) for method in methods}
-    return found | {PLAIN: [plain(run) for run in found["picca"]]}
+    by_method = {method: runs(method) for method in methods}
+    return by_method | {PLAIN: [plain(run) for run in by_method["picca"]]}
 
 
 def _label(method: str) -> str:
@@ -70,8 +70,8 @@ def by_dataset(trials: Trials) -> str:
     quoted = {"zero-shot": PUBLISHED["xtail"], "lada, published recipe": LADAS_LAST}
 
     def rows() -> Iterator[list[str]]:
-        for method, own in runs.items():
-            last = [dict(zip(tasks, run["matrix"][-1], strict=True)) for run in own]
+        for method, seeds in runs.items():
+            last = [dict(zip(tasks, run["matrix"][-1], strict=True)) for run in seeds]
             yield [_label(method), *(f"{fmean(run[task] for run in last):.1f}" for task in tasks)]
             if method in quoted:
                 yield [
@@ -94,7 +94,7 @@ def searches(trials: Trials) -> str:
 
 
 def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
-    """With the served model's scores as `served_average` and `served_last`, and the plain one's beside."""
+    """With the served model's scores as `served_average` and `served_last`, and the merged one's too."""
     seeds = SEEDS if method == "picca" and overrides in plan.ALL_SEEDS else SEEDS[:1]
     runs = [trials.run("parts", method, overrides, seed) for seed in seeds]
     return [

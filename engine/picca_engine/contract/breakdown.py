@@ -9,7 +9,7 @@ The files lie beside the events, so that no event, snapshot or viewer grows with
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.stored import FORMAT, DamageError, is_sound, seal, unreadable, unsound, write_atomically
@@ -40,10 +40,8 @@ class ClassFigures(NamedTuple):
         return None if self.broken is None or self.fixed is None else self.hits + self.broken - self.fixed
 
 
-class SetFigures(BaseModel):
+class SetFigures(BaseModel, defer_build=True):
     """Counts of the served model's answers on one labelled set. An image is a hit, confused or taken."""
-
-    model_config = ConfigDict(defer_build=True)
 
     images: int
     hits: int
@@ -69,9 +67,7 @@ class SetFigures(BaseModel):
         return self.model_copy(update={"classes": classes})
 
 
-class Breakdown(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class Breakdown(BaseModel, defer_build=True):
     format: int = FORMAT
     step: int
     row: int

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, SetFigures, read_breakdown
 from picca_engine.contract.events import IndexRecall
@@ -22,10 +22,8 @@ from picca_engine.stored import TASKS_FILE
 LEAST_HIDDEN_LOSS = 1.0
 
 
-class Flip(BaseModel):
+class Flip(BaseModel, defer_build=True):
     """An image that one model has right and the other wrong. No run folder holds any."""
-
-    model_config = ConfigDict(defer_build=True)
 
     path: str
     label: str
@@ -36,9 +34,7 @@ class Flip(BaseModel):
     """The image as a JPEG in base64."""
 
 
-class SetChange(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class SetChange(BaseModel, defer_build=True):
     name: str
     held_out: bool = False
     inherited: bool = False
@@ -142,9 +138,7 @@ def _paired(parts: Sequence[ClassFigures]) -> Change | None:
     return Change(*map(sum, zip(*counts, strict=True)))
 
 
-class Diff(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class Diff(BaseModel, defer_build=True):
     model: str
     before: str
     after: str

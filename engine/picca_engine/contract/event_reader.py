@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from picca_engine import limits
 from picca_engine.contract import events
@@ -34,10 +34,8 @@ SNAPSHOT_FILE = "snapshot.json"
 SUMMARY_FILE = "summary.json"
 
 
-class Snapshot(BaseModel):
+class Snapshot(BaseModel, defer_build=True):
     """The state that the first `offset` bytes of events.jsonl fold to."""
-
-    model_config = ConfigDict(defer_build=True)
 
     format: int = FORMAT
     offset: int = 0

@@ -4,7 +4,7 @@ import math
 import time
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
 from picca_engine.stored import FORMAT
 
@@ -16,9 +16,8 @@ Number = Annotated[
 Status = Literal["running", "finished", "stopped", "failed", "crashed"]
 
 
-class BaseEvent(BaseModel):
-    # Unknown fields are ignored, so that events can gain some.
-    model_config = ConfigDict(defer_build=True)
+class BaseEvent(BaseModel, defer_build=True):
+    """An event. Unknown fields are ignored, so that events can gain some."""
 
     time: float = Field(default_factory=time.time, allow_inf_nan=False)
 
@@ -86,13 +85,11 @@ class Step(BaseEvent):
     skipped: bool = False
 
 
-class IndexRecall(BaseModel):
+class IndexRecall(BaseModel, defer_build=True):
     """Text queries on a set's images: the share of a query's n images that are among its first n results.
 
     Old is the parent's last model under --from, and else the base model.
     """
-
-    model_config = ConfigDict(defer_build=True)
 
     old_on_old: float
     new_on_old: float
@@ -132,10 +129,8 @@ class Evaluation(BaseEvent):
     """Each set's index recall, in the run's last row."""
 
 
-class Movement(BaseModel):
+class Movement(BaseModel, defer_build=True):
     """A CCA as it is now, against what it was. Angles are in degrees, ascending."""
-
-    model_config = ConfigDict(defer_build=True)
 
     spectrum: list[Number]
     start_spectrum: list[Number]

@@ -17,6 +17,7 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import ExitCode, PiccaError
 from picca_engine.settings.presence import as_typed, check_command
 from picca_engine.training.controls import Stopped
+from picca_engine.training.journal import Journal
 
 
 def on_stop_signals(stop: Callable[[str], None]) -> None:
@@ -41,6 +42,16 @@ def leave(code: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)
+
+
+def abandon(journal: Journal, end: events.End) -> NoReturn:
+    """Ends a run from a thread, while the main one is stuck in a collective that cannot be interrupted."""
+    try:
+        journal.close(end)
+    finally:
+        with suppress(OSError):
+            journal.run.liveness.stop_beating()
+        leave(end.exit_code)
 
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

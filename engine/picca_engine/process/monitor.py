@@ -15,7 +15,7 @@ from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
 from picca_engine.errors import ExitCode
 from picca_engine.host.resources import GB, visible_gpus
-from picca_engine.process.ending import leave
+from picca_engine.process.ending import abandon
 from picca_engine.settings.profile import AlertSettings
 from picca_engine.training.controls import Controls
 
@@ -168,11 +168,7 @@ class Monitor:
             f"{self.controls.stop.reason}, and the ranks did not answer within {STOP_PATIENCE_SECONDS:.0f} "
             "seconds; resume goes on from the last checkpoint"
         )
-        try:
-            self.journal.close(events.End(status="stopped", exit_code=ExitCode.INTERRUPTED, message=message))
-            self.journal.run.liveness.stop_beating()
-        finally:
-            leave(ExitCode.INTERRUPTED)
+        abandon(self.journal, events.End(status="stopped", exit_code=ExitCode.INTERRUPTED, message=message))
 
     def _system(self) -> events.System:
         event = events.System(

@@ -20,7 +20,7 @@ from picca_engine.methods.base import Context
 from picca_engine.methods.registry import build_method, check_method, resolve_method
 from picca_engine.models.encoder import Backbone
 from picca_engine.models.factory import build_model, check_model
-from picca_engine.process.ending import leave
+from picca_engine.process.ending import abandon
 from picca_engine.process.provenance import require_same_weights
 from picca_engine.process.team import Team
 from picca_engine.protocols import METRICS
@@ -121,12 +121,7 @@ def _notes(prepared: Prepared, backbone: Backbone) -> list[str]:
 
 
 def _give_up(journal: Journal, cause: str) -> None:
-    """Ends a run whose main thread is stuck on a GPU, in a collective with a rank that is gone."""
-    try:
-        journal.close(events.End(status="failed", exit_code=ExitCode.FAILED, message=cause))
-    finally:
-        journal.run.liveness.stop_beating()
-        leave(ExitCode.FAILED)
+    abandon(journal, events.End(status="failed", exit_code=ExitCode.FAILED, message=cause))
 
 
 def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -> events.Plan:

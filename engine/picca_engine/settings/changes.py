@@ -12,7 +12,7 @@ from picca_engine.errors import InputError
 from picca_engine.settings.benchmark import BenchmarkSettings, Skipped, TaskSettings
 from picca_engine.settings.loading import differences
 from picca_engine.settings.methods import CertificateSettings, PaperSettings
-from picca_engine.settings.overrides import is_moved
+from picca_engine.settings.overrides import assign, is_moved
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain
 
@@ -80,11 +80,7 @@ def adjusted(profile: Profile, made: list[Change]) -> Profile:
                     under_new_root(entry, change.before, change.now).model_dump() for entry in entries
                 ]
     for change in made:
-        *path, leaf = change.key.split(".")
-        inner = table
-        for part in path:
-            inner = inner[int(part)] if isinstance(inner, list) else inner[part]
-        inner[leaf] = change.now
+        assign(table, change.key, change.now)
     return Profile.model_validate(table)
 
 

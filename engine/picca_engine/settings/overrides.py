@@ -32,10 +32,10 @@ def apply_overrides(table: Table, overrides: Sequence[str], folder: Path | None 
         is_root = key == "benchmark.root" and isinstance(value, str)
         if is_root and folder and not os.path.exists(folder / value):  # noqa: PTH110 (never raises)
             value = from_here(value)
-        _assign(table, key, value)
+        assign(table, key, value)
         # A length in one unit replaces the file's length in the other.
         if (length := _LENGTH.fullmatch(key)) and key != "train.epochs":
-            _assign(table, length[1] + ("epochs" if length[2] == "steps" else "steps"), None)
+            assign(table, length[1] + ("epochs" if length[2] == "steps" else "steps"), None)
     return {key for key, _ in parsed}
 
 
@@ -96,7 +96,7 @@ def _located(key: str, value: str) -> str:
     return value
 
 
-def _assign(table: Table, key: str, value: Any) -> None:
+def assign(table: Table, key: str, value: Any) -> None:
     """Sets a dotted key. An index or a name picks an entry of a list, as in benchmark.tasks.0.steps."""
     *path, leaf = key.split(".")
     inner: Any = table

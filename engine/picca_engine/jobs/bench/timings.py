@@ -87,7 +87,7 @@ def time_all(
 def time_evaluation(
     workload: Workload, reader: ImageReader, plain: Plain, clock: Clock, rounds: int, progress: Progress
 ) -> dict[str, Any]:
-    """Both sides start from the files. Each of our rounds bears its share of filling the caches.
+    """Times evaluations from the files. Each of `picca`'s rounds bears its share of filling the caches.
 
     Images and prompts are timed apart too, as the whole depends on how many there are of each.
     """
@@ -96,24 +96,24 @@ def time_evaluation(
     bank = cache.bank(reader.model, sets.tasks[0])
     spans = Spans(clock)
 
-    def ours() -> float:
+    def time_picca() -> float:
         return clock.time(lambda: evaluate(model, sets, cache).scores)
 
-    def theirs() -> float:
+    def time_plain() -> float:
         return clock.time(lambda: plain.evaluate(reader.chunk, reader.workers))
 
     def charged(first: float, repeated: float) -> float:
         return (first + (EVALUATIONS - 1) * repeated) / EVALUATIONS
 
     if not clock.placement.on_cpu:
-        theirs()
+        time_plain()
         reader.embed(workload.task.test.images, "warming up", cached=False)
         TextBank(reader.model, bank.texts).embed_all()
     progress("filling the cache", 0, 0)
     with spans.timing("first", bank, "embed_all"):
-        first = ours()
+        first = time_picca()
     with spans.timing("picca", bank, "embed_all"), spans.timing("plain", plain, "embed_classes"):
-        times = alternate({"plain": theirs, "picca": ours}, rounds, "timing evaluations", progress)
+        times = alternate({"plain": time_plain, "picca": time_picca}, rounds, "timing evaluations", progress)
     repeated = statistics.median(times["picca"])
     times["picca"] = [charged(first, ms) for ms in times["picca"]]
     prompts = {name: spans.total(name) / rounds for name in times}
