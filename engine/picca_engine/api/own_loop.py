@@ -110,6 +110,7 @@ class PiccaLoss:
             yield
             with self._in_fp32():
                 self._learner.end_task(feed)
+            feed.release()
             self._tasks += 1
             self._step = 0
         finally:

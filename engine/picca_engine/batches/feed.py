@@ -172,18 +172,18 @@ class Feed(TaskInputs):
 
     def embed_training_images(self, rows: np.ndarray, what: str, *, hidden_states: bool = False) -> Tensor:
         """Embeds these rows of the training split, as `ImageReader.embed` does."""
+        embed = self.model.head_features if hidden_states else self.model.embed_images
+        return self.reader.gather(self.training_chunks(rows, what), len(rows), embed)
+
+    def training_chunks(self, rows: np.ndarray, what: str) -> Iterator[tuple[slice, Tensor]]:
+        """Yields this rank's share of these rows of the training split, as `ImageReader.chunks` does."""
         if self._held is None:
             sources = [self.task.train.images[row] for row in rows]
-            return self.reader.embed(
-                sources, what, cached=self.profile.cache.training, hidden_states=hidden_states
-            )
-
-        def chunks() -> Iterator[tuple[slice, Tensor]]:
-            for span in self.reader.spans(len(rows), shared=True):
-                self.reader.progress(what, span.start, len(rows))
-                yield slice(span.start, span.stop), self._take_held(rows[span])
-
-        return self.reader.embed_chunks(chunks(), len(rows), hidden_states=hidden_states)
+            yield from self.reader.chunks(sources, what, cached=self.profile.cache.training, shared=True)
+            return
+        for span in self.reader.spans(len(rows), shared=True):
+            self.reader.progress(what, span.start, len(rows))
+            yield slice(span.start, span.stop), self._take_held(rows[span])
 
     def release(self) -> None:
         vars(self).pop("_held", None)

@@ -1,6 +1,6 @@
 """Decodes images, in worker processes where that pays, and caches what the frozen stage makes of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ MOST_WORKERS = 16
 
 
 def loader_count(profile: Profile, placement: Placement) -> int:
-    """How many processes decode images for each rank. With none, the engine does so itself."""
+    """Returns how many processes decode images for each rank. With none, the engine does so itself."""
     if profile.train.workers is not None:
         return profile.train.workers
     # One core stays with the process that feeds the GPU.
@@ -42,7 +42,7 @@ class ImageReader:
         self.workers = loader_count(profile, placement)
 
     def spans(self, images: int, *, shared: bool = False) -> list[range]:
-        """Always cut alike, as a product's last bits depend on its shape. If `shared`, only this rank's."""
+        """Cuts rows always alike, as a product's last bits depend on its shape. `shared` gives a rank's."""
         world = self.model.placement.world
         spans = [range(start, min(start + self.chunk, images)) for start in range(0, images, self.chunk)]
         return spans[world.rank :: world.size] if shared else spans
@@ -50,7 +50,7 @@ class ImageReader:
     def decode(
         self, sources: Sequence[ImageSource], orders: Iterable[Order], batches: int
     ) -> Iterator[Tensor]:
-        """Features on the device, for each of `batches` orders, of which none is longer than the first."""
+        """Yields features on the device for each of `batches` orders, none longer than the first."""
         decoder, waiting = Decoder(sources, self.model.backbone.resizer), partial(self._waiting, "images")
         on_cuda = self.model.placement.on_cuda
         for pixels in load(decoder, orders, self.workers, batches, waiting):
@@ -60,7 +60,7 @@ class ImageReader:
     def chunks(
         self, sources: Sequence[ImageSource], what: str, *, cached: bool, shared: bool = False
     ) -> Iterator[tuple[slice, Tensor]]:
-        """(rows, their features), whose bits never depend on the cache. If `shared`, only this rank's."""
+        """Yields (rows, their features), whose bits never depend on the cache. `shared` gives a rank's."""
         spans = self.spans(len(sources), shared=shared)
         keys = {
             span: self._cache_key(sources, span) if cached and self.cache.settings.enabled else None
@@ -74,9 +74,9 @@ class ImageReader:
             self.progress(what, span.start, len(sources))
             if span in origins:
                 features = next(decoded)
-            elif (found := self.cache.get(key or ())) is not None:
+            elif (entry := self.cache.get(key or ())) is not None:
                 # Copied on a CPU too, where a product's last bits can depend on its input's alignment.
-                mapped, placement = found["features"], self.model.placement
+                mapped, placement = entry["features"], self.model.placement
                 features = mapped.clone() if placement.on_cpu else placement.put(mapped)
             else:
                 origins[span] = self._origins(sources, span)
@@ -90,25 +90,25 @@ class ImageReader:
     def embed(
         self, sources: Sequence[ImageSource], what: str, *, cached: bool, hidden_states: bool = False
     ) -> Tensor:
-        """(n, d) under the adapters as they stand, or with `hidden_states` too. Every rank must call it."""
+        """Embeds images under the adapters as they stand, with `hidden_states` if asked for."""
         chunks = self.chunks(sources, what, cached=cached, shared=True)
-        return self.embed_chunks(chunks, len(sources), hidden_states=hidden_states)
+        return self.gather(
+            chunks, len(sources), self.model.head_features if hidden_states else self.model.embed_images
+        )
 
     @torch.no_grad()
-    def embed_chunks(
-        self, chunks: Iterable[tuple[slice, Tensor]], images: int, *, hidden_states: bool
+    def gather(
+        self, chunks: Iterable[tuple[slice, Tensor]], images: int, compute: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """From this rank's chunks of so many images."""
-        model = self.model
-        width, embed = (
-            (model.head_feature_dim, model.head_features)
-            if hidden_states
-            else (model.dim, model.embed_images)
-        )
-        embeddings = torch.zeros(images, width, device=model.placement.device)
+        """Computes a row for each of so many images, from each rank's chunks. Every rank must call it."""
+        result = None
         for rows, features in chunks:
-            embeddings[rows] = embed(features)
-        return self.model.placement.world.sum(embeddings)
+            computed = compute(features)
+            result = computed.new_zeros(images, computed.shape[1]) if result is None else result
+            result[rows] = computed
+        if result is None:
+            result = torch.zeros_like(compute(self.model.blank_image)).repeat(images, 1)
+        return self.model.placement.world.sum(result)
 
     def _decode_spans(self, sources: Sequence[ImageSource], spans: list[range]) -> Iterator[Tensor]:
         return self.decode(sources, ([(index, None) for index in span] for span in spans), len(spans))
@@ -127,5 +127,5 @@ class ImageReader:
             return None
 
     def _waiting(self, what: str) -> None:
-        """Reporting progress is what lets a run be stopped."""
+        """Reports a wait, as reporting progress is what lets a run be stopped."""
         self.progress(f"waiting for {what}", 0, 0)

@@ -40,6 +40,20 @@ class ClassFigures(NamedTuple):
         return None if self.broken is None or self.fixed is None else self.hits + self.broken - self.fixed
 
 
+class EstimatedClass(NamedTuple):
+    """A class's served score as estimated with none of its images, and its interval."""
+
+    name: str
+    images: int
+    """The test images that it had."""
+    score: float | None
+    """None for a class that had too few images for a sum."""
+    low: float
+    high: float
+    mistaken_for: list[tuple[str, str]]
+    """(task, class), the likeliest first."""
+
+
 class SetFigures(BaseModel, defer_build=True):
     """Counts of the served model's answers on one labelled set. An image is a hit, confused or taken."""
 
@@ -74,6 +88,8 @@ class Breakdown(BaseModel, defer_build=True):
     """The task that it was taken after or, if live, during; -1 for the base model."""
     sets: dict[str, SetFigures]
     """Tasks and held-out sets, by name."""
+    estimated: dict[str, list[EstimatedClass]] = {}
+    """For the tasks in the event's `estimated`."""
 
 
 def breakdown_file(run: RunFolder, row: int, *, live: bool = False) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from picca_engine.contract.breakdown import SetFigures
+from picca_engine.contract.breakdown import SetFigures, read_breakdown
 from picca_engine.contract.diff import (
     ClassChange,
     Diff,
@@ -19,7 +19,16 @@ from picca_engine.contract.diff import (
 )
 from picca_engine.contract.metrics import difference
 from picca_engine.contract.paired import Change
-from picca_engine.contract.requirements import ANY_CLASS, CLASS, SCORED, Requirement, Verdict, not_scored
+from picca_engine.contract.requirements import (
+    ANY_CLASS,
+    CLASS,
+    ESTIMATED,
+    SCORED,
+    Requirement,
+    Verdict,
+    not_estimated,
+    not_scored,
+)
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.errors import InputError, counted, suggest
@@ -28,7 +37,14 @@ from picca_engine.settings.profile import Profile
 
 CHANGE = ".change"
 WORST_CHANGE, WORST_FORGETTING = "worst_class_change", "worst_class_forgetting"
-WORST_KEYS = (WORST_CHANGE, WORST_FORGETTING, SCORED + WORST_CHANGE, SCORED + WORST_FORGETTING)
+ESTIMATED_WORST = ESTIMATED + WORST_FORGETTING
+WORST_KEYS = (
+    WORST_CHANGE,
+    WORST_FORGETTING,
+    SCORED + WORST_CHANGE,
+    SCORED + WORST_FORGETTING,
+    ESTIMATED_WORST,
+)
 INDEX_KEYS = ("index", f"index{CHANGE}")
 NOT_STORED = "the run did not store it"
 QUOTES = ('""', "''", "“”", "‘’")
@@ -83,6 +99,8 @@ class Gates:
         return stored_diff(self.end)
 
     def sets_behind(self, key: str) -> list[str]:
+        if key == ESTIMATED_WORST:
+            return []
         sets = self.diff.indexed if key in INDEX_KEYS else self._tasks_behind(key)
         return [entry.name for entry in sets if entry.after is not None]
 
@@ -93,6 +111,8 @@ class Gates:
             return self._class(requirement)
         if not (tasks := self._tasks_behind(requirement.key)):
             return requirement.judge({}, "no earlier task has classes")
+        if requirement.key == ESTIMATED_WORST:
+            return self._estimated_forgetting(requirement, tasks)
         is_change = requirement.key.endswith(WORST_CHANGE)
         return self._worst_change(requirement, tasks) if is_change else self._forgetting(requirement, tasks)
 
@@ -174,6 +194,32 @@ class Gates:
         verdict.message += (
             f" ({now.name} in {now.sets[0]}: {now.after - change.points:.1f} after {best_after} and "
             f"{now.after:.1f} now, on {counted(now.images, 'image')}; 95% interval {low:+.1f} to {high:+.1f})"
+        )
+        return verdict
+
+    def _estimated_forgetting(self, requirement: Requirement, tasks: Sequence[SetChange]) -> Verdict:
+        stored = (read_breakdown(self.end.run, row) for row in range(self.end.row + 1))
+        *earlier, last = (breakdown.estimated if breakdown else {} for breakdown in stored)
+        best: dict[tuple[str, str], float] = {}
+        for task, classes in (item for row in earlier for item in row.items()):
+            for then in classes:
+                key = task, class_key(then.name)
+                best[key] = max(best.get(key, 0.0), then.score or 0.0)
+        gaps = [task.name for task in tasks if task.name not in last]
+        losses = []
+        for task, now in ((each.name, now) for each in tasks for now in last.get(each.name, ())):
+            if now.score is None or (peak := best.get((task, class_key(now.name)))) is None:
+                gaps.append(f"{now.name} in {task}")
+            else:
+                losses.append((peak - now.score, peak, task, now))
+        if gaps:
+            return requirement.judge({}, not_estimated(gaps))
+        lost, peak, task, now = max(losses, key=lambda loss: loss[0])
+        verdict = requirement.judge({requirement.key: lost})
+        low, high = verdict.interval = [peak - now.high, peak - now.low]
+        verdict.message += (
+            f" ({now.name} in {task}: {peak:.1f} at its best and an estimated {now.score:.1f} now; "
+            f"90% interval {low:+.1f} to {high:+.1f})"
         )
         return verdict
 

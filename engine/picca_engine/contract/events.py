@@ -97,6 +97,16 @@ class IndexRecall(BaseModel, defer_build=True):
     new_on_new: float
 
 
+class EstimatedScore(BaseModel, defer_build=True):
+    """A task's score as estimated with none of its images, and an interval meant to hold nine in ten."""
+
+    score: float
+    low: float
+    high: float
+    within: float | None = None
+    """The served model's score if only the task's own classes competed."""
+
+
 class Estimate(BaseEvent):
     """Scores on a fixed sample of each test set, as if `task` ended now (-1 before the first)."""
 
@@ -110,6 +120,9 @@ class Estimate(BaseEvent):
     without_head: list[Number] = []
     """The merged model's scores, in a run with a head."""
     holdout_without_head: dict[str, Number] = {}
+    estimated: dict[str, EstimatedScore] = {}
+    """For the earlier tasks whose test images are gone."""
+    estimated_without_head: dict[str, EstimatedScore] = {}
 
 
 class Evaluation(BaseEvent):
@@ -125,6 +138,9 @@ class Evaluation(BaseEvent):
     holdout_without_head: dict[str, Number] = {}
     within: list[Number] = []
     """Each task's score among its own classes alone. Empty where no others compete."""
+    estimated: dict[str, EstimatedScore] = {}
+    """For the labelled tasks so far, measured or not. A task's own row holds its starting point."""
+    estimated_without_head: dict[str, EstimatedScore] = {}
     index: dict[str, IndexRecall] = {}
     """Each set's index recall, in the run's last row."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from picca_engine.contract.class_gates import CHANGE, Gates, is_gate
-from picca_engine.contract.requirements import SCORED, Requirement, Verdict, judge_summary
+from picca_engine.contract.requirements import ESTIMATED, SCORED, Requirement, Verdict, judge_summary
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import summarise
@@ -30,7 +30,12 @@ def _bounds_a_loss(key: str, state: RunState) -> bool:
     """Whether a key bounds a loss, which both models of an export must meet. A gain may be the head's."""
     sets = [f"holdout.{name}" for name in state.holdout]
     sets += [f"task.{name}" for name in state.tasks[: state.inherited]]
-    return key.removeprefix(SCORED) in ("forgetting", "holdout_change", *(name + CHANGE for name in sets))
+    return key.removeprefix(SCORED) in (
+        "forgetting",
+        f"{ESTIMATED}forgetting",
+        "holdout_change",
+        *(name + CHANGE for name in sets),
+    )
 
 
 def _for_both(requirement: Requirement, served: Verdict, merged: Verdict) -> Verdict:

@@ -21,7 +21,7 @@ from picca_engine.contract.metrics import Score, cells_of, difference
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import WITHOUT_HEAD, Summary, holdout_metrics, summarise
-from picca_engine.errors import InputError, suggest
+from picca_engine.errors import InputError, some_of, suggest
 from picca_engine.host.text import class_key
 from picca_engine.settings.profile import Profile
 
@@ -108,7 +108,7 @@ def refuse_if_missed(run: RunFolder) -> None:
         raise InputError(*(f"{run.path}: {reason}; {way_out}" for reason in reasons))
 
 
-SCORED, CLASS = "scored.", "class."
+SCORED, CLASS, ESTIMATED = "scored.", "class.", "estimated."
 ANY_CLASS = f"{CLASS}NAME"
 """The key that stands for all classes, whose names are known only once the data has been read."""
 MOST_NAMED_CELLS = 12
@@ -191,6 +191,7 @@ def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
     if (merged := summary["holdout_without_head"]) is not None:
         yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(merged).items())
     yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
+    yield f"{ESTIMATED}forgetting", summary["estimated"]["forgetting"]
     for kind, name, before, after in single_scores(summary):
         yield from zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
 
@@ -218,6 +219,9 @@ def cells_behind(summary: Summary, key: str) -> list[Cell]:
 
 
 def _why_null(summary: Summary, key: str) -> str:
+    if key.startswith(ESTIMATED) and summary["tasks"][1:]:
+        last = zip(summary["tasks"][:-1], summary["estimated"]["matrix"][-1], strict=False)
+        return not_estimated([task for task, cell in last if cell is None])
     gaps = [f"{cell.name} {cell.when}" for cell in cells_behind(summary, key) if cell.score is None]
     if not gaps:
         return "the run has too few tasks or held-out sets for it"
@@ -229,6 +233,15 @@ def not_scored(gaps: Sequence[str], key: str | None = None, how: str = "") -> st
     more = f" and {len(gaps) - MOST_NAMED_CELLS:,} more" if gaps[MOST_NAMED_CELLS:] else ""
     instead = f" ({SCORED}{key} leaves them out)" if key else ""
     return f"these were not scored{how}: {', '.join(gaps[:MOST_NAMED_CELLS])}{more}{instead}"
+
+
+def not_estimated(gaps: Sequence[str]) -> str:
+    if not gaps:
+        return "some rows were not scored"
+    return (
+        f"these have no estimate: {some_of(gaps, MOST_NAMED_CELLS)}. One needs class labels, five "
+        "images of a class, and a run that could still read them at the task's end or later"
+    )
 
 
 def single_scores(summary: Summary) -> Iterator[tuple[str, str, Score, Score]]:

@@ -129,6 +129,20 @@ class RunState:
     def matrix(self, further: str | None = None) -> list[list[Score]]:
         return [self.row(after, further) for after in range(len(self.tasks))]
 
+    def estimated_row(self, after: int) -> list[events.EstimatedScore | None]:
+        """Returns the scores after a task as they were estimated with no old image."""
+        estimated = self.evaluations[after].estimated if after in self.evaluations else {}
+        return [estimated.get(task) for task in self.tasks]
+
+    def estimated_matrix(self) -> list[list[Score]]:
+        """Returns the estimated scores. Until a task's first estimate, measured ones give its start."""
+        matrix = []
+        for row in range(len(self.tasks)):
+            measured = self.row(row) if row < len(self.tasks) - 1 else [None] * len(self.tasks)
+            pairs = zip(self.estimated_row(row), measured, strict=True)
+            matrix.append([estimate.score if estimate else score for estimate, score in pairs])
+        return matrix
+
     @property
     def has_head(self) -> bool:
         return self.plan is not None and self.plan.head is not None
@@ -225,7 +239,8 @@ def merged_scores(frame: Scored) -> Scored:
     scores = frame.without_head if isinstance(frame, events.Estimate) else frame.further.get(WITHOUT_HEAD, [])
     # A held-out set has a second score only where the head took part.
     holdout = frame.holdout | frame.holdout_without_head
-    return cast(Scored, frame.model_copy(update={"scores": scores, "holdout": holdout, "within": []}))
+    merged = {"scores": scores, "holdout": holdout, "within": [], "estimated": frame.estimated_without_head}
+    return cast(Scored, frame.model_copy(update=merged))
 
 
 def _add_frame(frames: list[Frame], frame: Frame) -> None:

@@ -54,6 +54,8 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         },
         "metrics": _metrics(state, start.protocol, further, holdout),
         "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
+        "estimated": _estimated(state),
+        "estimated_without_head": _estimated(merged) if merged else None,
         "holdout": holdout,
         "holdout_without_head": _holdout_scores(merged, before, after) if merged else None,
         "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,
@@ -66,6 +68,13 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "skipped_steps": state.skipped_steps,
         "message": state.end.message if state.end else "",
     }
+
+
+def _estimated(state: RunState) -> dict[str, Any]:
+    """Returns what was estimated with no old image: each cell with its interval, and the mean forgetting."""
+    rows = map(state.estimated_row, range(len(state.tasks)))
+    matrix = [[cell and cell.model_dump(exclude={"within"}) for cell in row] for row in rows]
+    return {"matrix": matrix, "forgetting": metrics.forgetting(state.estimated_matrix())}
 
 
 def metric_names(state: RunState) -> dict[str, str]:

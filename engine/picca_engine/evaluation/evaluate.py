@@ -121,7 +121,7 @@ class Evaluation:
 def evaluate(
     model: ServedModel, sets: TestSets, cache: FeatureCache, names: Collection[str] | None = None
 ) -> Evaluation:
-    """Embeds the named sets, by default all that have images, and the labels that they compete among.
+    """Embeds the named sets, by default all that have images, their rival labels and the model's.
 
     Ranks share each pass, so all must call it alike. It goes by the order of `sets`, never that of `names`.
     """
@@ -130,7 +130,11 @@ def evaluate(
     # A pooled gallery is the same in every row, whichever sets ask the queries.
     imaged = with_images if sets.profile.gallery == "pooled" else names
     rivals = [test_set for test_set in (*sets.tasks, *sets.rivals) if test_set.task.classes]
-    competing = {*imaged, *(test_set.name for test_set in rivals if sets.rules.joint_labels)}
+    learned = {task.name for task in model.tasks}
+    competing = {
+        *imaged,
+        *(test_set.name for test_set in rivals if sets.rules.joint_labels or test_set.name in learned),
+    }
     needed = [test_set for test_set in sets.all if test_set.name in competing]
     embedded = {test_set.name: EmbeddedSet(test_set, None, None) for test_set in sets.all}
     is_base = model.adapter is None
@@ -145,18 +149,18 @@ def evaluate(
                 texts = test_set.pooled(cache.bank(encoder, test_set).embed_all())
             embedded[test_set.name] = EmbeddedSet(test_set, images, texts)
     if model.head is not None:
-        learned = {*sets.first_task_of, *(class_key(name) for _, name in model.head.classes)}
+        known = {*sets.first_task_of, *(class_key(name) for _, name in model.head.classes)}
         for test_set in (test_set for test_set in needed if test_set.task.classes):
-            embedded[test_set.name] = _for_the_head(model, embedded[test_set.name], cache, learned)
+            embedded[test_set.name] = _for_the_head(model, embedded[test_set.name], cache, known)
     return Evaluation(model, sets, names, embedded)
 
 
 def _for_the_head(
-    model: ServedModel, embedded: EmbeddedSet, cache: FeatureCache, learned: set[str]
+    model: ServedModel, embedded: EmbeddedSet, cache: FeatureCache, known: set[str]
 ) -> EmbeddedSet:
-    """Adds what the head reads of the base model. It answers for any set that names a `learned` class."""
+    """Adds what the head reads of the base model. It answers for any set that names a `known` class."""
     test_set, hidden_states = embedded.set, model.reads_hidden_states
-    if embedded.images is not None and not learned.isdisjoint(map(class_key, test_set.task.classes)):
+    if embedded.images is not None and not known.isdisjoint(map(class_key, test_set.task.classes)):
         features = cache.base_images(model.base, test_set, hidden_states=hidden_states)
         embedded = embedded._replace(head_features=features)
     return embedded._replace(base_texts=cache.base_texts(model.base, test_set) if hidden_states else None)

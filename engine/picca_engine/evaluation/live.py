@@ -61,7 +61,8 @@ class LiveSamples:
 
     def within(self, whole: Evaluation) -> Evaluation:
         """Returns the samples' evaluation, at no cost where `whole` has just embedded all their images."""
-        return whole.sample(self.sets) if set(self.scored) <= set(whole.names) else self.evaluate(whole.model)
+        is_whole = whole.sets is not self.sets and set(self.scored) <= set(whole.names)
+        return whole.sample(self.sets) if is_whole else self.evaluate(whole.model)
 
     def drift(self, samples: Evaluation) -> Movement | None:
         """Measures the probe against the base model's, if there is a probe."""

@@ -149,6 +149,17 @@ class Backbone(nn.Module, ABC):
         """Returns the embedding and, where the tower's inside is known, the `mean_patch` at each tap."""
         return [self.embed_images(features)]
 
+    @property
+    def has_last_stage(self) -> bool:
+        """Whether the image tower ends in a `last_stage` that reads one vector, its `last_inputs`."""
+        return False
+
+    def last_inputs(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def last_stage(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
     @abstractmethod
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Embeds texts whose `features` hold zeros past each length."""
@@ -311,9 +322,19 @@ class DualEncoder:
         return self.backbone.logit_scale
 
     @cached_property
+    def blank_image(self) -> Tensor:
+        """A black image after the frozen stage, from which sizes are learned."""
+        return self.prepare_images(torch.zeros(1, 3, *self.backbone.resizer.size, dtype=torch.uint8))
+
+    @cached_property
     def head_feature_dim(self) -> int:
-        blank = torch.zeros(1, 3, *self.backbone.resizer.size, dtype=torch.uint8)
-        return self.head_features(self.prepare_images(blank)).shape[1]
+        return self.head_features(self.blank_image).shape[1]
+
+    @property
+    def adapts_last_stage_only(self) -> bool:
+        """Whether nothing below the image tower's last block is adapted, and that block is a last stage."""
+        layers = [name for name, tower in self.adapters.tower_of.items() if tower == "image"]
+        return not layers or (self.backbone.has_last_stage and self.adapters.blocks_beside(layers[0]) == 1)
 
     @property
     def features_key(self) -> list[str]:
@@ -361,6 +382,20 @@ class DualEncoder:
             return torch.cat([functional.normalize(embedding.float()), *inner], dim=1)
 
         return self._in_pieces(describe, features, light=self._reads_one_token)
+
+    @torch.no_grad()
+    def last_inputs(self, features: Tensor) -> Tensor:
+        """Returns what the image tower's last stage reads, or the embeddings if it has none."""
+        if not self.backbone.has_last_stage:
+            return self.embed_images(features)
+        with self.placement.autocast():
+            return self._in_pieces(self.backbone.last_inputs, features, light=self._reads_one_token)
+
+    @torch.no_grad()
+    def embed_last_inputs(self, inputs: Tensor) -> Tensor:
+        return (
+            functional.normalize(self.backbone.last_stage(inputs)) if self.backbone.has_last_stage else inputs
+        )
 
     def embed_texts(self, texts: Texts, *, shared: bool = False) -> Tensor:
         """Returns unit embeddings (n, d). If `shared`, all ranks give the same texts and each embeds some."""

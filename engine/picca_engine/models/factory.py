@@ -135,7 +135,7 @@ def _tried(model: DualEncoder) -> DualEncoder:
     hooks = [
         layer.register_forward_pre_hook(lambda module, _: called.add(module)) for layer in layers.values()
     ]
-    features = model.prepare_images(torch.zeros(1, 3, *model.backbone.resizer.size, dtype=torch.uint8))
+    features = model.blank_image
     model.image_bytes = features.nbytes
     model.dim = model.embed_images(features).shape[1]
     model.embed_texts(model.prepare_texts(["a photo."]))

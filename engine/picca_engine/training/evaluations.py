@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
 from picca_engine.contract.breakdown import Breakdown, SetFigures, read_breakdown, write_breakdown
 from picca_engine.contract.metrics import Score
@@ -17,6 +18,7 @@ from picca_engine.contract.summary import further_matrices
 from picca_engine.contract.zero_shot import zero_shot_notices
 from picca_engine.data.task_records import TaskRecord
 from picca_engine.errors import InputError
+from picca_engine.evaluation.estimates import Estimator, TaskEstimate
 from picca_engine.evaluation.evaluate import Evaluation, FeatureCache, compare, evaluate
 from picca_engine.evaluation.live import LiveSamples
 from picca_engine.evaluation.served import ServedModel
@@ -48,6 +50,7 @@ class Evaluations:
         hidden_states = learner.head is not None and learner.head.kind.reads_hidden_states
         self.cache = FeatureCache(learner.method.context.reader, hidden_states=hidden_states)
         self.samples = LiveSamples(sets, self.cache)
+        self.estimator = Estimator(learner.stand_ins, self.cache)
         self._task_records = task_records
         self._faults: set[str] = set()
         self._cost = self._spent = 0.0
@@ -73,7 +76,7 @@ class Evaluations:
         assert start is not None
         last = len(start.model.tasks) - 1
         if parent is None:
-            self._write_row(_as_row(start, 0, -1), _figures(start, start))
+            self._write_row(_as_row(start, 0, -1), Breakdown(step=0, row=-1, sets=_figures(start, start)))
             images = {test_set.name: len(test_set.split) for test_set in self.sets.all}
             for message, warning in zero_shot_notices(self.sets.profile, self.journal.state, images):
                 if warning:
@@ -88,24 +91,47 @@ class Evaluations:
             for row in range(last):
                 if row in state.evaluations:
                     inherit(row, None)
+            with self._surviving(together=True):
+                for index in sorted({*range(last + 1)} - self.learner.stand_ins.keys()):
+                    self.estimator.add(start, index)
             inherit(last, start)
-        self._write_live(0, last, start)
+        self._write_live(0, last, start, has_ended=True)
 
-    def after_task(self, step: int, task: int) -> None:
-        if not (names := self.sets.due_after(task)):
+    def after_task(self, step: int, feed: Feed) -> None:
+        task, name = feed.index, feed.task.name
+        model, names = self._live_model(task), self.sets.due_after(task)
+        before = self._reference_whole if names else None
+        if names or self.sets.rules.kind == "classes":
+            # Later estimates start from the task's own score, also in a row that is not written.
+            after = evaluate(model, self.sets, self.cache, names or {name}).require_finite()
+            with self._surviving(together=True):
+                self.estimator.end_task(after, self.samples.sets.tasks[task], task, feed)
+        else:
             # One sample is enough to see that a model has diverged.
-            self.samples.evaluate(self._live_model(task), self.samples.scored[:1]).require_finite()
-            if self.settings.enabled:
-                self.estimate(step, task)
+            after = self.samples.evaluate(model, [name]).require_finite()
+        if names or self.settings.enabled:
+            self._write_live(step, task, after, has_ended=True)
+        if not names:
             return
-        before = self._reference_whole
-        after = evaluate(self._live_model(task), self.sets, self.cache, names).require_finite()
-        self._write_live(step, task, after)
         row = _as_row(after, step, task)
+        breakdown = Breakdown(step=step, row=task, sets=_figures(before, after))
         if task == len(self.sets.tasks) - 1:
             recalls = {name: pair.index_recall() for name, pair in compare(before, after).items()}
             row.index = {name: recall for name, recall in recalls.items() if recall}
-        self._write_row(row, _figures(before, after))
+        with self._surviving():
+            self._add_estimates(row, breakdown, self.estimator.estimate(after))
+        self._write_row(row, breakdown)
+
+    def _add_estimates(
+        self,
+        event: events.Evaluation | events.Estimate,
+        breakdown: Breakdown,
+        estimates: dict[str, TaskEstimate],
+    ) -> None:
+        for name, estimate in estimates.items():
+            event.estimated[name], breakdown.estimated[name] = estimate.served, estimate.classes
+            if self.learner.head is not None:
+                event.estimated_without_head[name] = estimate.merged
 
     def _live_model(self, task: int) -> ServedModel:
         return self.learner.served([test_set.task for test_set in self.sets.tasks[: task + 1]])
@@ -145,7 +171,7 @@ class Evaluations:
         self._write_live(step, task, None)
         self._cost = time.monotonic() - began
 
-    def _write_live(self, step: int, task: int, whole: Evaluation | None) -> None:
+    def _write_live(self, step: int, task: int, whole: Evaluation | None, *, has_ended: bool = False) -> None:
         """Writes an estimate and the drift. They come from `whole`, if that has just been embedded."""
         # Work that is still queued on a GPU belongs to the evaluation.
         self.placement.wait()
@@ -156,7 +182,10 @@ class Evaluations:
             samples = self.samples.within(whole) if whole else self.samples.evaluate(self._live_model(task))
         # The end of the task will tell whether the model has diverged for good.
         if samples is not None and samples.is_finite:
-            for measure in (partial(self._estimate, before), self._drift):
+            estimates: dict[str, TaskEstimate] = {}
+            with self._surviving(together=True):
+                estimates = self.estimator.estimate_live(samples, task, has_ended=has_ended)
+            for measure in (partial(self._estimate, before, estimates), self._drift):
                 event = None
                 with self._surviving():
                     event = measure(step, task, samples)
@@ -166,12 +195,20 @@ class Evaluations:
         self._last = step, time.monotonic()
 
     def _estimate(
-        self, before: Evaluation | None, step: int, task: int, samples: Evaluation
+        self,
+        before: Evaluation | None,
+        estimates: dict[str, TaskEstimate],
+        step: int,
+        task: int,
+        samples: Evaluation,
     ) -> events.Event | None:
-        self._write_breakdown(Breakdown(step=step, row=task, sets=_figures(before, samples)), live=True)
         row = _as_row(samples, step, task)
         shared = row.model_dump(include={"step", "scores", "holdout", "within", "holdout_without_head"})
-        return events.Estimate(task=task, without_head=row.further.get(WITHOUT_HEAD, []), **shared)
+        event = events.Estimate(task=task, without_head=row.further.get(WITHOUT_HEAD, []), **shared)
+        breakdown = Breakdown(step=step, row=task, sets=_figures(before, samples))
+        self._add_estimates(event, breakdown, estimates)
+        self._write_breakdown(breakdown, live=True)
+        return event
 
     def _drift(self, step: int, task: int, samples: Evaluation) -> events.Event | None:
         if (drift := self.samples.drift(samples)) is None:
@@ -193,14 +230,14 @@ class Evaluations:
                 self._faults.add(kind)
                 self.journal.notice(f"a live estimate or the drift is left out: {kind}: {str(error)[:300]}")
 
-    def _write_row(self, row: events.Evaluation, figures: dict[str, SetFigures]) -> None:
+    def _write_row(self, row: events.Evaluation, breakdown: Breakdown) -> None:
         # The breakdown comes first, so that whoever sees the event finds it.
-        self._write_breakdown(Breakdown(step=row.step, row=row.row, sets=figures))
+        self._write_breakdown(breakdown)
         self.journal.write(row.model_copy(update={"time": time.time()}))
         self.journal.write_summary()
 
     def _write_breakdown(self, breakdown: Breakdown, *, live: bool = False) -> None:
-        if breakdown.sets and self.placement.world.leads:
+        if (breakdown.sets or breakdown.estimated) and self.placement.world.leads:
             write_breakdown(self.journal.run, breakdown, live=live)
 
     def _write_inherited(
@@ -247,7 +284,17 @@ class Evaluations:
         }
         if measured is not None:
             figures |= _figures(measured if measured.model is self.reference else None, measured)
-        self._write_row(event, figures)
+        inherited = Breakdown(step=0, row=row, sets=figures)
+        if state.start and state.start.protocol == self.sets.profile.benchmark.protocol:
+            event.estimated, event.estimated_without_head = (
+                dict(stored.estimated),
+                dict(stored.estimated_without_head),
+            )
+            inherited.estimated = breakdown.estimated if breakdown else {}
+        if measured is not None and measured.model is self.reference:
+            with self._surviving():
+                self._add_estimates(event, inherited, self.estimator.estimate(measured))
+        self._write_row(event, inherited)
 
     def _void(self, parent: RunState) -> set[str]:
         """Returns the sets that the parent scored on other images, or under another protocol."""

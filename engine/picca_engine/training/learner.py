@@ -12,6 +12,7 @@ from torch import Tensor
 
 from picca_engine.batches.feed import Feed
 from picca_engine.data.tasks import HasClasses, every_class
+from picca_engine.evaluation.estimates import TaskStandIn
 from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
 from picca_engine.evaluation.served import ServedModel
 from picca_engine.geometry.sums import FEWEST_IMAGES
@@ -45,6 +46,8 @@ class Learner:
     def __init__(self, method: Method) -> None:
         self.method, self.model = method, method.model
         self.head = _head_for(method)
+        self.stand_ins: dict[int, TaskStandIn] = {}
+        """What later estimates of each finished task rest on, by its index."""
         self._head_before_task: dict[str, Tensor] | None = None
         self.obeys_rule = True
         """False for restored sums that do not say so, which `training/migration.py` then thins."""
@@ -72,7 +75,6 @@ class Learner:
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
         self._head_before_task = None
-        feed.release()
 
     def state(self) -> dict[str, Tensor]:
         """Returns the tensors that steps change."""
@@ -86,6 +88,11 @@ class Learner:
             prefixed("adapter.", self.model.adapters.absorbed())
             | prefixed("method.", self.method.carried)
             | head
+            | {
+                f"stand_in.{index}.{name}": tensor
+                for index, stand_in in self.stand_ins.items()
+                for name, tensor in stand_in.tensors().items()
+            }
             | ({RULE: torch.tensor(FEWEST_IMAGES)} if self.obeys_rule else {})
         )
 
@@ -103,6 +110,8 @@ class Learner:
             under("method.", tensors),
             under("running.", tensors),
         )
+        for index in sorted({int(name.partition(".")[0]) for name in under("stand_in.", tensors)}):
+            self.stand_ins[index] = TaskStandIn.from_tensors(under(f"stand_in.{index}.", tensors))
         self.obeys_rule = RULE in saved
         if self.head is not None:
             self.head.carried = under("head.", tensors)

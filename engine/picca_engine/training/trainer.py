@@ -63,7 +63,9 @@ class Trainer:
             : sum(record.inherited for record in prepared.task_records[: len(self.tasks)])
         ]:
             self.evaluations.reference = (
-                self.learner.served(inherited) if prepared.parent else self._parent(inherited)
+                self.learner.served(inherited)
+                if prepared.parent
+                else self._stored(self.checkpoints.folder / PARENT_FOLDER, inherited)
             )
         # The leader's first checkpoint must not replace one that a follower has yet to read.
         self.placement.world.meet()
@@ -106,9 +108,21 @@ class Trainer:
         if self.placement.world.leads:
             write_task_files(self.checkpoints.folder / PARENT_FOLDER, files)
 
-    def _parent(self, tasks: list[Task]) -> ServedModel | None:
-        """Reads the copy that `_inherit` made, if the run has one."""
-        if not (folder := self.checkpoints.folder / PARENT_FOLDER).is_dir():
+    def _before(self, index: int) -> ServedModel | None:
+        """Returns the model that a task began with, where there are earlier tasks to estimate."""
+        if not self.learner.stand_ins:
+            return None
+        if not self.prepared.resumes or index > self.prepared.position.task:
+            return self.learner.served(self.tasks[:index])
+        is_inherited = self.prepared.task_records[index - 1].inherited
+        folder = self.checkpoints.folder
+        return self._stored(
+            folder / PARENT_FOLDER if is_inherited else task_folder(folder, index), self.tasks[:index]
+        )
+
+    def _stored(self, folder: Path, tasks: list[Task]) -> ServedModel | None:
+        """Reads the model that learned these tasks from one of the run's folders, if the run has that."""
+        if not folder.is_dir():
             return None
         live = self.learner.served(tasks)
         head = live.head and replace(
@@ -128,6 +142,7 @@ class Trainer:
         feed = Feed(self.tasks[index], index, steps, self.tasks[:index], self.reader, self.profile)
         if index == 0 and self.prepared.checkpoint is None:
             self.learner.start(feed)
+        self.evaluations.estimator.begin_task(self._before(index))
         self.learner.begin_task(feed)
         peak = (
             self.profile.benchmark.entry_of(feed.task.name).learning_rate or self.profile.train.learning_rate
@@ -151,7 +166,8 @@ class Trainer:
         # What follows is done again from here if it is cut short.
         self._save()
         self.learner.end_task(feed)
-        self.evaluations.after_task(self.step, index)
+        self.evaluations.after_task(self.step, feed)
+        feed.release()
         if self.placement.world.leads:
             write_task_files(task_folder(self.checkpoints.folder, index + 1), self.learner.task_files())
         self._steps_before = self.step

@@ -63,7 +63,9 @@ class Domain(NamedTuple):
         """(n, 2): each image's log distance to its one of `classes`, and its cosine with that class."""
         owners, pointers, lengths = self.owners[classes], self.pointers[classes], self.lengths[classes]
         offsets = features - self.centres[owners]
-        discounted = (self.bases[owners] @ offsets[:, :, None]).square().sum(dim=(1, 2))
+        # One product with all tasks' bases is far quicker than a copy of its own basis for each image.
+        along_bases = (offsets @ self.bases.flatten(0, 1).T).square().unflatten(1, self.bases.shape[:2])
+        discounted = along_bases.sum(dim=2).gather(1, owners[:, None])[:, 0]
         reach, along = offsets.square().sum(dim=1) - discounted, (offsets * pointers).sum(dim=1)
         distances = (reach - 2 * along + lengths).clamp(min=TINY)
         return torch.stack([distances.log(), along / (reach * lengths).clamp(min=TINY).sqrt()], dim=1)

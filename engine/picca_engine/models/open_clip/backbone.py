@@ -102,6 +102,18 @@ class OpenClipBackbone(Backbone):
         token, *means = tower.tapped(features if tower.cut else self._patches(features))
         return [_projected(token, visual.ln_post, visual.proj), *means]
 
+    @property
+    def has_last_stage(self) -> bool:
+        return bool(self._images and self._images.has_last_stage)
+
+    def last_inputs(self, features: Tensor) -> Tensor:
+        assert self._images is not None
+        return self._images.last_inputs(features if self._images.cut else self._patches(features))
+
+    def last_stage(self, inputs: Tensor) -> Tensor:
+        assert self._images is not None
+        return _projected(self._images.last_stage(inputs), self.net.visual.ln_post, self.net.visual.proj)
+
     def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         if not (self._texts and self._texts.cut):
             return tokens

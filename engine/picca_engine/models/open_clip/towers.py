@@ -90,6 +90,24 @@ class PooledTower:
             hidden = self._through(span, hidden)
         return self._last(hidden, lengths)
 
+    @property
+    def has_last_stage(self) -> bool:
+        return is_standard(self._blocks[-1])
+
+    def last_inputs(self, hidden: Tensor) -> Tensor:
+        """Returns an image's token and what each head of the last block gathers for it, side by side."""
+        hidden = self._unpacked(hidden)[0]
+        for span in self._pieces(self.cut, len(self._blocks) - 1):
+            hidden = self._through(span, hidden)
+        token, gathered = _gathered(self._blocks[-1], hidden, None, is_watched=False)
+        return torch.cat([token, gathered.flatten(1)], dim=1)
+
+    def last_stage(self, inputs: Tensor) -> Tensor:
+        """Runs the rest of the last block on `last_inputs`."""
+        block = self._blocks[-1]
+        rows = inputs.unflatten(1, (1 + block.attn.heads, -1))
+        return _attended(block, rows[:, 0], rows[:, 1:])
+
     def tapped(self, hidden: Tensor) -> list[Tensor]:
         """Returns what `upper` does, and then the mean patch at each tap."""
         hidden, means = self._unpacked(hidden)
@@ -154,15 +172,17 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: b
 
     q·(Wx) is (Wᵀq)·x, and a mean of Wx is W of the mean. The keys' bias shifts all scores alike.
     """
+    return _attended(block, *_gathered(block, hidden, lengths, is_watched))
+
+
+def _gathered(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: bool) -> tuple[Tensor, Tensor]:
+    """Returns the token, (n, width), and each head's weighted mean of all tokens, (n, heads, width)."""
     with without_autocast(hidden.device):
         attention = block.attn
         hidden = hidden.float()
         normed = block.ln_1(hidden)
         query = attention.q_proj(_read(normed, lengths)).unflatten(-1, (attention.heads, -1))
-        keys, values = (
-            _weight(layer).unflatten(0, (attention.heads, -1))
-            for layer in (attention.k_proj, attention.v_proj)
-        )
+        keys = _weight(attention.k_proj).unflatten(0, (attention.heads, -1))
         scores = torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys) @ normed.transpose(1, 2)
         if lengths is not None:
             padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
@@ -171,8 +191,15 @@ def _one_token(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: b
         if is_watched:
             # A passive hook is shown what q reads, and what each head passes through v.
             attention.v_proj(torch.cat([_read(normed, lengths)[:, None], gathered], dim=1))
+        return _read(hidden, lengths), gathered
+
+
+def _attended(block: Any, token: Tensor, gathered: Tensor) -> Tensor:
+    with without_autocast(token.device):
+        attention = block.attn
+        values = _weight(attention.v_proj).unflatten(0, (attention.heads, -1))
         attended = torch.einsum("nhw,hdw->nhd", gathered, values)
-        token = _read(hidden, lengths) + attention.out_proj(attended.flatten(1) + attention.v_proj.bias)
+        token = token + attention.out_proj(attended.flatten(1) + attention.v_proj.bias)
         return token + block.mlp(block.ln_2(token))
 
 

@@ -1,0 +1,155 @@
+"""Sets the scores that runs estimate with no old image against those that they measure.
+
+    python -m benchmarks.estimates XTAIL_ROOT SPECIALIST_ROOT
+
+The estimator was designed on dtd, eurosat, pets and mnist with seed 0, so these streams have none of them.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.tables import markdown
+from benchmarks.trials import Figures, Stored, sharing_frozen_work, trial
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.settings.loading import find_profile
+
+STORED = Stored(Path(__file__).with_suffix(".jsonl"))
+EVERY_RUN = (
+    "benchmark.protocol=incremental",
+    "benchmark.shots=0",
+    "monitor.enabled=false",
+    "train.precision=bf16",
+)
+# So many classes, at this stride. The specialist sets are whole.
+CLASSES = {"flowers": (20, 5), "food": (16, 6), "caltech101": (16, 6), "cars": (12, 16)}
+STREAMS = {
+    "first": (1, ("plantvillage", "flowers", "steel", "food")),
+    "second": (2, ("caltech101", "steel", "cars", "plantvillage")),
+}
+UNHELD = tuple(
+    f"method.{key}=0" for key in ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "tether_text")
+)
+METHODS = {
+    "`lora`": ("method.name=lora",),
+    "`lwf-anchors`": ("method.name=lwf-anchors",),
+    "`picca-paper`": ("method.name=picca-paper",),
+    "`picca`": (),
+    "`picca`, held by the guard alone": UNHELD,
+    "`picca`, with no guard": ("method.guard=0", "method.boundary=0", "method.aim=false"),
+}
+DEEP = (
+    "lora.blocks=0",
+    "train.batch_size=8",
+    "train.steps=12",
+    "train.learning_rate=0.001",
+    "benchmark.split=val",
+)
+DEEP_TASKS, DEEP_METHODS = ("steel", "plantvillage", "cars"), ("`lora`", "`picca`")
+ALARM, UNNOTICED = 10, 3
+
+
+def task_list(names: tuple[str, ...], xtail: Path, specialist: Path) -> str:
+    entries = []
+    for name in names:
+        entry: dict[str, object] = {
+            "name": name,
+            "path": str((xtail if name in CLASSES else specialist) / name),
+        }
+        if name in CLASSES:
+            count, stride = CLASSES[name]
+            entry["classes"] = sorted(path.name for path in (xtail / name / "train").iterdir())[::stride][
+                :count
+            ]
+        entries.append("{" + ", ".join(f"{key}={json.dumps(value)}" for key, value in entry.items()) + "}")
+    return f"benchmark.tasks=[{', '.join(entries)}]"
+
+
+def estimates_of(run: RunFolder) -> Figures:
+    summary = run.summary()
+    return {key: summary[key] and summary[key]["matrix"] for key in ("estimated", "estimated_without_head")}
+
+
+def cells(figures: Figures) -> Iterator[tuple[float, float, bool]]:
+    """Yields (measured loss, estimated loss, whether its interval holds) by model, task and later row."""
+    for matrix, estimated in (("matrix", "estimated"), ("without_head", "estimated_without_head")):
+        for row, scores in enumerate(figures[matrix] or ()):
+            for task in range(row):
+                start, cell = figures[matrix][task][task], figures[estimated][row][task]
+                yield (
+                    start - scores[task],
+                    start - cell["score"],
+                    cell["low"] <= round(scores[task], 2) <= cell["high"],
+                )
+
+
+def table_row(label: str, runs: list[Figures]) -> list[str]:
+    measured, estimated, holds = np.array([cell for run in runs for cell in cells(run)]).T
+    # A correlation says nothing where nothing is lost.
+    correlation = f"{np.corrcoef(measured, estimated)[0, 1]:.2f}" if measured.std() > UNNOTICED else "-"
+    errors = np.abs(measured - estimated)
+    missed = ((measured > ALARM) & (estimated < UNNOTICED)).sum()
+    false_alarms = ((measured < UNNOTICED) & (estimated > ALARM)).sum()
+    figures = (
+        f"{measured.mean():z.1f}",
+        f"{errors.mean():.1f}",
+        f"{errors.max():.1f}",
+        correlation,
+        f"{holds.mean():.0%}",
+    )
+    return [label, str(len(measured)), *figures, str(missed), str(false_alarms)]
+
+
+def table() -> str:
+    def stored(stream: str, seed: int, overrides: tuple[str, ...]) -> Figures:
+        figures = STORED.get(stream, seed, (*EVERY_RUN, *overrides))
+        assert figures is not None, f"{stream} {overrides} has not been run"
+        return figures
+
+    runs = {
+        label: [stored(name, seed, own) for name, (seed, _) in STREAMS.items()]
+        for label, own in METHODS.items()
+    }
+    runs["All of these"] = [run for group in runs.values() for run in group]
+    runs |= {f"{label}, every block": [stored("deep", 1, (*METHODS[label], *DEEP))] for label in DEEP_METHODS}
+    header = [
+        "Method",
+        "Cells",
+        "Mean loss",
+        "Mean error",
+        "Largest",
+        "Correlation",
+        "In interval",
+        "Missed",
+        "False alarms",
+    ]
+    return markdown(header, [table_row(label, group) for label, group in runs.items()])
+
+
+def run(stream: str, seed: int, overrides: tuple[str, ...], tasks: str) -> None:
+    trial(
+        STORED,
+        find_profile("xtail"),
+        (*EVERY_RUN, *overrides),
+        seed,
+        tasks,
+        name=stream,
+        measure=estimates_of,
+    )
+
+
+def main(xtail: Path, specialist: Path) -> None:
+    with sharing_frozen_work():
+        for name, (seed, tasks) in STREAMS.items():
+            for overrides in METHODS.values():
+                run(name, seed, overrides, task_list(tasks, xtail, specialist))
+    for label in DEEP_METHODS:
+        run("deep", 1, (*METHODS[label], *DEEP), task_list(DEEP_TASKS, xtail, specialist))
+    print(table())
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
