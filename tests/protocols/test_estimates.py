@@ -120,7 +120,7 @@ def test_an_outlier_gets_no_direction():
     images[0] *= 30
     gaussians = ClassGaussians.of(images, images, images[:, :0], labels, 2, 1)
     basis = torch.linalg.qr(gaussians.inputs[2:].float().T).Q
-    assert (images[0] @ basis).norm() < 0.999 * images[0].norm()
+    assert (images[0] @ basis).norm() < 0.8 * images[0].norm()
 
 
 def test_the_last_stage_gives_the_towers_embeddings(january):

@@ -61,7 +61,10 @@ class ClassGaussians(NamedTuple):
         # Answers turn on the embeddings, so those choose how images are mixed into directions.
         root = shared_root(offsets[0], freedom)[:MOST_DIRECTIONS]
         mixes = offsets[0] @ root.T / root.square().sum(dim=1)
-        mixes *= mixes.square().sum(dim=1, keepdim=True) <= MOST_LEVERAGE
+        is_shared = (mixes.square().sum(dim=1, keepdim=True) <= MOST_LEVERAGE).float()
+        # An outlier is in its class's mean too, which cancels where the others' mixes sum to zero.
+        shared = class_totals(is_shared, labels, classes).clamp(min=1)
+        mixes = is_shared * (mixes - (class_totals(is_shared * mixes, labels, classes) / shared)[labels])
         roots = [mixes.T @ offset for offset in offsets]
         left = [
             (offset.square().sum() - root.square().sum()) / max(offset.shape[1], 1)
