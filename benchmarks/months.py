@@ -189,9 +189,9 @@ def disagreements(figures: dict[str, Any]) -> list[str]:
     ]
 
 
-def manual_blocks() -> list[list[str]]:
-    """The commands of the first month, of a later one, and of one that a gate has stopped."""
-    section = MANUAL.read_text(encoding="utf-8").partition("## Month by month")[2].partition("\n## ")[0]
+def manual_blocks(heading: str = "Month by month") -> list[list[str]]:
+    """Returns a recipe's commands: the first month's, a later one's, and any for one that a gate stops."""
+    section = MANUAL.read_text(encoding="utf-8").partition(f"## {heading}")[2].partition("\n## ")[0]
     return [
         block.splitlines() for block in re.findall(r"^```sh\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     ]

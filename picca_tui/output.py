@@ -15,7 +15,7 @@ from picca_engine.errors import printable
 
 # A log has no width, and a table cut to 80 columns there loses what scripts search for.
 LOG_WIDTH = 1_000
-STAND_INS = str.maketrans({"±": "+-", "°": "deg", "…": "~", "×": "x"})
+STAND_INS = str.maketrans({"±": "+-", "°": "deg", "…": "~", "×": "x", "≈": "e"})
 
 
 def _stand_in(error: UnicodeError) -> tuple[str, int]:

@@ -11,8 +11,10 @@ from picca_engine.contract import events, metrics
 from picca_engine.contract.metrics import Score, difference, forgetting, mean_of_known
 from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.chart import Axes, Point, round_step
+from picca_tui.drawing.numbers import ESTIMATE_MARK, SAMPLE_MARK
 
 Frame = events.Estimate | events.Evaluation
+Band = list[tuple[float, float, float]]
 Timed = TypeVar("Timed", bound=Frame | events.Drift | events.System)
 
 
@@ -23,10 +25,20 @@ class Standing:
     best: Score
     now: Score
     lost: Score
-    estimated: bool
-    """Whether `best`, `now` and `lost` are estimates. All are then on the sample, so that they add up."""
+    sampled: bool
+    """Whether `best`, `now` and `lost` are on the live sample. All or none are, so that they add up."""
     scored: Score
     """The newest score on the whole test set."""
+    estimate: events.EstimatedScore | None = None
+    """Set if the three are estimated with no image instead. They then enter no mean with measured ones."""
+
+    @property
+    def mark(self) -> str:
+        return ESTIMATE_MARK if self.estimate else SAMPLE_MARK * self.sampled
+
+    @property
+    def loss_mark(self) -> str:
+        return ESTIMATE_MARK if self.estimate else ""
 
 
 def at(scores: Sequence[Score], task: int) -> Score:
@@ -91,6 +103,8 @@ def task_standings(state: RunState) -> list[Standing]:
     estimate = fresh_estimate(state)
     zero_shot, newest = state.row(-1), state.row(row)
     drops = metrics.forgetting_by_task([state.row(after) for after in range(row + 1)])
+    frame = estimate or state.evaluations.get(row)
+    unmeasured, estimated_losses = state.unmeasured(frame), state.estimated_losses(frame)
     standings = []
     for task, name in enumerate(state.tasks):
         sampled = at(estimate.scores, task) if estimate else None
@@ -100,9 +114,27 @@ def task_standings(state: RunState) -> list[Standing]:
             now, lost = sampled, difference(best, sampled)
         else:
             now, lost = newest[task], at(drops, task)
+            if task in unmeasured:
+                now, lost = unmeasured[task].score, estimated_losses.get(task)
             best = None if now is None or task > row else now + (lost or 0.0)
-        standings.append(Standing(name, zero_shot[task], best, now, lost, sampled is not None, newest[task]))
+        standings.append(
+            Standing(
+                name,
+                zero_shot[task],
+                best,
+                now,
+                lost,
+                sampled is not None,
+                newest[task],
+                unmeasured.get(task),
+            )
+        )
     return standings
+
+
+def mean_loss(standings: Iterable[Standing], *, estimated: bool = False) -> Score:
+    """Returns the mean loss of the measured sets, or of the estimated ones."""
+    return mean_of_known(standing.lost for standing in standings if bool(standing.estimate) == estimated)
 
 
 def holdout_standings(state: RunState) -> list[Standing]:
@@ -150,6 +182,17 @@ def score_frames(state: RunState, most: int) -> Sequence[Frame]:
     """Returns the run's estimates, which make the finer curve, or else its evaluations."""
     frames: Sequence[Frame] = state.estimates or [state.evaluations[row] for row in sorted(state.evaluations)]
     return thinned(frames, most)
+
+
+def estimated_curves(state: RunState, frames: Iterable[Frame]) -> dict[int, tuple[list[Point], Band]]:
+    """Returns each unmeasured task's estimates by step, and their (step, low, high), by its index."""
+    curves: dict[int, tuple[list[Point], Band]] = {}
+    for frame in frames:
+        for task, estimate in state.unmeasured(frame).items():
+            points, band = curves.setdefault(task, ([], []))
+            points.append((frame.step, estimate.score))
+            band.append((frame.step, estimate.low, estimate.high))
+    return curves
 
 
 def thinned(frames: Sequence[Timed], most: int) -> list[Timed]:
@@ -213,7 +256,7 @@ QUANTITIES = (
 )
 
 
-def over_seeds(curves: Sequence[list[Point]]) -> tuple[list[Point], list[tuple[float, float, float]]]:
+def over_seeds(curves: Sequence[list[Point]]) -> tuple[list[Point], Band]:
     """Returns the curves' mean, and their (step, lowest, highest).
 
     Seeds are measured at different steps, so each is interpolated. Only the steps that all have reached

@@ -25,6 +25,7 @@ STAND_INS = {
     "^": "▲↑",
     " ": "°",
     "~": "±",
+    "e": "≈",
     "'": "†",
 }
 TO_ASCII = {ord(glyph): stand_in for stand_in, glyphs in STAND_INS.items() for glyph in glyphs}

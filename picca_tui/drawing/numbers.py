@@ -5,12 +5,21 @@ from collections.abc import Sequence
 from picca_tui.drawing.lines import Line
 
 MISSING = "–"
+SAMPLE_MARK = "~"
+"""It stands before a score on a live sample."""
+ESTIMATE_MARK = "≈"
+"""It stands before a score that was estimated with no image."""
+ESTIMATE_KEY = f"{ESTIMATE_MARK} estimated: images gone"
 
 
-def score(value: float | None, estimated: bool = False) -> str:
+def score(value: float | None, mark: str = "") -> str:
     if value is None:
         return MISSING
-    return f"{'~' if estimated else ''}{f'{value:z.1f}' if abs(value) < 1e4 else compact(value)}"
+    return mark + (f"{value:z.1f}" if abs(value) < 1e4 else compact(value))
+
+
+def interval(low: float, high: float) -> str:
+    return f"[{low:z.0f}, {high:z.0f}]"
 
 
 def compact(value: float | None) -> str:
@@ -37,15 +46,15 @@ def duration(seconds: float) -> str:
     return f"{whole}s"
 
 
-def loss_of_points(lost: float | None) -> Line:
+def loss_of_points(lost: float | None, mark: str = "") -> Line:
     """Writes a loss or a gain with an arrow, so that colour is never needed."""
     if lost is None:
         return []
     if abs(lost) < 0.05:
-        return [("0.0", "muted")]
+        return [(score(0, mark), "muted")]
     if lost < 0:
-        return [(f"▲ {score(-lost)}", "good")]
-    return [(f"▼ {score(lost)}", "bad bold" if lost >= 5 else "warn" if lost >= 1 else "")]
+        return [(f"▲ {score(-lost, mark)}", "good")]
+    return [(f"▼ {score(lost, mark)}", "bad bold" if lost >= 5 else "warn" if lost >= 1 else "")]
 
 
 def percentile(values: Sequence[float], share: float) -> float | None:

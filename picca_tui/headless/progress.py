@@ -14,13 +14,14 @@ from picca_engine.contract.metrics import Score, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.errors import ExitCode
 from picca_tui import standings
-from picca_tui.drawing.numbers import duration, score
+from picca_tui.drawing.numbers import ESTIMATE_MARK, SAMPLE_MARK, duration, score
 from picca_tui.headless.engines import EngineProcess
 from picca_tui.headless.lineup import QueuedRun
 from picca_tui.output import as_written, open_console, say
 
 LINE_SECONDS = 15.0
 LOG_LINES = 15
+ESTIMATED_LOSS = "estimated forgetting"
 
 
 class Reporter:
@@ -145,7 +146,7 @@ def activity(state: RunState) -> str:
     if state.seconds_left is not None:
         parts.append(f"ETA {duration(state.seconds_left)}")
     if (estimate := standings.fresh_estimate(state)) is not None:
-        parts.append(_scores_by_model(state, partial(_estimated_scores, estimate.task), estimated=True))
+        parts.append(_scores_by_model(state, partial(_live_scores, estimate.task), SAMPLE_MARK))
     return "  ".join(parts)
 
 
@@ -177,28 +178,34 @@ def _row_scores(row: int, state: RunState) -> dict[str, Score]:
     return {
         "this task": standings.at(so_far, row),
         "the scored tasks so far" if None in so_far else "tasks so far": mean_of_known(so_far),
+        ESTIMATED_LOSS: mean_of_known(state.estimated_losses(state.evaluations[row]).values()),
         "held out": standings.mean_held_out(state.evaluations[row]),
     }
 
 
-def _estimated_scores(task: int, state: RunState) -> dict[str, Score]:
+def _live_scores(task: int, state: RunState) -> dict[str, Score]:
     tasks = standings.task_standings(state)
     return {
         "this task": tasks[task].now,
-        "forgot": mean_of_known(standing.lost for standing in tasks),
+        "forgot": standings.mean_loss(tasks),
+        ESTIMATED_LOSS: standings.mean_loss(tasks, estimated=True),
         "held out": mean_of_known(standing.now for standing in standings.holdout_standings(state)),
     }
 
 
 def _scores_by_model(
-    state: RunState, scores_of: Callable[[RunState], dict[str, Score]], *, estimated: bool = False
+    state: RunState, scores_of: Callable[[RunState], dict[str, Score]], mark: str = ""
 ) -> str:
     return "; ".join(
-        f"{model} model: " * bool(model) + _listed(scores_of(view), estimated)
+        f"{model} model: " * bool(model) + _listed(scores_of(view), mark)
         for model, view in state.by_model().items()
     )
 
 
-def _listed(scores: dict[str, Score], estimated: bool = False) -> str:
-    known = [f"{name} {score(value, estimated)}" for name, value in scores.items() if value is not None]
+def _listed(scores: dict[str, Score], mark: str = "") -> str:
+    known = [
+        f"{name} {score(value, ESTIMATE_MARK if name == ESTIMATED_LOSS else mark)}"
+        for name, value in scores.items()
+        if value is not None
+    ]
     return ", ".join(known) or "not scored"

@@ -3,15 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from picca_engine.contract.metrics import Score, difference, mean_of_all
-from picca_engine.contract.requirements import SCORED, figures_of, single_scores
-from picca_engine.contract.state import WITHOUT_HEAD
+from picca_engine.contract.requirements import (
+    ESTIMATED_FORGETTING,
+    SCORED,
+    figures_of,
+    only_estimated,
+    single_scores,
+)
+from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.contract.summary import Summary, only_scored
 from picca_engine.errors import counted
 from picca_tui.headless.lineup import QueuedRun, by_experiment
-from picca_tui.reports.comparison import METRIC_TITLES
+from picca_tui.reports.comparison import METRIC_TITLES, estimated_cells
 from picca_tui.reports.document import NOT_CLIP, Document, Section, not_comparable
 from picca_tui.reports.experiments import mixed_metrics
-from picca_tui.reports.tables import Cell, Column, Table, spread_of
+from picca_tui.reports.tables import ESTIMATE_NOTE, Cell, Column, Table, as_estimated, spread_of
 
 TITLES = {
     **METRIC_TITLES,
@@ -45,7 +51,11 @@ def _table(entries: Sequence[QueuedRun]) -> Table:
     columns += [Column("Merged", 1)] * bool(first["head"])
     columns += [Column("Parent" if first["parent"] else "Zero-shot", 1), Column("Change", 1, signed=True)]
     rows = [statuses + [""] * (len(columns) - len(statuses))]
+    estimated = _estimated_rows(entries) if first["unscored"] else {}
     for key, label in _labels(first).items():
+        if key in estimated:
+            rows.append([label, *estimated[key]])
+            continue
         scores = [figures.get(key) for figures in by_seed if figures]
         mean, sd = (None not in scores and spread_of(scores)) or (None, None)
         row: list[Cell] = [label, *(figures.get(key) for figures in by_seed)]
@@ -56,14 +66,40 @@ def _table(entries: Sequence[QueuedRun]) -> Table:
         rows.append([*row, *((before, difference(mean, before)) if key in starts[0] else ("", ""))])
     title += f", {first['protocol']}; {first['metric']} on the {first['split']} split, in percent"
     merged = MERGED_NOTE.format(first["head"]) if first["head"] else ""
-    notes = ["* Held out." * bool(first["holdout"]), merged, mixed_metrics(first)]
+    notes = [
+        "* Held out." * bool(first["holdout"]),
+        merged,
+        mixed_metrics(first),
+        ESTIMATE_NOTE * bool(estimated),
+    ]
     return Table(title, columns, rows, " ".join(filter(None, notes)), stub=1)
+
+
+def _estimated_rows(entries: Sequence[QueuedRun]) -> dict[str, list[Cell]]:
+    """Returns the cells of each task that has estimates and no scores, by its key of `--require`."""
+    states = [entry.run.state() if entry.run and entry.status == "finished" else None for entry in entries]
+    finished: list[RunState] = list(filter(None, states))
+    first, last = finished[0], len(finished[0].tasks) - 1
+    means = estimated_cells(finished, last)
+    columns = [estimated_cells([state], last) if state else {} for state in states]
+    merged = estimated_cells([state.without_head() or state for state in finished], last)
+    starts = dict(zip(first.tasks, first.estimated_matrix()[first.inherited - 1], strict=True))
+    return {
+        f"task.{task}": [
+            *(column.get(task) for column in columns),
+            *(mean, "") * (len(finished) > 1),
+            *[merged.get(task)] * first.has_head,
+            *map(as_estimated, (starts[task], difference(mean.value, starts[task]))),
+        ]
+        for task, mean in means.items()
+    }
 
 
 def _labels(summary: Summary) -> dict[str, str]:
     """Returns each row's label by its key of `--require`: the metrics that apply, and then the sets."""
     metrics = summary["metrics"]
     keys = {"transfer", "average", "last", "forgetting", *(SCORED + key for key in only_scored(summary))}
+    keys |= only_estimated(summary).keys()
     keys |= {key for key, score in metrics.items() if score is not None and not key.endswith(WITHOUT_HEAD)}
     # Where the classes are of one size, the mean per class only repeats Last.
     if abs(difference(metrics.get("last_per_class"), metrics["last"]) or 0) < 0.05:
@@ -79,6 +115,7 @@ def _merged_figures(summary: Summary) -> dict[str, Score]:
     figures = {
         key.removesuffix(end): score for key, score in figures_of(summary).items() if key.endswith(end)
     }
+    figures[ESTIMATED_FORGETTING] = summary["estimated_without_head"]["forgetting"]
     final = summary["further"][WITHOUT_HEAD]["matrix"][-1]
     figures |= {f"task.{name}": score for name, score in zip(summary["tasks"], final, strict=True)}
     held_out = summary["holdout_without_head"]

@@ -6,20 +6,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from string import ascii_uppercase
 from typing import Any, Self
 
 import tomli
 
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.requirements import SCORED, single_scores
+from picca_engine.contract.requirements import (
+    ESTIMATED,
+    ESTIMATED_FORGETTING,
+    SCORED,
+    only_estimated,
+    single_scores,
+)
 from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import Summary, only_scored, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten, method_defaults
 from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, switches
-from picca_tui.reports.tables import Column, Spread, spread_of
+from picca_tui.reports.tables import Column, Estimated, Spread, spread_of
 
 Settings = dict[str, Any]
 SETS = ("benchmark.tasks", "benchmark.holdout")
@@ -106,6 +113,7 @@ METRIC_TITLES = {
     "average": "Average",
     "last": "Last",
     "forgetting": "Forgetting",
+    ESTIMATED_FORGETTING: "Forgetting, estimated",
     "scored.last": "Last, of scored",
     "scored.forgetting": "Forgetting, of scored",
     "stepwise_forgetting": "Stepwise",
@@ -148,7 +156,7 @@ class Member:
             return {}
         sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
         partial = {f"{SCORED}{key}": score for key, score in only_scored(self.summary).items()}
-        return self.summary["metrics"] | partial | sets
+        return self.summary["metrics"] | only_estimated(self.summary) | partial | sets
 
 
 @dataclass(frozen=True)
@@ -165,6 +173,11 @@ class Group:
         """Returns a figure's mean and spread, or None unless every finished run has it."""
         scores = [member.scores.get(key) for member in self.finished]
         return None if None in scores else spread_of(scores)
+
+    def estimates(self, row: int) -> dict[str, Estimated]:
+        """Returns the estimates of the tasks that were not measured after `row`, by keys of `--require`."""
+        cells = estimated_cells([member.state for member in self.finished], row)
+        return {f"task.{task}": cell for task, cell in cells.items()}
 
     def with_letter(self) -> "Group":
         return Group(self.letter, f"{self.letter} {self.label}", self.members)
@@ -210,6 +223,18 @@ class Comparison:
         return key in defaults and all(value == defaults[key] for value in values)
 
 
+def estimated_cells(states: Sequence[RunState], row: int) -> dict[str, Estimated]:
+    """Returns the seeds' mean estimate of each task not measured after `row`. One seed keeps its interval."""
+    seeds = [state.unmeasured(state.evaluations.get(row)) for state in states]
+    return {
+        states[0].tasks[task]: Estimated(fmean(seed[task].score for seed in seeds))
+        if seeds[1:]
+        else Estimated(first.score, first.low, first.high)
+        for task, first in (seeds[0].items() if seeds else ())
+        if all(task in seed for seed in seeds)
+    }
+
+
 def members_of(groups: Sequence[Group]) -> list[Member]:
     return [member for group in groups for member in group.members]
 
@@ -218,7 +243,7 @@ def score_keys(groups: Sequence[Group]) -> tuple[list[str], list[str]]:
     """Returns the keys of the metrics, and those of the single sets, that some run has a score for."""
     scores = (item for member in members_of(groups) for item in member.scores.items())
     keys = dict.fromkeys(key for key, score in scores if score is not None)
-    metrics = [key for key in keys if "." not in key.removeprefix(SCORED)]
+    metrics = [key for key in keys if "." not in key.removeprefix(SCORED).removeprefix(ESTIMATED)]
     return metrics, [key for key in keys if key not in metrics]
 
 

@@ -12,17 +12,19 @@ from picca_engine.contract.diff import (
     Diff,
     Flip,
     SetChange,
+    by_fall,
     class_changes,
     class_changes_by_set,
     score_within,
 )
 from picca_engine.contract.paired import Change
 from picca_engine.errors import counted
+from picca_engine.host.text import class_key
 from picca_engine.protocols import METRICS
 from picca_engine.stored import FORMAT
 from picca_tui.output import say
 from picca_tui.reports.document import NOT_CLIP, Document, Gallery, Section, print_document
-from picca_tui.reports.tables import Cell, Column, Interval, Table
+from picca_tui.reports.tables import ESTIMATE_NOTE, Cell, Column, Estimated, Interval, Table, as_estimated
 
 MOST_UNFOLDED = 30
 FLIP_TITLES = {"broken": "Images that broke", "fixed": "Images that were fixed"}
@@ -80,26 +82,25 @@ def _gaps(diff: Diff) -> list[str]:
         notes.append(f"No score of {diff.before} is stored for the same images of: {', '.join(unlike)}.")
     for task in (task for task in diff.tasks if task.now and task.unscored_classes):
         notes.append(f"{task.name} has no test images left of: {', '.join(task.unscored_classes)}.")
+    for task in (task for task in diff.tasks if task.estimated and task.estimated_classes):
+        if unknown := len(task.unscored_classes) - len(task.estimated_classes):
+            notes.append(f"{unknown:,} of the classes of {task.name} had too few images for an estimate.")
     if bare := [entry.name for entry in scored if entry.metric == METRICS["classes"] and entry.now is None]:
         notes.append(f"No figures by class are stored for: {', '.join(bare)}.")
-    return notes
+    return notes + [ESTIMATE_NOTE] * any(task.estimated or task.estimated_classes for task in diff.tasks)
 
 
 def _sets_table(diff: Diff) -> Table:
     metrics = {entry.metric for entry in diff.sets if entry.metric}
     mixed = len(metrics) > 1
     split = any(entry.now and (entry.now.answered_by or entry.points_taken) for entry in diff.sets)
+    split |= any(entry.estimated and entry.estimated.points_taken for entry in diff.sets)
     columns = [Column("Set"), *[Column("Metric")] * mixed, *SCORES]
     if split:
         columns += [Column("Within", 1, signed=True), Column("Taken", 1, signed=True)]
         columns += [Column("Own only", 1), Column("Images go to")]
     rows = [
-        [
-            entry.name + "*" * entry.held_out,
-            *[entry.metric] * mixed,
-            *(entry.before, entry.after, entry.points),
-            *(entry.points_within, entry.points_taken, score_within(entry.now), _goes_to(entry.now)) * split,
-        ]
+        [entry.name + "*" * entry.held_out, *[entry.metric] * mixed, *_set_cells(entry)][: len(columns)]
         for entry in diff.sets
     ]
     note = "* Held out. " * any(entry.held_out for entry in diff.sets) + split * (
@@ -110,6 +111,15 @@ def _sets_table(diff: Diff) -> Table:
     return Table(f"{metric} of each set, in percent", columns, rows, note.strip(), stub=1)
 
 
+def _set_cells(entry: SetChange) -> list[Cell]:
+    if (change := entry.estimated) is None:
+        parts = entry.points_within, entry.points_taken, score_within(entry.now), _goes_to(entry.now)
+        return [entry.before, entry.after, entry.points, *parts]
+    figures = change.points, change.points_within, change.points_taken, change.after_within
+    after = Estimated(change.after, change.low, change.high)
+    return [as_estimated(change.before), after, *map(as_estimated, figures), ""]
+
+
 def _goes_to(figures: SetFigures | None) -> str:
     shares = (
         [f"{task} {n / figures.images:.0%}" for task, n in figures.answered_by.items()] if figures else []
@@ -118,16 +128,20 @@ def _goes_to(figures: SetFigures | None) -> str:
 
 
 def _class_tables(diff: Diff, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
-    held_out = {f"Classes of {entry.name}": [entry] for entry in diff.sets if entry.held_out}
-    for title, sets in ({"Classes": diff.tasks} | held_out).items():
-        changes = class_changes_by_set(sets)
-        repeats = len(changes) > len(class_changes(sets))
+    estimated = sorted((change for task in diff.tasks for change in task.estimated_classes), key=by_fall)
+    listed = {"Classes": class_changes_by_set(diff.tasks), "Estimated classes": estimated}
+    listed |= {f"Classes of {entry.name}": class_changes([entry]) for entry in diff.sets if entry.held_out}
+    for title, changes in listed.items():
+        repeats = len(changes) > len({class_key(change.name) for change in changes})
+        repeats |= changes is estimated
         columns = [Column("Class"), *[Column("Task")] * repeats, Column("Images", 0), *SCORES]
         columns.append(Column("Now mistaken for"))
         rows: list[list[Cell]] = [
             [
-                *(change.name, *change.sets * repeats, change.images, change.before, change.after),
-                None if change.points is None else Interval(change.points, *_interval(change.change) or ()),
+                change.name,
+                *change.sets * repeats,
+                change.images,
+                *_class_cells(change),
                 mistaken_for(change, mistakes),
             ]
             for change in changes
@@ -138,10 +152,21 @@ def _class_tables(diff: Diff, mistakes: int = MOST_MISTAKES) -> Iterator[Table]:
             yield Table(f"{title}, the largest fall first", columns, rows, note * paired)
 
 
+def _class_cells(change: ClassChange) -> list[Cell]:
+    if change.bounds:
+        return [
+            as_estimated(change.before),
+            Estimated(change.after, *change.bounds),
+            as_estimated(change.points),
+        ]
+    points = None if change.points is None else Interval(change.points, *_interval(change.change) or ())
+    return [change.before, change.after, points]
+
+
 def mistaken_for(change: ClassChange, most: int) -> str:
     """Lists the classes that a class is most mistaken for, with the task of one from another task."""
     return ", ".join(
-        f"{name}{f' ({task})' * (task not in change.sets)} ×{images:,}"
+        f"{name}{f' ({task})' * (task not in change.sets)}" + f" ×{images:,}" * bool(images)
         for task, name, images in change.mistakes[:most]
     )
 
@@ -174,7 +199,10 @@ def diff_as_json(diff: Diff) -> dict[str, Any]:
         "model": diff.model,
         "before": diff.before,
         "after": diff.after,
-        "tasks": {task.name: _set_as_json(task) | {"classes": _classes([task])} for task in diff.tasks},
+        "tasks": {
+            task.name: _set_as_json(task) | {"classes": _classes([task])} | _estimates(task)
+            for task in diff.tasks
+        },
         **_classes_and_images(diff.tasks),
         "worst_class_change": diff.worst_class_change,
         "index": diff.index | {"sets": index} if index else None,
@@ -199,6 +227,25 @@ def _set_as_json(entry: SetChange) -> dict[str, Any]:
         "after_within": score_within(entry.now),
         "answered_by": entry.now and entry.now.answered_by,
     }
+
+
+def _estimates(task: SetChange) -> dict[str, Any]:
+    estimated = None
+    if entry := task.estimated:
+        parts = {"change": entry.points, "within": entry.points_within, "taken": entry.points_taken}
+        estimated = entry.model_dump() | parts
+    classes = {
+        change.name: {
+            "images": change.images,
+            "before": change.before,
+            "after": change.after,
+            **dict(zip(("low", "high"), change.bounds or (), strict=True)),
+            "change": change.points,
+            "mistaken_for": [{"task": owner, "class": name} for owner, name, _ in change.mistakes],
+        }
+        for change in task.estimated_classes
+    }
+    return {"estimated": estimated, "estimated_classes": classes}
 
 
 def _classes(sets: Sequence[SetChange]) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class Heatmap:
     limits: tuple[float, float] | None = None
     outlined: Sequence[tuple[int, int]] = ()
     """(row, column)"""
+    estimated: Sequence[tuple[int, int]] = ()
+    """The cells whose values are estimates."""
 
 
 Panel = Plot | Dots | Heatmap

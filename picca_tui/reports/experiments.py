@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product, takewhile
+from itertools import chain, product, takewhile
 
 from picca_engine.contract.metrics import Score, by_task, difference, mean_of_all
 from picca_engine.contract.state import RunState
@@ -18,7 +18,7 @@ from picca_tui.reports.comparison import (
     spelt,
 )
 from picca_tui.reports.document import NOT_CLIP, not_comparable
-from picca_tui.reports.tables import Cell, Column, Table
+from picca_tui.reports.tables import ESTIMATE_NOTE, Cell, Column, Estimated, Table
 
 BASE_MODEL = "(base model)"
 SCORING = ("benchmark.protocol", "benchmark.split", "benchmark.tasks", "evaluation.gallery")
@@ -40,7 +40,11 @@ def results_table(groups: Sequence[Group]) -> Table:
 
 
 def sets_table(groups: Sequence[Group]) -> Iterator[Table]:
-    scores = {key: [group.spread(key) for group in groups] for key in score_keys(groups)[1]}
+    finals = [group.estimates(len(sets_of(group)[0]) - 1) if group.finished else {} for group in groups]
+    scores = {
+        key: [final.get(key) or group.spread(key) for group, final in zip(groups, finals, strict=True)]
+        for key in chain(*finals, score_keys(groups)[1])
+    }
     return _by_group("Final score of each set", scores, groups, digits=1)
 
 
@@ -61,7 +65,13 @@ def _by_group(
         across = list(cells)
         rows = [[group.label, *values] for group, *values in zip(groups, *cells.values(), strict=True)]
     if cells:
-        yield Table(title, [Column(""), *(Column(heading, digits) for heading in across)], rows)
+        yield Table(
+            title, [Column(""), *(Column(heading, digits) for heading in across)], rows, _estimate_note(rows)
+        )
+
+
+def _estimate_note(rows: Sequence[Sequence[Cell]]) -> str:
+    return ESTIMATE_NOTE * any(isinstance(cell, Estimated) for row in rows for cell in row)
 
 
 def runs_table(groups: Sequence[Group]) -> Table:
@@ -106,12 +116,15 @@ def matrix_table(groups: Sequence[Group]) -> Table:
         tasks, held_out = sets_of(group)
         of_group = {column.key: column for column in _set_columns(tasks, held_out)}
         columns |= of_group
-        for after, scores in zip([BASE_MODEL, *tasks], mean_matrix(group, tasks, held_out), strict=True):
-            records.append((group.label, after, dict(zip(of_group, scores, strict=True))))
+        for row, scores in enumerate(mean_matrix(group, tasks, held_out), -1):
+            cells = dict[str, Cell](zip(of_group, scores, strict=True)) | group.estimates(row)
+            records.append((group.label, tasks[row] if row >= 0 else BASE_MODEL, cells))
     rows = [[label, after, *map(scores.get, columns)] for label, after, scores in records]
     heading = [Column("Experiment"), Column("After"), *columns.values()]
-    note = "* Held out." * any(key.startswith("holdout.") for key in columns)
-    return Table("Score after each task, in percent", heading, rows, note, "matrix", folded=True, stub=2)
+    note = "* Held out. " * any(key.startswith("holdout.") for key in columns) + _estimate_note(rows)
+    return Table(
+        "Score after each task, in percent", heading, rows, note.strip(), "matrix", folded=True, stub=2
+    )
 
 
 def matrix_differences(groups: Sequence[Group]) -> Iterator[Table]:

@@ -16,6 +16,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from picca_engine.errors import printable
+from picca_tui.drawing.numbers import ESTIMATE_MARK
 from picca_tui.reports.document import Dots, Figure, Heatmap, Panel, Plot, Trace
 
 STYLE: dict[Any, Any] = {
@@ -192,12 +193,21 @@ def _heatmap(axes: Axes, heatmap: Heatmap, across: int) -> None:
     axes.set_yticks(*_thinned(heatmap.rows))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
+    for row, column in heatmap.estimated:
+        corner = column - 0.5, row - 0.5
+        axes.add_patch(
+            Rectangle(corner, 1, 1, fill=False, hatch="//", edgecolor=GREY, alpha=0.5, linewidth=0)
+        )
     if many:
         axes.figure.colorbar(mesh, ax=axes)
         return
     for (row, column), value in np.ndenumerate(values):
         colour = "white" if value > low + 0.6 * (high - low) else "black"
-        text = "-" if math.isnan(value) else f"{value:z.1f}"
+        text = (
+            "-"
+            if math.isnan(value)
+            else ESTIMATE_MARK * ((row, column) in heatmap.estimated) + f"{value:z.1f}"
+        )
         axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
     for row, column in heatmap.outlined:
         axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, linewidth=1.2, clip_on=False))

@@ -15,7 +15,15 @@ from picca_tui.reports.diff import diff_section
 from picca_tui.reports.document import Document, Figure, Heatmap, Plot, Section, Trace, mean_trace, ranked
 from picca_tui.reports.published import published_tables
 from picca_tui.reports.tables import Column, Table, spread_of
-from picca_tui.standings import QUANTITIES, Point, by_step, over_seeds
+from picca_tui.standings import (
+    MOST_POINTS,
+    QUANTITIES,
+    Point,
+    by_step,
+    estimated_curves,
+    over_seeds,
+    score_frames,
+)
 
 MOST_DRAWN = 14
 MOST_UNFOLDED_RUNS = 12
@@ -56,7 +64,7 @@ def run_sections(groups: Sequence[Group]) -> list[Section]:
     sections = [
         Section("Results", [*tables, *experiments.sets_table(finished), *published_tables(groups)]),
         Section("Matrix", list(_matrices(drawn)), cut),
-        Section("Curves", list(_curves(drawn)), cut),
+        Section("Curves", [*_curves(drawn), *_estimates(drawn)], cut),
         Section("Spectra and drift", list(_geometry(drawn)), cut),
         Section("Settings, runs and versions", list(_provenance(begun)) if begun else []),
     ]
@@ -86,13 +94,24 @@ def _matrices(groups: Sequence[Group]) -> Iterator[Table | Figure]:
         sets = [*tasks, *(f"{name}*" for name in held_out)]
         rows = [experiments.BASE_MODEL, *tasks]
         diagonal = [(task + 1, task) for task in range(len(tasks))]
-        heatmaps.append(Heatmap(group.label, "Scored on", "After", sets, rows, values, (0, 100), diagonal))
+        estimated = []
+        for row in range(len(tasks)):
+            for key, estimate in group.estimates(row).items():
+                column = tasks.index(key.removeprefix("task."))
+                values[row + 1][column] = estimate.value
+                estimated.append((row + 1, column))
+        title = group.label + " (hatched: estimated)" * bool(estimated)
+        heatmaps.append(
+            Heatmap(title, "Scored on", "After", sets, rows, values, (0, 100), diagonal, estimated)
+        )
     if heatmaps:
         widest = max(len(heatmap.columns) for heatmap in heatmaps)
         caption = (
             "Each set's score in percent after each task, as the mean over seeds. A box marks the task just "
             "trained: below it lies forgetting, above it transfer. A star marks a held-out set."
         )
+        if any(heatmap.estimated for heatmap in heatmaps):
+            caption += " A hatched cell is estimated and not measured, as the task's images are gone."
         across = 1 if widest > 7 else 2 if widest > 4 or len(heatmaps) in (2, 4) else 3
         yield Figure("matrix", caption, heatmaps, across)
         yield experiments.matrix_table(groups)
@@ -114,6 +133,22 @@ def _curves(groups: Sequence[Group]) -> Iterator[Figure]:
     if plots := [plot for plot in plots if plot.traces]:
         caption = "An estimate is a score on a fixed sample of a set, so it may differ from the matrix. "
         yield Figure("curves", caption * bool(sampled) + BANDS, plots)
+
+
+def _estimates(groups: Sequence[Group]) -> Iterator[Figure]:
+    plots = []
+    for group in groups:
+        state = group.finished[0].state
+        curves = estimated_curves(state, score_frames(state, MOST_POINTS))
+        if traces := [Trace(state.tasks[task], *curve) for task, curve in curves.items()]:
+            title = f"{group.label}: estimated with no image"
+            plots.append(Plot(title, "Step", "Percent", traces, _stages([group]), whole_x=True))
+    if plots:
+        caption = (
+            "The tasks whose images are gone, in each experiment's first seed. No other curve includes them. "
+            "A band is meant to hold the true score nine times in ten."
+        )
+        yield Figure("estimates", caption, plots)
 
 
 def _geometry(groups: Sequence[Group]) -> Iterator[Table | Figure]:

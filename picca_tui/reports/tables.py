@@ -17,6 +17,7 @@ from rich.text import Text
 from picca_engine.contract.metrics import Score
 from picca_engine.errors import printable
 from picca_engine.host.markdown import markdown_text
+from picca_tui.drawing.numbers import ESTIMATE_MARK
 from picca_tui.output import as_written, say
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -38,6 +39,7 @@ LATEX = str.maketrans(
         "°": r"$^\circ$",
         "×": r"$\times$",
         "ρ": r"$\rho$",
+        "≈": r"$\approx$",
     }
 )
 
@@ -56,7 +58,23 @@ class Interval(NamedTuple):
     high: float | None = None
 
 
-Cell = str | float | Spread | Interval | None
+class Estimated(NamedTuple):
+    """A figure that was estimated with no image, with its interval unless it is a mean or a part."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+ESTIMATE_NOTE = (
+    f"{ESTIMATE_MARK} marks what is estimated and not measured, as its images are gone. "
+    "Its interval is meant to hold nine times in ten."
+)
+Cell = str | float | Spread | Interval | Estimated | None
+
+
+def as_estimated(value: Score) -> Estimated | None:
+    return None if value is None else Estimated(value)
 
 
 @dataclass
@@ -105,6 +123,8 @@ def cell_text(cell: Cell, column: Column) -> str:
         case Spread(mean, float(sd)):
             # Without spaces, seven metrics fit 80 columns.
             return f"{number(mean)}±{sd:,.{column.digits or 0}f}"
+        case Estimated():
+            return ESTIMATE_MARK + cell_text(Interval(*cell), column)
         case Interval(value, float(low), float(high)):
             return f"{number(value)} [{number(low)}, {number(high)}]"
     return number(cell[0] if isinstance(cell, tuple) else cell)
@@ -137,7 +157,12 @@ def _parts(table: Table, width: int) -> list[list[int]]:
 
 def _print_grid(console: Console, table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    intervals = {index for row in table.rows for index, cell in enumerate(row) if isinstance(cell, Interval)}
+    intervals = {
+        index
+        for row in table.rows
+        for index, cell in enumerate(row)
+        if isinstance(cell, Interval | Estimated) and cell.low is not None
+    }
     for index, column in enumerate(table.columns):
         grid.add_column(
             Text(as_written(column.title, console)),
@@ -209,14 +234,22 @@ def latex_text(text: str) -> str:
 
 
 def to_records(table: Table) -> list[dict[str, Any]]:
-    """Returns the rows at full precision. A spread adds KEY.sd, and an interval KEY.low and KEY.high."""
+    """Returns the rows at full precision. A spread adds KEY.sd, and an interval KEY.low and KEY.high.
+
+    An estimate leaves KEY null, and goes to KEY.estimated with its own .low and .high.
+    """
     records: list[dict[str, Any]] = [{} for _ in table.rows]
     for index, column in enumerate(table.columns):
         cells = [row[index] for row in table.rows]
         parts = next((cell._fields[1:] for cell in cells if isinstance(cell, Spread | Interval)), ())
+        has_estimates = any(isinstance(cell, Estimated) for cell in cells)
         for record, cell in zip(records, cells, strict=True):
-            record[column.key] = cell[0] if isinstance(cell, tuple) else cell
-            record |= {f"{column.key}.{part}": getattr(cell, part, None) for part in parts}
+            measured, estimate = (None, cell) if isinstance(cell, Estimated) else (cell, (None,) * 3)
+            record[column.key] = measured[0] if isinstance(measured, tuple) else measured
+            record |= {f"{column.key}.{part}": getattr(measured, part, None) for part in parts}
+            if has_estimates:
+                keys = (f"{column.key}.estimated{end}" for end in ("", ".low", ".high"))
+                record |= zip(keys, estimate, strict=True)
     return records
 
 

@@ -109,7 +109,7 @@ def test_forgetting_on_an_estimate_is_measured_against_that_samples_best():
             events.Estimate(step=15, task=1, scores=[77, 50]),
         ]
     )
-    assert [(one.lost, one.estimated) for one in task_standings(state)] == [(3, True), (None, True)]
+    assert [(one.lost, one.sampled) for one in task_standings(state)] == [(3, True), (None, True)]
 
 
 @pytest.mark.parametrize("metric", matrix.MEANINGS)

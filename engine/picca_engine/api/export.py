@@ -19,7 +19,9 @@ from picca_engine.api.labels import class_names
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
 from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
+from picca_engine.contract.metrics import forgetting
 from picca_engine.contract.requirements import refuse_if_missed, standing_verdicts
+from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 from picca_engine.data.task_records import read_task_records
 from picca_engine.errors import InputError, PiccaError
@@ -131,7 +133,19 @@ def measured_results(task_end: TaskEnd) -> dict[str, Any]:
         **{key: summary[key] for key in ("protocol", "metric", "split", "gallery", "caveats")},
         "scores": scores,
         "metrics": summary["metrics"] if is_last else None,
+        "estimated": _estimates(state.without_head() or state, row),
+        "estimated_with_head": _estimates(state, row) if has_head else None,
     }
+
+
+def _estimates(state: RunState, row: int) -> dict[str, Any] | None:
+    """Returns the estimates of the tasks that were not measured after `row`, or None if there are none."""
+    scores = {
+        state.tasks[index]: estimate.model_dump(exclude={"within"})
+        for index, estimate in state.unmeasured(state.evaluations.get(row)).items()
+    }
+    lost = forgetting(state.estimated_matrix()) if row == len(state.tasks) - 1 else None
+    return {"scores": scores, "forgetting": lost} if scores else None
 
 
 def model_card(record: dict[str, Any]) -> str:

@@ -26,6 +26,7 @@ from picca_engine.contract.requirements import (
     SCORED,
     Requirement,
     Verdict,
+    naming_estimate,
     not_estimated,
     not_scored,
 )
@@ -187,6 +188,8 @@ class Gates:
             gaps += [f"{gap} at the end" for gap in _gaps_at_the_end(task)]
             losses += self._losses(task, earlier)
         if null := _null_for(requirement, gaps, has_part=bool(losses)):
+            estimate = self._estimated_forgetting(replace(requirement, key=ESTIMATED_WORST), tasks)
+            null.message += naming_estimate(requirement.key, {estimate.key: estimate.value})
             return null
         now, best_after, change = min(losses, key=lambda loss: (loss.change.points, loss.now.after))
         verdict = requirement.judge({requirement.key: 0 - change.points})

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, SetFigures, read_breakdown
+from picca_engine.contract.breakdown import MOST_MISTAKES, Breakdown, ClassFigures, SetFigures, read_breakdown
 from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.paired import Change
@@ -34,6 +34,47 @@ class Flip(BaseModel, defer_build=True):
     """The image as a JPEG in base64."""
 
 
+class ClassChange(NamedTuple):
+    name: str
+    sets: list[str]
+    images: int
+    before: Score
+    after: float
+    change: Change | None
+    """The paired counts. None unless the two models' answers were paired image by image."""
+    mistakes: list[tuple[str, str, int]]
+    """The wrong answers as (task, class, images), most often first. An estimate counts no images."""
+    bounds: tuple[float, float] | None = None
+    """The interval of `after`, which only a class that is estimated and not measured has."""
+
+    @property
+    def points(self) -> Score:
+        return difference(self.after, self.before)
+
+
+class EstimatedChange(BaseModel, defer_build=True):
+    """A task's change as estimated with none of its images. `low` and `high` bound `after`."""
+
+    before: Score
+    after: float
+    low: float
+    high: float
+    before_within: Score
+    after_within: Score
+
+    @property
+    def points(self) -> Score:
+        return difference(self.after, self.before)
+
+    @property
+    def points_within(self) -> Score:
+        return difference(self.after_within, self.before_within)
+
+    @property
+    def points_taken(self) -> Score:
+        return difference(self.points, self.points_within)
+
+
 class SetChange(BaseModel, defer_build=True):
     name: str
     held_out: bool = False
@@ -48,6 +89,9 @@ class SetChange(BaseModel, defer_build=True):
     index: IndexRecall | None = None
     flips: list[Flip] | None = None
     """The images whose answers changed. None unless both models have just labelled the set."""
+    estimated: EstimatedChange | None = None
+    """None unless `after` is. No estimate enters another field."""
+    estimated_classes: list[ClassChange] = []
 
     @property
     def points(self) -> Score:
@@ -72,22 +116,6 @@ def score_within(figures: SetFigures | None) -> Score:
     return 100 * figures.hits_within / figures.images if figures else None
 
 
-class ClassChange(NamedTuple):
-    name: str
-    sets: list[str]
-    images: int
-    before: Score
-    after: float
-    change: Change | None
-    """The paired counts. None unless the two models' answers were paired image by image."""
-    mistakes: list[tuple[str, str, int]]
-    """The wrong answers as (task, class, images), most often first."""
-
-    @property
-    def points(self) -> Score:
-        return difference(self.after, self.before)
-
-
 def class_changes(sets: Sequence[SetChange]) -> list[ClassChange]:
     """Returns each class's change, the largest fall first. Equal names in several sets are one class."""
     gathered: dict[str, list[tuple[str, ClassFigures, int | None]]] = {}
@@ -96,15 +124,35 @@ def class_changes(sets: Sequence[SetChange]) -> list[ClassChange]:
         for now in entry.now.classes if entry.now else ():
             hits = earlier.get((now.name, now.images)) if now.hits_before is None else now.hits_before
             gathered.setdefault(class_key(now.name), []).append((entry.name, now, hits))
-    return sorted((_pooled(*zip(*parts, strict=True)) for parts in gathered.values()), key=_by_fall)
+    return sorted((_pooled(*zip(*parts, strict=True)) for parts in gathered.values()), key=by_fall)
 
 
 def class_changes_by_set(sets: Sequence[SetChange]) -> list[ClassChange]:
     """Returns each class's change on each set apart, so that a gain in one set hides no loss in another."""
-    return sorted((change for entry in sets for change in class_changes([entry])), key=_by_fall)
+    return sorted((change for entry in sets for change in class_changes([entry])), key=by_fall)
 
 
-def _by_fall(change: ClassChange) -> tuple[float, float, int]:
+def estimated_class_changes(task: str, was: Breakdown | None, now: Breakdown | None) -> list[ClassChange]:
+    """Returns the estimated change of each of a task's classes that `now` could not measure."""
+    if now is None:
+        return []
+    before: dict[str, Score] = {}
+    if was and task in was.estimated:
+        before = {estimate.name: estimate.score for estimate in was.estimated[task]}
+    elif was and task in was.sets:
+        before = {counts.name: 100 * counts.hits / counts.images for counts in was.sets[task].classes}
+    measured = {class_key(counts.name) for counts in now.sets[task].classes} if task in now.sets else set()
+    changes = []
+    for name, images, score, low, high, mistaken_for in now.estimated.get(task, ()):
+        if score is not None and class_key(name) not in measured:
+            mistakes = [(*answer, 0) for answer in mistaken_for]
+            changes.append(
+                ClassChange(name, [task], images, before.get(name), score, None, mistakes, (low, high))
+            )
+    return sorted(changes, key=by_fall)
+
+
+def by_fall(change: ClassChange) -> tuple[float, float, int]:
     return round(change.points or 0, 9), change.after, -change.images
 
 
@@ -213,9 +261,11 @@ class Side(NamedTuple):
             return self.state.row(self.row)[self.state.tasks.index(name)]
         return holdout_score(self.state, self.row, name)
 
+    def breakdown(self) -> Breakdown:
+        return read_breakdown(self.run, self.row) or Breakdown(step=0, row=self.row, sets={})
+
     def figures(self) -> dict[str, SetFigures]:
-        breakdown = read_breakdown(self.run, self.row)
-        return breakdown.sets if breakdown else {}
+        return self.breakdown().sets
 
     def scored_on(self, name: str) -> str | None:
         return self.state.plan.scored_sha256.get(name) if self.state.plan else None
@@ -232,10 +282,12 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
     state = after.state
     one_run = before.run.path == after.run.path
     paired = one_run and before.is_start
-    was, now = before.figures(), after.figures()
+    earlier, later = before.breakdown(), after.breakdown()
+    was, now = earlier.sets, later.sets
     metrics = metric_names(state)
     evaluation = state.evaluations.get(after.row)
     unscored = _unscored_classes(after, now)
+    estimated = _estimated_changes(before if one_run else None, after, was)
     sets = []
     for name in (*state.tasks, *state.holdout):
         same_images = one_run or (after.scored_on(name) or "") == before.scored_on(name)
@@ -252,11 +304,36 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
                 now=now[name].unpaired() if name in now and not paired else now.get(name),
                 unscored_classes=unscored.get(name, []),
                 index=evaluation.index.get(name) if evaluation and paired else None,
+                estimated=estimated.get(name),
+                estimated_classes=estimated_class_changes(name, earlier if one_run else None, later),
             )
         )
     model = state.start.model if state.start else ""
     notes = _loss_in_between(before, after) if one_run else []
     return Diff(model=model, before=before.label, after=after.label, sets=sets, notes=notes)
+
+
+def _estimated_changes(
+    before: Side | None, after: Side, was: dict[str, SetFigures]
+) -> dict[str, EstimatedChange]:
+    """Returns each unmeasured task's change since its earlier estimate, or else its measured score."""
+    changes = {}
+    for index, now in after.state.unmeasured(after.state.evaluations.get(after.row)).items():
+        name = after.state.tasks[index]
+        score = within = None
+        if before and (then := before.state.estimated_row(before.row)[index]):
+            score, within = then.score, then.within
+        elif before:
+            score, within = before.score(name), score_within(was.get(name))
+        changes[name] = EstimatedChange(
+            before=score,
+            after=now.score,
+            low=now.low,
+            high=now.high,
+            before_within=within,
+            after_within=now.within,
+        )
+    return changes
 
 
 def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, list[str]]:

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from picca_engine.contract.class_gates import CHANGE, Gates, is_gate
-from picca_engine.contract.requirements import ESTIMATED, SCORED, Requirement, Verdict, judge_summary
+from picca_engine.contract.requirements import (
+    ESTIMATED_FORGETTING,
+    SCORED,
+    Requirement,
+    Verdict,
+    judge_summary,
+)
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import summarise
@@ -32,7 +38,7 @@ def _bounds_a_loss(key: str, state: RunState) -> bool:
     sets += [f"task.{name}" for name in state.tasks[: state.inherited]]
     return key.removeprefix(SCORED) in (
         "forgetting",
-        f"{ESTIMATED}forgetting",
+        ESTIMATED_FORGETTING,
         "holdout_change",
         *(name + CHANGE for name in sets),
     )

@@ -109,6 +109,7 @@ def refuse_if_missed(run: RunFolder) -> None:
 
 
 SCORED, CLASS, ESTIMATED = "scored.", "class.", "estimated."
+ESTIMATED_FORGETTING = f"{ESTIMATED}forgetting"
 ANY_CLASS = f"{CLASS}NAME"
 """The key that stands for all classes, whose names are known only once the data has been read."""
 MOST_NAMED_CELLS = 12
@@ -191,7 +192,7 @@ def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
     if (merged := summary["holdout_without_head"]) is not None:
         yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(merged).items())
     yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
-    yield f"{ESTIMATED}forgetting", summary["estimated"]["forgetting"]
+    yield ESTIMATED_FORGETTING, summary["estimated"]["forgetting"]
     for kind, name, before, after in single_scores(summary):
         yield from zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
 
@@ -225,7 +226,21 @@ def _why_null(summary: Summary, key: str) -> str:
     gaps = [f"{cell.name} {cell.when}" for cell in cells_behind(summary, key) if cell.score is None]
     if not gaps:
         return "the run has too few tasks or held-out sets for it"
-    return not_scored(gaps, key if summary["scored"].get(key) is not None else None)
+    why = not_scored(gaps, key if summary["scored"].get(key) is not None else None)
+    return why + naming_estimate(key, only_estimated(summary))
+
+
+def only_estimated(summary: Summary) -> dict[str, Score]:
+    """Returns the estimated forgetting under its key, if it is known and the measured one is null."""
+    estimate = summary["estimated"]["forgetting"]
+    is_needed = estimate is not None and summary["metrics"]["forgetting"] is None
+    return {ESTIMATED_FORGETTING: estimate} if is_needed else {}
+
+
+def naming_estimate(key: str, figures: Mapping[str, Score]) -> str:
+    """Returns the words that point from a null figure to its estimated form, if `figures` have that."""
+    key = ESTIMATED + key.removeprefix(SCORED)
+    return "" if figures.get(key) is None else f"; {key} needs no old image, and is {figures[key]:.6g}"
 
 
 def not_scored(gaps: Sequence[str], key: str | None = None, how: str = "") -> str:

@@ -143,6 +143,29 @@ class RunState:
             matrix.append([estimate.score if estimate else score for estimate, score in pairs])
         return matrix
 
+    def unmeasured(
+        self, frame: events.Estimate | events.Evaluation | None
+    ) -> dict[int, events.EstimatedScore]:
+        """Returns a frame's estimates of the tasks that it could not measure, by their index."""
+        if frame is None or not frame.estimated:
+            return {}
+        return {
+            index: frame.estimated[task]
+            for index, (task, score) in enumerate(zip(self.tasks, frame.scores, strict=False))
+            if score is None and task in frame.estimated
+        }
+
+    def estimated_losses(self, frame: events.Estimate | events.Evaluation | None) -> dict[int, float]:
+        """Returns the points that each unmeasured task has lost since its best estimate, by its index."""
+        if frame is None or not (unmeasured := self.unmeasured(frame)):
+            return {}
+        rows = self.estimated_matrix()[: frame.task if isinstance(frame, events.Estimate) else frame.row]
+        return {
+            index: max(earlier) - estimate.score
+            for index, estimate in unmeasured.items()
+            if (earlier := [score for row in rows[index:] if (score := row[index]) is not None])
+        }
+
     @property
     def has_head(self) -> bool:
         return self.plan is not None and self.plan.head is not None

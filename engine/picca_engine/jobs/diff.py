@@ -149,6 +149,8 @@ def _label_again(
         gaps = (difference(before.score(name), change.before), difference(after.score(name), change.after))
         unlike += [name] * any(abs(gap or 0) >= LEAST_GAP for gap in gaps)
         change.before, change.after = before.score(name), after.score(name)
+        if change.estimated:
+            change.estimated, change.estimated_classes = None, []
         change.metric = METRICS[sets[name].kind]
         change.index = pair.index_recall()
         if pair.answers_before and pair.answers_after:

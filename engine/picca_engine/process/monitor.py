@@ -78,8 +78,9 @@ class Alerts:
                 if limit is not None and lost is not None and lost > limit:
                     subject = f"held-out {name}" if kind == "holdout_loss" else name
                     yield kind, name, f"{subject} has lost {lost:.1f} points{where}; the limit is {limit:g}"
-            for name, lost in _estimated_losses(state, frame):
+            for index, lost in state.estimated_losses(frame).items():
                 if (limit := self.settings.forgetting) is not None and lost > limit:
+                    name = state.tasks[index]
                     where = f" in the {model} model" * bool(model)
                     message = f"{name} has lost an estimated {lost:.1f} points{where}; the limit is {limit:g}"
                     yield "forgetting", name, message
@@ -101,19 +102,6 @@ def _task_losses(state: RunState, frame: events.Evaluation | events.Estimate) ->
             earlier = (state.row(row)[task] for row in range(task, frame.row))
             best = max((score for score in earlier if score is not None), default=None)
         yield "forgetting", name, difference(best, now)
-
-
-def _estimated_losses(
-    state: RunState, frame: events.Evaluation | events.Estimate
-) -> Iterator[tuple[str, float]]:
-    """Yields the estimated loss of each task that the frame could not measure."""
-    row = frame.task if isinstance(frame, events.Estimate) else frame.row
-    unmeasured = [index for index, score in enumerate(frame.scores) if score is None]
-    matrix = state.estimated_matrix() if frame.estimated and unmeasured else []
-    for index in unmeasured:
-        earlier = [score for scores in matrix[index:row] if (score := scores[index]) is not None]
-        if earlier and (now := frame.estimated.get(state.tasks[index])):
-            yield state.tasks[index], max(earlier) - now.score
 
 
 def _holdout_losses(state: RunState, frame: events.Evaluation | events.Estimate) -> Iterator[Loss]:

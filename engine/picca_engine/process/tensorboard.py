@@ -7,6 +7,7 @@ from contextlib import suppress
 from picca_engine.contract import events
 from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.metrics import Score
+from picca_engine.contract.requirements import only_estimated
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.contract.summary import drift_figures, summarise
@@ -64,6 +65,8 @@ class TensorBoardMirror:
                 return _grouped("loss", event.losses) | _grouped("step", timing)
             case events.Estimate():
                 scalars = _grouped("estimate", self._by_task(event.scores) | event.holdout)
+                scalars |= _with_intervals("no_image_estimate", event.estimated)
+                scalars |= _with_intervals("no_image_estimate_without_head", event.estimated_without_head)
                 merged = self._by_task(event.without_head) | event.holdout | event.holdout_without_head
                 return scalars | _grouped("estimate_without_head", merged if event.without_head else {})
             case events.Evaluation():
@@ -78,7 +81,8 @@ class TensorBoardMirror:
             case events.System():
                 return _grouped("system", event.model_dump(exclude={"type", "time", "step"}))
             case events.End(status="finished"):
-                return _grouped("metrics", summarise(self._state, self._run.path)["metrics"])
+                summary = summarise(self._state, self._run.path)
+                return _grouped("metrics", summary["metrics"] | only_estimated(summary))
         return {}
 
     def _by_task(self, scores: list[Score]) -> dict[str, Score]:
@@ -87,3 +91,11 @@ class TensorBoardMirror:
 
 def _grouped(group: str, values: Mapping[str, Score]) -> dict[str, Score]:
     return {f"{group}/{name}": value for name, value in values.items()}
+
+
+def _with_intervals(group: str, estimates: Mapping[str, events.EstimatedScore]) -> dict[str, Score]:
+    return {
+        f"{group}/{task}/{part}": getattr(estimate, part)
+        for task, estimate in estimates.items()
+        for part in ("score", "low", "high")
+    }

@@ -14,6 +14,7 @@ from picca_tui.drawing import numbers
 from picca_tui.drawing.bars import sparkline
 from picca_tui.drawing.chart import Axes, Curve, Point, chart, chart_with_legend, place_legend
 from picca_tui.drawing.lines import Drawing, Line, Room, beside, labelled, muted, shorten, waiting, width_of
+from picca_tui.drawing.numbers import ESTIMATE_KEY, ESTIMATE_MARK, SAMPLE_MARK
 from picca_tui.drawing.palette import CURVE_INKS, curve_ink
 from picca_tui.drawing.table import Column, table, text_column
 from picca_tui.standings import Frame, Standing, by_step, current_task, mean_held_out, score_frames
@@ -73,16 +74,25 @@ def accuracy_table(
         rows[chosen] = [(text, "reverse") for text, _ in rows[chosen]]
     if held_out:
         rows.insert(len(tasks), [(" held out", "muted italic")])
-    estimated = any(task.estimated for task in tasks)
-    figures = [
-        [(f"{label} ", "muted"), *lost]
-        for label, part in (("forgot", tasks), ("held out", held_out))
-        if (lost := numbers.loss_of_points(mean_of_known(standing.lost for standing in part)))
+    sampled = any(task.sampled for task in tasks)
+    estimated = any(task.estimate for task in tasks)
+    losses = [
+        ("forgot", numbers.loss_of_points(standings.mean_loss(tasks))),
+        ("forgot", numbers.loss_of_points(standings.mean_loss(tasks, estimated=True), ESTIMATE_MARK)),
+        ("held out", numbers.loss_of_points(standings.mean_loss(held_out))),
     ]
-    if state.step and (trained := mean_of_known(task.now for task in tasks[: reached + 1])) is not None:
-        figures.append(labelled("trained", numbers.score(trained, estimated)))
-    sample = "~ on a sample" + " of the test set" * (not merged)
-    notes = [muted(sample, estimated), muted("merged: without the head", merged)]
+    figures = [[(f"{label} ", "muted"), *lost] for label, lost in losses if lost]
+    trained = mean_of_known(task.now for task in tasks[: reached + 1] if not task.estimate)
+    if state.step and trained is not None:
+        figures.append(
+            labelled("measured" if estimated else "trained", numbers.score(trained, SAMPLE_MARK * sampled))
+        )
+    sample = "~ on a sample" + " of the test set" * (not merged and not estimated)
+    notes = [
+        muted(ESTIMATE_KEY, estimated),
+        muted(sample, sampled),
+        muted("merged: without the head", merged),
+    ]
     follow = current if chosen is None else chosen + (chosen >= len(tasks))
     return Drawing(metric_name(state), rows, figures, notes, head=[head], follow=follow)
 
@@ -106,18 +116,23 @@ def _score_columns(sets: Sequence[Standing], merged: Sequence[Standing] | None) 
         return f"{change:+.1f}" if change and abs(change) < 1e4 else ""
 
     def best(standing: Standing) -> str:
-        return "" if standing.best is None else numbers.score(standing.best, standing.estimated)
+        return "" if standing.best is None else numbers.score(standing.best, standing.mark)
 
     columns = [
-        column("start", lambda standing: numbers.score(standing.start), "muted", rank=1),
-        column("scored", lambda standing: numbers.score(standing.scored), "muted", rank=4),
-        column("gain", gain, "muted", rank=3),
-        column("best", best, rank=2),
+        column("start", lambda standing: numbers.score(standing.start), "muted", rank=2),
+        column("scored", lambda standing: numbers.score(standing.scored), "muted", rank=5),
+        column("gain", gain, "muted", rank=4),
+        column("best", best, rank=3),
     ]
     for title, of_model in [("now", sets)] if merged is None else [("served", sets), ("merged", merged)]:
-        scores = [numbers.score(standing.now, standing.estimated) for standing in of_model]
+        scores = [numbers.score(standing.now, standing.mark) for standing in of_model]
         columns.append(text_column(f"{title:>5}", scores, "bold"))
-        columns.append(Column("forgot", [numbers.loss_of_points(standing.lost) for standing in of_model]))
+        estimates = [standing.estimate for standing in of_model]
+        if any(estimates):
+            intervals = [numbers.interval(each.low, each.high) if each else "" for each in estimates]
+            columns.append(text_column("interval", intervals, "muted", rank=1))
+        losses = [numbers.loss_of_points(standing.lost, standing.loss_mark) for standing in of_model]
+        columns.append(Column("forgot", losses))
     return columns
 
 
@@ -131,9 +146,11 @@ def _trends(state: RunState, room: Room) -> Iterator[Line]:
     is_planned = state.plan and state.plan.steps
     frames = score_frames(state, 1 + 3 * room.width * state.step // right) if is_planned else []
     few = len(state.tasks) <= CURVE_INKS
+    estimated = standings.estimated_curves(state, frames)
     for index in range(len(standings.set_names(state))):
+        points = estimated[index][0] if index in estimated else _history(state, index, frames)
         ink = "muted" if index >= len(state.tasks) else curve_ink(index if few else 0)
-        yield [("  ", ""), (sparkline(_history(state, index, frames), right, room, (0, 100)), ink)]
+        yield [("  ", ""), (sparkline(points, right, room, (0, 100)), ink)]
 
 
 def accuracy_curves(state: RunState, room: Room) -> Drawing:
@@ -151,7 +168,8 @@ def accuracy_curves(state: RunState, room: Room) -> Drawing:
     if not lines:
         return waiting(title, "No scores yet.", room)
     source = "on samples" if state.estimates else "at task ends"
-    return Drawing(title, lines, figures=[[(source, "muted")]], notes=notes)
+    estimated = any(map(state.unmeasured, score_frames(state, 1)))
+    return Drawing(title, lines, figures=[muted(source), muted(ESTIMATE_KEY, estimated)], notes=notes)
 
 
 def _chart_for_each_model(
@@ -159,6 +177,9 @@ def _chart_for_each_model(
 ) -> tuple[list[Line], list[Line]]:
     curves = {model: _set_curves(state, room) for model, state in models.items()}
     scores = [score for of_model in curves.values() for curve in of_model for _, score in curve.points]
+    scores += [
+        end for of_model in curves.values() for curve in of_model for _, *ends in curve.spread for end in ends
+    ]
     if not scores:
         return [], []
     # One scale, so that the two charts can be compared.
@@ -175,11 +196,20 @@ def _chart_for_each_model(
 
 
 def _model_curves(models: dict[str, RunState], room: Room) -> list[Curve]:
-    """Returns each model's mean over all tasks, and the merged model's over the held-out sets."""
+    """Returns each model's means over the measured and the estimated tasks, and one of the held-out sets."""
     frames = {model: score_frames(state, 2 * room.width) for model, state in models.items()}
     means = {model: by_step(frames[model], standings.mean_score) for model in models}
     means["held out, merged"] = by_step(frames["merged"], mean_held_out)
+    means |= {
+        f"{ESTIMATE_MARK} {model}": _mean_estimates(state, frames[model]) for model, state in models.items()
+    }
     return [Curve(name, curve_ink(index), means[name]) for index, name in enumerate(means) if means[name]]
+
+
+def _mean_estimates(state: RunState, frames: Sequence[Frame]) -> list[Point]:
+    return by_step(
+        frames, lambda frame: mean_of_known(each.score for each in state.unmeasured(frame).values())
+    )
 
 
 def _set_curves(state: RunState, room: Room) -> list[Curve]:
@@ -193,13 +223,24 @@ def _set_curves(state: RunState, room: Room) -> list[Curve]:
         return Curve(name, curve_ink(ink), means)
 
     if len(state.tasks) <= CURVE_INKS:
-        names = enumerate(shorten(name, 14) for name in state.tasks)
-        curves = [Curve(name, curve_ink(task), _history(state, task, frames)) for task, name in names]
+        names = [shorten(name, 14) for name in state.tasks]
+        curves = [
+            Curve(name, curve_ink(task), _history(state, task, frames)) for task, name in enumerate(names)
+        ]
+        estimated = standings.estimated_curves(state, frames)
+        # The intervals of several curves could not be told apart.
+        curves += [
+            Curve(
+                f"{ESTIMATE_MARK} {names[task]}", curve_ink(task), points, spread=band * (len(estimated) == 1)
+            )
+            for task, (points, band) in estimated.items()
+        ]
     else:
         curves = [
             mean_curve("earlier tasks", 0, lambda scores, task: scores[:task]),
             mean_curve("in training", 2, lambda scores, task: scores[task : task + 1]),
             mean_curve("later tasks", 1, lambda scores, task: scores[task + 1 :]),
+            Curve(f"{ESTIMATE_MARK} earlier tasks", curve_ink(3), _mean_estimates(state, frames)),
         ]
     curves.append(Curve("held out", "muted", by_step(frames, mean_held_out)))
     return [curve for curve in curves if curve.points]

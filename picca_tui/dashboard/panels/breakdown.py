@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from picca_engine.contract.breakdown import SetFigures
-from picca_engine.contract.diff import ClassChange, SetChange, class_changes
-from picca_engine.contract.events import Estimate
+from picca_engine.contract.breakdown import Breakdown, SetFigures
+from picca_engine.contract.diff import ClassChange, SetChange, by_fall, class_changes, estimated_class_changes
+from picca_engine.contract.events import Estimate, EstimatedScore
 from picca_engine.contract.metrics import Score, difference
 from picca_engine.contract.state import RunState, merged_scores
 from picca_engine.contract.summary import metric_names
@@ -17,6 +18,7 @@ from picca_tui import standings
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing import numbers
 from picca_tui.drawing.lines import Drawing, Line, Room, apart, key_hint, muted, shorten, waiting, wrap
+from picca_tui.drawing.numbers import ESTIMATE_KEY, ESTIMATE_MARK, SAMPLE_MARK
 from picca_tui.drawing.table import Column, table, text_column
 from picca_tui.reports.diff import mistaken_for
 from picca_tui.standings import Frame, at, row_of, set_names, set_score, start_row
@@ -33,7 +35,7 @@ CAUSES = {
 
 @dataclass(frozen=True)
 class Course:
-    """One set between two moments, both on the live sample or both on the whole test set."""
+    """One set between two moments, both on the live sample, on the whole test set or estimated."""
 
     state: RunState
     index: int
@@ -46,8 +48,20 @@ class Course:
         return set_names(self.state)[self.index]
 
     @property
-    def estimated(self) -> bool:
+    def is_live(self) -> bool:
         return isinstance(self.now, Estimate)
+
+    @cached_property
+    def estimate(self) -> EstimatedScore | None:
+        """The present score's estimate, if it could not be measured."""
+        return self.state.unmeasured(self.now).get(self.index)
+
+    @property
+    def mark(self) -> str:
+        return ESTIMATE_MARK if self.estimate else SAMPLE_MARK * self.is_live
+
+    def loss_of_points(self, lost: Score) -> Line:
+        return numbers.loss_of_points(lost, ESTIMATE_MARK if self.estimate else "")
 
     @property
     def has_rivals(self) -> bool:
@@ -60,6 +74,8 @@ class Course:
         return metric_names(self.state).get(self.name, METRICS["classes"]) == METRICS["classes"]
 
     def score(self, frame: Frame | None) -> Score:
+        if frame and self.estimate and self.name in frame.estimated:
+            return frame.estimated[self.name].score
         return set_score(self.state, self.index, frame) if frame else None
 
     def merged_score(self, frame: Frame | None) -> Score:
@@ -67,6 +83,8 @@ class Course:
         return self.score(merged_scores(frame)) if frame and self.state.has_head else None
 
     def within(self, frame: Frame | None) -> Score:
+        if frame and self.has_rivals and self.estimate and self.name in frame.estimated:
+            return frame.estimated[self.name].within
         return at(frame.within, self.index) if frame and self.has_rivals else self.score(frame)
 
     @property
@@ -96,7 +114,7 @@ class Course:
         if task < 0:
             return "base model"
         name = shorten(self.state.tasks[min(task, len(self.state.tasks) - 1)], 20)
-        return f"in {name}, step {frame.step:,}" if frame is self.now and self.estimated else f"after {name}"
+        return f"in {name}, step {frame.step:,}" if frame is self.now and self.is_live else f"after {name}"
 
 
 def course_of(state: RunState, index: int, row: int | None = None) -> Course:
@@ -106,7 +124,9 @@ def course_of(state: RunState, index: int, row: int | None = None) -> Course:
     course = Course(state, index, None, now)
     if now is None:
         return course
-    frames: Iterable[Frame] = state.estimates if estimate else state.evaluations.values()
+    frames: Iterable[Frame] = (
+        state.estimates if estimate and not course.estimate else state.evaluations.values()
+    )
     ends = {row_of(frame): frame for frame in frames if row_of(frame) < row_of(now)}
     earlier = {task: frame for task, frame in ends.items() if course.score(frame) is not None}
     learned = [earlier[task] for task in sorted(earlier, reverse=True) if task >= index]
@@ -127,12 +147,13 @@ def kind_of_forgetting(state: RunState, index: int, room: Room) -> Line:
     merged = state.without_head()
     lost, within, taken = course.lost, course.lost_within, course.taken
     lost_merged = course_of(merged, index).lost if merged else None
-    words = muted(" has no earlier score to compare with" if lost is None else " has lost nothing")
+    unharmed = " is estimated to have lost nothing" if course.estimate else " has lost nothing"
+    words = muted(" has no earlier score to compare with" if lost is None else unharmed)
     if lost_merged is not None and lost_merged >= max(lost or 0, 0) + LEAST_LOSS:
-        words = [(" ", ""), *numbers.loss_of_points(lost_merged), (" in the merged model, and ", "")]
-        words += [*numbers.loss_of_points(lost or 0.0), (" as served", "")]
+        words = [(" ", ""), *course.loss_of_points(lost_merged), (" in the merged model, and ", "")]
+        words += [*course.loss_of_points(lost or 0.0), (" as served", "")]
     elif lost is not None and lost >= LEAST_LOSS:
-        words = [(" ", ""), *numbers.loss_of_points(lost)]
+        words = [(" ", ""), *course.loss_of_points(lost)]
         if course.cause:
             share = "all " if min(taken or 0, within or 0) < LEAST_LOSS else "mostly "
             words.append((f", {share * (course.cause != 'both')}from {CAUSES[course.cause]}", ""))
@@ -140,15 +161,17 @@ def kind_of_forgetting(state: RunState, index: int, room: Room) -> Line:
     return apart([(f" {name}", "bold"), *words], [(" ", ""), *key_hint("enter", "why ")], room.width)
 
 
-def _figures(watched: WatchedRun, course: Course, frame: Frame | None) -> SetFigures | None:
+def _stored(watched: WatchedRun, frame: Frame | None) -> Breakdown | None:
     if frame is None:
         return None
     live = isinstance(frame, Estimate)
     stored = watched.breakdown(row_of(frame), live=live)
     # Each estimate's file replaces that of the one before, which a replay may be showing.
-    if stored is None or (live and watched.moment and stored.step != frame.step):
-        return None
-    return stored.sets.get(course.name)
+    return None if stored is None or (live and watched.moment and stored.step != frame.step) else stored
+
+
+def _figures(stored: Breakdown | None, course: Course) -> SetFigures | None:
+    return stored.sets.get(course.name) if stored else None
 
 
 def why(watched: WatchedRun, index: int, row: int | None, room: Room) -> Drawing:
@@ -160,18 +183,23 @@ def why(watched: WatchedRun, index: int, row: int | None, room: Room) -> Drawing
     if course.now is None or course.score(course.now) is None:
         return Drawing(title, waiting(title, "It has not been scored at this point.", room).lines, notes=keys)
     try:
-        figures = _figures(watched, course, course.now)
+        figures = _figures(_stored(watched, course.now), course)
     except InputError:
         figures = None
     about = [metric_names(course.state).get(course.name), figures and counted(figures.images, "image")]
-    lines = [*wrap(_in_words(course, figures), room.width), [], *_split(course, course.now, room)]
-    notes = [*keys, muted("~ on a sample of the test set", course.estimated)]
+    words = _in_words(course, figures)
+    if estimate := course.estimate:
+        words += (
+            f" Its images are gone; its score is likely between {estimate.low:.1f} and {estimate.high:.1f}."
+        )
+    lines = [*wrap(words, room.width), [], *_split(course, course.now, room)]
+    notes = [*keys, muted(ESTIMATE_KEY if estimate else "~ on a sample of the test set", course.mark)]
     return Drawing(title, lines, [muted(fact) for fact in about if fact], notes)
 
 
 def _in_words(course: Course, figures: SetFigures | None) -> str:
     before, after, was_within, within = (
-        numbers.score(value(frame), course.estimated)
+        numbers.score(value(frame), course.mark)
         for value in (course.score, course.within)
         for frame in (course.then, course.now)
     )
@@ -242,9 +270,9 @@ def _split(course: Course, now: Frame, room: Room) -> list[Line]:
     labels, values, losses = zip(*rows, strict=True)
     columns = [text_column("", labels)]
     for frame in filter(None, (course.then, now)):
-        scores = [numbers.score(value(frame), course.estimated) for value in values]
+        scores = [numbers.score(value(frame), course.mark) for value in values]
         columns.append(text_column(course.when(frame), scores))
-    return table([*columns, Column("lost", list(map(numbers.loss_of_points, losses)))], room.width)
+    return table([*columns, Column("lost", list(map(course.loss_of_points, losses)))], room.width)
 
 
 def by_class(watched: WatchedRun, index: int, row: int | None, wanted: str, room: Room) -> Drawing:
@@ -253,12 +281,14 @@ def by_class(watched: WatchedRun, index: int, row: int | None, wanted: str, room
         return Drawing(title)
     course = course_of(watched.shown, index, row)
     try:
-        was, now = (_figures(watched, course, frame) for frame in (course.then, course.now))
+        stored = [_stored(watched, frame) for frame in (course.then, course.now)]
     except InputError as error:
         return waiting(title, str(error), room)
-    if now is None:
+    was, now = (_figures(breakdown, course) for breakdown in stored)
+    measured = class_changes([SetChange(name=course.name, was=was, now=now.unpaired() if now else None)])
+    classes = sorted([*measured, *estimated_class_changes(course.name, *stored)], key=by_fall)
+    if not classes:
         return waiting(title, _why_no_classes(watched, course), room)
-    classes = class_changes([SetChange(name=course.name, was=was, now=now.unpaired())])
     shown = [change for change in classes if wanted.casefold() in change.name.casefold()]
     columns = _class_columns(shown[:MOST_CLASSES], room)
     head, *lines = table(columns, room.width, least=min(room.width // 4, 30))
@@ -266,7 +296,11 @@ def by_class(watched: WatchedRun, index: int, row: int | None, wanted: str, room
         lines.append(muted(f"and {len(shown) - MOST_CLASSES:,} more; / finds them"))
     count = f"{len(classes):,}"
     count = f"{len(shown):,} of {count} match {wanted}" if wanted else f"{count}, the largest fall first"
-    notes = [key_hint("/", "filter"), muted(f"{_diff_command(course)} lists the images")]
+    notes = [key_hint("/", "filter"), muted(ESTIMATE_KEY, classes[len(measured) :])]
+    notes.append(muted(f"{_diff_command(course)} lists the images", measured))
+    estimated = stored[1].estimated.get(course.name, []) if stored[1] and course.estimate else []
+    if unknown := sum(each.score is None for each in estimated):
+        lines.append(muted(f"and {unknown:,} more with too few images for an estimate"))
     return Drawing(title, lines, [muted(count)], notes, head=[head])
 
 
@@ -284,20 +318,26 @@ def _why_no_classes(watched: WatchedRun, course: Course) -> str:
         return "It has no classes."
     if course.score(course.now) is None:
         return ""
-    if course.estimated and watched.moment:
+    if course.is_live and watched.moment:
         return "Classes are kept for the newest estimate and for each task's end; { and } go there."
     return "No figures by class are stored here; picca-tui diff measures them."
 
 
 def _class_columns(classes: list[ClassChange], room: Room) -> list[Column]:
+    def mark(change: ClassChange) -> str:
+        return ESTIMATE_MARK if change.bounds else ""
+
     names = min(max((len(change.name) for change in classes), default=0), max(room.width // 4, 12))
-    space = max(room.width - max(names, 5) - 34, 16)
+    intervals = [numbers.interval(*change.bounds) if change.bounds else "" for change in classes]
+    space = max(room.width - max(names, 5) - 34 - 14 * any(intervals), 16)
+    losses = [numbers.loss_of_points(difference(0, change.points), mark(change)) for change in classes]
     return [
         text_column("class", (change.name for change in classes)),
         text_column("images", (f"{change.images:,}" for change in classes), "muted"),
-        text_column("before", (numbers.score(change.before) for change in classes)),
-        text_column("  now", (numbers.score(change.after) for change in classes), "bold"),
-        Column("   lost", [numbers.loss_of_points(difference(0, change.points)) for change in classes]),
+        text_column("before", (numbers.score(change.before, mark(change)) for change in classes)),
+        text_column("  now", (numbers.score(change.after, mark(change)) for change in classes), "bold"),
+        *[text_column("interval", intervals, "muted", rank=1)] * any(intervals),
+        Column("   lost", losses),
         text_column("mistaken for", (_mistakes(change, space) for change in classes), align="<"),
     ]
 

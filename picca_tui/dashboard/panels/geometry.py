@@ -1,11 +1,12 @@
-"""Canonical spectra and principal angles, of the probe and of the certificate, and what drift has cost."""
+"""The probe's and the certificate's spectra and angles, what drift has cost, and how well estimates hold."""
 
+import math
 import statistics
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from picca_engine.contract.events import Movement
+from picca_engine.contract.events import EstimatedScore, Movement
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import drift_figures
@@ -13,13 +14,16 @@ from picca_tui import standings
 from picca_tui.drawing.bars import bars, fits_pairs
 from picca_tui.drawing.chart import Axes, Curve, chart_with_legend, legend, signed_bars
 from picca_tui.drawing.lines import Drawing, Line, Room, labelled, muted, waiting
-from picca_tui.drawing.numbers import compact, quantity
+from picca_tui.drawing.numbers import compact, quantity, score
+from picca_tui.drawing.palette import curve_ink
+from picca_tui.drawing.table import table, text_column
 from picca_tui.standings import by_step, known
 
 Tower = Literal["image", "text"]
 Source = Literal["probe", "certificate"]
 TOWER_INKS: dict[Tower, str] = {"image": "curve0", "text": "curve3"}
 LEAST_VISIBLE_CHANGE = 0.005
+LEAST_SCATTER_HEIGHT = 5
 LORA_DRIFT_HELD_OUT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
 LORA_DRIFT_ON_TASKS = {"image_angle": 52, "text_angle": 38, "spectral": 0.9}
 """The drift at which `lora` ends on CLIP, by docs/results.md. It shows the reader what is much."""
@@ -163,3 +167,64 @@ def _correlation(curve: Curve, mark: tuple[str, str]) -> Line:
             correlation = statistics.correlation(*zip(*curve.points, strict=True))
             return [mark, *labelled(" r", f"{correlation:z.2f}", curve.ink)]
     return []
+
+
+class Check(NamedTuple):
+    """A score that was both estimated and measured, with the score that its estimates began at."""
+
+    start: float
+    estimate: EstimatedScore
+    measured: float
+
+
+def checks_of(state: RunState) -> list[Check]:
+    """Returns the cells that test an estimate. A task's first estimate is a measurement, so it is none."""
+    starts: dict[int, float] = {}
+    checks = []
+    for row in sorted(state.evaluations):
+        for task, (estimate, measured) in enumerate(
+            zip(state.estimated_row(row), state.row(row), strict=True)
+        ):
+            if estimate and task not in starts:
+                starts[task] = estimate.score
+            elif estimate and measured is not None:
+                checks.append(Check(starts[task], estimate, measured))
+    return checks
+
+
+def estimate_against_measurement(state: RunState, room: Room) -> Drawing:
+    title = "Estimate against measurement" if room.width >= 30 else "Estimate vs measured"
+    models = {
+        model or "model": checks for model, view in state.by_model().items() if (checks := checks_of(view))
+    }
+    if not models:
+        return waiting(title, "No earlier task has been measured again yet.", room)
+    errors, inside = [], []
+    for checks in models.values():
+        errors.append(score(statistics.fmean(abs(check.estimate.score - check.measured) for check in checks)))
+        # An interval's ends are stored with two decimals.
+        held = sum(estimate.low <= round(measured, 2) <= estimate.high for _, estimate, measured in checks)
+        inside.append(f"{held}/{len(checks)}")
+    headings = ("mean error", "intervals that hold") if room.width >= 40 else ("error", "inside")
+    columns = [text_column("", models), *map(text_column, headings, (errors, inside))]
+    lines = table(columns, room.width, least=6)
+    room = replace(room, height=room.height - len(lines))
+    if room.height < LEAST_SCATTER_HEIGHT:
+        return Drawing(title, lines, notes=[muted("zoom in for a plot")])
+    curves = [
+        Curve(
+            model,
+            curve_ink(index),
+            [(start - measured, start - estimate.score) for start, estimate, measured in checks],
+            joined=False,
+            spread=[
+                (start - measured, start - each.high, start - each.low) for start, each, measured in checks
+            ],
+        )
+        for index, (model, checks) in enumerate(models.items())
+    ]
+    losses = [0.0, 1.0, *(lost for curve in curves for lost, _ in curve.points)]
+    least, most = math.floor(min(losses)), math.ceil(max(losses))
+    diagonal = Curve("exact", "muted", [(least, least), (most, most)])
+    plot, notes = chart_with_legend([diagonal, *curves], room, Axes(left=least, right=most))
+    return Drawing(title, [*lines, *plot], [muted("points lost")], [*notes, muted("across: measured")])

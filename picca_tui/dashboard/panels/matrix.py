@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from picca_engine.contract.events import EstimatedScore
 from picca_engine.contract.metrics import Score, cells_of, difference
-from picca_engine.contract.state import RunState
+from picca_engine.contract.requirements import only_estimated
+from picca_engine.contract.state import WITHOUT_HEAD, RunState, merged_scores
 from picca_engine.contract.summary import summarise
 from picca_tui.dashboard.panels.accuracy import metric_mark, metric_name
 from picca_tui.drawing import numbers
@@ -22,6 +24,7 @@ from picca_tui.drawing.lines import (
     waiting,
     width_of,
 )
+from picca_tui.drawing.numbers import ESTIMATE_KEY, ESTIMATE_MARK
 from picca_tui.drawing.palette import HEAT_LEVELS
 from picca_tui.standings import last_row, metrics_so_far
 
@@ -93,15 +96,28 @@ def heat_map(state: RunState, room: Room, view: MatrixView) -> Drawing:
         name = "zero-shot"
         if row >= 0:
             name = f"{row + 1:>{digits}} {shorten(state.tasks[row], label - digits - 2)}"
-        values = _values(state, row, view)
-        cells = [_cell(values[column], (row, column), view, behind, width, room) for column in columns]
+        values, estimates = _values(state, row, view)
+        cells = [
+            _cell(values[column], (row, column), view, behind, width, room, estimated=column in estimates)
+            for column in columns
+        ]
         above: Line = [(" " * label, ""), *((" " * width, _unmarked(ink)) for _, ink in cells)]
         middle = fit([(name, "bold" if row == view.row else "muted")], label)
         middle += [span for cell in cells for span in _marked_figure(*cell)]
-        lines += [above, middle, above] if height == 3 else [middle]
+        below = above[:1] + [
+            (_interval(estimates.get(column), width).center(width), ink)
+            for column, (_, ink) in zip(columns, above[1:], strict=True)
+        ]
+        lines += [above, middle, below] if height == 3 else [middle]
     head = fit(muted("after" if label < 13 else "after task"), label) + _heading(state, columns, width, view)
     figures = [[(view.values.replace("_", " "), "warn")] if view.values else [], _readout(state, view)]
-    notes = [key_hint("arrows", "cell"), key_hint("enter", "why"), key_hint("v", "values")]
+    estimated = any(_values(state, row, view)[1] for row in rows)
+    notes = [
+        muted(ESTIMATE_KEY, estimated),
+        key_hint("arrows", "cell"),
+        key_hint("enter", "why"),
+        key_hint("v", "values"),
+    ]
     notes.append(_scale(view, width, room))
     if 1 < len(rows) <= count:
         notes.append(muted(f"rows {rows[1] + 1}-{rows[-1] + 1}"))
@@ -113,10 +129,30 @@ def _window(cursor: int, count: int, fits: int) -> range:
     return range(first, min(first + fits, count))
 
 
-def _values(state: RunState, row: int, view: MatrixView) -> list[Score]:
-    if view.values == CHANGE:
-        return [difference(now, then) for now, then in zip(state.row(row), state.row(-1), strict=True)]
-    return state.row(row, view.further)
+def _values(state: RunState, row: int, view: MatrixView) -> tuple[list[Score], dict[int, EstimatedScore]]:
+    """Returns a row's values, and the estimates among them by their column."""
+    values, frame = state.row(row, view.further), state.evaluations.get(row)
+    if frame and view.further:
+        frame = merged_scores(frame) if view.further == WITHOUT_HEAD else None
+    estimates = state.unmeasured(frame)
+    values = [
+        estimates[column].score if column in estimates else value for column, value in enumerate(values)
+    ]
+    if view.values != CHANGE:
+        return values, estimates
+    starts = state.row(-1)
+    changes = {
+        column: EstimatedScore(score=now.score - start, low=now.low - start, high=now.high - start)
+        for column, now in estimates.items()
+        if (start := starts[column]) is not None
+    }
+    return list(map(difference, values, starts)), changes
+
+
+def _interval(estimate: EstimatedScore | None, width: int) -> str:
+    """Writes an estimate's interval, if there is one and it fits."""
+    text = numbers.interval(estimate.low, estimate.high) if estimate else ""
+    return text * (len(text) <= width)
 
 
 def _unmarked(ink: str) -> str:
@@ -138,7 +174,14 @@ def _tint(value: float, change: bool) -> tuple[str, int]:
 
 
 def _cell(
-    value: Score, cell: Cell, view: MatrixView, behind: set[Cell] | None, width: int, room: Room
+    value: Score,
+    cell: Cell,
+    view: MatrixView,
+    behind: set[Cell] | None,
+    width: int,
+    room: Room,
+    *,
+    estimated: bool,
 ) -> Span:
     chosen = " reverse bold" if cell == (view.row, view.column) else ""
     left_out = behind is not None and cell not in behind
@@ -147,7 +190,12 @@ def _cell(
     ramp, level = _tint(value, view.values == CHANGE)
     diagonal = " bold underline" if cell[0] == cell[1] and width >= 3 else ""
     ink = "faint" if left_out else f"{ramp}{level}"
-    return _cell_text(value, level, view.values == CHANGE, width), f"{ink}{diagonal}{chosen}"
+    text = _cell_text(value, level, view.values == CHANGE, width)
+    if estimated:
+        # The mark never gives way, or a narrow cell would pass for a measured one.
+        choices = (ESTIMATE_MARK + figure for figure in (text.strip(), f"{value:z.0f}", ""))
+        text = next(choice for choice in choices if len(choice) <= width).center(width)
+    return text, f"{ink}{diagonal}{chosen}"
 
 
 def _cell_text(value: float, level: int, change: bool, width: int) -> str:
@@ -179,9 +227,10 @@ def _readout(state: RunState, view: MatrixView) -> Line:
     """Writes the chosen cell in full, however small it is drawn."""
     row, column = min(view.row, len(state.tasks) - 1), min(view.column, len(state.tasks) - 1)
     when = f"after {shorten(state.tasks[row], 16)}" if row >= 0 else "zero-shot"
-    value = numbers.score(_values(state, row, view)[column])
+    values, estimates = _values(state, row, view)
+    value = numbers.score(values[column], ESTIMATE_MARK * (column in estimates))
     name = state.tasks[column]
-    mark = metric_mark(state, name)
+    mark = _interval(estimates.get(column), 16) or metric_mark(state, name)
     return [(shorten(name, 16), ""), (f" {when} ", "muted"), (value, "bold"), (mark and f" {mark}", "muted")]
 
 
@@ -199,12 +248,15 @@ def matrix_metrics(state: RunState, room: Room, view: MatrixView) -> Drawing:
         [(f"{name.capitalize()} {numbers.score(value)}", "key reverse" if name == view.metric else "bold")]
         for name, value in metrics_so_far(state, view.further).items()
     ]
-    others = summarise(state, Path())["metrics"] if count and done == count else {}
-    figures += [
-        labelled(label, numbers.score(others[name]))
-        for name, label in OTHER_METRICS.items()
-        if others.get(name) is not None
-    ]
+    if count and done == count:
+        summary = summarise(state, Path())
+        for lost in () if view.further else only_estimated(summary).values():
+            figures.append(labelled("estimated", numbers.score(lost, ESTIMATE_MARK), "bold"))
+        figures += [
+            labelled(label, numbers.score(value))
+            for name, label in OTHER_METRICS.items()
+            if (value := summary["metrics"].get(name)) is not None
+        ]
     meaning = muted(MEANINGS.get(view.metric or "", "Row i holds every task's score after training task i."))
     caveats = "; ".join(state.plan.caveats) if state.plan else ""
     return Drawing(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from picca_engine.contract.event_reader import Moment, moments
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.requirements import misses
+from picca_engine.contract.requirements import misses, only_estimated
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import only_scored, summarise
 from picca_engine.settings.methods import method_label
@@ -14,7 +14,7 @@ from picca_tui.dashboard.panels.texts import clock
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.bars import progress
 from picca_tui.drawing.lines import Line, Room, apart, fit, join, labelled, shorten, width_of
-from picca_tui.drawing.numbers import duration, score
+from picca_tui.drawing.numbers import ESTIMATE_MARK, duration, score
 from picca_tui.standings import current_task
 
 BADGES = {
@@ -74,6 +74,8 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
     if watched.status == "finished" and not watched.moment:
         summary = summarise(state, watched.run.path)
         figures = headline(summary["metrics"])
+        for lost in only_estimated(summary).values():
+            figures.append(labelled("Estimated forgetting", score(lost, ESTIMATE_MARK), "bold"))
         if (merged := summary["metrics"].get("last_without_head")) is not None:
             figures.append(labelled("merged model's Last", score(merged), "bold"))
         if partial := headline(only_scored(summary)):

@@ -131,15 +131,18 @@ class Pages:
             "change": geometry.spectrum_change,
             "angles": geometry.principal_angles,
         }
-        drift_at, cost_at = columns(lower, 1, 1)
+        lower_painters = {"drift": geometry.subspace_drift, "cost": geometry.drift_against_loss}
+        lower_regions = columns(lower, 1, 1)
+        if geometry.checks_of(self.watched.now):
+            lower_painters["estimates"] = geometry.estimate_against_measurement
+            lower_regions = columns(lower, *((22, 33, 25) if area.width < 100 else (1, 1, 1)))
         return [
             *(
                 self._of_scores(f"{source}-{name}", region, partial(painter, source=source))
                 for source, band in zip(sources, bands, strict=True)
                 for (name, painter), region in zip(painters.items(), columns(band, 1, 1, 1), strict=True)
             ),
-            self._of_scores("drift", drift_at, geometry.subspace_drift),
-            self._of_scores("cost", cost_at, geometry.drift_against_loss),
+            *map(self._of_scores, lower_painters, lower_regions, lower_painters.values()),
         ]
 
     def speed(self, area: Region) -> list[Tile]:
