@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -52,20 +53,27 @@ DEEP_TASKS, DEEP_METHODS = ("steel", "plantvillage", "cars"), ("`lora`", "`picca
 ALARM, UNNOTICED = 10, 3
 
 
+def class_names(name: str, root: Path) -> list[str]:
+    count, stride = CLASSES.get(name, (None, 1))
+    return sorted(path.name for path in (root / name / "train").iterdir())[::stride][:count]
+
+
+def set_list(key: str, entries: list[dict[str, Any]]) -> str:
+    """Writes the override of `benchmark.tasks` or `benchmark.holdout`."""
+    tables = (
+        ", ".join(f"{name}={json.dumps(value, default=str)}" for name, value in each.items())
+        for each in entries
+    )
+    return f"benchmark.{key}=[{', '.join('{' + table + '}' for table in tables)}]"
+
+
 def task_list(names: tuple[str, ...], xtail: Path, specialist: Path) -> str:
-    entries = []
-    for name in names:
-        entry: dict[str, object] = {
-            "name": name,
-            "path": str((xtail if name in CLASSES else specialist) / name),
-        }
-        if name in CLASSES:
-            count, stride = CLASSES[name]
-            entry["classes"] = sorted(path.name for path in (xtail / name / "train").iterdir())[::stride][
-                :count
-            ]
-        entries.append("{" + ", ".join(f"{key}={json.dumps(value)}" for key, value in entry.items()) + "}")
-    return f"benchmark.tasks=[{', '.join(entries)}]"
+    roots = {name: xtail if name in CLASSES else specialist for name in names}
+    entries = [
+        {"name": name, "path": root / name, "classes": class_names(name, root)}
+        for name, root in roots.items()
+    ]
+    return set_list("tasks", entries)
 
 
 def estimates_of(run: RunFolder) -> Figures:

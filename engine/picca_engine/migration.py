@@ -32,7 +32,8 @@ def profile(stored: Table, file: Path) -> Table:
         stored = stored | {"method": implied | {key: method[key] for key in method if key not in RETIRED}}
     has_run = file.name == "profile.toml" and os.path.isfile(file.with_name(RECORD_FILE))  # noqa: PTH113 (never raises)
     if "format" in stored and has_run and isinstance(model := stored.get("model"), dict):
-        stored = stored | {"model": _model(model, _sets_beside(file))}
+        train = {"balance": False} | stored.get("train", {})
+        stored = stored | {"model": _model(model, _sets_beside(file)), "train": train}
     return stored
 
 

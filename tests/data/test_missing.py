@@ -58,13 +58,13 @@ SKIP = "benchmark.missing=skip"
 
 
 def test_skipped_sets_leave_the_matrix_and_their_names_compete(profile, monkeypatch):
-    candidates, answer = set(), Classifier.scores
+    candidates, answer = set(), Classifier.predict
 
     def counting(classifier, *rest):
         candidates.add(len(classifier.vectors))
         return answer(classifier, *rest)
 
-    monkeypatch.setattr(Classifier, "scores", counting)
+    monkeypatch.setattr(Classifier, "predict", counting)
     summary = train(profile, SKIP).summary()
     assert candidates == {47 + 10 + 37}
     assert summary["tasks"] == ["dtd", "pets"]

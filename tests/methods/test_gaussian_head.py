@@ -29,7 +29,11 @@ def fitted(*tasks, **settings):
 
 def scores(fit, seen, columns, logits=0.0, untouched=0.0):
     full = [torch.tensor(one).expand(len(seen), len(columns)) for one in (logits, untouched)]
-    return fit.fitted([("task", "class")] * fit.learned).blend(HeadInputs(full[0], seen, full[1]), columns)
+    return (
+        fit.fitted([("task", "class")] * fit.learned)
+        .blend(HeadInputs(full[0], seen, full[1]), columns)
+        .scores
+    )
 
 
 def test_among_learned_labels_it_is_a_shrunk_discriminant_added_to_the_model_s_logits():

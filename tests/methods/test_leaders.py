@@ -78,7 +78,9 @@ def test_lada_s_memory_speaks_only_where_a_tuned_vector_beats_the_unlearned_labe
     }
     head, image = LadaHead(tensors, [("a", "x"), ("a", "y")], 0.8), torch.tensor([[1.0, 0.0]])
     logits = torch.tensor([[0.0, 0.0, 1.95], [0.0, 0.0, 2.05]])
-    assert head.blend(HeadInputs(logits, image.expand(2, -1)), [[0], [1], []]).argmax(dim=1).tolist() == [
+    assert head.blend(HeadInputs(logits, image.expand(2, -1)), [[0], [1], []]).scores.argmax(
+        dim=1
+    ).tolist() == [
         1,
         2,
     ]

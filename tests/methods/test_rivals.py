@@ -146,7 +146,7 @@ def test_rail_leaves_a_small_class_to_the_model_and_overrules_a_class_without_im
     fit = RidgeFit(HeadSettings(name="ridge", features=64), 32, 0, torch.device("cpu"))
     fit.learn(images, labels, 3)
     picked = HeadInputs(10 * torch.eye(3), images[:3])
-    scores = fit.fitted([("task", name) for name in "abc"]).blend(picked, [[0], [1], [2]])
+    scores = fit.fitted([("task", name) for name in "abc"]).blend(picked, [[0], [1], [2]]).scores
     assert scores.argmax(dim=1).tolist() == [0, 1, 0]
 
 

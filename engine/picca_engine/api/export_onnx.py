@@ -22,6 +22,7 @@ from picca_engine.api.onnx_inputs import portable_tokenizer, preprocessing, serv
 from picca_engine.contract.export_record import ONNX_FOLDER
 from picca_engine.data.decoding import upright
 from picca_engine.errors import PiccaError
+from picca_engine.evaluation.served import Predictions
 from picca_engine.models.adapters import Factors
 from picca_engine.models.encoder import Backbone
 from picca_engine.settings.profile import Fit
@@ -29,7 +30,7 @@ from picca_engine.stored import FORMAT
 
 OPSET = 18
 # Of embeddings and of scores from 0 to 1; a logit scale of 100 magnifies rounding a hundredfold.
-TOLERANCE = {"embeddings": 1e-4, "scores": 2e-3}
+TOLERANCE = {"embeddings": 1e-4, "scores": 2e-3, "label": 0, "confidence": 0.2}
 # transformers resizes by torchvision, which rounds some pixels the other way.
 GREY_LEVELS = 2
 # The first is padded, and the last fills the context.
@@ -39,7 +40,7 @@ WAY_OUT = "export without --onnx, and serve it with picca_engine.load_checkpoint
 
 @torch.no_grad()
 def write_onnx(export: Path, model: Model, fit: Fit | None) -> dict[str, Any]:
-    """Beside the merged model. Returns its share of export.json."""
+    """Writes the folder beside the merged model. Returns its share of export.json."""
     folder, backbone = export / ONNX_FOLDER, model.served.encoder.backbone
     folder.mkdir()
     classifies, steps = len(model.classes) > 1, preprocessing(backbone, export, fit, model.tasks)
@@ -53,7 +54,8 @@ def write_onnx(export: Path, model: Model, fit: Fit | None) -> dict[str, Any]:
     if classifies:
         (folder / "classes.json").write_text(json.dumps(model.classes, indent=0))
         onnx.save(_classifier(tower, model, pixels[:1]), folder / "classifier.onnx")
-        wanted["scores"] = model.classify(pictures[:2])
+        ((_, predictions),) = model.predict_beside_base(pictures[:2], model.classes, None)
+        wanted |= predictions._asdict()
     lines, names = serving_lines(steps, classifies=classifies), dict[str, Any](folder=str(export))
     exec(lines, names)
     _require_close(
@@ -74,7 +76,7 @@ def write_onnx(export: Path, model: Model, fit: Fit | None) -> dict[str, Any]:
 
 
 def _write_image_tower(folder: Path, model: Model, pixels: Tensor) -> ModelProto:
-    """The weights of what is returned are references to the file that holds them."""
+    """Writes image.onnx, and returns it with its weights as references to their file."""
     backbone = model.served.encoder.backbone
 
     def embed(pixels: Tensor) -> Tensor:
@@ -83,13 +85,13 @@ def _write_image_tower(folder: Path, model: Model, pixels: Tensor) -> ModelProto
         )
 
     with model.served.loaded():
-        tower = _traced(embed, {"pixels": pixels}, "embeddings", backbone)
+        tower = _traced(embed, {"pixels": pixels}, "embeddings", backbone=backbone)
     onnx.save(tower, folder / "image.onnx", save_as_external_data=True, location="image.weights")
     return tower
 
 
 def _classifier(tower: ModelProto, model: Model, pixels: Tensor) -> ModelProto:
-    """Grows the image tower into it, so that both read one file of weights."""
+    """Grows the image tower into the classifier, so that both read one file of weights."""
     encoder, head, graph = model.served.encoder, model.served.head, tower.graph
     given = {"embeddings": torch.zeros(1, encoder.dim)}
     if head is not None:
@@ -99,11 +101,14 @@ def _classifier(tower: ModelProto, model: Model, pixels: Tensor) -> ModelProto:
 
         with model.served.base.loaded():
             given["head_features"] = read(pixels)
-            base = _traced(read, {"pixels": pixels}, "head_features", encoder.backbone, weights=False)
+            base = _traced(
+                read, {"pixels": pixels}, "head_features", backbone=encoder.backbone, weights=False
+            )
         _graft(graph, base.graph, "base/", _take_out(graph, encoder.adapters.whole_updates()))
 
-    scoring = _traced(model.classifier(model.classes).scores, given, "scores").graph
+    scoring = _traced(model.classifier(model.classes).predict, given, *Predictions._fields).graph
     graph.output.insert(0, scoring.output[0])
+    graph.output.extend(scoring.output[1:])
     _graft(graph, scoring, "classifier/", {})
     return tower
 
@@ -183,7 +188,9 @@ def _write_text_tower(folder: Path, model: Model) -> dict[str, Any]:
         return functional.normalize(backbone.embed_texts(backbone.text_features(tokens, lengths), lengths))
 
     with model.served.loaded():
-        tower = _traced(embed, {name: one[:2] for name, one in given.items()}, "embeddings", backbone)
+        tower = _traced(
+            embed, {name: one[:2] for name, one in given.items()}, "embeddings", backbone=backbone
+        )
     onnx.save(tower, folder / "text.onnx", save_as_external_data=True, location="text.weights")
     feed = {one.name: given[one.name].numpy() for one in tower.graph.input}
     wanted = {"embeddings": model.embed_texts(TEXTS)}
@@ -207,14 +214,13 @@ class _Function(nn.Module):
 
 
 def _traced(
-    compute: Callable[..., Tensor],
+    compute: Callable[..., Any],
     inputs: Mapping[str, Tensor],
-    output: str,
+    *outputs: str,
     backbone: Backbone | None = None,
-    *,
     weights: bool = True,
 ) -> ModelProto:
-    """The backbone's weights keep their names. Without `weights`, they are further inputs."""
+    """Traces a function. The backbone's weights keep their names, or without `weights` are inputs."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # The tracer warns of all that it might get wrong, and the checks say whether it did.
         warnings.simplefilter("ignore")
@@ -225,8 +231,8 @@ def _traced(
                 file := f"{scratch}/traced.onnx",
                 export_params=weights,
                 input_names=list(inputs),
-                output_names=[output],
-                dynamic_axes={name: {0: "batch"} for name in (*inputs, output)},
+                output_names=list(outputs),
+                dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
                 opset_version=OPSET,
                 do_constant_folding=False,
                 # The exporter that builds on torch.export takes forty times as long.
@@ -249,7 +255,7 @@ def _traced(
 
 
 def _probe_files() -> list[BytesIO]:
-    """Wide and tall by odd margins, which show each rounding, and one that EXIF turns."""
+    """Makes wide and tall images, whose odd margins show each rounding, and one that EXIF turns."""
     draws, files = np.random.default_rng(0), []
     for size, orientation in (((331, 250), 1), ((97, 150), 6), ((250, 333), 1), ((101, 98), 1)):
         image = Image.fromarray(draws.integers(48, 208, (12, 12, 3), dtype=np.uint8)).resize(size)
@@ -265,16 +271,17 @@ def _session(file: Path) -> onnxruntime.InferenceSession:
 
 
 def _check(session: Any, graph: str, feed: Mapping[str, np.ndarray], wanted: Mapping[str, Tensor]) -> float:
-    """The largest difference in any of the graph's outputs."""
+    """Checks all of a graph's outputs, and returns the largest difference in its embeddings or scores."""
     names: Sequence[str] = [one.name for one in session.get_outputs()]
     try:
         outputs = session.run(names, dict(feed))
     except Exception as error:  # onnxruntime's errors have no base of their own.
         raise PiccaError(f"{graph}.onnx does not run ({error}); {WAY_OUT}") from error
-    return max(
-        _require_close(f"{graph}.onnx", actual, wanted[name], TOLERANCE[name])
+    differences = {
+        name: _require_close(f"{graph}.onnx", actual, wanted[name], TOLERANCE[name])
         for name, actual in zip(names, outputs, strict=True)
-    )
+    }
+    return max(differences["embeddings"], differences.get("scores", 0))
 
 
 def _require_close(file: str, actual: np.ndarray, wanted: Tensor, tolerance: float) -> float:

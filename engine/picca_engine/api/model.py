@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -32,7 +32,7 @@ from picca_engine.data.pixels import as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
-from picca_engine.evaluation.served import Classifier, ServedModel
+from picca_engine.evaluation.served import Classifier, Predictions, ServedModel
 from picca_engine.evaluation.sets import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
@@ -43,6 +43,18 @@ KEPT_CLASSIFIERS = 8
 Picture = Image.Image | PathName
 Meant = Sequence[Sequence[TaskRecord]]
 Item = TypeVar("Item")
+
+
+class Prediction(NamedTuple):
+    label: str | None
+    confidence: float
+
+
+def named(predictions: Predictions, labels: Sequence[str]) -> list[Prediction]:
+    pairs = zip(predictions.label.tolist(), predictions.confidence.tolist(), strict=True)
+    return [
+        Prediction(None if index < 0 else labels[index], round(confidence, 4)) for index, confidence in pairs
+    ]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,23 +101,43 @@ class Model:
     ) -> Tensor:
         """Returns (images, labels) scores: a softmax over the labels, by default `classes`, and any head."""
         labels = self.classes if labels is None else labels
-        classifier = self.classifier(labels, template)
-        rows = [
-            classifier.scores(*self._read(part)) for part in self._prepared(images, self._meant(task, labels))
-        ]
+        rows = [part.scores for part in self._predictions(images, labels, template, task)]
         return torch.cat([torch.zeros(0, len(labels)), *rows])
 
-    def classify_beside_base(
+    def predict(
+        self,
+        images: Iterable[Picture],
+        labels: Sequence[str] | None = None,
+        template: str | None = None,
+        *,
+        task: str | None = None,
+    ) -> list[Prediction]:
+        """Returns each image's label, or None for none of these, with its confidence in percent."""
+        labels = self.classes if labels is None else labels
+        return [
+            each for part in self._predictions(images, labels, template, task) for each in named(part, labels)
+        ]
+
+    def _predictions(
+        self, images: Iterable[Picture], labels: Sequence[str], template: str | None, task: str | None
+    ) -> list[Predictions]:
+        classifier = self.classifier(labels, template)
+        return [
+            classifier.predict(*self._read(part))
+            for part in self._prepared(images, self._meant(task, labels))
+        ]
+
+    def predict_beside_base(
         self, images: Iterable[Picture], labels: Sequence[str], template: str | None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields the base model's scores and this one's for each part of the images, from shared passes."""
+    ) -> Iterator[tuple[Predictions, Predictions]]:
+        """Yields the base model's answers and this one's for each part of the images, from shared passes."""
         base, served = self.untrained.classifier(labels, template), self.classifier(labels, template)
         for part in self._prepared(images, self._meant(None, labels)):
             embeddings, features = self._read(part)
             base_embeddings = (
                 self.untrained._embed(part) if features is None else features[:, : embeddings.shape[1]]
             )
-            yield base.scores(base_embeddings), served.scores(embeddings, features)
+            yield base.predict(base_embeddings), served.predict(embeddings, features)
 
     def classifier(self, labels: Sequence[str], template: str | None = None) -> Classifier:
         return self._classifiers(labels if isinstance(labels, str) else tuple(labels), template)

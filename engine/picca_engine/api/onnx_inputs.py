@@ -90,12 +90,15 @@ def serving_lines(steps: dict[str, Any], *, classifies: bool) -> str:
     lines += ["from PIL import Image, ImageOps", "", "def pixels(file):"]
     lines += [f"    {line}" for line in (*_decoding(steps), *_fitting(steps))]
     graph, output = ("classifier", "scores") if classifies else ("image", "embeddings")
-    run = f'session.run(["{output}"], {{"pixels": np.stack([pixels(file) for file in files])}})[0]'
+    feed = '{"pixels": np.stack([pixels(file) for file in files])}'
+    run = f'session.run(["{output}"], {feed})[0]'
     lines += ["", f'session = onnxruntime.InferenceSession(f"{{folder}}/onnx/{graph}.onnx")']
     if not classifies:
         return "\n".join([*lines, "", "def embed_images(files):", f"    return {run}"])
     lines += ['classes = json.loads(pathlib.Path(folder, "onnx/classes.json").read_bytes())', ""]
-    lines += ["def classify(files):", f"    return [classes[row.argmax()] for row in {run}]"]
+    lines += ["def classify(files):", f"    return [classes[row.argmax()] for row in {run}]", ""]
+    lines += ["def predict(files):", f'    answers = session.run(["label", "confidence"], {feed})']
+    lines += ["    return [(None if at < 0 else classes[at], float(sure)) for at, sure in zip(*answers)]"]
     return "\n".join(lines)
 
 

@@ -21,6 +21,8 @@ from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.protocols import Kind
 from picca_engine.settings.profile import Profile
 
+MOST_IMBALANCE = 2
+
 
 class Embedded(NamedTuple):
     """Unit-length fp32 embeddings of the whole batch, over all ranks."""
@@ -142,8 +144,10 @@ class Feed(TaskInputs):
         """Whether batches hold those. A method that has embedded them beforehand turns it off."""
         self._steps_per_epoch = len(task.train) // self.size
         # It keeps two epochs, as the loader runs ahead of the steps.
+        balances = profile.train.balance and not task.published
+        labels = np.array(task.train.labels if balances else [], dtype=int)
         self._epoch_order = lru_cache(maxsize=2)(
-            partial(_shuffle, profile.train.seed, index, len(task.train))
+            partial(_shuffle, profile.train.seed, index, len(task.train), labels)
         )
 
     def seed_libraries(self, purpose: str) -> None:
@@ -216,7 +220,7 @@ class Feed(TaskInputs):
         return put(held[torch.from_numpy(indices)]) if held.is_cpu else held[put(indices)]
 
     def _indices(self, step: int) -> np.ndarray:
-        """Returns a step's images. An epoch's short last batch is dropped, so no batch has an image twice."""
+        """Returns a step's images. An epoch's short last batch is dropped, so none spans two epochs."""
         epoch, offset = divmod(step, self._steps_per_epoch)
         return self._epoch_order(epoch)[offset * self.size : (offset + 1) * self.size]
 
@@ -282,8 +286,17 @@ class Feed(TaskInputs):
         return [label for label in rivals if label.prompts[0] not in taught]
 
 
-def _shuffle(seed: int, task: int, images: int, epoch: int) -> np.ndarray:
-    return generator(seed, "order", task, epoch).permutation(images)
+def _shuffle(seed: int, task: int, images: int, labels: np.ndarray, epoch: int) -> np.ndarray:
+    """Orders an epoch's images. If `labels` are uneven, classes take turns, and small ones repeat."""
+    rng = generator(seed, "order", task, epoch)
+    order = rng.permutation(images)
+    counts = np.unique(labels, return_counts=True)[1]
+    if not len(counts) or counts.max() <= MOST_IMBALANCE * counts.min():
+        return order
+    by_class, starts = order[np.argsort(labels[order], kind="stable")], np.cumsum(counts) - counts
+    turns, classes = np.divmod(np.arange(images), len(counts))
+    classes = rng.permutation(len(counts))[classes]
+    return rng.permutation(by_class[starts[classes] + turns % counts[classes]])
 
 
 def task_loss(kind: Kind, logits: Tensor, matches: Tensor, smoothing: float, bias: float | None) -> Tensor:

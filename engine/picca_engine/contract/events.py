@@ -107,6 +107,18 @@ class EstimatedScore(BaseModel, defer_build=True):
     """The served model's score if only the task's own classes competed."""
 
 
+class Serving(BaseModel, defer_build=True):
+    """The served model among all learned labels, as `predict` answers. Figures are in percent."""
+
+    calibration_error: float | None = None
+    """The expected calibration error of the best label's score, over the learned tasks' test images."""
+    refused: float | None = None
+    """The share of those images that it calls none of these."""
+    calibration_error_of: dict[str, float] = {}
+    refused_of: dict[str, float] = {}
+    """For each learned task and each held-out set."""
+
+
 class Estimate(BaseEvent):
     """Scores on a fixed sample of each test set, as if `task` ended now (-1 before the first)."""
 
@@ -141,6 +153,7 @@ class Evaluation(BaseEvent):
     estimated: dict[str, EstimatedScore] = {}
     """For the labelled tasks so far, measured or not. A task's own row holds its starting point."""
     estimated_without_head: dict[str, EstimatedScore] = {}
+    serving: Serving | None = None
     index: dict[str, IndexRecall] = {}
     """Each set's index recall, in the run's last row."""
 

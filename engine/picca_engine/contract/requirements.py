@@ -110,6 +110,7 @@ def refuse_if_missed(run: RunFolder) -> None:
 
 SCORED, CLASS, ESTIMATED = "scored.", "class.", "estimated."
 ESTIMATED_FORGETTING = f"{ESTIMATED}forgetting"
+SERVING_KEYS, REFUSED = ("calibration_error", "refused"), ".refused"
 ANY_CLASS = f"{CLASS}NAME"
 """The key that stands for all classes, whose names are known only once the data has been read."""
 MOST_NAMED_CELLS = 12
@@ -193,12 +194,19 @@ def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
         yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(merged).items())
     yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
     yield ESTIMATED_FORGETTING, summary["estimated"]["forgetting"]
+    yield from ((key, summary["serving"][key]) for key in SERVING_KEYS)
+    for name in summary["holdout"]:
+        yield f"holdout.{name}{REFUSED}", summary["serving"]["refused_of"].get(name)
     for kind, name, before, after in single_scores(summary):
         yield from zip(_keys_of(kind, name), (after, difference(after, before)), strict=True)
 
 
 def cells_behind(summary: Summary, key: str) -> list[Cell]:
     """Returns the scores that a figure is defined over, measured or not."""
+    if key in SERVING_KEYS or key.endswith(REFUSED):
+        measured = summary["serving"]["calibration_error_of" if key in SERVING_KEYS else "refused_of"].items()
+        behind = (pair for pair in measured if key in (*SERVING_KEYS, f"holdout.{pair[0]}{REFUSED}"))
+        return [Cell(name, "at the end", figure) for name, figure in behind]
     metric = key.removeprefix(SCORED)
     cells = []
     further = next((name for name in summary["further"] if metric.endswith(f"_{name}")), None)
@@ -220,6 +228,8 @@ def cells_behind(summary: Summary, key: str) -> list[Cell]:
 
 
 def _why_null(summary: Summary, key: str) -> str:
+    if key in SERVING_KEYS or key.endswith(REFUSED):
+        return "it takes learned classes, and images without captions"
     if key.startswith(ESTIMATED) and summary["tasks"][1:]:
         last = zip(summary["tasks"][:-1], summary["estimated"]["matrix"][-1], strict=False)
         return not_estimated([task for task, cell in last if cell is None])

@@ -28,6 +28,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
     before, after = start.inherited - 1, len(start.tasks) - 1
     holdout = _holdout_scores(state, before, after)
     merged = state.without_head()
+    serving = state.evaluations[after].serving if after in state.evaluations else None
     caveats = [*plan.caveats, *(f"{name} is not scored" for name in plan.unscored)]
     further = further_matrices(start.protocol, plan.head is not None)
     if -1 in state.evaluations:
@@ -56,6 +57,7 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
         "estimated": _estimated(state),
         "estimated_without_head": _estimated(merged) if merged else None,
+        "serving": (serving or events.Serving()).model_dump(),
         "holdout": holdout,
         "holdout_without_head": _holdout_scores(merged, before, after) if merged else None,
         "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,

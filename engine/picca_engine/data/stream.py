@@ -161,6 +161,9 @@ def list_entry(
         progress(f"Reading {entry.name}", 0, 1)
         dataset = read_entry(entry, benchmark, progress, record, layout or entry.layout)
         _refuse_long_texts(dataset)
+    if dataset.kind is None and entry in benchmark.holdout and benchmark.rules.kind == "classes":
+        # Foreign images need no labels to be refused.
+        dataset = replace(dataset, kind="classes", classes=["none of these"])
     # A user's data may well be called "pets".
     if entry.name in CATALOGUE and (entry.path is None or not caveats(entry, dataset, benchmark)):
         dataset = replace(dataset, published=True)

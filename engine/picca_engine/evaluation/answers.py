@@ -172,16 +172,16 @@ def answer(classifier: Classifier, scored: EmbeddedSet) -> Answers:
     assert scored.images is not None
     task, labels, head_features = scored.set.task, classifier.labels, scored.head_features
     if classifier.joined:
-        class_labels = _indices(task.classes, labels)
+        class_labels = label_indices(task.classes, labels)
     else:
         class_labels = np.array([index for index, label in enumerate(labels) if label.task == task.name])
     among = torch.from_numpy(np.unique(class_labels[class_labels >= 0])).to(scored.images.device)
     choices = []
     for start in range(0, len(scored.images), IMAGES_AT_ONCE):
         rows = slice(start, start + IMAGES_AT_ONCE)
-        scores = classifier.scores(
+        scores = classifier.predict(
             scored.images[rows], None if head_features is None else head_features[rows]
-        )
+        ).scores
         logits = classifier.logits(scored.images[rows])
         # Where the probabilities of the set's classes have all underflowed, the logits still rank them.
         is_behind = scores[:, among] < scores[:, among].amax(dim=1, keepdim=True)
@@ -192,7 +192,7 @@ def answer(classifier: Classifier, scored: EmbeddedSet) -> Answers:
         )
     served, within, merged = torch.cat(choices, dim=1).cpu().numpy()
     truth = class_labels[np.asarray(scored.set.split.labels)]
-    without_head = None if head_features is None else merged
+    without_head = merged if classifier.uses_head else None
     return Answers(task.name, labels, class_labels, truth, served, within, without_head)
 
 
@@ -208,14 +208,14 @@ def _gathered(task: Task, parts: Sequence[tuple[np.ndarray, Answers]]) -> Answer
     choices = np.zeros((4, sum(len(rows) for rows, _ in parts)), dtype=np.int64)
     for rows, part in parts:
         merged = part.served if part.without_head is None else part.without_head
-        indices = _indices([label.name for label in part.labels], every)
+        indices = label_indices([label.name for label in part.labels], every)
         choices[:, rows] = indices[np.stack([part.truth, part.served, part.within, merged])]
-    answers = Answers(task.name, every, _indices(task.classes, every), *choices)
+    answers = Answers(task.name, every, label_indices(task.classes, every), *choices)
     has_head = any(part.without_head is not None for _, part in parts)
     return answers if has_head else replace(answers, without_head=None)
 
 
-def _indices(names: Sequence[str], labels: Sequence[Label]) -> np.ndarray:
+def label_indices(names: Sequence[str], labels: Sequence[Label]) -> np.ndarray:
     """Returns the index of each name's label, or -1."""
     by_key = {class_key(label.name): index for index, label in enumerate(labels)}
     return np.array([by_key.get(class_key(name), -1) for name in names])

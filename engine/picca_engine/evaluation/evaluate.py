@@ -11,14 +11,14 @@ from torch import Tensor
 from picca_engine.batches.images import ImageReader
 from picca_engine.batches.texts import TextBank
 from picca_engine.contract.breakdown import SetFigures
-from picca_engine.contract.events import IndexRecall
+from picca_engine.contract.events import IndexRecall, Serving
 from picca_engine.contract.metrics import Score
 from picca_engine.errors import PiccaError, Progress
 from picca_engine.evaluation.answers import MAIN, Answers, answer_sets
 from picca_engine.evaluation.retrieval import index_recall, score_pairs
 from picca_engine.evaluation.served import ServedModel
+from picca_engine.evaluation.serving import measure_serving
 from picca_engine.evaluation.sets import EmbeddedSet, TestSet, TestSets
-from picca_engine.host.text import class_key
 from picca_engine.models.encoder import DualEncoder
 
 
@@ -94,6 +94,11 @@ class Evaluation:
         scores |= score_pairs([self.embedded[held_out.name] for held_out in self.sets.holdout], pooled=False)
         return {name: scores[name] for name in self.names if name in scores}
 
+    @cached_property
+    def serving(self) -> Serving | None:
+        """How the learned labels would be served: the confidence's error, and the shares refused."""
+        return measure_serving(self.model, self.sets, self.embedded)
+
     def score(self, name: str, kind: str = MAIN) -> Score:
         scores = self.scores.get(name, {})
         return scores.get(kind, scores.get(MAIN))
@@ -149,21 +154,17 @@ def evaluate(
                 texts = test_set.pooled(cache.bank(encoder, test_set).embed_all())
             embedded[test_set.name] = EmbeddedSet(test_set, images, texts)
     if model.head is not None:
-        known = {*sets.first_task_of, *(class_key(name) for _, name in model.head.classes)}
+        hidden_states = model.reads_hidden_states
         for test_set in (test_set for test_set in needed if test_set.task.classes):
-            embedded[test_set.name] = _for_the_head(model, embedded[test_set.name], cache, known)
+            features = base_texts = None
+            if test_set.name in imaged:
+                features = cache.base_images(model.base, test_set, hidden_states=hidden_states)
+            if hidden_states:
+                base_texts = cache.base_texts(model.base, test_set)
+            embedded[test_set.name] = embedded[test_set.name]._replace(
+                head_features=features, base_texts=base_texts
+            )
     return Evaluation(model, sets, names, embedded)
-
-
-def _for_the_head(
-    model: ServedModel, embedded: EmbeddedSet, cache: FeatureCache, known: set[str]
-) -> EmbeddedSet:
-    """Adds what the head reads of the base model. It answers for any set that names a `known` class."""
-    test_set, hidden_states = embedded.set, model.reads_hidden_states
-    if embedded.images is not None and not known.isdisjoint(map(class_key, test_set.task.classes)):
-        features = cache.base_images(model.base, test_set, hidden_states=hidden_states)
-        embedded = embedded._replace(head_features=features)
-    return embedded._replace(base_texts=cache.base_texts(model.base, test_set) if hidden_states else None)
 
 
 class Comparison(NamedTuple):

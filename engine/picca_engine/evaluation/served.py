@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,15 @@ class ServedModel:
             yield self.encoder
 
 
+class Predictions(NamedTuple):
+    scores: Tensor
+    """(images, labels), from 0 to 1."""
+    label: Tensor
+    """The index of each image's best label, or -1 for none of these."""
+    confidence: Tensor
+    """The chance in percent that the label is right, and 0 for none of these."""
+
+
 @dataclass(frozen=True, eq=False)
 class Classifier:
     """Scores images among labels. Evaluations, `predict`, `Model.classify` and ONNX graphs all call it."""
@@ -60,15 +70,24 @@ class Classifier:
     def logits(self, embeddings: Tensor) -> Tensor:
         return self._logits(embeddings, self.vectors)
 
-    def scores(self, embeddings: Tensor, head_features: Tensor | None = None) -> Tensor:
-        """(images, labels), from 0 to 1. Without `head_features` they are the merged model's."""
+    def predict(self, embeddings: Tensor, head_features: Tensor | None = None) -> Predictions:
+        """Answers images. Without `head_features` it answers as the merged model, which refuses none."""
         head, logits = self.model.head, self.logits(embeddings)
-        if head is None or head_features is None:
-            return logits.softmax(dim=1)
-        base_logits = None
-        if self.base_vectors is not None:
-            base_logits = self._logits(head_features[:, : self.vectors.shape[1]], self.base_vectors)
-        return head.blend(HeadInputs(logits, head_features, base_logits), self._columns)
+        scores, is_refused = logits.softmax(dim=1), None
+        if head is not None and head_features is not None:
+            base_logits = None
+            if self.base_vectors is not None:
+                base_logits = self._logits(head_features[:, : self.vectors.shape[1]], self.base_vectors)
+            scores, is_refused = head.blend(HeadInputs(logits, head_features, base_logits), self._columns)
+        best, labels = scores.max(dim=1)
+        confidence = 100 * best.clamp(0, 1)
+        if is_refused is not None:
+            labels, confidence = labels.masked_fill(is_refused, -1), confidence.masked_fill(is_refused, 0)
+        return Predictions(scores, labels, confidence)
+
+    @property
+    def uses_head(self) -> bool:
+        return self.model.head is not None and any(self._columns)
 
     def _logits(self, embeddings: Tensor, vectors: Tensor) -> Tensor:
         logits = self.model.encoder.logit_scale * embeddings @ vectors.T

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -40,19 +41,19 @@ def main(
     resolve_labels(labels, template, tasks)
     files, problems = _readable(images)
     if files:
-        from picca_engine.api.model import model_at
+        from picca_engine.api.model import model_at, named
         from picca_engine.api.restore import in_full_precision
 
         model = model_at(task_end, in_full_precision(device))
-        before: list[Ranked] = []
-        now: list[Ranked] = []
-        for base_scores, scores in model.classify_beside_base(files, labels, template):
-            before += [_ranked(row, labels, top) for row in base_scores.tolist()]
-            now += [_ranked(row, labels, top) for row in scores.tolist()]
-        rows = list(zip(files, before, now, strict=True))
+        rows: list[dict[str, Any]] = []
+        for base, served in model.predict_beside_base(files, labels, template):
+            for answer, *scores in zip(
+                named(served, labels), base.scores.tolist(), served.scores.tolist(), strict=True
+            ):
+                before, now = (_ranked(each, labels, top) for each in scores)
+                rows.append({"image": files[len(rows)], **answer._asdict(), "before": before, "after": now})
         if as_json:
-            for file, was, is_now in rows:
-                print(json.dumps({"format": FORMAT, "image": file, "before": was, "after": is_now}))
+            print(*(json.dumps({"format": FORMAT, **row}) for row in rows), sep="\n")
         else:
             _print_table(rows, task_end.tasks[-1] if task_end.tasks else "no task")
         if task_end.run.profile().model.name == "bridge":
@@ -87,16 +88,23 @@ def _ranked(scores: list[float], labels: list[str], top: int) -> Ranked:
     return [{"label": label, "score": round(100 * score, 4)} for label, score in best]
 
 
-def _print_table(rows: list[tuple[str, Ranked, Ranked]], task: str) -> None:
+def _print_table(rows: list[dict[str, Any]], task: str) -> None:
     titles = ("image", "base model", "%", f"after {task}", "%")
     columns = [
         Column(Text(printable(title)), justify="right" if title == "%" else "left", overflow="fold")
         for title in titles
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for file, before, after in rows:
-        for rank, guesses in enumerate(zip(before, after, strict=True)):
-            cells = [cell for guess in guesses for cell in (guess["label"], f"{guess['score']:z.1f}")]
+    for row in rows:
+        file = row["image"]
+        before, after = (
+            [(guess["label"], f"{guess['score']:z.1f}") for guess in row[key]] for key in ("before", "after")
+        )
+        if row["label"] is None:
+            # Scores among labels that are all wrong would only mislead.
+            after = [("(none of these)", "")]
+        for rank, guesses in enumerate(zip_longest(before, after, fillvalue=("", ""))):
+            cells = [cell for guess in guesses for cell in guess]
             texts = (Text(printable(cell)) for cell in ("" if rank else file, *cells))
             table.add_row(*texts, style="dim" if rank else "")
     Console(width=None if sys.stdout.isatty() else LOG_WIDTH).print(table)

@@ -104,7 +104,8 @@ def set_up_trainer(
     for task in prepared.stream.holdout:
         if sets.has_no_choice(task):
             journal.notice(
-                f"held-out {task.name} has one class, which any model would pick, so it has no score"
+                f"held-out {task.name} has one class, which any model would pick, so it has no score, "
+                "and shows only the share that is refused"
             )
     evaluations = Evaluations(sets, learner, journal, prepared.task_records)
     return Trainer(prepared, learner, evaluations, checkpoints, controls)

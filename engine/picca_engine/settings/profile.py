@@ -91,6 +91,12 @@ class HeadSettings(Section):
     gate: bool = Field(
         True, description="`gaussian`: favour learned labels for images that look like theirs."
     )
+    refuse: float = Field(
+        0.05,
+        ge=0,
+        lt=1,
+        description='`gaussian`: the share of known images that may be called "none of these".',
+    )
     features: int = Field(15_000, ge=1, description="`ridge`: width of the random features.")
     ridge: float = Field(0.1, gt=0, description="`ridge`: the regression's ridge.")
     share: float = Field(0.8, ge=0, le=1, description="`ridge`: its share of a learned class's score.")
@@ -118,6 +124,10 @@ class TrainSettings(Section):
     flip: bool = Field(False, description="With `augment`, mirror half of the images.")
     earlier_negatives: bool = Field(
         True, description="Under `incremental` and `xtail`, train against earlier class names too."
+    )
+    balance: bool = Field(
+        True,
+        description="Draw classes evenly where one has over twice another's images; not in benchmarks.",
     )
     max_prompts: int = Field(
         512,

@@ -114,6 +114,7 @@ class Evaluations:
         if not names:
             return
         row = _as_row(after, step, task)
+        row.serving = after.serving
         breakdown = Breakdown(step=step, row=task, sets=_figures(before, after))
         if task == len(self.sets.tasks) - 1:
             recalls = {name: pair.index_recall() for name, pair in compare(before, after).items()}
@@ -267,6 +268,7 @@ class Evaluations:
         )
         if measured is not None:
             event = _as_row(measured, 0, row)
+            event.serving = measured.serving
         event.scores = joined(event.scores, stored.scores)
         event.within = joined(event.within, stored.within)
         event.further = {

@@ -4,6 +4,7 @@ The engine's `Trainer` and a user's `PiccaLoss` both take a method through its t
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import safetensors.torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from picca_engine.batches.feed import Feed
 from picca_engine.data.tasks import HasClasses, every_class
 from picca_engine.evaluation.estimates import TaskStandIn
-from picca_engine.evaluation.heads import ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
+from picca_engine.evaluation.heads import BaseTexts, ClosedFormFit, GaussianFit, HeadFit, LadaFit, RidgeFit
 from picca_engine.evaluation.served import ServedModel
 from picca_engine.geometry.sums import FEWEST_IMAGES
+from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
 from picca_engine.stored import FORMAT
@@ -74,6 +76,14 @@ class Learner:
         self.method.end_steps()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
+        head, classes = self.head, len(feed.task.classes) if self.head else 0
+        if isinstance(head, GaussianFit) and classes and head.has_small_class(classes):
+            rows, labels = self._head_rows(head, feed)
+            with self.model.adapters.merged():
+                images = feed.embed_training_images(rows, "weighing small classes")
+                head.handicap_small_classes(
+                    self.model.logit_scale * images @ feed.phrases.bank.embed_all().T, labels
+                )
         self._head_before_task = None
 
     def state(self) -> dict[str, Tensor]:
@@ -131,11 +141,25 @@ class Learner:
             files["head.safetensors"] = dump(prefixed("head.", self.head.served()))
         return files
 
+    def _head_rows(self, head: ClosedFormFit, feed: Feed) -> tuple[np.ndarray, Tensor]:
+        labels = np.array(feed.task.train.labels)
+        rows = head.chosen(labels, feed.rng("head"))
+        return rows, self.model.placement.put(labels[rows])
+
     def _fit_head(self, head: ClosedFormFit, feed: Feed) -> None:
-        rows = head.chosen(np.array(feed.task.train.labels), feed.rng("head"))
+        rows, labels = self._head_rows(head, feed)
         with self.model.adapters.off():
             features = feed.embed_training_images(
                 rows, "fitting the head", hidden_states=head.kind.reads_hidden_states
             )
-        labels = torch.tensor(feed.task.train.labels)[rows].to(features.device)
-        head.learn(features, labels, len(feed.task.classes))
+        classes, texts = len(feed.task.classes), None
+        if isinstance(head, GaussianFit):
+            vectors = self.model.logit_scale * feed.phrases.bank.base(np.arange(classes))
+            texts = BaseTexts(vectors, self._anchors)
+        head.learn(features, labels, classes, texts)
+
+    @cached_property
+    def _anchors(self) -> Tensor:
+        """The default anchors in the base model, whatever the method's are, as a few names would not do."""
+        bank = as_prompts(anchor_names(None), self.method.context).bank
+        return bank.base(np.arange(len(bank)))

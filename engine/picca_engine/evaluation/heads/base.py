@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from picca_engine.data.tasks import Label, class_key
+from picca_engine.evaluation.heads.calibration import BaseTexts
 from picca_engine.models.encoder import DualEncoder
 from picca_engine.settings.profile import HeadSettings
 
@@ -25,6 +26,13 @@ class HeadInputs(NamedTuple):
     """The head features: the base model's embeddings, and then any hidden states."""
     base_logits: Tensor | None = None
     """For a head that `reads_hidden_states`."""
+
+
+class Blend(NamedTuple):
+    scores: Tensor
+    """(n, labels), from 0 to 1."""
+    is_refused: Tensor | None = None
+    """(n,): whether an image is none of the labels. None where the head cannot tell."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +75,11 @@ class Head(ABC):
             columns += of_task if len(of_task) == count else [[]] * count
         return columns
 
-    def blend(self, inputs: HeadInputs, columns: Columns) -> Tensor:
-        """Returns (n, labels) scores from 0 to 1."""
+    def blend(self, inputs: HeadInputs, columns: Columns) -> Blend:
         logits = inputs.logits
         pairs = [(label, column) for label, group in enumerate(columns) for column in group]
         if not pairs:
-            return logits.softmax(dim=1)
+            return Blend(logits.softmax(dim=1))
         labels, taken = torch.tensor(pairs, device=logits.device).T
         tensors = {name: tensor.to(logits.device) for name, tensor in self.tensors.items()}
         return self._blend(tensors, inputs, labels, taken)
@@ -80,7 +87,7 @@ class Head(ABC):
     @abstractmethod
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
-    ) -> Tensor:
+    ) -> Blend:
         """Column `taken[i]` stands for label `labels[i]`."""
 
 
@@ -122,7 +129,7 @@ class ClosedFormFit(HeadFit):
         return np.arange(len(labels))
 
     @abstractmethod
-    def learn(self, features: Tensor, labels: Tensor, classes: int) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None = None) -> None:
         """Adds a task, from the head features of its training images.
 
         It replaces tensors of `carried` and writes into none, as checkpoints hold the earlier ones until

@@ -4,6 +4,7 @@ Among learned labels, a discriminant with one shared covariance is added to the 
 then meets the other labels in the base model, with a bonus for an image that is usual for its class.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -11,7 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picca_engine.evaluation.heads.base import ClosedFormFit, Columns, Head, HeadInputs, by_label
+from picca_engine.evaluation.heads.base import Blend, ClosedFormFit, Columns, Head, HeadInputs, by_label
+from picca_engine.evaluation.heads.calibration import (
+    LEAST_SPREAD,
+    LIMITS,
+    USUAL_SHARPNESS,
+    BaseTexts,
+    fit_limits,
+    fit_sharpness,
+    likeness,
+    strangeness,
+)
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -23,8 +34,10 @@ ENOUGH_FREEDOM = 100
 GATE_RANK, FOLDS, ROWS_FOR_ONE_FOLD = 32, 4, 500
 # In logits: for a usual image, and for each standard deviation of its log distance and of its cosine.
 BONUS, SLOPES = 6.75, (-3.5, 1.25)
-GATHERED_ROWS = 256
-LEAST_SPREAD, TINY = 0.05, 1e-9
+# A class too small for a mean is refused this much further from the leading class than that class's own.
+SMALL_CLASS_LIMIT = 1.75
+CALIBRATING_IMAGES = 64
+TINY = 1e-9
 
 
 class Domain(NamedTuple):
@@ -74,39 +87,54 @@ class Domain(NamedTuple):
 class GaussianHead(Head):
     name, reads_hidden_states = "gaussian", True
     TENSORS = ("means", "weights", "counts", "noise", "gates", *Domain._fields)
+    OPTIONAL = ("sharpness", "limits", "handicaps", "meanings")
 
-    def blend(self, inputs: HeadInputs, columns: Columns) -> Tensor:
+    def blend(self, inputs: HeadInputs, columns: Columns) -> Blend:
         """Leaves a class that has had no image to the model."""
         counts, has_mean = self.tensors["counts"].tolist(), self.tensors["means"].any(dim=1).tolist()
         if not any(has_mean[column] for group in columns for column in group):
-            return inputs.logits.softmax(dim=1)
+            return super().blend(inputs, [])
         return super().blend(inputs, [[column for column in group if counts[column]] for group in columns])
 
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
-    ) -> Tensor:
+    ) -> Blend:
         logits, features, base_logits = inputs
         assert base_logits is not None
         counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
         apart, pooled = _discriminants(tensors, features, labels, taken, counts, logits)
         # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
         head_scores = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
-        # The model alone ranks a class that is too small for a mean against the best of the others.
-        best = head_scores.gather(1, (logits + head_scores).argmax(dim=1, keepdim=True))
-        is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
-        scores = torch.where(
-            is_learned, logits + torch.where(head_scores > -torch.inf, head_scores - best, 0), -torch.inf
-        )
-
-        top, winner = scores.max(dim=1, keepdim=True)
-        column = taken[torch.where(labels == winner, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
-        domain = Domain(*(tensors[name] for name in Domain._fields))
+        has_mean = head_scores > -torch.inf
+        leader = (logits + head_scores).argmax(dim=1, keepdim=True)
+        column = taken[torch.where(labels == leader, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
+        measures = Domain(*(tensors[name] for name in Domain._fields)).measure(features, column)
         gates = tensors["gates"][column]
         # Never a penalty: in a new domain, a learned name does as well as it did in the base model.
-        bonus = (gates[:, :1] + (gates[:, 1:] * domain.measure(features, column)).sum(1, keepdim=True)).relu()
-        return torch.where(
-            is_learned, scores - top, base_logits - base_logits.gather(1, winner) - bonus
-        ).softmax(1)
+        bonus = (gates[:, :1] + (gates[:, 1:] * measures).sum(1, keepdim=True)).relu()
+
+        sharpness = tensors["sharpness"][column, None] if "sharpness" in tensors else 1
+        handicaps = logits.new_zeros(())
+        if "handicaps" in tensors:
+            handicaps = by_label(tensors["handicaps"][taken].expand_as(apart), labels, logits, "amax", 0)
+        # Both are gaps to the leader. A class too small for a mean has only the model's logits to go by.
+        gaps = logits - logits.gather(1, leader)
+        gaps = torch.where(
+            has_mean, sharpness * (gaps + head_scores - head_scores.gather(1, leader)), gaps - handicaps
+        )
+        is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
+        top, winner = gaps.masked_fill(~is_learned, -torch.inf).max(dim=1, keepdim=True)
+        is_leader = winner == leader
+        unlearned = base_logits - base_logits.gather(1, winner) - bonus * is_leader
+        scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
+        if "limits" not in tensors:
+            return Blend(scores)
+
+        limits, dim = tensors["limits"][column], len(tensors["meanings"])
+        alike = likeness(features[:, :dim], tensors["means"][column, :dim], tensors["meanings"])
+        limit = limits[:, -1] * torch.where(is_leader[:, 0], 1.0, SMALL_CLASS_LIMIT)
+        is_strange = (limit > 0) & (strangeness(torch.cat([measures, alike], dim=1), limits) > limit)
+        return Blend(scores, is_strange & (scores.argmax(dim=1) == winner[:, 0]))
 
 
 def _discriminants(
@@ -156,22 +184,94 @@ class GaussianFit(ClosedFormFit):
     def chosen(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sample_by_class(labels, rng)
 
-    def learn(self, features: Tensor, labels: Tensor, classes: int) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None = None) -> None:
         state, counts = self.carried, labels.bincount(minlength=classes)
         features, labels = summable(features, labels)
+        gate = features.new_zeros(3)
+        calibration = {
+            "sharpness": features.new_tensor(USUAL_SHARPNESS),
+            "limits": features.new_zeros(LIMITS),
+            "handicaps": features.new_zeros(()),
+        }
+        if texts is not None:
+            state.setdefault("meanings", texts.meanings)
+            # Classes that were learned with no calibration get the usual sharpness, and refuse nothing.
+            for name, default in calibration.items():
+                state.setdefault(name, default.expand(self.learned, *default.shape))
+        if len(features):
+            held, of_class, of_answer, logits = self._by_folds(features, labels, classes, texts)
+            slopes = features.new_tensor(SLOPES) / of_class.std(dim=0).clamp(min=LEAST_SPREAD)
+            if self.settings.gate:
+                gate = torch.cat([BONUS - slopes[None] @ of_class.quantile(0.5, dim=0), slopes])
+            # A large class would decide for the small ones.
+            even = torch.from_numpy(indices_in_class(held.cpu().numpy()) < CALIBRATING_IMAGES).to(held.device)
+            if texts is not None:
+                calibration["sharpness"] = fit_sharpness(logits[even], held[even])
+                calibration["limits"] = fit_limits(of_answer[even], self.settings.refuse)
         sums = ClassSums.of(features, labels, classes)
-        freedom, domain = sums.freedom, Domain.of(sums)
+        self._add(sums, counts)
+        added = {"gates": gate * (sums.counts > 0)[:, None]}
+        if texts is not None:
+            added |= {name: value.expand(classes, *value.shape) for name, value in calibration.items()}
+        state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
+
+    def has_small_class(self, classes: int) -> bool:
+        """Whether the latest task has a class that is too small for a mean, beside one that is not."""
+        has_mean = self.carried["means"][-classes:].any(dim=1)
+        return bool(has_mean.any() and (~has_mean & (self.carried["counts"][-classes:] > 0)).any())
+
+    def handicap_small_classes(self, logits: Tensor, labels: Tensor) -> None:
+        """Keeps the latest task's small classes off the others' images, given the trained model's logits."""
+        state, classes = self.carried, logits.shape[1]
+        has_mean = state["means"][-classes:].any(dim=1)
+        leads = logits - logits.gather(1, labels[:, None])
+        shares = leads.new_tensor([0.5, 0.95])
+        by_class = [leads[labels == label].quantile(shares, dim=0) for label in has_mean.nonzero()[:, 0]]
+        # Twice as far out as the 95th percentile: new images vary more, and a mislabelled one has no say.
+        handicaps = (
+            torch.stack([2 * high - median for median, high in by_class]).amax(dim=0).relu() * ~has_mean
+        )
+        state["handicaps"] = torch.cat([state["handicaps"][:-classes], handicaps])
+
+    def _add(self, sums: ClassSums, counts: Tensor) -> None:
+        state, freedom, domain = self.carried, sums.freedom, Domain.of(sums)
         state["scatter"] = state["scatter"] + sums.scatter() / (freedom + ENOUGH_FREEDOM)
         state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
-        gate = _gate(features, labels, classes) if self.settings.gate and freedom else features.new_zeros(3)
-        new = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
+        added = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
             "means": sums.means,
             "counts": counts.float(),
-            "spreads": (sums.energy / max(freedom, 1)).expand(classes),
-            "gates": gate * (sums.counts > 0)[:, None],
+            "spreads": (sums.energy / max(freedom, 1)).expand(len(counts)),
         }
-        state |= {name: torch.cat([state[name], tensor]) for name, tensor in new.items()}
+        state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
         self.solve()
+
+    def _by_folds(
+        self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None
+    ) -> tuple[Tensor, ...]:
+        """Answers each fold's images by a head that has learned the other folds, among the task's classes.
+
+        Returns their labels, their measures against their class and against their answer, and their logits.
+        """
+        folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
+        columns, results = torch.arange(classes, device=labels.device), []
+        for fold in range(1 if len(features) > ROWS_FOR_ONE_FOLD else FOLDS):
+            is_held, fit = folds == fold, copy.copy(self)
+            sums = ClassSums.of(features[~is_held], labels[~is_held], classes)
+            fit.carried = state = dict(self.carried)
+            fit._add(sums, sums.counts)
+            images, truth, first = features[is_held], labels[is_held], self.learned
+            like = images.new_zeros(len(images), classes)
+            logits, _ = _discriminants(state, images, columns, first + columns, sums.counts.float(), like)
+            if texts is not None:
+                logits = logits + images[:, : texts.classes.shape[1]] @ texts.classes.T
+            answers, domain = logits.argmax(dim=1), Domain.of(sums)
+            of_answer = domain.measure(images, answers)
+            if texts is not None:
+                dim = len(state["meanings"])
+                alike = likeness(images[:, :dim], sums.means[answers, :dim], state["meanings"])
+                of_answer = torch.cat([of_answer, alike], dim=1)
+            results.append((truth, domain.measure(images, truth), of_answer, logits))
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def solve(self) -> None:
         state = self.carried
@@ -183,18 +283,3 @@ class GaussianFit(ClosedFormFit):
         state["weights"] = (state["means"] - state["centres"].mean(dim=0)) @ precision
         per_spread = (precision * covariance).sum() / covariance.trace().clamp(min=TINY)
         state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
-
-
-def _gate(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Fits the bonus's constant and its two slopes to what is usual for images held out of the sums."""
-    folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
-    folds_measured: list[Tensor] = []
-    for fold in range(1 if len(features) > ROWS_FOR_ONE_FOLD else FOLDS):
-        held = folds == fold
-        domain = Domain.of(ClassSums.of(features[~held], labels[~held], classes))
-        folds_measured += map(
-            domain.measure, features[held].split(GATHERED_ROWS), labels[held].split(GATHERED_ROWS)
-        )
-    measured = torch.cat(folds_measured)
-    slopes = features.new_tensor(SLOPES) / measured.std(dim=0).clamp(min=LEAST_SPREAD)
-    return torch.cat([BONUS - slopes[None] @ measured.quantile(0.5, dim=0), slopes])

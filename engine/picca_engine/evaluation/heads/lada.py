@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from picca_engine.evaluation.heads.base import Head, HeadFit, HeadInputs, by_label, picks_known
+from picca_engine.evaluation.heads.base import Blend, Head, HeadFit, HeadInputs, by_label, picks_known
 from picca_engine.models.lada_memory import remembered
 from picca_engine.settings.profile import HeadSettings
 
@@ -17,7 +17,7 @@ class LadaHead(Head):
 
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
-    ) -> Tensor:
+    ) -> Blend:
         logits, features, _ = inputs
         tuned = features @ tensors["vectors"][taken].T
         near = remembered(features, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
@@ -25,7 +25,7 @@ class LadaHead(Head):
             by_label(scores, labels, logits, "amax", -torch.inf) for scores in (tuned, tuned + near)
         )
         gate = torch.where(gate.isfinite(), gate, logits)
-        return torch.where(picks_known(gate, labels), head_scores, gate).softmax(dim=1)
+        return Blend(torch.where(picks_known(gate, labels), head_scores, gate).softmax(dim=1))
 
 
 class LadaFit(HeadFit):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from picca_engine.devices.placement import generator
 from picca_engine.evaluation.heads.base import (
+    Blend,
     ClosedFormFit,
     Columns,
     Head,
@@ -14,6 +15,7 @@ from picca_engine.evaluation.heads.base import (
     by_label,
     picks_known,
 )
+from picca_engine.evaluation.heads.calibration import BaseTexts
 from picca_engine.geometry.sums import add_scatter, class_totals, shared_root, summable
 from picca_engine.settings.profile import HeadSettings
 
@@ -26,7 +28,7 @@ class RidgeHead(Head):
     name, TENSORS = "ridge", ("expansion", "weights")
     OPTIONAL = ("small",)
 
-    def blend(self, inputs: HeadInputs, columns: Columns) -> Tensor:
+    def blend(self, inputs: HeadInputs, columns: Columns) -> Blend:
         """A class that is too small for a sum is left to the model."""
         if "small" in self.tensors:
             is_small = self.tensors["small"].tolist()
@@ -35,12 +37,14 @@ class RidgeHead(Head):
 
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
-    ) -> Tensor:
+    ) -> Blend:
         logits, features, _ = inputs
         scores = (features @ tensors["expansion"]).relu() @ tensors["weights"][:, taken]
         head_scores, probabilities = by_label(scores, labels, logits, "sum", 0), logits.softmax(dim=1)
-        return torch.where(
-            picks_known(logits, labels), probabilities.lerp(head_scores, self.share), probabilities
+        return Blend(
+            torch.where(
+                picks_known(logits, labels), probabilities.lerp(head_scores, self.share), probabilities
+            )
         )
 
 
@@ -66,7 +70,7 @@ class RidgeFit(ClosedFormFit):
     def expand(self, embeddings: Tensor) -> Tensor:
         return (embeddings @ self.carried["expansion"]).relu()
 
-    def learn(self, features: Tensor, labels: Tensor, classes: int) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None = None) -> None:
         state, given = self.carried, labels.bincount(minlength=classes)
         embeddings, labels = summable(features, labels)
         counts, parts = labels.bincount(minlength=classes), len(labels) // ROWS_AT_ONCE + 1
