@@ -9,7 +9,7 @@ from picca_tui.reports.tables import spread_of
 from picca_tui.studies.statistics import mean_interval
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+PAGE = ROOT / "docs" / "results.md"
 Runs = Sequence[Figures]
 
 
@@ -23,7 +23,7 @@ def spread(runs: Runs, key: str, digits: int = 1) -> str:
     """Formats the mean, and the sample standard deviation if there are several runs."""
     if not (figure := spread_of([run[key] for run in runs if key in run])):
         return ""
-    return f"{figure.mean:z.{digits}f}" + ("" if figure.sd is None else f" ± {figure.sd:.{digits}f}")
+    return f"{figure.mean:z.{digits}f}" + ("" if figure.sd is None else f"±{figure.sd:.{digits}f}")
 
 
 def changes(runs: Runs, rivals: Runs, key: str) -> list[float]:
@@ -40,11 +40,8 @@ def difference(runs: Runs, rivals: Runs, key: str, digits: int = 1) -> str:
 
 
 def publish(tables: Mapping[str, str]) -> None:
-    """Writes each table between `<!-- NAME -->` and `<!-- end -->`, wherever the manual has those."""
-    for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        for name, table in tables.items():
-            text = re.sub(
-                rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table, text, count=1, flags=re.DOTALL
-            )
-        page.write_text(text, encoding="utf-8")
+    """Writes each table between `<!-- NAME -->` and `<!-- end -->`, if the results page has those."""
+    text = PAGE.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        text = re.sub(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table, text, count=1, flags=re.DOTALL)
+    PAGE.write_text(text, encoding="utf-8")

@@ -33,11 +33,6 @@ METRICS = ("transfer", "average", "last", "last_t2i_r1", "forgetting", "holdout"
 METRICS += tuple(f"{name}_without_head" for name in ("transfer", "average", "last", "forgetting"))
 IMAGES_AT_ONCE, TEXTS_AT_ONCE, MOST_TEXTS = 4, 32, 60_000
 Overrides = tuple[str, ...]
-NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
-NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
-IMAGE_DISTILLATION = ("method.tether_image=1",)
-DISTILLED = (*NO_TERMS, *IMAGE_DISTILLATION)
-"""`picca` with feature distillation on images in place of the three terms, which the tables marked † use."""
 Figures = dict[str, Any]
 
 

@@ -1,11 +1,11 @@
-"""The runs behind the claims and the streams of pairs, three seeds of each."""
+"""The runs behind the claims, three seeds of each."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from benchmarks.tables import Runs
-from benchmarks.trials import DISTILLED, LOGS, SEEDS, Stored, train, trial
+from benchmarks.trials import LOGS, SEEDS, Stored, train, trial
 from picca_engine.contract.new_run import plan_run
 from picca_engine.jobs import prompts as prompts_job
 from picca_engine.settings.loading import read_table
@@ -18,8 +18,6 @@ from picca_tui.studies.study import StudyOptions
 HERE = Path(__file__).parent
 STORED = Stored(HERE / "figures.jsonl")
 ORDERS = 3
-# The paper's reach in a third of its steps, each of which takes a text through the whole tower.
-ATTACK = ["method.attack_steps=3", "method.attack_size=0.03"]
 
 
 class Findings(NamedTuple):
@@ -29,16 +27,14 @@ class Findings(NamedTuple):
     def runs(self, stream: str, method: str, *more: str) -> Runs:
         """Returns a method's figures for each seed. `stream` names a profile in this folder."""
         profile = HERE / f"{stream}.toml"
-        overrides = [f"method.name={method}", *more, *ATTACK * (method == "apr")]
-        overrides += DISTILLED * (method == "picca")
+        overrides = [f"method.name={method}", *more]
         paths = [f"benchmark.root={self.xtail if stream == 'clip' else self.pairs}"]
         if method == "gift":
             # As many as a batch has images, which is GIFT's own proportion.
             overrides.append(f"method.pairs_per_step={read_table(profile)['train']['batch_size']}")
             # Photographs under their class prompts stand in for drawn ones. No stream has this set.
             paths.append(f"method.replay={self.xtail / 'caltech101' / 'val'}")
-        seeds = SEEDS[:1] if method == "zero-shot" else SEEDS
-        return [trial(STORED, profile, overrides, seed, *paths) for seed in seeds]
+        return [trial(STORED, profile, overrides, seed, *paths) for seed in SEEDS]
 
     def study(self, kind: str) -> dict[str, list[dict[str, Any]]]:
         """The tables of `picca-tui study KIND clip.toml`. Until they are stored, it resumes from its runs."""

@@ -6,18 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.methods.merged_model import measure
-from benchmarks.trials import (
-    DISTILLED,
-    IMAGE_DISTILLATION,
-    NO_PROMPT,
-    NO_SPECTRAL,
-    NO_SUBSPACE,
-    NO_TERMS,
-    Figures,
-    Overrides,
-    Stored,
-    trial,
-)
+from benchmarks.trials import Figures, Overrides, Stored, trial
 from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import PiccaSettings, switches
 
@@ -42,22 +31,18 @@ SMALL_SETS = Stream(
 SWITCHED_OFF = {
     switch.part: tuple(f"method.{key}=0" for key in keys) for switch, keys in switches(PiccaSettings).items()
 }
+NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
+NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
 NO_SCORE = SWITCHED_OFF["score term"]
 NO_DISTILLATION = ("method.tether_text=0",)
-WEAKER_SCORE = ("method.score_image=10", "method.score_text=3")
+IMAGE_DISTILLATION = ("method.tether_image=1",)
 STREAMS = {
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
     "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
     "parts": SMALL_SETS,
     "tasks alone": SMALL_SETS._replace(holds_out=False),
-    "sizes": SMALL_SETS,
     "specialist": Stream("xtail", (), SPECIALIST),
-    "depth": Stream(
-        "xtail",
-        ("benchmark.split=val", "benchmark.protocol=incremental", "train.batch_size=16", *WEAKER_SCORE),
-        ("eurosat", "steel"),
-    ),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
 # What a CPU can afford: the last blocks alone, and images that pass the frozen ones only once.
@@ -85,24 +70,24 @@ CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": 
 
 
 HOLDERS: dict[str, Overrides] = {
-    "`picca`: the three terms, the score term and the anchors' tether": (),
+    "`picca`": (),
     "The three terms and the score term": NO_DISTILLATION,
     "The three terms": (*NO_SCORE, *NO_DISTILLATION),
     "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
     "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
     "The score term": (*NO_TERMS, *NO_DISTILLATION),
-    "The tethers on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_DISTILLATION),
+    "Distillation on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_DISTILLATION),
     "None of these": (*NO_TERMS, *NO_SCORE, *NO_DISTILLATION),
 }
 """The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
-MAIN_HOLDERS = ("The three terms", "The score term", "The tethers on anchors and images", "None of these")
+MAIN_HOLDERS = ("The three terms", "The score term", "Distillation on anchors and images", "None of these")
 PAPERS_PROMPT_TERM = ("method.prompt_target=certificate", "method.lambda3=0.3", "method.perturbations=4")
 PARTS: dict[str, Overrides] = {
     "prompt term": NO_PROMPT,
-    "three terms": NO_TERMS,
+    "spectral, subspace or prompt term": NO_TERMS,
     "score term": NO_SCORE,
-    "tether on anchors": NO_DISTILLATION,
-    "tether on names": ("method.tether_names=0",),
+    "distillation on anchors": NO_DISTILLATION,
+    "distillation on names": ("method.tether_names=0",),
     "guard": SWITCHED_OFF["guard"],
     "boundary": SWITCHED_OFF["boundary"],
     "aiming": ("method.aim=false",),
@@ -112,15 +97,6 @@ PARTS: dict[str, Overrides] = {
 """The overrides that turn each part off."""
 ALL_SEEDS = {(), NO_PROMPT, NO_TERMS, *(HOLDERS[label] for label in MAIN_HOLDERS)}
 """The rows of those two tables that the choice of the default rests on. The others have one seed."""
-
-DISTILLED_STREAMS = ("order II", "depth", "sizes")
-"""Where `picca` was measured as `DISTILLED`."""
-
-DEPTHS = [("lora.blocks=1",), *((f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12))]
-SIZES = (
-    *("lora.rank=4", "lora.rank=64", "lora.targets=attention"),
-    *("train.learning_rate=0.0005", "train.learning_rate=0.008", "train.steps=20", "train.steps=180"),
-)
 
 
 class Data(NamedTuple):
@@ -160,7 +136,6 @@ class Trials(NamedTuple):
             *(() if self.whole else ECONOMY),
             *chosen.overrides,
             f"method.name={method}",
-            *DISTILLED * (method == "picca" and stream in DISTILLED_STREAMS),
             *overrides,
         ]
         profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)

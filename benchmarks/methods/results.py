@@ -49,7 +49,7 @@ def main() -> None:
     print("The sets are whole." if trials.whole else "This is a subset, so published figures do not compare.")
     made = {}
     for name in arguments.tables:
-        with nullcontext() if trials.whole or name == "depth" else sharing_frozen_work(images=False):
+        with nullcontext() if trials.whole else sharing_frozen_work(images=False):
             made[name] = tables.TABLES[name](trials)
         (kept / f"{name}.md").write_text(made[name], encoding="utf-8")
         print(f"\n{made[name]}")

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md on X-TAIL. Each trains the runs that it needs."""
+"""The tables on X-TAIL, of which docs/results.md shows some. Each trains the runs that it needs."""
 
 from collections.abc import Callable, Iterator
 from statistics import fmean
@@ -12,14 +12,13 @@ from picca_engine.settings.methods import kept_features
 
 SCORES = {"transfer": "Transfer", "average": "Average", "last": "Last", "forgetting": "Forgetting"}
 HELD_OUT = {"holdout_change": "Held out, change"}
-PLAIN = "picca, plain model"
+MERGED = "picca, merged model"
 # Each figure's title and digits.
 PART_COLUMNS = {
-    "served_average": ("Average", 1),
     "served_last": ("Last", 1),
-    "transfer": ("Plain: Transfer", 1),
-    "last": ("Plain: Last", 1),
-    "holdout_change": ("Plain: held out", 1),
+    "transfer": ("Transfer", 1),
+    "last": ("Merged Last", 1),
+    "holdout_change": ("Held out, change", 1),
     "divergence": ("KL", 3),
     "image_angle": ("Image angle", 1),
 }
@@ -29,7 +28,7 @@ LADAS_LAST = dict(
 )
 
 
-def plain(run: Figures) -> Figures:
+def merged(run: Figures) -> Figures:
     """Returns the figures of a run's merged model."""
     figures = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
     if held := run["holdout_without_head"]:
@@ -46,7 +45,7 @@ def compared(trials: Trials, stream: str) -> dict[str, Runs]:
     left_out = () if trials.whole else plan.LEFT_OUT.get(stream, ())
     methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
     by_method = {method: runs(method) for method in methods}
-    return by_method | {PLAIN: [plain(run) for run in by_method["picca"]]}
+    return by_method | {MERGED: [merged(run) for run in by_method["picca"]]}
 
 
 def _label(method: str) -> str:
@@ -94,34 +93,31 @@ def searches(trials: Trials) -> str:
 
 
 def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
-    """With the served model's scores as `served_average` and `served_last`, and the merged one's too."""
+    """Returns the merged model's figures for each seed, with the served model's Last as `served_last`."""
     seeds = SEEDS if method == "picca" and overrides in plan.ALL_SEEDS else SEEDS[:1]
     runs = [trials.run("parts", method, overrides, seed) for seed in seeds]
     return [
-        (plain(run) if run["without_head"] else run)
-        | run["drift"]
-        | {f"served_{key}": run[key] for key in ("average", "last")}
+        (merged(run) if run["without_head"] else run) | run["drift"] | {"served_last": run["last"]}
         for run in runs
     ]
 
 
 def holding(trials: Trials) -> str:
     rows = {label: _on_parts(trials, overrides) for label, overrides in plan.HOLDERS.items()}
-    rows["`lora`, with no other part"] = _on_parts(trials, method="lora")
-    columns = PART_COLUMNS | {"text_angle": ("Text angle", 1), "spectral": ("Spectral drift", 2)}
+    rows["`lora`"] = _on_parts(trials, method="lora")
     return markdown(
-        ["Held by", *(title for title, _ in columns.values())],
+        ["Held by", *(title for title, _ in PART_COLUMNS.values())],
         (
-            [label, *(spread(runs, key, digits) for key, (_, digits) in columns.items())]
+            [label, *(spread(runs, key, digits) for key, (_, digits) in PART_COLUMNS.items())]
             for label, runs in rows.items()
         ),
     )
 
 
 def parts(trials: Trials) -> str:
-    whole, columns = _on_parts(trials), PART_COLUMNS | {"unseen": ("Unseen templates", 1)}
-    variants = {f"Without the {part}": overrides for part, overrides in plan.PARTS.items()}
-    variants["With the paper's form of the prompt term"] = plan.PAPERS_PROMPT_TERM
+    whole, columns = _on_parts(trials), PART_COLUMNS | {"unseen": ("Unseen", 1)}
+    variants = {f"No {part}": overrides for part, overrides in plan.PARTS.items()}
+    variants["The paper's prompt term"] = plan.PAPERS_PROMPT_TERM
     rows = [["`picca`", *(spread(whole, key, digits) for key, (_, digits) in columns.items())]]
     for label, overrides in variants.items():
         runs = _on_parts(trials, overrides)
@@ -145,17 +141,6 @@ def drift(trials: Trials) -> str:
     return markdown(["`lora`, probed on", "Image angle", "Text angle", "Spectral drift"], rows)
 
 
-def _tried(trials: Trials, stream: str, settings: list[plan.Overrides], *, timed: bool = False) -> str:
-    def row(overrides: plan.Overrides) -> list[str]:
-        run = trials.run(stream, "picca", overrides)
-        alone = [spread([plain(run)], key) for key in ("last", "forgetting", "holdout_change")]
-        step = [spread([run], "step_ms", 0)] if timed else []
-        return [_settings(overrides) or "The defaults", spread([run], "last"), *alone, *step]
-
-    header = ["", "Last", "Plain: Last", "Plain: forgetting", "Plain: held out", *["Step, ms"] * timed]
-    return markdown(header, map(row, settings))
-
-
 def _settings(overrides: plan.Overrides) -> str:
     return ", ".join(f"`{one.partition('.')[2]}`" for one in overrides)
 
@@ -169,6 +154,4 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "parts": parts,
     "holding": holding,
     "drift": drift,
-    "depth": lambda trials: _tried(trials, "depth", plan.DEPTHS, timed=True),
-    "sizes": lambda trials: _tried(trials, "sizes", [(), *((one,) for one in plan.SIZES)]),
 }

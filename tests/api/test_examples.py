@@ -1,5 +1,7 @@
-"""docs/python.md, run as it is written."""
+"""docs/python.md and docs/tutorial.md, run as they are written."""
 
+import re
+import shlex
 import shutil
 from types import SimpleNamespace
 
@@ -50,14 +52,14 @@ def test_the_exported_model_is_the_trained_one(done):
 
 
 def test_the_weights_of_one_s_own_loop_load_in_open_clip(done):
-    plain = open_clip.create_model(f"local-dir:{done.folder / 'base'}").eval()
+    merged = open_clip.create_model(f"local-dir:{done.folder / 'base'}").eval()
     pixels = done.pixels
-    untouched = plain.encode_image(pixels)
-    plain.load_state_dict(torch.load(done.folder / "tuned.pt"))
+    base_embeddings = merged.encode_image(pixels)
+    merged.load_state_dict(torch.load(done.folder / "tuned.pt"))
     torch.testing.assert_close(
-        plain.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4
+        merged.encode_image(pixels), done.net.encode_image(pixels), atol=1e-5, rtol=1e-4
     )
-    assert not torch.allclose(plain.encode_image(pixels), untouched, atol=1e-3)
+    assert not torch.allclose(merged.encode_image(pixels), base_embeddings, atol=1e-3)
     assert done.picca.terms.keys() == {"spec", "sub", "pi", "score", "guard", "tether", "names"}
 
 
@@ -106,5 +108,32 @@ def test_predict_scores_labels_before_and_after_training(done):
     (line,), labels = result.lines, ["sparrow", "tractor"]
     for key, model in (("before", done.model.untrained), ("after", done.model)):
         wanted = model.classify([done.folder / "photo.jpg"], labels)[0].tolist()
-        found = {one["label"]: one["score"] for one in line[key]}
-        assert [found[label] for label in labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
+        scores = {answer["label"]: answer["score"] for answer in line[key]}
+        assert [scores[label] for label in labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
+
+
+def test_the_tutorial_leads_from_a_folder_of_images_to_a_served_model(
+    pytestconfig, tmp_path, monkeypatch, capsys
+):
+    page = (pytestconfig.rootpath / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    model, profile = write_model("open_clip-clip", tmp_path / "base"), tmp_path / "photos" / "picca.toml"
+    tasks = {"birds": (0, 1), "tools": (2, 3)}
+    for line in "".join(re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)).splitlines():
+        program, command, *arguments = shlex.split(line)
+        if command == "init":
+            name = next(iter(tasks))
+            digits = write_digit_task(tmp_path / "digits" / name, tasks.pop(name), train=20, test=1)
+            shutil.copytree(digits / "train", tmp_path / "photos" / name)
+            shutil.copy(min(digits.glob("test/*/*.png")), tmp_path / "new.jpg")
+        result = completed(command, *arguments, cwd=tmp_path)
+        assert (program, result.code) == ("picca-tui", 0), f"{line}\n{result.err}"
+        if command == "init":
+            # A tiny CLIP stands in for the one that would be downloaded.
+            profile.write_text(profile.read_text().replace("ViT-B-16-quickgelu", model["name"]))
+
+    monkeypatch.chdir(tmp_path)
+    (block,), names = python_blocks(page), {}
+    exec(block, names)
+    assert names["model"].classes == ["one", "zero", "three", "two"]
+    assert capsys.readouterr().out.splitlines()[-1] == "three"
+    assert (tmp_path / "preview.png").exists()

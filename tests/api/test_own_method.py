@@ -14,7 +14,7 @@ from tests.support.libraries import python_blocks
 @pytest.fixture
 def profile(pytestconfig, tmp_path):
     page = (pytestconfig.rootpath / "docs" / "methods.md").read_text(encoding="utf-8")
-    for name, block in zip(("ewc.py", "tether.py"), python_blocks(page), strict=True):
+    for name, block in zip(("ewc.py", "distil.py"), python_blocks(page), strict=True):
         (tmp_path / name).write_text(block)
     (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     profile = write_stream(tmp_path, ("low", "mid"))
@@ -54,13 +54,13 @@ def test_ewc_holds_the_weights_that_mattered_to_the_first_task(profile):
     assert 0 < held_weighted < free_weighted / 10
 
 
-def test_the_tether_s_two_teachers_differ_and_it_resumes_exactly(profile):
-    named = f"method.name={profile.parent / 'tether.py'}:Tether"
+def test_the_distillation_s_two_teachers_differ_and_it_resumes_exactly(profile):
+    named = f"method.name={profile.parent / 'distil.py'}:Distil"
     whole, stopped = train(profile, named), stop_after(STEPS + 1, new_run(profile, named))
     assert resume(stopped) == 0
     assert_same_run(stopped, whole)
 
     images, prompts = losses(whole, "images"), losses(whole, "prompts")
-    # As the second task begins, the model is the previous task's, and no longer the untouched one.
+    # As the second task begins, the model is the previous task's, and no longer the base model.
     assert (images[0], prompts[STEPS]) == pytest.approx((0, 0), abs=1e-9)
     assert min(images[STEPS], prompts[STEPS + 1]) > 1e-5

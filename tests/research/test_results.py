@@ -1,17 +1,20 @@
 """`make results`, and the manual's tables against the figures that are stored for them."""
 
+import re
+
 import pytest
 
 from benchmarks import trials
 from benchmarks.findings import claims
 from benchmarks.findings.runs import Findings
 from benchmarks.methods import plan, results, tables
-from benchmarks.tables import ROOT
+from benchmarks.tables import ROOT, spread
 from picca_tui.dashboard.panels.geometry import LORA_DRIFT_HELD_OUT, LORA_DRIFT_ON_TASKS
 from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+SHOWN = ("main", "datasets", "specialist", "holding", "parts", "drift")
 
 
 @pytest.fixture
@@ -19,21 +22,35 @@ def no_training(monkeypatch):
     monkeypatch.setattr(trials, "plan_run", lambda *arguments: pytest.fail(f"not stored: {arguments}"))
 
 
-@pytest.mark.parametrize("name", [name for name in tables.TABLES if name != "searches"])
-def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, no_training, tmp_path):
-    stored = plan.Trials(trials.Stored(results.PUBLISHED), plan.Data(tmp_path, tmp_path, tmp_path))
+@pytest.fixture
+def stored(no_training, tmp_path):
+    return plan.Trials(trials.Stored(results.PUBLISHED), plan.Data(tmp_path, tmp_path, tmp_path))
+
+
+def test_the_page_has_no_other_generated_table():
+    assert set(re.findall(r"<!-- (\S+) -->", PAGE)) == {*SHOWN, "claims", "estimates", "end"}
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, stored):
     assert f"<!-- {name} -->\n{tables.TABLES[name](stored)}<!-- end -->" in PAGE
 
 
-def test_the_dashboard_s_scale_of_drift_is_lora_s_stored_row(no_training, tmp_path):
-    stored = plan.Trials(trials.Stored(results.PUBLISHED), plan.Data(tmp_path, tmp_path, tmp_path))
+def test_the_readme_s_headline_is_the_main_table_s_last(stored):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    quoted = {method: score for score, method in re.findall(r"([\d.]+)% with[^`]*`([\w-]+)`", readme)}
+    runs = tables.compared(stored, "order I")
+    assert len(quoted) == 4
+    assert quoted == {method: spread(runs[method], "last").partition("±")[0] for method in quoted}
+
+
+def test_the_dashboard_s_scale_of_drift_is_lora_s_stored_row(stored):
     assert stored.run("parts", "lora")["drift"] == pytest.approx(LORA_DRIFT_HELD_OUT, rel=0.02)
     assert stored.run("tasks alone", "lora")["drift"] == pytest.approx(LORA_DRIFT_ON_TASKS, rel=0.02)
 
 
-def test_so_are_the_claims_and_the_streams_of_pairs(no_training, tmp_path):
-    made = claims.tables(Findings(tmp_path, tmp_path))
-    assert [name for name, table in made.items() if table not in PAGE] == []
+def test_the_table_of_claims_is_that_of_the_stored_figures(no_training, tmp_path):
+    assert f"<!-- claims -->\n{claims.table(Findings(tmp_path, tmp_path))}<!-- end -->" in PAGE
 
 
 @pytest.mark.parametrize(
