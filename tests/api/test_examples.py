@@ -112,9 +112,7 @@ def test_predict_scores_labels_before_and_after_training(done):
         assert [scores[label] for label in labels] == pytest.approx([100 * p for p in wanted], abs=0.1)
 
 
-def test_the_tutorial_leads_from_a_folder_of_images_to_a_served_model(
-    pytestconfig, tmp_path, monkeypatch, capsys
-):
+def test_the_tutorial_leads_from_a_folder_of_images_to_a_served_model(pytestconfig, tmp_path, monkeypatch):
     page = (pytestconfig.rootpath / "docs" / "tutorial.md").read_text(encoding="utf-8")
     model, profile = write_model("open_clip-clip", tmp_path / "base"), tmp_path / "photos" / "picca.toml"
     tasks = {"birds": (0, 1), "tools": (2, 3)}
@@ -135,5 +133,5 @@ def test_the_tutorial_leads_from_a_folder_of_images_to_a_served_model(
     (block,), names = python_blocks(page), {}
     exec(block, names)
     assert names["model"].classes == ["one", "zero", "three", "two"]
-    assert capsys.readouterr().out.splitlines()[-1] == "three"
+    assert names["label"] == "three"
     assert (tmp_path / "preview.png").exists()
