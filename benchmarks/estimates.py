@@ -28,8 +28,8 @@ EVERY_RUN = (
 # So many classes, at this stride. The specialist sets are whole.
 CLASSES = {"flowers": (20, 5), "food": (16, 6), "caltech101": (16, 6), "cars": (12, 16)}
 STREAMS = {
-    "first": (1, ("plantvillage", "flowers", "steel", "food")),
-    "second": (2, ("caltech101", "steel", "cars", "plantvillage")),
+    "first": (3, ("plantvillage", "flowers", "steel", "food")),
+    "second": (4, ("caltech101", "steel", "cars", "plantvillage")),
 }
 UNHELD = tuple(
     f"method.{key}=0" for key in ("lambda1", "lambda2", "lambda3", "score_image", "score_text", "tether_text")

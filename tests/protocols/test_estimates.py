@@ -9,8 +9,9 @@ import torch
 
 from picca_engine.contract.breakdown import read_breakdown
 from picca_engine.contract.checkpoints import Checkpoints
-from picca_engine.evaluation.gaussians import ClassGaussians, rows_to_sum
+from picca_engine.evaluation.gaussians import ClassGaussians, rows_to_sum, typical_patches
 from picca_engine.geometry.sums import FEWEST_IMAGES
+from picca_engine.models.open_clip import towers
 from tests.formats.samples import SMALL, write_inputs
 from tests.support.commands import completed
 from tests.support.engine import train
@@ -123,10 +124,22 @@ def test_an_outlier_gets_no_direction():
     assert (images[0] @ basis).norm() < 0.8 * images[0].norm()
 
 
-def test_the_last_stage_gives_the_towers_embeddings(january):
+def test_a_patch_that_few_images_have_is_not_stored():
+    torch.manual_seed(0)
+    patches = torch.randn(40, 8, 16)
+    patches[:4] = 20 + 0.1 * patches[:4]
+    typical = typical_patches(patches)
+    assert 0 < len(typical) < 10 and typical.max() < 5
+
+
+def test_the_last_stage_gives_the_towers_embeddings(january, monkeypatch):
+    monkeypatch.setattr(towers, "PATCH_STRIDE", 1)
     stepper = Stepper(january.path.parents[1] / "tiny.toml", method="lora").in_second_task()
     model, images = stepper.model, next(stepper.batches).images
     with model.adapters.merged():
         torch.testing.assert_close(
             model.embed_last_inputs(model.last_inputs(images)), model.embed_images(images)
         )
+        inputs, patches = model.last_inputs(images[:1]), model.last_patches(images[:1])[0]
+        regathered = model.backbone.regathered(inputs, patches, torch.ones(1, len(patches)))
+        torch.testing.assert_close(regathered[:, 32:], inputs[:, 32:])

@@ -17,9 +17,16 @@ from picca_engine.contract.events import EstimatedScore
 from picca_engine.data.tasks import Split
 from picca_engine.evaluation.answers import IMAGES_AT_ONCE, Answers
 from picca_engine.evaluation.evaluate import Evaluation, FeatureCache
-from picca_engine.evaluation.gaussians import ClassGaussians, rows_to_sum
+from picca_engine.evaluation.gaussians import (
+    IMAGES_FOR_PATCHES,
+    ClassGaussians,
+    nearest,
+    rows_to_sum,
+    typical_patches,
+)
 from picca_engine.evaluation.served import ServedModel
 from picca_engine.evaluation.sets import TestSet
+from picca_engine.geometry.sums import class_totals
 
 # The model has learned its training images, so they lie closer to their classes than others do.
 TRAINING_SPREAD = 1.3
@@ -27,6 +34,8 @@ TRAINING_SPREAD = 1.3
 TEST_VARIANCE, TRAINING_VARIANCE = 0.005, 0.015
 # The same for each degree by which the estimate rests on other images' moves, squared.
 VARIANCE_PER_DEGREE = 1e-4
+# The share of answers that may have changed where no sample shows it.
+UNSEEN_CHANGES = 0.01
 NINE_IN_TEN = 1.645
 SERVED, WITHIN, MERGED = range(3)
 
@@ -77,6 +86,7 @@ class Estimator:
     def begin_task(self, previous: ServedModel | None) -> None:
         self.previous, self._inputs_before = previous, None
 
+    @torch.no_grad()
     def add(self, evaluation: Evaluation, index: int, feed: Feed | None = None) -> None:
         """Fits a scored task's Gaussians to its test images, or to the `feed`'s where those are too few."""
         test_set, model = evaluation.sets.tasks[index], evaluation.model
@@ -97,7 +107,7 @@ class Estimator:
         source = int(np.argmax(covered))
         rows = choices[source]
 
-        def read(reader: ServedModel, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        def read(reader: ServedModel, compute: Callable[[Tensor], Tensor], rows: np.ndarray = rows) -> Tensor:
             what = f"summing {test_set.name}"
             chunks = (
                 feed.training_chunks(rows, what) if feed and source else self._chunks(test_set, rows, what)
@@ -116,6 +126,18 @@ class Estimator:
         gaussians = ClassGaussians.of(
             inputs, embeddings, head_features, labels, classes, TRAINING_SPREAD if source else 1.0
         )
+        if encoder.backbone.has_last_stage and encoder.adapts_last_stage_only:
+            some = rows[:: -(-len(rows) // IMAGES_FOR_PATCHES)]
+            width = encoder.last_patches(encoder.blank_image).shape[2]
+            flat = read(model, lambda images: encoder.last_patches(images).flatten(1), some)
+            if len(patches := typical_patches(flat.unflatten(1, (-1, width)))):
+                counts = read(model, lambda images: nearest(encoder.last_patches(images), patches).sum(dim=1))
+                counts = (
+                    class_totals(counts, labels, classes)
+                    / labels.bincount(minlength=classes).clamp(min=1)[:, None]
+                )
+                with model.loaded():
+                    gaussians = gaussians.with_patches(encoder, patches, counts)
         (sampled,) = _sample_answers(evaluation, {index: gaussians}, [False])[index]
         scores = np.stack([_by_class(hits, test_labels, classes) for hits in _hits(answers)])
         variance = np.array([TRAINING_VARIANCE if source else TEST_VARIANCE], np.float32)
@@ -147,6 +169,8 @@ class Estimator:
         stand_ins: Mapping[int, TaskStandIn],
     ) -> dict[int, TaskStandIn]:
         """Shifts Gaussians as the present task's `images`, which training has not seen, have moved."""
+        if evaluation.model.encoder.adapts_last_stage_only:
+            return dict(stand_ins)
         if not stand_ins or self.previous is None or self.previous.adapter is None or images is None:
             return dict(stand_ins)
         if self._inputs_before is None:
@@ -158,10 +182,10 @@ class Estimator:
                 self._inputs_before = self.cache.reader.gather(chunks, len(sample.rows), encoder.last_inputs)
         with evaluation.model.loaded() as encoder:
             moves = images - encoder.embed_last_inputs(self._inputs_before)
-        return {
-            index: stand_in._replace(gaussians=stand_in.gaussians.shifted(self._inputs_before, moves))
-            for index, stand_in in stand_ins.items()
-        }
+            return {
+                index: each._replace(gaussians=each.gaussians.shifted(encoder, self._inputs_before, moves))
+                for index, each in stand_ins.items()
+            }
 
     def _chunks(self, test_set: TestSet, rows: np.ndarray, what: str) -> Iterator[tuple[slice, Tensor]]:
         """Yields this rank's share of some of a set's prepared images. The disk cache holds whole sets."""
@@ -183,10 +207,10 @@ def _sample_answers(
     samples, outputs = {}, {}
     with model.loaded() as encoder:
         for index, each in gaussians.items():
-            labels = each.labels.tolist()
+            labels, inputs = each.labels.tolist(), each.inputs_for(encoder)
             parts = (slice(start, start + IMAGES_AT_ONCE) for start in range(0, len(labels), IMAGES_AT_ONCE))
             outputs[index] = torch.cat(
-                [encoder.embed_last_inputs(each.sample(each.inputs, part)) for part in parts]
+                [encoder.embed_last_inputs(each.sample(inputs, part)) for part in parts]
             )
             samples[index] = evaluation.embedded[tasks[index].name]._replace(
                 set=TestSet(tasks[index].task, Split(labels=labels)),
@@ -208,19 +232,16 @@ def _sample_answers(
 
 def _estimates(evaluation: Evaluation, stand_ins: Mapping[int, TaskStandIn]) -> dict[str, TaskEstimate]:
     gaussians = {index: stand_in.gaussians for index, stand_in in stand_ins.items()}
-    answers = _sample_answers(evaluation, gaussians, [False, True]) if gaussians else {}
-    is_direct = evaluation.model.encoder.adapts_last_stage_only
+    shifts = [False, True] if any(each.shifts.any() for each in gaussians.values()) else [False]
+    answers = _sample_answers(evaluation, gaussians, shifts) if gaussians else {}
     return {
-        evaluation.sets.tasks[index].name: _estimate(stand_in, answers[index], is_direct=is_direct)
+        evaluation.sets.tasks[index].name: _estimate(stand_in, answers[index])
         for index, stand_in in stand_ins.items()
     }
 
 
-def _estimate(stand_in: TaskStandIn, answers: list[Answers], *, is_direct: bool) -> TaskEstimate:
-    """Turns the answers of the unshifted and the shifted samples into scores, with intervals over both.
-
-    Where the last stage is all that is adapted, the shifts only add a guess at its attention, and count half.
-    """
+def _estimate(stand_in: TaskStandIn, answers: list[Answers]) -> TaskEstimate:
+    """Turns the samples' answers into scores. If they were shifted, intervals span the unshifted too."""
     gaussians = stand_in.gaussians
     labels, has_mean = gaussians.labels.cpu().numpy(), gaussians.has_mean.cpu().numpy()
     images, start, hits_then, (variance,) = (tensor.cpu().numpy() for tensor in stand_in[1:])
@@ -229,12 +250,11 @@ def _estimate(stand_in: TaskStandIn, answers: list[Answers], *, is_direct: bool)
     def by_class(values: np.ndarray) -> np.ndarray:
         return np.apply_along_axis(_by_class, -1, values, labels, len(images))
 
-    # Each is (2, 3, classes). A score falls to 0 or rises to 1 in step with its samples'.
+    # Each is (1 or 2, 3, classes). A score falls to 0 or rises to 1 in step with its samples'.
     now, then, changed = by_class(hits), by_class(hits_then), by_class(hits != hits_then)
     fallen = start * now / np.maximum(then, 1e-9)
     scores = np.where(now < then, fallen, start + (1 - start) * (now - then) / np.maximum(1 - then, 1e-9))
-    middle = scores.mean(axis=0) if is_direct else scores[1]
-    degrees = 0 if is_direct else np.degrees(float(gaussians.sample(gaussians.shifts).norm(dim=1).mean()))
+    degrees = np.degrees(float(gaussians.sample(gaussians.shifts).norm(dim=1).mean()))
 
     def with_interval(kind: int, classes: np.ndarray) -> tuple[float, float, float]:
         count = images[classes].sum()
@@ -242,10 +262,10 @@ def _estimate(stand_in: TaskStandIn, answers: list[Answers], *, is_direct: bool)
         # Nothing is known of a class without a mean: it may have lost all its images, or won them.
         unknown = images[classes] / count - weights
         ends = scores[:, kind, classes] @ weights
-        flips = (changed[:, kind, classes] @ weights).max() + 1 / count
+        flips = (changed[:, kind, classes] @ weights).max() + 1 / count + UNSEEN_CHANGES
         margin = NINE_IN_TEN * np.sqrt(flips * (1 / count + variance) + VARIANCE_PER_DEGREE * degrees**2)
         shares = (
-            middle[kind, classes] @ (weights + unknown),
+            scores[-1, kind, classes] @ (weights + unknown),
             ends.min() - margin,
             ends.max() + margin + unknown.sum(),
         )

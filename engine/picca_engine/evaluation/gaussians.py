@@ -17,13 +17,17 @@ from picca_engine.geometry.sums import (
     MOST_LEVERAGE,
     class_totals,
     indices_in_class,
+    most_directions,
     shared_root,
 )
+from picca_engine.models.encoder import DualEncoder
 
 MOST_DIRECTIONS = 48
 # A task's images and samples are shared out among its classes, within these bounds for each.
 IMAGES, IMAGES_IN_CLASS = 1024, (8, 64)
 SAMPLES, FEWEST_SAMPLES_IN_CLASS = 512, 16
+MOST_IMAGES = 16_384
+MOST_PATCHES, IMAGES_FOR_PATCHES, K_MEANS_STEPS = 48, 192, 5
 # Relative to the kernel's trace.
 MAP_RIDGE = 0.01
 
@@ -41,6 +45,10 @@ class ClassGaussians(NamedTuple):
     """The standard deviation that the directions leave, in an embedding's and a head feature's entries."""
     has_mean: Tensor
     """False for a class with too few images for a sum."""
+    patches: Tensor
+    """Typical patches that the last block attends to, from which changes in its attention are worked out."""
+    patch_counts: Tensor
+    """(classes, patches): how many of each an image of the class has."""
 
     @classmethod
     def of(
@@ -76,9 +84,29 @@ class ClassGaussians(NamedTuple):
             torch.cat([mean, scale * root]).bfloat16() for mean, root in zip(means, roots, strict=True)
         )
         shifts = embeddings.new_zeros(len(inputs), embeddings.shape[1])
+        noise = scale * torch.stack(left[:2]).clamp(min=0).sqrt()
         return cls(
-            inputs, head_features, shifts, scale * torch.stack(left[:2]).clamp(min=0).sqrt(), counts > 0
+            inputs,
+            head_features,
+            shifts,
+            noise,
+            counts > 0,
+            noise.new_zeros(0, 0),
+            noise.new_zeros(classes, 0),
         )
+
+    def with_patches(self, encoder: DualEncoder, patches: Tensor, counts: Tensor) -> "ClassGaussians":
+        """Takes from its means what the patches explain in the loaded model. `inputs_for` adds it."""
+        described = self._replace(patches=patches, patch_counts=counts)
+        explained = described.inputs_for(encoder) - self.inputs
+        return described._replace(inputs=(self.inputs - explained).bfloat16())
+
+    def inputs_for(self, encoder: DualEncoder) -> Tensor:
+        """Returns its `inputs` under the attention of the model that is loaded."""
+        inputs, classes = self.inputs.to(torch.float32, copy=True), len(self.has_mean)
+        if len(self.patches):
+            inputs[:classes] += encoder.backbone.regathered(inputs[:classes], self.patches, self.patch_counts)
+        return inputs
 
     @property
     def labels(self) -> Tensor:
@@ -100,11 +128,11 @@ class ClassGaussians(NamedTuple):
         noise = self.noise[1] * self._normal(self.head_features.shape[1], "head features")
         return self.sample(self.head_features) + noise
 
-    def shifted(self, inputs: Tensor, moves: Tensor) -> "ClassGaussians":
+    def shifted(self, encoder: DualEncoder, inputs: Tensor, moves: Tensor) -> "ClassGaussians":
         """Adds what a ridge regression from other images' `inputs` to their `moves` predicts for its rows."""
         kernel = inputs @ inputs.T
         kernel.diagonal().add_(MAP_RIDGE * kernel.trace())
-        predicted = self.inputs.float() @ inputs.T @ torch.linalg.solve(kernel, moves)
+        predicted = self.inputs_for(encoder) @ inputs.T @ torch.linalg.solve(kernel, moves)
         return self._replace(shifts=self.shifts + predicted)
 
     def _normal(self, width: int, purpose: str) -> Tensor:
@@ -117,6 +145,26 @@ def _normal_pool(width: int, purpose: str) -> Tensor:
     return torch.from_numpy(generator(0, purpose).standard_normal((SAMPLES, width), dtype=np.float32))
 
 
+def typical_patches(patches: Tensor) -> Tensor:
+    """Clusters some images' patches, (images, patches, width), and returns the means that may be stored."""
+    images, rows = len(patches), patches.flatten(0, 1)
+    count = min(MOST_PATCHES, most_directions(images))
+    means = rows[torch.from_numpy(generator(0, "patches").permutation(len(rows))[:count]).to(rows.device)]
+    for _ in range(K_MEANS_STEPS):
+        members = nearest(patches, means)
+        means = members.flatten(0, 1).T @ rows / members.sum(dim=(0, 1)).clamp(min=1)[:, None]
+    # No image may count for more in a mean than it would in one of the fewest images.
+    by_image = members.sum(dim=1)
+    return means[(FEWEST_IMAGES * by_image.amax(dim=0) <= by_image.sum(dim=0)) & by_image.any(dim=0)]
+
+
+def nearest(patches: Tensor, means: Tensor) -> Tensor:
+    """Marks each patch's nearest mean: (images, patches, means)."""
+    return functional.one_hot(
+        (patches @ means.T - means.square().sum(dim=1) / 2).argmax(dim=2), len(means)
+    ).float()
+
+
 def rows_to_sum(labels: np.ndarray, identities: list[str]) -> np.ndarray:
     """Chooses distinct images, of the classes that have enough.
 
@@ -127,4 +175,6 @@ def rows_to_sum(labels: np.ndarray, identities: list[str]) -> np.ndarray:
     counts = np.bincount(labels)[labels]
     cap = np.clip(IMAGES // len(np.unique(labels)), *IMAGES_IN_CLASS)
     is_taken = (indices_in_class(labels) < cap) | (counts < cap + FEWEST_IMAGES)
+    # To bound the memory, the last of thousands of classes go without.
+    is_taken &= labels < MOST_IMAGES // cap
     return np.sort(distinct[is_taken & (counts >= FEWEST_IMAGES)])

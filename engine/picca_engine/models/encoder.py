@@ -157,6 +157,12 @@ class Backbone(nn.Module, ABC):
     def last_inputs(self, features: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def last_patches(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def regathered(self, inputs: Tensor, patches: Tensor, counts: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def last_stage(self, inputs: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -390,6 +396,11 @@ class DualEncoder:
             return self.embed_images(features)
         with self.placement.autocast():
             return self._in_pieces(self.backbone.last_inputs, features, light=self._reads_one_token)
+
+    @torch.no_grad()
+    def last_patches(self, features: Tensor) -> Tensor:
+        with self.placement.autocast():
+            return self._in_pieces(self.backbone.last_patches, features, light=self._reads_one_token)
 
     @torch.no_grad()
     def embed_last_inputs(self, inputs: Tensor) -> Tensor:

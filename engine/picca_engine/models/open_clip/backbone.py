@@ -110,6 +110,14 @@ class OpenClipBackbone(Backbone):
         assert self._images is not None
         return self._images.last_inputs(features if self._images.cut else self._patches(features))
 
+    def last_patches(self, features: Tensor) -> Tensor:
+        assert self._images is not None
+        return self._images.last_patches(features if self._images.cut else self._patches(features))
+
+    def regathered(self, inputs: Tensor, patches: Tensor, counts: Tensor) -> Tensor:
+        assert self._images is not None
+        return self._images.regathered(inputs, patches, counts)
+
     def last_stage(self, inputs: Tensor) -> Tensor:
         assert self._images is not None
         return _projected(self._images.last_stage(inputs), self.net.visual.ln_post, self.net.visual.proj)

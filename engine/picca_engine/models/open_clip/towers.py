@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from picca_engine.devices.placement import Placement, without_autocast
@@ -13,6 +14,9 @@ from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import PassiveHook, mean_patch, tapped_depths
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
+
+# It shares no factor with the usual grids of patches, so every column is met.
+PATCH_STRIDE = 3
 
 
 class Hooks:
@@ -96,11 +100,30 @@ class PooledTower:
 
     def last_inputs(self, hidden: Tensor) -> Tensor:
         """Returns an image's token and what each head of the last block gathers for it, side by side."""
+        token, gathered = _gathered(self._blocks[-1], self._below_last(hidden), None, is_watched=False)
+        return torch.cat([token, gathered.flatten(1)], dim=1)
+
+    def last_patches(self, hidden: Tensor) -> Tensor:
+        """Returns a sample of the patches that the last block attends to, (n, patches, width)."""
+        with without_autocast(hidden.device):
+            return self._blocks[-1].ln_1(self._below_last(hidden)[:, 1::PATCH_STRIDE].float())
+
+    def regathered(self, inputs: Tensor, patches: Tensor, counts: Tensor) -> Tensor:
+        """Returns the heads' part of `last_inputs`, had each row `counts` of these `last_patches`."""
+        block = self._blocks[-1]
+        token = block.ln_1(inputs[:, : patches.shape[1]])[:, None]
+        readers = _readers(block.attn, token[:, 0])
+        scores = [readers @ token.mT, readers @ patches.T + (PATCH_STRIDE * counts).log()[:, None]]
+        weights = torch.cat(scores, dim=2).softmax(dim=2)
+        return functional.pad(
+            (weights[..., :1] * token + weights[..., 1:] @ patches).flatten(1), (token.shape[2], 0)
+        )
+
+    def _below_last(self, hidden: Tensor) -> Tensor:
         hidden = self._unpacked(hidden)[0]
         for span in self._pieces(self.cut, len(self._blocks) - 1):
             hidden = self._through(span, hidden)
-        token, gathered = _gathered(self._blocks[-1], hidden, None, is_watched=False)
-        return torch.cat([token, gathered.flatten(1)], dim=1)
+        return hidden
 
     def last_stage(self, inputs: Tensor) -> Tensor:
         """Runs the rest of the last block on `last_inputs`."""
@@ -181,9 +204,7 @@ def _gathered(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: bo
         attention = block.attn
         hidden = hidden.float()
         normed = block.ln_1(hidden)
-        query = attention.q_proj(_read(normed, lengths)).unflatten(-1, (attention.heads, -1))
-        keys = _weight(attention.k_proj).unflatten(0, (attention.heads, -1))
-        scores = torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys) @ normed.transpose(1, 2)
+        scores = _readers(attention, _read(normed, lengths)) @ normed.transpose(1, 2)
         if lengths is not None:
             padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None, None]
             scores = scores.masked_fill(padding, -torch.inf)
@@ -192,6 +213,13 @@ def _gathered(block: Any, hidden: Tensor, lengths: Tensor | None, is_watched: bo
             # A passive hook is shown what q reads, and what each head passes through v.
             attention.v_proj(torch.cat([_read(normed, lengths)[:, None], gathered], dim=1))
         return _read(hidden, lengths), gathered
+
+
+def _readers(attention: Any, token: Tensor) -> Tensor:
+    """Returns each head's Wᵀq for a normalised token, (n, heads, width)."""
+    query = attention.q_proj(token).unflatten(-1, (attention.heads, -1))
+    keys = _weight(attention.k_proj).unflatten(0, (attention.heads, -1))
+    return torch.einsum("nhd,hdw->nhw", query * query.shape[-1] ** -0.5, keys)
 
 
 def _attended(block: Any, token: Tensor, gathered: Tensor) -> Tensor:
