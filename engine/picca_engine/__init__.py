@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from picca_engine.errors import InputError as InputError
     from picca_engine.errors import PiccaError as PiccaError
     from picca_engine.methods.base import Method as Method
+    from picca_engine.methods.picca.method import Picca as Picca
+    from picca_engine.methods.picca.paper import PiccaPaper as PiccaPaper
     from picca_engine.settings.methods import MethodSettings as MethodSettings
+    from picca_engine.settings.methods import PaperSettings as PaperSettings
+    from picca_engine.settings.methods import PiccaSettings as PiccaSettings
 
 _MODULES = {
     "train": "api.runs",
@@ -33,6 +37,10 @@ _MODULES = {
     "PiccaLoss": "api.own_loop",
     "Method": "methods.base",
     "MethodSettings": "settings.methods",
+    "Picca": "methods.picca.method",
+    "PiccaSettings": "settings.methods",
+    "PiccaPaper": "methods.picca.paper",
+    "PaperSettings": "settings.methods",
     "Batch": "batches.feed",
     "Feed": "batches.feed",
     "PiccaError": "errors",

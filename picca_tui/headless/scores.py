@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.requirements import (
     ESTIMATED_FORGETTING,
+    REFUSED,
     SCORED,
     figures_of,
     only_estimated,
     single_scores,
 )
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
-from picca_engine.contract.summary import Summary, only_scored
+from picca_engine.contract.summary import Summary, only_scored, serving_figures
 from picca_engine.errors import counted
 from picca_tui.headless.lineup import QueuedRun, by_experiment
 from picca_tui.reports.comparison import METRIC_TITLES, estimated_cells
@@ -24,6 +25,7 @@ TITLES = {
     "holdout_change": "Held-out change",
     "scored.holdout": "Held out, of scored",
     "scored.holdout_change": "Held-out change, of scored",
+    "refused": "Refused, of known",
     "last_per_class": "Last, per class",
 }
 MERGED_NOTE = "Merged is the model without its {} head. All other scores are the served model's."
@@ -61,7 +63,8 @@ def _table(entries: Sequence[QueuedRun]) -> Table:
         row: list[Cell] = [label, *(figures.get(key) for figures in by_seed)]
         row += [mean, sd] * (len(finished) > 1)
         if first["head"]:
-            row.append(mean_of_all(_merged_figures(summary).get(key) for summary in finished))
+            merged_mean = mean_of_all(_merged_figures(summary).get(key) for summary in finished)
+            row.append("" if key in serving_figures(first) else merged_mean)
         before = mean_of_all(start.get(key) for start in starts)
         rows.append([*row, *((before, difference(mean, before)) if key in starts[0] else ("", ""))])
     title += f", {first['protocol']}; {first['metric']} on the {first['split']} split, in percent"
@@ -99,14 +102,18 @@ def _labels(summary: Summary) -> dict[str, str]:
     """Returns each row's label by its key of `--require`: the metrics that apply, and then the sets."""
     metrics = summary["metrics"]
     keys = {"transfer", "average", "last", "forgetting", *(SCORED + key for key in only_scored(summary))}
-    keys |= only_estimated(summary).keys()
+    keys |= only_estimated(summary).keys() | serving_figures(summary).keys()
     keys |= {key for key, score in metrics.items() if score is not None and not key.endswith(WITHOUT_HEAD)}
     # Where the classes are of one size, the mean per class only repeats Last.
     if abs(difference(metrics.get("last_per_class"), metrics["last"]) or 0) < 0.05:
         keys.discard("last_per_class")
     labels = {key: title for key, title in TITLES.items() if key in keys}
-    sets = {f"{kind}.{name}": name + "*" * (kind == "holdout") for kind, name, _, _ in single_scores(summary)}
-    return labels | sets
+    for kind, name, _, _ in single_scores(summary):
+        if name not in summary["no_accuracy"]:
+            labels[f"{kind}.{name}"] = name + "*" * (kind == "holdout")
+        if (key := f"{kind}.{name}{REFUSED}") in keys:
+            labels[key] = f"{name}*, refused"
+    return labels
 
 
 def _merged_figures(summary: Summary) -> dict[str, Score]:

@@ -22,7 +22,7 @@ from picca_engine.contract.requirements import (
 )
 from picca_engine.contract.run_folder import RunFolder, find_run, list_runs
 from picca_engine.contract.state import RunState
-from picca_engine.contract.summary import Summary, only_scored, summarise
+from picca_engine.contract.summary import Summary, only_scored, serving_figures, summarise
 from picca_engine.errors import InputError
 from picca_engine.settings.loading import flatten, method_defaults
 from picca_engine.settings.methods import BUILT_IN_METHODS, kept_features, method_label, switches
@@ -121,6 +121,8 @@ METRIC_TITLES = {
     "holdout_change": "Change",
     "last_without_head": "Last, merged",
     "last_t2i_r1": "Last, t2i",
+    "calibration_error": "Calibration error",
+    "refused": "Refused",
 }
 LONGEST_LABEL = 40
 # This goes in the label and not in a footnote, so that it stays with a row that is pasted elsewhere.
@@ -156,7 +158,13 @@ class Member:
             return {}
         sets = {f"{kind}.{name}": after for kind, name, _, after in single_scores(self.summary)}
         partial = {f"{SCORED}{key}": score for key, score in only_scored(self.summary).items()}
-        return self.summary["metrics"] | only_estimated(self.summary) | partial | sets
+        return (
+            self.summary["metrics"]
+            | only_estimated(self.summary)
+            | partial
+            | sets
+            | serving_figures(self.summary)
+        )
 
 
 @dataclass(frozen=True)

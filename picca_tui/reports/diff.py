@@ -76,7 +76,7 @@ def _gaps(diff: Diff) -> list[str]:
     """Returns notes on what cannot be shown, and why."""
     notes = list(diff.notes)
     scored = [entry for entry in diff.sets if entry.after is not None]
-    if unscored := [entry.name for entry in diff.sets if entry.after is None]:
+    if unscored := [entry.name for entry in diff.sets if entry.after is None and entry.has_accuracy]:
         notes.append(f"Not scored in {diff.after}: {', '.join(unscored)}.")
     if unlike := [entry.name for entry in scored if entry.before is None]:
         notes.append(f"No score of {diff.before} is stored for the same images of: {', '.join(unlike)}.")
@@ -102,6 +102,7 @@ def _sets_table(diff: Diff) -> Table:
     rows = [
         [entry.name + "*" * entry.held_out, *[entry.metric] * mixed, *_set_cells(entry)][: len(columns)]
         for entry in diff.sets
+        if entry.has_accuracy
     ]
     note = "* Held out. " * any(entry.held_out for entry in diff.sets) + split * (
         "A change is the sum of Within, from confusion among the task's own classes, and Taken, from images "

@@ -33,7 +33,8 @@ def results_table(groups: Sequence[Group]) -> Table:
     note = "Figures are the mean ± sample standard deviation over n seeds. " * any(
         g.finished[1:] for g in groups
     )
-    note += "Change is that of the held-out sets over the run." * ("holdout_change" in keys)
+    note += "Change is that of the held-out sets over the run. " * ("holdout_change" in keys)
+    note += 'Refused is the share of known images called "none of these".' * ("refused" in keys)
     return Table(
         f"{' / '.join(metrics) or 'Results'} in percent", columns, rows, note.strip(), "results", stub=1
     )
@@ -98,9 +99,9 @@ def mean_matrix(group: Group, tasks: Sequence[str], held_out: Sequence[str]) -> 
 
 
 def sets_of(group: Group) -> tuple[list[str], list[str]]:
-    """Returns the tasks and the held-out sets of a group that has a finished run."""
+    """Returns the tasks and the held-out sets with an accuracy, of a group that has a finished run."""
     summary = group.finished[0].summary
-    return summary["tasks"], list(summary["holdout"])
+    return summary["tasks"], [name for name in summary["holdout"] if name not in summary["no_accuracy"]]
 
 
 def _set_columns(tasks: Sequence[str], held_out: Sequence[str], signed: bool = False) -> list[Column]:

@@ -11,7 +11,9 @@ from markdown_it import MarkdownIt
 from torch.testing import assert_close
 
 import picca_engine
+from picca_engine.api.export import index_advice
 from picca_engine.contract.checkpoints import task_folder, write_task_files
+from picca_engine.contract.diff import final_side, stored_diff
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.errors import InputError, PiccaError
 from picca_engine.methods.picca.issuing import load_certificate
@@ -133,7 +135,11 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
     )
     assert f"| rest | held out | {summary['holdout']['rest']['before']:.1f} |" in card
     assert f"| average | {summary['metrics']['average']:.1f} |" in card
-    assert "Images must be indexed again" in card
+    measured = stored_diff(final_side(run))
+    assert {key: record["index"][key] for key in measured.index} == measured.index
+    assert f"is {measured.index['new_on_old']:.1f} if it is kept" in card
+    assert f"| rest | {measured.sets[-1].index.old_on_old:.1f} |" in card
+    assert record["reindex_images"] and record["calibrated"] and record["refuses"]
     assert "| low | one; two; zero | a photo of a " in card
     assert read_json(tmp_path / "export.json") == {"format": 1, **record}
     assert load_certificate(str(tmp_path / "certificate.safetensors")).reference.vv.shape == (32, 32)
@@ -144,6 +150,17 @@ def test_the_card_has_the_measured_scores_and_the_certificate_is_whole(run_of, t
         zip(("trained", "not trained yet"), plain[0], strict=True)
     )
     assert earlier["metrics"] is None
+    assert "A kept index was not measured." in (tmp_path / "earlier/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kept", "rebuilt", "advice"),
+    [(80, 90, "can be kept"), (79.5, 80, "can be kept"), (70, 80, "should be indexed"), (70, 70, "not help")],
+)
+def test_the_advice_on_an_index_follows_its_recall(kept, rebuilt, advice):
+    recall = {"old_on_old": 80, "new_on_old": kept, "new_on_new": rebuilt}
+    index = recall | {"mean_over": ["low"], "sets": {"low": recall}}
+    assert advice in index_advice({"reindex_images": True, "index": index})[0]
 
 
 def test_names_stay_text_in_the_card(profile_of, tmp_path):
@@ -153,6 +170,7 @@ def test_names_stay_text_in_the_card(profile_of, tmp_path):
     page = MarkdownIt().enable("table").render((tmp_path / "README.md").read_text())
     assert "<td>a|b &lt;img src=x&gt; [c](d) *e* `f`</td>" in page
     assert "<img" not in page
+    assert "This export has neither" in page
 
 
 def test_the_exported_head_classifies_as_the_card_says(run_of, tmp_path):

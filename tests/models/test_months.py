@@ -48,7 +48,7 @@ def test_each_month_serves_the_score_that_it_reports_and_a_gate_stops_bad_labels
     run = picca_engine.load_model(tmp_path / "logs" / "mar")
     torch.testing.assert_close(mar.classify(files), run.classify(files), atol=1e-3, rtol=0)
     card = (tmp_path / "served/feb/README.md").read_text()
-    assert "Against the parent run, jan" in card and "the base model made is not valid" in card
+    assert "Against the parent run, jan" in card and "before the parent run was not measured" in card
     assert "For feb, the score is: Image-to-text R@1" in card
 
 

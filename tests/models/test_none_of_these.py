@@ -1,17 +1,22 @@
 """The served model's confidence, its refusals, and classes of very different sizes."""
 
 import json
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import picca_engine
 from picca_engine.batches.feed import _shuffle
+from picca_engine.contract.requirements import figures_of
 from picca_engine.evaluation.heads import BaseTexts, GaussianFit, HeadInputs
 from picca_engine.evaluation.serving import calibration_error
 from picca_engine.settings.profile import HeadSettings
+from picca_tui.dashboard.panels.accuracy import accuracy_table
+from picca_tui.drawing.lines import Room
 from tests.formats.samples import SMALL, write_inputs
 from tests.support.commands import completed
 from tests.support.engine import train
@@ -31,9 +36,10 @@ def run(tmp_path_factory):
     Image.new("RGB", (32, 32), "white").save(folder / "foreign/blank.png")
     (folder / "digits.toml").write_text(
         "[model]\nname = 'local-dir:model'\n[[benchmark.tasks]]\nname = 'digits'\npath = 'digits'\n"
-        "[[benchmark.holdout]]\nname = 'foreign'\npath = 'foreign'"
+        "[[benchmark.holdout]]\nname = 'foreign'\npath = 'foreign'\n"
+        "[[benchmark.holdout]]\nname = 'rest'\npath = 'data/rest'"
     )
-    return train(folder / "digits.toml", *SMALL, "train.steps=5")
+    return train(folder / "digits.toml", *SMALL, "train.steps=5", "logging.tensorboard=true")
 
 
 def test_every_interface_gives_the_labels_and_confidences_that_the_run_reported(run):
@@ -43,10 +49,14 @@ def test_every_interface_gives_the_labels_and_confidences_that_the_run_reported(
     assert wanted[len(known) :] == [(None, 0)] * len(foreign)
     refused = 100 * sum(label is None for label, _ in wanted[: len(known)]) / len(known)
     serving = run.summary()["serving"]
-    assert serving["refused_of"] == {"digits": pytest.approx(refused), "foreign": 100} and refused < 25
+    assert serving["refused_of"] == {"digits": pytest.approx(refused), "foreign": 100, "rest": ANY}
+    assert refused < 25
 
     printed = completed("predict", run.path, *known, *foreign, "--json", cwd=folder).lines
     record = picca_engine.export(run.path, folder / "export", onnx=True)
+    assert record["results"]["serving"] == serving
+    page = (folder / "export/README.md").read_text()
+    assert [line for line in page.splitlines() if "| foreign" in line] == ["| foreign, held out |  | 100.0 |"]
     exec(record["onnx"]["lines"], card := {"folder": str(folder / "export")})
     for answers in (
         [(line["label"], line["confidence"]) for line in printed],
@@ -60,6 +70,24 @@ def test_every_interface_gives_the_labels_and_confidences_that_the_run_reported(
     )
     assert serving["calibration_error"] == pytest.approx(calibration_error(confidence, hits), abs=0.05)
     assert "(none of these)" in completed("predict", run.path, foreign[0], cwd=folder).out
+
+
+def test_a_foreign_set_shows_its_share_refused_and_voids_no_figure(run):
+    summary = run.summary()
+    assert (summary["no_accuracy"], summary["comparable"]) == (["foreign"], True)
+    assert summary["metrics"]["holdout"] == summary["holdout"]["rest"]["after"] is not None
+    assert None not in (summary["metrics"]["holdout_change"], figures_of(summary)["holdout_without_head"])
+
+    texts = [completed(command, run.path, cwd=run.path.parent).out for command in ("resume", "compare")]
+    table = accuracy_table(run.state(), Room(70, 10))
+    texts.append("\n".join("".join(text for text, _ in line) for line in [*table.figures, *table.lines]))
+    for text in texts:
+        (row,) = [line for line in text.splitlines() if "foreign" in line and "warning" not in line]
+        assert "refused" in row and "100.0" in row and "calibration error" in text.lower()
+    mirror = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert mirror.Scalars("refused/foreign")[-1].value == 100
+    error = mirror.Scalars("serving/calibration_error")[-1].value
+    assert error == pytest.approx(summary["serving"]["calibration_error"])
 
 
 def test_the_shares_refused_can_be_gated(run):

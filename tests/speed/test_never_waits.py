@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from picca_engine import Method, MethodSettings, PiccaError
 from picca_engine.contract import events
 from picca_engine.devices.placement import Placement
 from picca_engine.training.step_log import StepLog
@@ -131,7 +132,9 @@ def test_logged_values_are_read_only_once_the_device_has_them():
             stop=lambda: None, is_done=lambda: step in finished, milliseconds=lambda: 2
         )
         event = events.Step(step=step, task=0, task_step=step, losses={})
-        log.add(event, {"task": torch.tensor(step / 2)}, torch.tensor(True), stopwatch)
+        log.add(
+            event, {"task": torch.tensor(step / 2)}, torch.tensor(True), {"n": torch.tensor(step)}, stopwatch
+        )
 
     add(1)
     add(2)
@@ -141,3 +144,14 @@ def test_logged_values_are_read_only_once_the_device_has_them():
     assert [event.step for event in written] == [1]
     log.flush()
     assert [(event.losses, event.ms) for event in written] == [({"task": loss}, 2) for loss in (0.5, 1, 1.5)]
+    assert [event.figures for event in written] == [{"n": step} for step in (1, 2, 3)]
+
+
+def test_logging_a_figure_reads_nothing_back():
+    method = Method(MethodSettings(), SimpleNamespace(model=None))
+    with NoWaiting("meta"):
+        method.log_figure("spread", torch.ones(3, device="meta", requires_grad=True).mean())
+    assert method.logged_figures["spread"].is_meta and not method.logged_figures["spread"].requires_grad
+    for value in (torch.ones(2), "1", None):
+        with pytest.raises(PiccaError, match="one number"):
+            method.log_figure("spread", value)

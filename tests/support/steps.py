@@ -85,7 +85,7 @@ class Stepper:
     def step(self):
         """The named losses, and whether the step counted."""
         logged = []
-        next(self.training.steps(self.batches, lambda batch, rate, *found: logged.append(found)))
+        next(self.training.steps(self.batches, lambda batch, rate, *values: logged.append(values[:2])))
         return logged[0]
 
     def losses(self, steps):

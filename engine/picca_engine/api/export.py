@@ -18,13 +18,14 @@ from safetensors import SafetensorError
 from picca_engine.api.labels import class_names
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
+from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
-from picca_engine.contract.metrics import forgetting
+from picca_engine.contract.metrics import forgetting, mean_of_known
 from picca_engine.contract.requirements import refuse_if_missed, standing_verdicts
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import WITHOUT_HEAD, holdout_score
 from picca_engine.data.task_records import read_task_records
-from picca_engine.errors import InputError, PiccaError
+from picca_engine.errors import InputError, PiccaError, some_of
 from picca_engine.host.markdown import markdown_text
 from picca_engine.protocols import METRICS, PROTOCOLS
 from picca_engine.settings.methods import kept_features
@@ -32,6 +33,8 @@ from picca_engine.stored import write_json
 
 SETTINGS = ("lora", "method", "head", "train")
 ABOUT_A_SET = ("name", "kind", "classes", "templates", "pixel_rule")
+# In points of recall.
+INDEX_TOLERANCE = 1.0
 # From the first slash of an absolute path to its last.
 _FOLDERS = re.compile(r"(?<![^\s:])/(?!/).*/")
 
@@ -90,6 +93,7 @@ def _describe(task_end: TaskEnd) -> dict[str, Any]:
             for entry in read_task_records(task_end.run.path).values()
         ],
         "results": measured_results(task_end),
+        "index": _index_recall(task_end.run.state(), len(task_end.tasks) - 1),
         "settings": {name: table for name, table in task_end.run.settings().items() if name in SETTINGS},
     }
 
@@ -130,8 +134,9 @@ def measured_results(task_end: TaskEnd) -> dict[str, Any]:
     ]
     is_last = len(task_end.tasks) == len(summary["tasks"])
     return {
-        **{key: summary[key] for key in ("protocol", "metric", "split", "gallery", "caveats")},
+        **{key: summary[key] for key in ("protocol", "metric", "split", "gallery", "caveats", "no_accuracy")},
         "scores": scores,
+        "serving": state.serving(row).model_dump(),
         "metrics": summary["metrics"] if is_last else None,
         "estimated": _estimates(state.without_head() or state, row),
         "estimated_with_head": _estimates(state, row) if has_head else None,
@@ -148,12 +153,48 @@ def _estimates(state: RunState, row: int) -> dict[str, Any] | None:
     return {"scores": scores, "forgetting": lost} if scores else None
 
 
+def _index_recall(state: RunState, row: int) -> dict[str, Any]:
+    """Returns each set's index recall, and the means over the sets that `diff` takes them over."""
+    sets = state.evaluations[row].index if row in state.evaluations else {}
+    # A gain on a continued run's new tasks would hide a loss on the earlier ones.
+    names = [name for name in sets if not (state.inherited and name in state.tasks[state.inherited :])]
+    means = {
+        key: mean_of_known(getattr(sets[name], key) for name in names) for key in IndexRecall.model_fields
+    }
+    return means | {"mean_over": names, "sets": {name: recall.model_dump() for name, recall in sets.items()}}
+
+
+def index_advice(record: dict[str, Any]) -> tuple[str, str]:
+    """Returns what to do with an index of the earlier model's image embeddings, and the reason."""
+    index = record["index"]
+    if not record["reindex_images"]:
+        return "Images need not be indexed again.", "The image tower's weights are the same, bit for bit."
+    if not index["mean_over"]:
+        scope = " on any earlier set" if index["sets"] else ""
+        reason = "The image tower has changed, so index the images again, or measure with picca-tui diff."
+        return f"A kept index was not measured{scope}.", reason
+    old, kept, rebuilt = (index[key] for key in IndexRecall.model_fields)
+    reason = (
+        f"The index's mean recall on {some_of(index['mean_over'])} was {old:.1f}, "
+        f"and is {kept:.1f} if it is kept and {rebuilt:.1f} if it is built again."
+    )
+    if old - kept <= INDEX_TOLERANCE:
+        losses = {name: recall["old_on_old"] - recall["new_on_old"] for name, recall in index["sets"].items()}
+        if losing := [name for name, loss in losses.items() if loss > INDEX_TOLERANCE]:
+            reason += f" If kept, it loses over a point on {some_of(losing)}."
+        return "The index can be kept.", reason
+    if rebuilt - kept <= INDEX_TOLERANCE:
+        return "The index loses recall, and building it again does not help.", reason
+    return "Images should be indexed again.", reason
+
+
 def model_card(record: dict[str, Any]) -> str:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"text": markdown_text, "figure": _figure, "python": repr}
     template = files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")
     rules = PROTOCOLS[record["results"]["protocol"]]
-    return environment.from_string(template).render(record, rules=rules, metrics=METRICS) + "\n"
+    card = environment.from_string(template)
+    return card.render(record, rules=rules, metrics=METRICS, advice=index_advice(record)) + "\n"
 
 
 def _figure(score: float | None) -> str:

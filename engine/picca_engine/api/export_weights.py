@@ -55,6 +55,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
     changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
     # A tower that this run did not train is its parent's.
     trained = {tower for tower in changed if profile.lora.towers in (tower, "both")}
+    limits = head.tensors.get("limits") if head else None
     return {
         "onnx": portable,
         "library": backbone.library or None,
@@ -70,6 +71,8 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
         "reindex_images": "image" in trained,
         "reindex_texts": "text" in trained,
         "changed_towers": sorted(changed),
+        "calibrated": limits is not None,
+        "refuses": limits is not None and bool(limits[:, -1].any()),
         "head": head
         and {"name": head.name, "classes": [list(pair) for pair in head.classes], "share": head.share},
     }

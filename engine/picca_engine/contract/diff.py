@@ -87,6 +87,7 @@ class SetChange(BaseModel, defer_build=True):
     unscored_classes: list[str] = []
     """A task's classes whose test images are gone."""
     index: IndexRecall | None = None
+    has_accuracy: bool = True
     flips: list[Flip] | None = None
     """The images whose answers changed. None unless both models have just labelled the set."""
     estimated: EstimatedChange | None = None
@@ -296,6 +297,7 @@ def stored_diff(after: Side, before: Side | None = None) -> Diff:
             SetChange(
                 name=name,
                 held_out=name not in state.tasks,
+                has_accuracy=name not in state.no_accuracy,
                 inherited=name in before.tasks,
                 metric=metrics.get(name),
                 before=score,

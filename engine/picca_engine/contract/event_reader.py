@@ -239,6 +239,7 @@ def as_of(reader: EventReader, moment: Moment) -> RunState:
     then.last_time = max((frame.time for frame in scored), default=0.0)
     then.seconds = 0.0
     then.losses = {name: series.until(moment.step) for name, series in now.losses.items()}
+    then.figures = {name: series.until(moment.step) for name, series in now.figures.items()}
     then.step_ms, then.data_ms = now.step_ms.until(moment.step), now.data_ms.until(moment.step)
     then.skips = now.skips.until(moment.step)
     then.skipped_steps = sum(bucket.count for bucket in then.skips.buckets)

@@ -62,6 +62,8 @@ class Plan(BaseEvent):
     split: str = "test"
     head: str | None = None
     unscored: list[str] = []
+    no_accuracy: list[str] = []
+    """The held-out sets with no labels or one class, which show only the share that is refused."""
     caveats: list[str] = []
     """Why the scores cannot be compared with published ones."""
     notes: list[str] = []
@@ -78,6 +80,8 @@ class Step(BaseEvent):
     task: int
     task_step: int
     losses: dict[str, Number]
+    figures: dict[str, Number] = {}
+    """What the method logged beside its losses."""
     ms: Number = None
     data_ms: Number = None
     images: int = 0

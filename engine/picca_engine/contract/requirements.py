@@ -191,7 +191,8 @@ def figures_of(summary: Summary) -> dict[str, Score]:
 def _figures(summary: Summary) -> Iterator[tuple[str, Score]]:
     yield from summary["metrics"].items()
     if (merged := summary["holdout_without_head"]) is not None:
-        yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in holdout_metrics(merged).items())
+        means = holdout_metrics(merged, summary["no_accuracy"])
+        yield from ((f"{key}_{WITHOUT_HEAD}", value) for key, value in means.items())
     yield from ((f"{SCORED}{key}", value) for key, value in summary["scored"].items())
     yield ESTIMATED_FORGETTING, summary["estimated"]["forgetting"]
     yield from ((key, summary["serving"][key]) for key in SERVING_KEYS)
@@ -213,6 +214,7 @@ def cells_behind(summary: Summary, key: str) -> list[Cell]:
     for kind, name, before, after in single_scores(summary):
         keys = _keys_of(kind, name)
         of_all = kind == "holdout" and metric.startswith("holdout") and "." not in metric
+        of_all &= name not in summary["no_accuracy"]
         if key == keys[1] or (of_all and "_change" in metric):
             cells.append(Cell(name, "before the run", before))
         if key in keys or of_all:

@@ -80,6 +80,7 @@ class RunState:
     skips: Series = field(default_factory=Series)
     """The steps that were skipped."""
     losses: dict[str, Series] = field(default_factory=dict)
+    figures: dict[str, Series] = field(default_factory=dict)
     step_ms: Series = field(default_factory=Series)
     data_ms: Series = field(default_factory=Series)
     evaluations: dict[int, events.Evaluation] = field(default_factory=dict)
@@ -99,6 +100,10 @@ class RunState:
     @property
     def holdout(self) -> list[str]:
         return self.start.holdout if self.start else []
+
+    @property
+    def no_accuracy(self) -> list[str]:
+        return self.plan.no_accuracy if self.plan else []
 
     @property
     def inherited(self) -> int:
@@ -128,6 +133,10 @@ class RunState:
 
     def matrix(self, further: str | None = None) -> list[list[Score]]:
         return [self.row(after, further) for after in range(len(self.tasks))]
+
+    def serving(self, after: int) -> events.Serving:
+        """Returns how the model would be served after a task. It is empty where that was not measured."""
+        return (self.evaluations[after].serving if after in self.evaluations else None) or events.Serving()
 
     def estimated_row(self, after: int) -> list[events.EstimatedScore | None]:
         """Returns the scores after a task as they were estimated with no old image."""
@@ -236,10 +245,11 @@ class RunState:
         if event.skipped:
             self.skipped_steps += 1
             self.skips.add(event.step, 1)
-        for name, value in event.losses.items():
-            if name not in self.losses:
-                self.losses[name] = Series()
-            self.losses[name].add(event.step, value)
+        for series, values in ((self.losses, event.losses), (self.figures, event.figures)):
+            for name, value in values.items():
+                if name not in series:
+                    series[name] = Series()
+                series[name].add(event.step, value)
         self.step_ms.add(event.step, event.ms)
         self.data_ms.add(event.step, event.data_ms)
 

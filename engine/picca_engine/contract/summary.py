@@ -28,8 +28,10 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
     before, after = start.inherited - 1, len(start.tasks) - 1
     holdout = _holdout_scores(state, before, after)
     merged = state.without_head()
-    serving = state.evaluations[after].serving if after in state.evaluations else None
-    caveats = [*plan.caveats, *(f"{name} is not scored" for name in plan.unscored)]
+    caveats = [
+        *plan.caveats,
+        *(f"{name} is not scored" for name in plan.unscored if name not in plan.no_accuracy),
+    ]
     further = further_matrices(start.protocol, plan.head is not None)
     if -1 in state.evaluations:
         further = migration.further_matrices(further, state.evaluations[-1].further)
@@ -54,15 +56,17 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
             name: {"zero_shot": state.row(-1, name), "matrix": state.matrix(name)} for name in further
         },
         "metrics": _metrics(state, start.protocol, further, holdout),
-        "scored": metrics.scored_metrics(state.matrix()) | holdout_metrics(holdout, metrics.mean_of_known),
+        "scored": metrics.scored_metrics(state.matrix())
+        | holdout_metrics(holdout, plan.no_accuracy, metrics.mean_of_known),
         "estimated": _estimated(state),
         "estimated_without_head": _estimated(merged) if merged else None,
-        "serving": (serving or events.Serving()).model_dump(),
+        "serving": state.serving(after).model_dump(),
         "holdout": holdout,
         "holdout_without_head": _holdout_scores(merged, before, after) if merged else None,
         "drift": drift_figures(state.drifts[-1]) if state.drifts and after in state.evaluations else None,
         "parent": start.parent,
         "unscored": plan.unscored,
+        "no_accuracy": plan.no_accuracy,
         "comparable": state.plan is not None and not caveats,
         "caveats": caveats,
         "notes": plan.notes,
@@ -95,6 +99,15 @@ def only_scored(summary: Summary) -> dict[str, Score]:
     return {key: score for key, score in summary["scored"].items() if score != summary["metrics"][key]}
 
 
+def serving_figures(summary: Summary) -> dict[str, Score]:
+    """Returns the serving figures that say something, by keys of `--require`. Only one head can refuse."""
+    serving, can_refuse = summary["serving"], summary["head"] == "gaussian"
+    figures = {key: serving[key] for key in ("calibration_error", *["refused"] * can_refuse)}
+    for name in summary["holdout"] if can_refuse else summary["no_accuracy"]:
+        figures[f"holdout.{name}.refused"] = serving["refused_of"].get(name)
+    return {key: figure for key, figure in figures.items() if figure is not None}
+
+
 def drift_figures(drift: events.Movement) -> dict[str, Score]:
     """Returns each tower's mean principal angle in degrees, and the distance between the spectra."""
     changes = [
@@ -119,20 +132,21 @@ def _holdout_scores(state: RunState, before: int, after: int) -> dict[str, dict[
 
 
 def holdout_metrics(
-    holdout: dict[str, dict[str, Score]], mean: Callable[[Iterable[Score]], Score] = metrics.mean_of_all
+    holdout: dict[str, dict[str, Score]],
+    no_accuracy: list[str],
+    mean: Callable[[Iterable[Score]], Score] = metrics.mean_of_all,
 ) -> dict[str, Score]:
+    sets = [scores for name, scores in holdout.items() if name not in no_accuracy]
     return {
-        "holdout": mean(scores["after"] for scores in holdout.values()),
-        "holdout_change": mean(
-            metrics.difference(ends["after"], ends["before"]) for ends in holdout.values()
-        ),
+        "holdout": mean(scores["after"] for scores in sets),
+        "holdout_change": mean(metrics.difference(scores["after"], scores["before"]) for scores in sets),
     }
 
 
 def _metrics(
     state: RunState, protocol: str, further: Iterable[str], holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
-    figures = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout)
+    figures = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout, state.no_accuracy)
     if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
         figures["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from picca_engine.batches.feed import Batch, Feed, TaskInputs
 from picca_engine.batches.images import ImageReader
+from picca_engine.errors import PiccaError
 from picca_engine.geometry.certificate import Average, Certificate, Smooth
 from picca_engine.geometry.drift import Movement
 from picca_engine.models.encoder import DualEncoder, Texts
@@ -103,6 +105,17 @@ class Method:
         """The state that `start` and `end_task` alone change. It is written once for each task."""
         self.running = RunningState()
         """The state that steps change. It is written with every checkpoint."""
+        self.logged_figures: dict[str, Tensor] = {}
+
+    def log_figure(self, name: str, value: Tensor | float) -> None:
+        """Adds a figure to this step's event, and not to its loss. It is read late, so nothing waits."""
+        is_scalar = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+        if not (isinstance(name, str) and is_scalar):
+            raise PiccaError(
+                f"{self.settings.name}: log_figure({name!r}, ...) takes a name and one number, "
+                'as in log_figure("spread", values.mean()); correct it and resume'
+            )
+        self.logged_figures[name] = torch.as_tensor(value).detach().clone()
 
     @classmethod
     def check(cls, settings: Any, profile: Profile) -> None:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from picca_engine.contract.method_code import MethodCode
 from picca_engine.errors import InputError, suggest
 from picca_engine.methods.base import Context, Method
+from picca_engine.settings.ancestry import PUBLIC_CLASSES, defaults_from
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain, keys_of
@@ -30,7 +31,9 @@ def resolve_method(profile: Profile, code: MethodCode | None = None) -> tuple[ty
     if not is_custom(name):
         return built_in_method(name), profile.method
     file, _, class_name = name.rpartition(":")
-    method = _import_class(code.file_to_import(Path(file)) if code else Path(file), class_name)
+    source = code.file_to_import(Path(file)) if code else Path(file)
+    method = _import_class(source, class_name)
+    _check_ancestry(method, source, class_name)
     try:
         return method, method.Settings.model_validate(
             profile.method.model_dump(), context={"folder": Path(file).parent}
@@ -48,6 +51,23 @@ def check_method(profile: Profile, code: MethodCode | None = None) -> None:
 def build_method(context: Context, code: MethodCode | None = None) -> Method:
     method, settings = resolve_method(context.profile, code)
     return method(settings, context)
+
+
+def _check_ancestry(method: type[Method], file: Path, class_name: str) -> None:
+    """Raises if a subclass of a built-in method would lack that method's settings or defaults."""
+    for public_name, name in PUBLIC_CLASSES.items():
+        if not issubclass(method, ancestor := built_in_method(name)):
+            continue
+        subject = f"method.name: {file}: {class_name} derives from {public_name}"
+        if not issubclass(method.Settings, ancestor.Settings):
+            raise InputError(
+                f"{subject}, so derive its Settings from picca_engine.{ancestor.Settings.__name__}"
+            )
+        if defaults_from(f"{file}:{class_name}", file.parent) != name:
+            raise InputError(
+                f"{subject} in a way that its source does not show, so it lacks {name}'s defaults; "
+                f"add picca_engine.{public_name} as its last base class, and start a new run"
+            )
 
 
 def _import_class(file: Path, class_name: str) -> type[Method]:

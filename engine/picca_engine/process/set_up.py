@@ -99,14 +99,15 @@ def set_up_trainer(
         write_task_records(run.path, prepared.task_records)
     if leads:
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
-    journal.write(_plan(profile, prepared, placement.describe(), notes))
     sets = TestSets.of(prepared.stream, profile)
-    for task in prepared.stream.holdout:
-        if sets.has_no_choice(task):
-            journal.notice(
-                f"held-out {task.name} has one class, which any model would pick, so it has no score, "
-                "and shows only the share that is refused"
-            )
+    plan = _plan(profile, prepared, placement.describe(), notes)
+    plan.no_accuracy = [task.name for task in prepared.stream.holdout if sets.has_no_choice(task)]
+    journal.write(plan)
+    for name in plan.no_accuracy:
+        journal.notice(
+            f"held-out {name} has one class or no labels, so it shows only the share that is refused",
+            warning=False,
+        )
     evaluations = Evaluations(sets, learner, journal, prepared.task_records)
     return Trainer(prepared, learner, evaluations, checkpoints, controls)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from picca_engine.contract import events
 from picca_engine.contract.event_reader import EventReader
 from picca_engine.contract.metrics import Score
-from picca_engine.contract.requirements import only_estimated
+from picca_engine.contract.requirements import SERVING_KEYS, only_estimated
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.contract.summary import drift_figures, summarise
@@ -62,7 +62,11 @@ class TensorBoardMirror:
         match event:
             case events.Step():
                 timing = event.model_dump(include={"ms", "data_ms", "learning_rate", "task"})
-                return _grouped("loss", event.losses) | _grouped("step", timing)
+                return (
+                    _grouped("loss", event.losses)
+                    | _grouped("figure", event.figures)
+                    | _grouped("step", timing)
+                )
             case events.Estimate():
                 scalars = _grouped("estimate", self._by_task(event.scores) | event.holdout)
                 scalars |= _with_intervals("no_image_estimate", event.estimated)
@@ -71,6 +75,10 @@ class TensorBoardMirror:
                 return scalars | _grouped("estimate_without_head", merged if event.without_head else {})
             case events.Evaluation():
                 scalars = _grouped("score", self._by_task(event.scores)) | _grouped("holdout", event.holdout)
+                if serving := event.serving:
+                    scalars |= _grouped("serving", serving.model_dump(include={*SERVING_KEYS}))
+                    scalars |= _grouped("calibration_error", serving.calibration_error_of)
+                    scalars |= _grouped("refused", serving.refused_of)
                 for name, scores in event.further.items():
                     scalars |= _grouped(name, self._by_task(scores))
                 merged = event.holdout | event.holdout_without_head if WITHOUT_HEAD in event.further else {}

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from picca_engine.errors import InputError
 from picca_engine.settings.benchmark import BenchmarkSettings, Skipped, TaskSettings
 from picca_engine.settings.loading import differences
-from picca_engine.settings.methods import CertificateSettings, PaperSettings
+from picca_engine.settings.methods import CertificateSettings, MethodSettings, PaperSettings
 from picca_engine.settings.overrides import assign, is_moved
 from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain
@@ -171,12 +171,17 @@ def _conflicts(profile: Profile, parent: Profile, source: str) -> Iterator[str]:
     # The served label space can take over any tasks that it could have trained itself.
     takes_over = new.grows and old.kind in new.kinds
     # The certificate is made once, before the first task of all.
-    issuing = ["reference", "certificate"] * isinstance(parent.method, CertificateSettings)
-    issuing += ["reading", "anchors"] * isinstance(parent.method, PaperSettings)
+    issuing = ["reference", "certificate"] * _has_keys_of(parent.method, CertificateSettings)
+    issuing += ["reading", "anchors"] * _has_keys_of(parent.method, PaperSettings)
     for key, now, before in differences(profile, parent):
         fixed = not takes_over if key == "benchmark.protocol" else FIXED.fullmatch(key)
         if (fixed or key in (f"method.{name}" for name in issuing)) and not is_moved(now, before):
             yield _conflict(source, key, now, before)
+
+
+def _has_keys_of(settings: MethodSettings, kind: type[MethodSettings]) -> bool:
+    """Whether stored settings are of that kind. A custom method's show that only by their keys."""
+    return kind().model_dump(exclude_none=True).keys() <= dict(settings).keys()
 
 
 def _unapplied(new: BenchmarkSettings, old: BenchmarkSettings, source: str) -> Iterator[str]:

@@ -15,13 +15,14 @@ from picca_engine import limits, migration
 from picca_engine.errors import InputError, suggest
 from picca_engine.host.text import read_text
 from picca_engine.protocols import DEFAULT_PROTOCOL
+from picca_engine.settings.ancestry import defaults_from
 from picca_engine.settings.benchmark import BenchmarkSettings
 from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom, recipe_of
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
 from picca_engine.settings.profile import Profile, Table, model_defaults
 from picca_engine.settings.section import explain, keys_of
-from picca_engine.stored import FORMAT, check_format
+from picca_engine.stored import FORMAT, RECORD_FILE, check_format
 
 SHIPPED = (Path(__file__).parent.parent / "profiles").resolve()
 MOST_PROBLEMS = 20
@@ -71,12 +72,16 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
 
 def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> Profile:
     """Validates a table over the defaults of its model. Relative paths start at `folder`."""
-    beneath = model_defaults(_named(table, "model", parent), _named(table, "method", parent))
+    method = _named(table, "method", parent)
+    # A run's own profile holds its defaults already, and its method's file may have changed since.
+    if not ("format" in table and os.path.isfile(folder / RECORD_FILE)):  # noqa: PTH113
+        method = defaults_from(method, folder)
+    beneath = model_defaults(_named(table, "model", parent), method)
     if parent is not None:
         beneath = _merged(beneath, _inherited(parent, table))
     if os.environ.get("PICCA_DATA"):
         beneath = _merged(beneath, {"benchmark": {"root": from_here(os.environ["PICCA_DATA"])}})
-    whole = _with_recipe(_merged(beneath, table), _named(table, "method", parent))
+    whole = _with_recipe(_merged(beneath, table), method)
     return _with_task_paths(Profile.model_validate(whole, context={"folder": folder}), folder)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import tomli
 
 from picca_engine.errors import InputError
+from picca_engine.settings.ancestry import defaults_from
 from picca_engine.settings.methods import BUILT_IN_METHODS, PiccaSettings
 from picca_engine.settings.profile import Table
 
@@ -26,7 +27,7 @@ def apply_overrides(table: Table, overrides: Sequence[str], folder: Path | None 
     for section in ("method", "model"):
         chosen = dict(parsed).get(f"{section}.name")
         if isinstance(chosen, str) and isinstance(table.get(section), dict):
-            table[section] = _still_meant(table[section], section, chosen)
+            table[section] = _still_meant(table[section], section, chosen, folder or Path())
     for key, value in parsed:
         # A root that --download is yet to make must not go beside a shipped profile.
         is_root = key == "benchmark.root" and isinstance(value, str)
@@ -49,10 +50,11 @@ def is_moved(now: object, before: object) -> bool:
     return len(names) == 2 and names[0] == names[1]
 
 
-def _still_meant(settings: Table, section: str, chosen: str) -> Table:
+def _still_meant(settings: Table, section: str, chosen: str, folder: Path) -> Table:
     """Returns the file's keys that still apply, as they belong to the method or model that it named."""
     if "name" in settings:
-        return settings if is_moved(chosen, settings["name"]) else {}
+        is_meant = is_moved(chosen, settings["name"]) or defaults_from(chosen, folder) == settings["name"]
+        return settings if is_meant else {}
     if section == "method" and chosen in BUILT_IN_METHODS:
         only_the_defaults = (
             PiccaSettings.model_fields.keys() - BUILT_IN_METHODS[chosen].settings.model_fields.keys()

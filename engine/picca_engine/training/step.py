@@ -13,8 +13,8 @@ from picca_engine.methods.base import Method, prefixed
 from picca_engine.settings.profile import TrainSettings
 
 Losses = dict[str, Tensor]
-Log = Callable[[Batch, float, Losses, Tensor], None]
-"""Takes the batch, the learning rate, the named losses, and whether the step counted."""
+Log = Callable[[Batch, float, Losses, Tensor, dict[str, Tensor]], None]
+"""Takes the batch, the learning rate, the named losses, whether the step counted, and the logged figures."""
 
 # In fp16 small gradients would vanish. A task starts at this scale, and halves it at each overflow.
 LOSS_SCALE = 1024.0
@@ -60,7 +60,8 @@ class TaskTraining:
             self.is_between_steps = True
 
             losses, total = {name: loss.detach() for name, loss in losses.items()}, total.detach()
-            log(batch, rate, losses, finite)
+            log(batch, rate, losses, finite, method.logged_figures)
+            method.logged_figures = {}
             yield
 
     def state(self) -> dict[str, Tensor]:

@@ -43,6 +43,7 @@ class _Unread:
     event: events.Step
     names: list[str]
     values: Tensor
+    figures: dict[str, Tensor]
     stopwatch: Stopwatch
 
 
@@ -64,7 +65,9 @@ class StepLog:
             yield batch
             waiting_since = time.perf_counter()
 
-    def record(self, batch: Batch, rate: float, losses: dict[str, Tensor], finite: Tensor) -> None:
+    def record(
+        self, batch: Batch, rate: float, losses: dict[str, Tensor], finite: Tensor, figures: dict[str, Tensor]
+    ) -> None:
         event = events.Step(
             step=self._steps_before + batch.step + 1,
             task=self._task,
@@ -74,17 +77,26 @@ class StepLog:
             images=len(batch),
             learning_rate=rate,
         )
-        self.add(event, losses, finite, self._stopwatch)
+        self.add(event, losses, finite, figures, self._stopwatch)
 
     def add(
-        self, event: events.Step, losses: dict[str, Tensor], finite: Tensor, stopwatch: Stopwatch
+        self,
+        event: events.Step,
+        losses: dict[str, Tensor],
+        finite: Tensor,
+        figures: dict[str, Tensor],
+        stopwatch: Stopwatch,
     ) -> None:
         values = torch.stack([*(loss.float() for loss in losses.values()), finite.float()])
         # A copy that does not block lands in pinned memory, and is whole once the stopwatch has stopped.
         values = values.to("cpu", non_blocking=self.placement.on_cuda)
+        # They are not stacked, as some may lie on the host.
+        figures = {
+            name: value.to("cpu", non_blocking=self.placement.on_cuda) for name, value in figures.items()
+        }
         stopwatch.stop()
         self.has_steps = True
-        self._unread.append(_Unread(event, list(losses), values, stopwatch))
+        self._unread.append(_Unread(event, list(losses), values, figures, stopwatch))
         while self._unread and self._unread[0].stopwatch.is_done():
             self._write_oldest()
 
@@ -97,7 +109,8 @@ class StepLog:
         milliseconds = unread.stopwatch.milliseconds()
         *values, finite = unread.values.tolist()
         losses = {name: float(f"{value:.6g}") for name, value in zip(unread.names, values, strict=True)}
-        measured = {"losses": losses, "ms": round(milliseconds, 3), "skipped": not finite}
+        figures = {name: float(f"{value.item():.6g}") for name, value in unread.figures.items()}
+        measured = {"losses": losses, "figures": figures, "ms": round(milliseconds, 3), "skipped": not finite}
         event = events.Step(**unread.event.model_dump(exclude={"time", *measured}), **measured)
         self.journal.write(event)
         # Only now, or a full disk would leave a gap in the history.

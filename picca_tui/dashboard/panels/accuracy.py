@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from picca_engine.contract.events import Serving
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import metric_names, task_metrics
@@ -13,7 +14,18 @@ from picca_tui import standings
 from picca_tui.drawing import numbers
 from picca_tui.drawing.bars import sparkline
 from picca_tui.drawing.chart import Axes, Curve, Point, chart, chart_with_legend, place_legend
-from picca_tui.drawing.lines import Drawing, Line, Room, beside, labelled, muted, shorten, waiting, width_of
+from picca_tui.drawing.lines import (
+    Drawing,
+    Line,
+    Room,
+    apart,
+    beside,
+    labelled,
+    muted,
+    shorten,
+    waiting,
+    width_of,
+)
 from picca_tui.drawing.numbers import ESTIMATE_KEY, ESTIMATE_MARK, SAMPLE_MARK
 from picca_tui.drawing.palette import CURVE_INKS, curve_ink
 from picca_tui.drawing.table import Column, table, text_column
@@ -65,7 +77,15 @@ def accuracy_table(
     marks = [metric_mark(state, standing.name) for standing in sets]
     columns = [Column("", names), *[text_column("", marks, "muted", "<")] * any(marks)]
     columns += _score_columns(sets, standings.set_standings(merged) if merged else None)
+    serving = state.serving(standings.last_row(state))
+    refused = {name: numbers.score(share) for name, share in serving.refused_of.items()}
+    if any(serving.refused_of.values()):
+        columns.append(text_column("refused", (refused.get(each.name, "") for each in sets), "muted", rank=3))
     head, *rows = table(columns, room.width, least=18 - 6 * any(marks) - 6 * bool(merged))
+    for index, standing in enumerate(sets):
+        if standing.name in state.no_accuracy:
+            share = labelled("refused", refused.get(standing.name, "not known yet"), "bold")
+            rows[index] = apart(names[index], share, width_of(head))
     if (spare := room.width - width_of(head) - 2) >= LEAST_TREND:
         head.append(("  trend", "muted"))
         for row, trend in zip(rows, _trends(state, replace(room, width=spare)), strict=True):
@@ -87,6 +107,7 @@ def accuracy_table(
         figures.append(
             labelled("measured" if estimated else "trained", numbers.score(trained, SAMPLE_MARK * sampled))
         )
+    figures += serving_words(serving)
     sample = "~ on a sample" + " of the test set" * (not merged and not estimated)
     notes = [
         muted(ESTIMATE_KEY, estimated),
@@ -95,6 +116,13 @@ def accuracy_table(
     ]
     follow = current if chosen is None else chosen + (chosen >= len(tasks))
     return Drawing(metric_name(state), rows, figures, notes, head=[head], follow=follow)
+
+
+def serving_words(serving: Serving) -> list[Line]:
+    """Writes the calibration error, and the share of known images refused if the model refuses any."""
+    figures = {"calibration error": serving.calibration_error}
+    figures |= {"refused": serving.refused} if any(serving.refused_of.values()) else {}
+    return [labelled(label, numbers.score(value)) for label, value in figures.items() if value is not None]
 
 
 def _name_ink(task: int, current: int | None, reached: int, count: int) -> str:

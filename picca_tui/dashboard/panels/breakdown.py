@@ -181,7 +181,10 @@ def why(watched: WatchedRun, index: int, row: int | None, room: Room) -> Drawing
     title = shorten(course.name, 30)
     keys = [key_hint("left right", "other sets"), key_hint("esc", "back")]
     if course.now is None or course.score(course.now) is None:
-        return Drawing(title, waiting(title, "It has not been scored at this point.", room).lines, notes=keys)
+        reason = "It has not been scored at this point."
+        if course.name in course.state.no_accuracy:
+            reason = "It has one class or no labels, so no accuracy."
+        return Drawing(title, waiting(title, reason, room).lines, notes=keys)
     try:
         figures = _figures(_stored(watched, course.now), course)
     except InputError:

@@ -8,7 +8,7 @@ from picca_engine.contract.metrics import Score, cells_of, difference
 from picca_engine.contract.requirements import only_estimated
 from picca_engine.contract.state import WITHOUT_HEAD, RunState, merged_scores
 from picca_engine.contract.summary import summarise
-from picca_tui.dashboard.panels.accuracy import metric_mark, metric_name
+from picca_tui.dashboard.panels.accuracy import metric_mark, metric_name, serving_words
 from picca_tui.drawing import numbers
 from picca_tui.drawing.lines import (
     Drawing,
@@ -258,9 +258,11 @@ def matrix_metrics(state: RunState, room: Room, view: MatrixView) -> Drawing:
             if (value := summary["metrics"].get(name)) is not None
         ]
     meaning = muted(MEANINGS.get(view.metric or "", "Row i holds every task's score after training task i."))
+    serving = [] if view.further else serving_words(state.serving(done - 1))
     caveats = "; ".join(state.plan.caveats) if state.plan else ""
     return Drawing(
         "Metrics" if done == count else f"Metrics of the first {done} of {count} tasks",
         [join(figures, room.width, ("   ", "")), meaning],
+        figures=serving,
         notes=[key_hint("b", "show the cells behind a metric"), muted(caveats)],
     )

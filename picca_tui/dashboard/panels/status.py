@@ -10,6 +10,7 @@ from picca_engine.contract.requirements import misses, only_estimated
 from picca_engine.contract.state import RunState
 from picca_engine.contract.summary import only_scored, summarise
 from picca_engine.settings.methods import method_label
+from picca_tui.dashboard.panels.accuracy import serving_words
 from picca_tui.dashboard.panels.texts import clock
 from picca_tui.dashboard.watched_run import WatchedRun
 from picca_tui.drawing.bars import progress
@@ -80,6 +81,7 @@ def progress_line(watched: WatchedRun, room: Room) -> Line:
             figures.append(labelled("merged model's Last", score(merged), "bold"))
         if partial := headline(only_scored(summary)):
             figures += [[("of what was scored: ", "warn"), *partial[0]], *partial[1:]]
+        figures += serving_words(state.serving(len(state.tasks) - 1))
         return [(" ", ""), *join([*figures, labelled("took", duration(state.seconds))], room.width - 1)]
     running = watched.status == "running" and not watched.moment
     left = state.seconds_left if running and state.step < state.total_steps else None

@@ -3,16 +3,36 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import RunState, Series
 from picca_tui.drawing.bars import bars, sparkline
 from picca_tui.drawing.chart import Curve, chart, legend, round_step
-from picca_tui.drawing.lines import Drawing, Line, Room, fit, labelled, tiled, waiting, width_of
+from picca_tui.drawing.lines import (
+    Drawing,
+    Line,
+    Room,
+    fit,
+    labelled,
+    muted,
+    shorten,
+    tiled,
+    waiting,
+    width_of,
+)
 from picca_tui.drawing.numbers import MISSING, compact, percentile, quantity
 from picca_tui.standings import known, means, step_axes
 
 LEAST_CHART = Room(24, 4)
+
+
+class _Plot(NamedTuple):
+    name: str
+    series: Series
+    value: Line
+    ink: str
+    floor: float | None
 
 
 def losses(state: RunState, room: Room) -> Drawing:
@@ -25,10 +45,22 @@ def losses(state: RunState, room: Room) -> Drawing:
     if newest.learning_rate is not None:
         figures.append(labelled("lr", compact(newest.learning_rate)))
     skipped = [(f"{state.skipped_steps} skipped as not finite", "warn")] if state.skipped_steps else []
-    grid = _best_grid(len(state.losses), room)
-    lines = _charts(state, room, *grid) if grid else _sparklines(state, room)
-    below = [] if grid else list(state.losses)[room.height :]
-    notes = [skipped, *([(f"{name} ", "muted"), *_value(state, name)] for name in below)]
+    # Figures come first, or a small panel would have no room for what the user asked to see.
+    plots = [
+        _Plot(name, series, _figure(state, name), "curve2", None) for name, series in state.figures.items()
+    ]
+    plots += [
+        _Plot(name, series, _value(newest.losses, name), "curve4" if index else "accent", 0)
+        for index, (name, series) in enumerate(state.losses.items())
+    ]
+    grid = _best_grid(len(plots), room)
+    lines = _charts(state, plots, room, *grid) if grid else _sparklines(state, plots, room)
+    below = [] if grid else plots[room.height :]
+    notes = [
+        skipped,
+        muted(f"not in the total: {shorten(', '.join(state.figures), 16)}", state.figures),
+        *([(f"{plot.name} ", "muted"), *plot.value] for plot in below),
+    ]
     return Drawing("Loss", lines, figures=figures, notes=notes)
 
 
@@ -47,37 +79,37 @@ def _best_grid(count: int, room: Room) -> tuple[int, int] | None:
     return best if size(best) >= 1 else None
 
 
-def _value(state: RunState, name: str) -> Line:
-    newest = state.recent_steps[-1].losses
-    return [("NaN", "bad")] if newest.get(name, 0) is None else [(compact(newest.get(name)), "")]
+def _value(values: dict[str, Score], name: str) -> Line:
+    return [("NaN", "bad")] if values.get(name, 0) is None else [(compact(values.get(name)), "")]
 
 
-def _ink(state: RunState, name: str) -> str:
-    return "accent" if name == next(iter(state.losses)) else "curve4"
+def _figure(state: RunState, name: str) -> Line:
+    """Writes a figure's latest value, as a method need not log it at every step."""
+    return _value(next((step.figures for step in state.recent_steps[::-1] if name in step.figures), {}), name)
 
 
-def _charts(state: RunState, room: Room, columns: int, rows: int) -> list[Line]:
+def _charts(state: RunState, plots: list[_Plot], room: Room, columns: int, rows: int) -> list[Line]:
     width, height = (room.width + 2) // columns - 2, room.height // rows
-    axes = replace(step_axes(state), floor=0, least_span=1e-3)
     blocks = []
-    for name, series in state.losses.items():
-        curve = Curve(name, _ink(state, name), means(series))
+    for name, series, value, ink, floor in plots:
+        axes = replace(step_axes(state), floor=floor, least_span=1e-3)
+        curve = Curve(name, ink, means(series))
         plot = chart([curve], replace(room, width=width, height=height - 1), axes, x_axis=height >= 8)
-        blocks.append([[(f"{name} ", "bold"), *_value(state, name)], *plot, *[[]] * height][:height])
+        blocks.append([[(f"{name} ", "bold"), *value], *plot, *[[]] * height][:height])
     return tiled(blocks, columns, width)
 
 
-def _sparklines(state: RunState, room: Room) -> list[Line]:
-    label = min(max(width_of([(name, "")]) for name in state.losses), 12)
+def _sparklines(state: RunState, plots: list[_Plot], room: Room) -> list[Line]:
+    label = min(max(width_of([(plot.name, "")]) for plot in plots), 12)
     spark = replace(room, width=room.width - label - 9)
     right = step_axes(state).right or 1
     return [
         [
             *fit([(name, "muted")], label),
-            *fit(_value(state, name), 8, ">"),
-            (" " + sparkline(means(series), right, spark), _ink(state, name)),
+            *fit(value, 8, ">"),
+            (" " + sparkline(means(series), right, spark), ink),
         ]
-        for name, series in state.losses.items()
+        for name, series, value, ink, _ in plots
     ]
 
 
