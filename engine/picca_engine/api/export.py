@@ -48,22 +48,22 @@ def export(
     """
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime"))):
         raise InputError('--onnx needs onnx and onnxruntime; add them with: pip install ".[onnx]"')
-    asked = read_run(run).folder
-    task_end = find_task_end(asked, after)
+    folder_of_run = read_run(run).folder
+    task_end = find_task_end(folder_of_run, after)
     if not task_end.tasks:
         raise InputError(
             f"after is {after!r}, which is the base model; name a task that the run has finished"
         )
     # An inherited task's model is the parent's.
-    judged = list({one.path: one for one in (asked, task_end.run)}.values())
-    for one in () if force else judged:
-        refuse_if_missed(one)
+    judged = list({each.path: each for each in (folder_of_run, task_end.run)}.values())
+    for judged_run in () if force else judged:
+        refuse_if_missed(judged_run)
     with staged(Path(to).expanduser()) as folder:
         # Only now, so that a wrong run or folder is refused without the wait for torch.
         from picca_engine.api.export_weights import write_weights
 
         verdicts = [
-            verdict.model_dump(exclude={"time"}) for one in judged for verdict in standing_verdicts(one)
+            verdict.model_dump(exclude={"time"}) for each in judged for verdict in standing_verdicts(each)
         ]
         record = _describe(task_end) | write_weights(folder, task_end, onnx=onnx)
         record["verdicts"] = verdicts

@@ -25,14 +25,14 @@ PREFIXES = {
 class TaskEnd:
     run: RunFolder
     tasks: list[str]
-    """Those trained by then, in order."""
+    """The tasks trained by then, in order."""
 
     @property
     def folder(self) -> Path:
         return task_folder(self.run.checkpoints, len(self.tasks))
 
     def file(self, name: str) -> Path | None:
-        """The adapter, the certificate or the head, checked. None if the run wrote no such file."""
+        """Returns the checked file of the adapter, certificate or head, unless the run wrote none."""
         file, record = self.folder / name, self.folder / TASK_RECORD
         is_listed = record.exists() and name in self.run.read_json(record)["sha256"]
         if not (is_listed or name == ADAPTER_FILE or file.exists()):
@@ -42,7 +42,7 @@ class TaskEnd:
         return file
 
     def head_file(self) -> Path | None:
-        """A checked file that holds the tensors of the head as they were then."""
+        """Returns a checked file that holds the tensors of the head as they were then."""
         if file := self.file("head.safetensors"):
             return file
         # A checkpoint of that moment holds the same tensors.
@@ -50,12 +50,12 @@ class TaskEnd:
         return checkpoint.carried_file if checkpoint else None
 
     def entries(self) -> list[TaskRecord]:
-        """The tasks' classes and templates."""
+        """Returns the tasks' classes and templates."""
         task_records = read_task_records(self.run.path) if self.tasks else {}
         return [task_records[name] for name in self.tasks]
 
     def checkpoint(self) -> Checkpoint | None:
-        """The earliest that carries the state of this moment. A run keeps only its last few."""
+        """Returns the earliest checkpoint that carries this moment's state, if the run has kept one."""
         for record in reversed(Checkpoints(self.run.checkpoints).records()):
             if record.name.startswith(f"task-{len(self.tasks):03d}-"):
                 checkpoint = Checkpoint.read(record)
@@ -96,7 +96,7 @@ def _is_trimmed(part: np.ndarray, whole: np.ndarray) -> bool:
 
 
 def find_task_end(run: RunFolder, after: int | str | None = None) -> TaskEnd:
-    """`after` is a task's name or a number of tasks, with 0 for none. Default: the last finished task."""
+    """Finds the last finished task's end, or that `after` a task's name or a number of tasks from 0."""
     names, state = run.profile().benchmark.task_names(), run.state()
     inherited = state.start.inherited if state.start else 0
     require_readable(run.checkpoints)

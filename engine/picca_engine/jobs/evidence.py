@@ -19,12 +19,15 @@ from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 def main(runs: list[dict[str, Any]], plans: list[dict[str, Any]], class_keys: list[str]) -> int:
     """Each finished run comes with its benchmark and the sets to look at. `plans` must know `class_keys`."""
     problems = [problem for plan in plans for problem in _unknown_classes(class_keys, **plan)]
-    for asked in runs:
-        run, benchmark = RunFolder(Path(asked["run"])), BenchmarkSettings.model_validate(asked["benchmark"])
+    for request in runs:
+        run, benchmark = (
+            RunFolder(Path(request["run"])),
+            BenchmarkSettings.model_validate(request["benchmark"]),
+        )
         problems += [
             f"{run.path}: --require has no evidence, as {reason}. Put the data back as it was, say where "
             "it lies now with --set, or train again"
-            for reason in sets_as_scored(run, benchmark, asked["sets"])[1]
+            for reason in sets_as_scored(run, benchmark, request["sets"])[1]
         ]
     if problems:
         raise InputError(*dict.fromkeys(problems))
@@ -38,11 +41,11 @@ def _unknown_classes(keys: list[str], source: str, benchmark: str, run: str | No
     for entry in BenchmarkSettings.model_validate_json(benchmark).tasks:
         if set(entry.part_names()) <= records.keys():
             names += [name for part in entry.part_names() for name in records[part].classes]
-        elif (own := _classes_of(entry.model_dump_json(), benchmark)) is None:
+        elif (classes := _classes_of(entry.model_dump_json(), benchmark)) is None:
             # The run will refuse this data itself, and say more about it.
             return
         else:
-            names += own
+            names += classes
     for key in keys:
         try:
             class_meant(key, names)
@@ -61,11 +64,11 @@ def _classes_of(entry: str, benchmark: str) -> list[str] | None:
 def sets_as_scored(
     run: RunFolder, benchmark: BenchmarkSettings, names: Collection[str], progress: Progress = ignore_progress
 ) -> tuple[dict[str, Task], list[str]]:
-    """Those of the named sets that are just as the run scored them, and why the others are not."""
+    """Returns the named sets that are just as the run scored them, and why the others are not."""
     records, plan = read_task_records(run.path), run.state().plan
     scored_on = {name: entry.test_sha256 for name, entry in records.items()}
     scored_on |= plan.scored_sha256 if plan else {}
-    found: dict[str, Task] = {}
+    sets: dict[str, Task] = {}
     reasons = []
     for entry in (*benchmark.tasks, *benchmark.holdout):
         if wanted := tuple((name, scored_on[name]) for name in entry.part_names() if name in names):
@@ -74,8 +77,8 @@ def sets_as_scored(
             if isinstance(read, str):
                 reasons.append(read)
             else:
-                found |= read
-    return found, reasons
+                sets |= read
+    return sets, reasons
 
 
 @cache
@@ -86,8 +89,8 @@ def _as_scored(
     wanted: tuple[tuple[str, str | None], ...],
     progress: Progress,
 ) -> dict[str, Task] | str:
-    """Or why they are not. Cached, as the seeds of one experiment share their data."""
-    records = {one["name"]: TaskRecord.from_json(one) for one in json.loads(stored)}
+    """Reads sets as they were scored, or says why not. It is cached, as seeds share their data."""
+    records = {entry["name"]: TaskRecord.from_json(entry) for entry in json.loads(stored)}
     entry, reasons = TaskSettings.model_validate_json(entry_json), []
     for _, read in scored_readings(
         entry, BenchmarkSettings.model_validate_json(benchmark), records, progress
