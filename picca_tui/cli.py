@@ -22,6 +22,7 @@ COMMANDS = {
     "stop": ("runs", "Make a run save and stop."),
     "compare": ("results", "Set runs' results and settings side by side."),
     "diff": ("results", "Show which classes and images a run broke or fixed, and why."),
+    "classes": ("classes", "List a run's classes, or drop, rename and merge them."),
     "check": ("profiles", "Show a profile's tasks and what is missing; --download fetches it."),
     "init": ("profiles", "Write a profile for a folder of your own tasks."),
     "predict": ("models", "Try a run's model on images, before and after training."),

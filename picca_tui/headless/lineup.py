@@ -150,7 +150,7 @@ def adjust(entry: QueuedRun, folder: RunFolder, overrides: list[str]) -> None:
             )
     profile = adjusted(stored, requested)
     is_named = any(override.partition("=")[0].strip() == "method.name" for override in overrides)
-    code = MethodCode.read(method_file(profile) if is_named else None)
+    code = MethodCode.read(method_file(profile)) if is_named else entry.plan.code
     entry.plan = replace(entry.plan, profile=profile, code=code)
     entry.adjusted = True
 

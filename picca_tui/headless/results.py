@@ -94,6 +94,7 @@ class Judge:
                 "source": entry.plan.source,
                 "benchmark": entry.plan.profile.benchmark.model_dump_json(),
                 "run": entry.run.path if entry.run and entry.run.has_progress() else entry.plan.parent,
+                "edits": entry.plan.class_edits,
             }
             for entry in (entries if keys else ())
         ]

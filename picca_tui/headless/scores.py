@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from picca_engine.contract.class_edits import before_edits
 from picca_engine.contract.metrics import Score, difference, mean_of_all
 from picca_engine.contract.requirements import (
     ESTIMATED_FORGETTING,
@@ -86,7 +87,7 @@ def _estimated_rows(entries: Sequence[QueuedRun]) -> dict[str, list[Cell]]:
     means = estimated_cells(finished, last)
     columns = [estimated_cells([state], last) if state else {} for state in states]
     merged = estimated_cells([state.without_head() or state for state in finished], last)
-    starts = dict(zip(first.tasks, first.estimated_matrix()[first.inherited - 1], strict=True))
+    starts = dict(zip(first.tasks, before_edits(first).estimated_matrix()[first.inherited - 1], strict=True))
     return {
         f"task.{task}": [
             *(column.get(task) for column in columns),

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from picca_engine.api.labels import class_names
 from picca_engine.api.runs import PathName, read_run
 from picca_engine.api.task_ends import TaskEnd, find_task_end
+from picca_engine.contract.class_edits import without_emptied
 from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.export_record import CARD_FILE, CERTIFICATE_FILE, RECORD_FILE, hash_files
 from picca_engine.contract.metrics import forgetting, mean_of_known
@@ -32,7 +33,7 @@ from picca_engine.settings.methods import kept_features
 from picca_engine.stored import write_json
 
 SETTINGS = ("lora", "method", "head", "train")
-ABOUT_A_SET = ("name", "kind", "classes", "templates", "pixel_rule")
+ABOUT_A_SET = ("name", "kind", "classes", "words", "templates", "pixel_rule")
 # In points of recall.
 INDEX_TOLERANCE = 1.0
 # From the first slash of an absolute path to its last.
@@ -149,7 +150,9 @@ def _estimates(state: RunState, row: int) -> dict[str, Any] | None:
         state.tasks[index]: estimate.model_dump(exclude={"within"})
         for index, estimate in state.unmeasured(state.evaluations.get(row)).items()
     }
-    lost = forgetting(state.estimated_matrix()) if row == len(state.tasks) - 1 else None
+    lost = (
+        forgetting(without_emptied(state, state.estimated_matrix())) if row == len(state.tasks) - 1 else None
+    )
     return {"scores": scores, "forgetting": lost} if scores else None
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from picca_engine.api.model import model_at
 from picca_engine.api.restore import in_full_precision, read_head
 from picca_engine.api.task_ends import TaskEnd
+from picca_engine.contract.class_edits import only_edits
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE
 from picca_engine.errors import InputError
 from picca_engine.models.adapters import Factors, lora_config
@@ -55,6 +56,7 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
     changed = {adapters.tower_of[name] for name, (up, _) in adapters.whole_updates().items() if up.any()}
     # A tower that this run did not train is its parent's.
     trained = {tower for tower in changed if profile.lora.towers in (tower, "both")}
+    trained = set() if only_edits(task_end.run.state()) else trained
     limits = head.tensors.get("limits") if head else None
     return {
         "onnx": portable,

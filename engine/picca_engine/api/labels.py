@@ -7,7 +7,7 @@ from typing import Any
 from picca_engine.data.pixels import WHITE, Decoded, Deep, PixelRule, is_transparent
 from picca_engine.data.prompts import DEFAULT_TEMPLATES
 from picca_engine.data.task_records import TaskRecord
-from picca_engine.data.tasks import Label, class_key, every_class, label_space
+from picca_engine.data.tasks import Label, class_key, label_space
 from picca_engine.errors import InputError
 from picca_engine.limits import text_fault
 
@@ -17,7 +17,8 @@ def resolve_labels(
 ) -> list[Label]:
     """Gives each name the prompts that it was scored with, where all are classes of the run's sets.
 
-    `joined` are those of the sets whose classes make up one label space.
+    `joined` are those of the sets whose classes make up one label space. A merged class has a label for each
+    of its parts.
     """
     _check(names, template)
     keys = [class_key(name) for name in names]
@@ -26,15 +27,25 @@ def resolve_labels(
         (record for record in sets if record not in joined),
         key=lambda record: len(set(keys) & set(map(class_key, record.classes))),
     )
-    labels = {class_key(label.name): label for label in every_class(by_fit)}
-    served = {class_key(label.name): label for label in label_space(joined)}
+    labels, served = _by_name(label_space(by_fit)), _by_name(label_space(joined))
     # Classes outside the label space are scored among their set's, with that set's prompts.
     alone = [set(map(class_key, record.classes)) for record in by_fit]
     if set(keys) <= set(served) or set(keys) not in alone:
         labels |= served
     if template is None and all(key in labels for key in keys):
-        return [labels[key] for key in keys]
-    return [Label(name, "", [template or DEFAULT_TEMPLATES[0]]) for name in names]
+        return [label for key in keys for label in labels[key]]
+    return [
+        Label(name, "", [template or DEFAULT_TEMPLATES[0]], words)
+        for name, key in zip(names, keys, strict=True)
+        for words in [label.words for label in labels.get(key, ())] or [""]
+    ]
+
+
+def _by_name(labels: Sequence[Label]) -> dict[str, list[Label]]:
+    groups: dict[str, list[Label]] = {}
+    for label in labels:
+        groups.setdefault(class_key(label.name), []).append(label)
+    return groups
 
 
 def sets_meant(
@@ -71,7 +82,7 @@ def agreed_rule(meant: Sequence[Sequence[TaskRecord]], key: str, default: Any) -
 
 
 def class_names(tasks: Sequence[TaskRecord]) -> list[str]:
-    return [label.name for label in label_space(tasks)]
+    return [parts[-1].name for parts in _by_name(label_space(tasks)).values()]
 
 
 def _check(names: Sequence[str], template: str | None) -> None:

@@ -32,6 +32,7 @@ from picca_engine.data.pixels import as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
+from picca_engine.evaluation.merged_classes import merging
 from picca_engine.evaluation.served import Classifier, Predictions, ServedModel
 from picca_engine.evaluation.sets import are_unit_rows
 from picca_engine.limits import text_fault
@@ -153,7 +154,9 @@ class Model:
         prompts = self.embed_texts(prompt for label in labels for prompt in label.prompts)
         means = [rows.mean(dim=0) for rows in prompts.split([len(label.templates) for label in labels])]
         base = self.untrained.classifier(names, template).vectors if self.served.reads_hidden_states else None
-        return Classifier(self.served, labels, functional.normalize(torch.stack(means)), base, self.joined)
+        return merging(
+            Classifier(self.served, labels, functional.normalize(torch.stack(means)), base, self.joined)
+        )
 
     def _meant(self, task: str | None, labels: Sequence[str] = ()) -> Meant:
         if task is None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from picca_engine.api.task_ends import ADAPTER_FILE, TaskEnd
 from picca_engine.contract.export_record import ADAPTER_FOLDER, HEAD_FILE, WAY_OUT, hash_files, verify_export
 from picca_engine.data.task_records import TaskRecord
+from picca_engine.data.tasks import every_class
 from picca_engine.devices.choosing import choose_placement
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, Progress, ignore_progress
@@ -70,7 +71,7 @@ def read_head(task_end: TaskEnd) -> Head | None:
     if file is None:
         return None
     kind = HEADS[str(profile.head_name)]
-    classes = [(task.name, name) for task in task_end.entries() for name in task.classes]
+    classes = [(label.task, label.wording) for label in every_class(task_end.entries())]
     return kind(head_tensors(file, kind, "head."), classes, profile.head.share)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, require_readable, task_folder
+from picca_engine.contract.class_edits import only_edits
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.errors import InputError, suggest
@@ -98,7 +99,8 @@ def _is_trimmed(part: np.ndarray, whole: np.ndarray) -> bool:
 def find_task_end(run: RunFolder, after: int | str | None = None) -> TaskEnd:
     """Finds the last finished task's end, or that `after` a task's name or a number of tasks from 0."""
     names, state = run.profile().benchmark.task_names(), run.state()
-    inherited = state.start.inherited if state.start else 0
+    # A run that only changed classes has its own model of its last task.
+    inherited = state.inherited - only_edits(state)
     require_readable(run.checkpoints)
     # What is written last tells that the folder is whole.
     last_written = ADAPTER_FILE if run.id is None else TASK_RECORD

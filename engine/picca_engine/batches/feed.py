@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from picca_engine.batches.images import ImageReader, Order
 from picca_engine.batches.texts import Phrases, TextBank
-from picca_engine.data.tasks import Label, Task, every_class, label_space
+from picca_engine.data.tasks import Label, Task, class_words, every_class, label_space
 from picca_engine.devices.placement import draw_seed, generator, sample, seed_libraries
 from picca_engine.errors import InputError
 from picca_engine.host.text import class_key
@@ -126,7 +126,7 @@ class Feed(TaskInputs):
         if self.size < self.model.placement.world.size:
             raise InputError(f"{task.name} has {self.size} training images; use no more devices than that")
         if task.kind == "classes":
-            self.phrases = Phrases(self.model, task.classes, task.templates[0])
+            self.phrases = Phrases(self.model, class_words(task), task.templates[0])
         else:
             captions = list(dict.fromkeys(text for texts in task.train.captions for text in texts))
             self._caption_index = {caption: row for row, caption in enumerate(captions)}
@@ -279,8 +279,8 @@ class Feed(TaskInputs):
     def _earlier_labels(self, earlier: Sequence[Task]) -> list[Label]:
         rules = self.profile.benchmark.rules
         if rules.grows:
-            taught = set(map(class_key, self.task.classes))
-            return [label for label in label_space(earlier) if class_key(label.name) not in taught]
+            taught = set(map(class_key, class_words(self.task)))
+            return [label for label in label_space(earlier) if class_key(label.wording) not in taught]
         taught = set(self.phrases.bank.texts)
         rivals = every_class(earlier) if rules.joint_labels else []
         return [label for label in rivals if label.prompts[0] not in taught]

@@ -65,6 +65,9 @@ class SetFigures(BaseModel, defer_build=True):
     """Images whose answer was another task's class, by that task, most first. Confused ones count too."""
     classes: list[ClassFigures]
     """The classes that have scored images."""
+    within_by_class: list[int] = []
+    merged_by_class: list[int] = []
+    """Each class's hits among the set's own classes, and the merged model's. Dropping one needs them."""
 
     @property
     def confused(self) -> int:
@@ -90,6 +93,8 @@ class Breakdown(BaseModel, defer_build=True):
     """Tasks and held-out sets, by name."""
     estimated: dict[str, list[EstimatedClass]] = {}
     """For the tasks in the event's `estimated`."""
+    before: "Breakdown | None" = None
+    """That of the event's `before`."""
 
 
 def breakdown_file(run: RunFolder, row: int, *, live: bool = False) -> Path:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from picca_engine.contract.breakdown import MOST_MISTAKES, Breakdown, ClassFigures, SetFigures, read_breakdown
+from picca_engine.contract.class_edits import before_edits, only_edits
 from picca_engine.contract.events import IndexRecall
 from picca_engine.contract.metrics import Score, difference, mean_of_known
 from picca_engine.contract.paired import Change
@@ -201,7 +202,7 @@ class Diff(BaseModel, defer_build=True):
 
     @property
     def labelled(self) -> list[SetChange]:
-        return [task for task in self.tasks if task.metric in (None, METRICS["classes"])]
+        return [task for task in self.tasks if task.has_accuracy and task.metric in (None, METRICS["classes"])]
 
     @property
     def worst_class_change(self) -> Score:
@@ -235,6 +236,8 @@ class Side(NamedTuple):
     run: RunFolder
     state: RunState
     row: int
+    is_unedited: bool = False
+    """Whether it is the parent of a run that only changed classes, which has the same row."""
 
     @property
     def tasks(self) -> list[str]:
@@ -243,11 +246,11 @@ class Side(NamedTuple):
     @property
     def is_start(self) -> bool:
         """Whether it is the model that its run began with, against which the run pairs its answers."""
-        return self.row == self.start.row
+        return self.row == self.state.inherited - 1 and self.is_unedited == only_edits(self.state)
 
     @property
     def start(self) -> "Side":
-        return self._replace(row=self.state.inherited - 1)
+        return Side(self.run, before_edits(self.state), self.state.inherited - 1, only_edits(self.state))
 
     @property
     def label(self) -> str:
@@ -263,7 +266,8 @@ class Side(NamedTuple):
         return holdout_score(self.state, self.row, name)
 
     def breakdown(self) -> Breakdown:
-        return read_breakdown(self.run, self.row) or Breakdown(step=0, row=self.row, sets={})
+        stored = read_breakdown(self.run, self.row) or Breakdown(step=0, row=self.row, sets={})
+        return stored.before if self.is_unedited and stored.before else stored
 
     def figures(self) -> dict[str, SetFigures]:
         return self.breakdown().sets
@@ -349,7 +353,7 @@ def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, l
         elif name in figures and side.scored_on(name) not in (None, record["test_sha256"]):
             scored = {class_key(counts.name) for counts in figures[name].classes}
             unscored[name] = [label for label in record["classes"] if class_key(label) not in scored]
-    return {name: classes for name, classes in unscored.items() if name in side.state.tasks}
+    return {name: list(dict.fromkeys(classes)) for name, classes in unscored.items() if name in side.state.tasks}
 
 
 def _loss_in_between(before: Side, after: Side) -> list[str]:

@@ -63,7 +63,8 @@ class Plan(BaseEvent):
     head: str | None = None
     unscored: list[str] = []
     no_accuracy: list[str] = []
-    """The held-out sets with no labels or one class, which show only the share that is refused."""
+    """The held-out sets with no labels or one class, which show only the share that is refused, and sets
+    whose classes were all dropped."""
     caveats: list[str] = []
     """Why the scores cannot be compared with published ones."""
     notes: list[str] = []
@@ -160,6 +161,8 @@ class Evaluation(BaseEvent):
     serving: Serving | None = None
     index: dict[str, IndexRecall] = {}
     """Each set's index recall, in the run's last row."""
+    before: "Evaluation | None" = None
+    """The parent's last row, in the last row of a run that only changed classes."""
 
 
 class Movement(BaseModel, defer_build=True):

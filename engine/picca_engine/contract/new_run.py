@@ -1,11 +1,13 @@
 """From a profile and its options to a run folder that an engine can start."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from picca_engine import limits
+from picca_engine.contract.class_edits import ClassEdits, new_names, parse_edits
 from picca_engine.contract.method_code import MethodCode, code_of, method_file
 from picca_engine.contract.requirements import refuse_if_missed
 from picca_engine.contract.run_folder import RunFolder, find_run
@@ -15,6 +17,7 @@ from picca_engine.settings import presence
 from picca_engine.settings.changes import added_sets, continued
 from picca_engine.settings.loading import find_profile, load_profile, read_table, stated_keys
 from picca_engine.settings.profile import Profile
+from picca_engine.stored import TASKS_FILE
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class PlannedRun:
     overrides: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
     """The conditions of --require, which whatever finishes the run judges."""
+    class_edits: ClassEdits = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.name is not None and not _is_folder_name(self.name):
@@ -70,7 +74,8 @@ class PlannedRun:
 
     def initialise(self, run: RunFolder) -> None:
         try:
-            run.initialise(self.profile, self.source, self.parent, self.requirements)
+            edits = {"class_edits": self.class_edits} if self.class_edits else {}
+            run.initialise(self.profile, self.source, self.parent, self.requirements, **edits)
             if self.code is not None:
                 self.code.keep_in(run, named="method.name" in self.stated)
         except OSError as error:
@@ -100,7 +105,7 @@ def plan_run(
         finished = None
         settings = load_profile(profile, overrides)
     else:
-        finished = _finished_run(parent, logs)
+        finished = finished_run(parent, logs, "--from")
         if not force:
             refuse_if_missed(finished)
         earlier = finished.profile()
@@ -120,12 +125,57 @@ def create_run(
     return plan_run(profile, overrides, logs, **options).create(logs)
 
 
-def _finished_run(name: str | Path, logs: Path) -> RunFolder:
+def plan_edits(
+    parent: RunFolder,
+    drops: Sequence[str],
+    renames: Sequence[str],
+    logs: Path,
+    name: str | None = None,
+    *,
+    force: bool = False,
+    trust_code: bool = False,
+) -> PlannedRun:
+    """Plans the run that is a finished one with classes dropped, renamed or merged."""
+    profile, by_task = parent.profile(), learned_classes(parent)
+    edits = parse_edits(drops, renames, (each for names in by_task.values() for each in names))
+    for task, names in by_task.items():
+        if not profile.benchmark.rules.joint_labels and len(new_names(edits, names)) == 1 < len(names):
+            raise InputError(
+                f"{parent.path}: {task} would keep only {new_names(edits, names)[0]!r}, which under "
+                f"{profile.benchmark.protocol} has no rival; keep two of its classes, or drop them all"
+            )
+    if not force:
+        refuse_if_missed(parent)
+    if (code := code_of(parent)) is not None:
+        code.trust() if trust_code else code.require_trust()
+    source = parent.record().get("source") or parent.name
+    plan = PlannedRun(profile, source, name, parent.path, code=code, class_edits=edits)
+    if name and os.path.lexists(logs / name):
+        raise InputError(f"{logs / name} exists; choose another --name")
+    return plan
+
+
+def learned_classes(run: RunFolder) -> dict[str, list[str]]:
+    """Returns each task's class names, or raises if a run has none."""
+    benchmark = run.profile().benchmark
+    records = {record["name"]: record["classes"] for record in run.read_json(run.path / TASKS_FILE)["tasks"]}
+    by_task = {task: records[task] for task in benchmark.task_names()}
+    if not any(by_task.values()):
+        raise InputError(
+            f"{run.path}: its tasks under {benchmark.protocol} have captions and no classes; "
+            "name a run that was trained on labelled images"
+        )
+    return by_task
+
+
+def finished_run(name: str | Path, logs: Path, wanted_by: str) -> RunFolder:
     run = find_run(name, logs)
     status = run.state().status
     if status != "finished":
         way_out = "wait for its end" if status == "running" else f"finish it with `{run.resume_command()}`"
-        raise InputError(f"--from {name}: its status is {status}, and only a finished run goes on; {way_out}")
+        raise InputError(
+            f"{wanted_by} {name}: its status is {status}, and only a finished run will do; {way_out}"
+        )
     return run
 
 

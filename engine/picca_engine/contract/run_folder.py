@@ -72,9 +72,14 @@ class RunFolder:
         return cls(path)
 
     def initialise(
-        self, profile: Profile, source: str = "", parent: Path | None = None, requirements: Sequence[str] = ()
+        self,
+        profile: Profile,
+        source: str = "",
+        parent: Path | None = None,
+        requirements: Sequence[str] = (),
+        **more: Any,
     ) -> None:
-        """Writes what an engine needs to begin. `source` names the profile, for people."""
+        """Writes what an engine needs to begin, and `more` into run.json. `source` names the profile."""
         # A run that starts over keeps its gate.
         earlier = self.record().get("unjudged", []) if self.is_run() else []
         self.checkpoints.mkdir(0o700, exist_ok=True)
@@ -84,7 +89,7 @@ class RunFolder:
         record = {"created": time.time(), "source": source, "parent": parent and str(parent), "pid": None}
         ids = {"id": uuid.uuid4().hex, "parent_id": parent and run_id_of(parent)}
         unjudged = list(dict.fromkeys([*earlier, *requirements]))
-        write_json(self.record_file, record | ids | {"unjudged": unjudged})
+        write_json(self.record_file, record | ids | more | {"unjudged": unjudged})
         self._write_profile_text(dump_profile(profile))
 
     def is_run(self) -> bool:

@@ -272,7 +272,14 @@ def merged_scores(frame: Scored) -> Scored:
     scores = frame.without_head if isinstance(frame, events.Estimate) else frame.further.get(WITHOUT_HEAD, [])
     # A held-out set has a second score only where the head took part.
     holdout = frame.holdout | frame.holdout_without_head
-    merged = {"scores": scores, "holdout": holdout, "within": [], "estimated": frame.estimated_without_head}
+    merged: dict[str, object] = {
+        "scores": scores,
+        "holdout": holdout,
+        "within": [],
+        "estimated": frame.estimated_without_head,
+    }
+    if isinstance(frame, events.Evaluation) and frame.before:
+        merged["before"] = merged_scores(frame.before)
     return cast(Scored, frame.model_copy(update=merged))
 
 

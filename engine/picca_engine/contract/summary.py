@@ -7,6 +7,7 @@ from typing import Any
 
 from picca_engine import migration
 from picca_engine.contract import events, metrics
+from picca_engine.contract.class_edits import before_edits, without_emptied
 from picca_engine.contract.metrics import Score
 from picca_engine.contract.state import WITHOUT_HEAD, RunState
 from picca_engine.protocols import PROTOCOLS
@@ -50,13 +51,13 @@ def summarise(state: RunState, run_dir: Path) -> Summary:
         "gallery": plan.gallery,
         "tasks": start.tasks,
         "zero_shot": state.row(-1),
-        "before": state.row(before),
+        "before": before_edits(state).row(before),
         "matrix": state.matrix(),
         "further": {
             name: {"zero_shot": state.row(-1, name), "matrix": state.matrix(name)} for name in further
         },
         "metrics": _metrics(state, start.protocol, further, holdout),
-        "scored": metrics.scored_metrics(state.matrix())
+        "scored": metrics.scored_metrics(without_emptied(state, state.matrix()))
         | holdout_metrics(holdout, plan.no_accuracy, metrics.mean_of_known),
         "estimated": _estimated(state),
         "estimated_without_head": _estimated(merged) if merged else None,
@@ -80,7 +81,10 @@ def _estimated(state: RunState) -> dict[str, Any]:
     """Returns what was estimated with no old image: each cell with its interval, and the mean forgetting."""
     rows = map(state.estimated_row, range(len(state.tasks)))
     matrix = [[cell and cell.model_dump(exclude={"within"}) for cell in row] for row in rows]
-    return {"matrix": matrix, "forgetting": metrics.forgetting(state.estimated_matrix())}
+    return {
+        "matrix": matrix,
+        "forgetting": metrics.forgetting(without_emptied(state, state.estimated_matrix())),
+    }
 
 
 def metric_names(state: RunState) -> dict[str, str]:
@@ -126,7 +130,10 @@ def holdout_score(state: RunState, row: int, name: str) -> Score:
 
 def _holdout_scores(state: RunState, before: int, after: int) -> dict[str, dict[str, Score]]:
     return {
-        name: {"before": holdout_score(state, before, name), "after": holdout_score(state, after, name)}
+        name: {
+            "before": holdout_score(before_edits(state), before, name),
+            "after": holdout_score(state, after, name),
+        }
         for name in state.holdout
     }
 
@@ -146,11 +153,12 @@ def holdout_metrics(
 def _metrics(
     state: RunState, protocol: str, further: Iterable[str], holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
-    figures = metrics.matrix_metrics(state.matrix()) | holdout_metrics(holdout, state.no_accuracy)
+    figures = metrics.matrix_metrics(without_emptied(state, state.matrix())) | holdout_metrics(holdout, state.no_accuracy)
     if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
         figures["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further:
         figures |= {
-            f"{key}_{name}": value for key, value in metrics.matrix_metrics(state.matrix(name)).items()
+            f"{key}_{name}": value
+            for key, value in metrics.matrix_metrics(without_emptied(state, state.matrix(name))).items()
         }
     return figures

@@ -239,7 +239,9 @@ def _tasks_of(
         kind = _kind(dataset, benchmark.protocol, held_out=held_out)
         whole = completed(entry, dataset) if benchmark.missing == "skip" else dataset
         names, templates = benchmark_prompts(entry, whole, benchmark)
-        names = prompt_names(whole, names, {name for record in known.values() for name in record.classes})
+        names = prompt_names(
+            whole, names, {name for record in known.values() for name in record.label_of or record.classes}
+        )
         parts = dict(zip(entry.part_names(), class_parts(entry, whole, names), strict=True))
         learned = {label for name in to_train for label in parts[name] or [-1]}
         kept = {label for part in parts.values() for label in part or [-1]}
@@ -268,7 +270,7 @@ def _tasks_of(
                 task = replace(
                     task, caveats=[*task.caveats, f"{len(task.skipped):,} of its images cannot be read"]
                 )
-            notes = [] if known else judge(task, meant=_written(entry, task), alone=alone)
+            notes = [] if known else judge(task, meant=written_names(entry, task), alone=alone)
             tasks.append(replace(task, notes=notes))
     if problems:
         raise InputError(*problems)
@@ -276,7 +278,7 @@ def _tasks_of(
     for index, task in enumerate(tasks):
         if record := known.get(task.name):
             keep_pixels(task, record.pixel_rule)
-            tasks[index] = record.copies.left_out_of(task)
+            tasks[index] = record.copies.left_out_of(record.applied_to(task))
     # What holds for the whole dataset goes with its first part.
     notes = [*dataset.notes, *chosen.notes, *tasks[0].notes]
     return [replace(tasks[0], notes=notes, reading=asdict(chosen.reading)), *tasks[1:]]
@@ -323,7 +325,7 @@ def _no_text(dataset: Dataset) -> str:
     )
 
 
-def _written(entry: TaskSettings, task: Task) -> set[str]:
+def written_names(entry: TaskSettings, task: Task) -> set[str]:
     """Returns the class names that the profile has spelt out."""
     if entry.classes or isinstance(entry.class_names, list):
         return set(task.classes)

@@ -76,6 +76,8 @@ class Task:
     """Whether it is a benchmark's, and so is taken as it is."""
     reading: dict[str, Any] | None = None
     """A `Reading`, for the run's record."""
+    words: Sequence[str] = ()
+    """What stands for each class in prompts, if any was renamed: the name that the model learned."""
 
 
 @dataclass(frozen=True)
@@ -103,36 +105,54 @@ class HasClasses(Protocol):
     @property
     def templates(self) -> Sequence[str]: ...
 
+    @property
+    def words(self) -> Sequence[str]: ...
+
+
+def class_words(task: HasClasses) -> Sequence[str]:
+    return task.words or task.classes
+
 
 class Label(NamedTuple):
     name: str
     task: str
     templates: Sequence[str]
+    words: str = ""
+    """What a renamed class was learned as."""
+
+    @property
+    def wording(self) -> str:
+        """What its prompts and the head call it."""
+        return self.words or self.name
 
     @property
     def prompts(self) -> list[str]:
         """The prompts whose mean embedding, at unit length, is the label's vector. Training uses the
         first.
         """
-        return [fill(template, self.name) for template in self.templates]
+        return [fill(template, self.wording) for template in self.templates]
 
 
 def every_class(tasks: Iterable[HasClasses]) -> list[Label]:
-    return [Label(name, task.name, task.templates) for task in tasks for name in task.classes]
+    return [
+        Label(name, task.name, task.templates, words * (words != name))
+        for task in tasks
+        for name, words in zip(task.classes, class_words(task), strict=True)
+    ]
 
 
 def label_space(tasks: Iterable[HasClasses]) -> list[Label]:
-    """Returns the labels that a model serves after these tasks: one for each name, in order of arrival.
+    """Returns the labels that a model serves after these tasks: one for each wording, in order of arrival.
 
     The latest task that has a name gives its spelling and its templates, as it was the last to train it.
     """
-    return list({class_key(label.name): label for label in every_class(tasks)}.values())
+    return list({class_key(label.wording): label for label in every_class(tasks)}.values())
 
 
 def pair_phrases(task: Task, split: Split) -> list[str]:
     """Returns each image's class name, or else its first (true) caption."""
     if task.kind == "classes":
-        return [task.classes[label] for label in split.labels]
+        return [class_words(task)[label] for label in split.labels]
     return [captions[0] for captions in split.captions]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from picca_engine.contract.breakdown import MOST_MISTAKES, ClassFigures, Mistake, SetFigures
 from picca_engine.contract.summary import PER_CLASS, WITHOUT_HEAD
 from picca_engine.data.tasks import Label, Task, every_class, label_space
+from picca_engine.evaluation.merged_classes import merging
 from picca_engine.evaluation.served import Classifier, ServedModel
 from picca_engine.evaluation.sets import EmbeddedSet, TestSets
 from picca_engine.host.text import class_key
@@ -63,11 +64,14 @@ class Answers:
         counted += [] if hits_before is None else [hits_before & ~hits, ~hits_before & hits]
         present, of_image = np.unique(self.truth, return_inverse=True)
         counts = (np.bincount(of_image[chosen], minlength=len(present)).tolist() for chosen in counted)
+        merged = self.served if self.without_head is None else self.without_head
         return SetFigures(
             images=len(hits),
             hits=int(hits.sum()),
             hits_within=int((self.within == self.truth).sum()),
             answered_by=dict(answered_by.most_common()),
+            within_by_class=np.bincount(of_image, self.within == self.truth).astype(int).tolist(),
+            merged_by_class=np.bincount(of_image, merged == self.truth).astype(int).tolist(),
             classes=[
                 ClassFigures(self.labels[label].name, images, right, mistakes.get(label, []), *paired)
                 for label, images, right, *paired in zip(present.tolist(), *counts, strict=True)
@@ -157,14 +161,13 @@ def classifier_of(
     tasks = [embedded.set.task for embedded in sets]
     classes = every_class(tasks)
     # The last of a name is the one that `label_space` keeps.
-    last_rows = {class_key(label.name) if joined else row: row for row, label in enumerate(classes)}
+    last_rows = {class_key(label.wording) if joined else row: row for row, label in enumerate(classes)}
     rows = list(last_rows.values())
     vectors = torch.cat([embedded.texts for embedded in sets if embedded.texts is not None])[rows]
     base_texts = [embedded.base_texts for embedded in sets if embedded.base_texts is not None]
     base_vectors = torch.cat(base_texts)[rows] if base_texts else None
-    return Classifier(
-        model, label_space(tasks) if joined else classes, vectors, base_vectors, joined, by_task
-    )
+    labels = label_space(tasks) if joined else classes
+    return merging(Classifier(model, labels, vectors, base_vectors, joined, by_task))
 
 
 def answer(classifier: Classifier, scored: EmbeddedSet) -> Answers:
@@ -174,7 +177,9 @@ def answer(classifier: Classifier, scored: EmbeddedSet) -> Answers:
     if classifier.joined:
         class_labels = label_indices(task.classes, labels)
     else:
-        class_labels = np.array([index for index, label in enumerate(labels) if label.task == task.name])
+        class_labels = np.array(
+            [index for index, label in classifier.class_labels if label.task == task.name]
+        )
     among = torch.from_numpy(np.unique(class_labels[class_labels >= 0])).to(scored.images.device)
     choices = []
     for start in range(0, len(scored.images), IMAGES_AT_ONCE):

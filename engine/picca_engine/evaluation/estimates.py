@@ -55,6 +55,13 @@ class TaskStandIn(NamedTuple):
     def tensors(self) -> dict[str, Tensor]:
         return self.gaussians._asdict() | dict(zip(self._fields[1:], self[1:], strict=True))
 
+    def only(self, kept: Tensor) -> "TaskStandIn":
+        """Returns that of the classes that are marked as `kept`."""
+        hits = self.sample_hits[:, kept[self.gaussians.labels]]
+        return TaskStandIn(
+            self.gaussians.only(kept), self.images[kept], self.scores[:, kept], hits, self.variance
+        )
+
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "TaskStandIn":
         gaussians = ClassGaussians(*(tensors[name] for name in ClassGaussians._fields))
@@ -276,12 +283,14 @@ def _estimate(stand_in: TaskStandIn, answers: list[Answers]) -> TaskEstimate:
     served, within, merged = (with_interval(kind, scored) for kind in (SERVED, WITHIN, MERGED))
     shifted = answers[-1]
     mistakes = {figures.name: figures.mistakes for figures in shifted.figures().classes}
-    names = [shifted.labels[label].name for label in shifted.class_labels]
     classes = []
-    for index in scored:
-        score, low, high = with_interval(SERVED, np.array([index])) if has_mean[index] else (None, 0, 100)
-        mistaken_for = [(task, name) for task, name, _ in mistakes.get(names[index], [])]
-        classes.append(EstimatedClass(names[index], int(images[index]), score, low, high, mistaken_for))
+    owners = shifted.class_labels[scored]
+    for label in dict.fromkeys(owners.tolist()):
+        # A merged class has a Gaussian for each of its parts.
+        name, parts = shifted.labels[label].name, scored[owners == label]
+        score, low, high = with_interval(SERVED, parts) if has_mean[parts].any() else (None, 0, 100)
+        mistaken_for = [(task, answer) for task, answer, _ in mistakes.get(name, [])]
+        classes.append(EstimatedClass(name, int(images[parts].sum()), score, low, high, mistaken_for))
     return TaskEstimate(
         EstimatedScore(score=served[0], low=served[1], high=served[2], within=max(within[0], served[0])),
         EstimatedScore(score=merged[0], low=merged[1], high=merged[2]),

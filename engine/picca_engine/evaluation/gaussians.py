@@ -49,6 +49,8 @@ class ClassGaussians(NamedTuple):
     """Typical patches that the last block attends to, from which changes in its attention are worked out."""
     patch_counts: Tensor
     """(classes, patches): how many of each an image of the class has."""
+    draws: Tensor
+    """(2, samples): each sample's class, and its row of random numbers. So answers can be paired."""
 
     @classmethod
     def of(
@@ -85,6 +87,8 @@ class ClassGaussians(NamedTuple):
         )
         shifts = embeddings.new_zeros(len(inputs), embeddings.shape[1])
         noise = scale * torch.stack(left[:2]).clamp(min=0).sqrt()
+        drawn = counts.nonzero()[:, 0]
+        drawn = drawn.repeat_interleave(max(FEWEST_SAMPLES_IN_CLASS, SAMPLES // len(drawn)))
         return cls(
             inputs,
             head_features,
@@ -93,6 +97,17 @@ class ClassGaussians(NamedTuple):
             counts > 0,
             noise.new_zeros(0, 0),
             noise.new_zeros(classes, 0),
+            torch.stack([drawn, torch.arange(len(drawn), device=drawn.device) % SAMPLES]),
+        )
+
+    def only(self, kept: Tensor) -> "ClassGaussians":
+        """Returns those of the classes that are marked as `kept`, whose samples stay the same."""
+        rows = functional.pad(kept, (0, len(self.inputs) - len(kept)), value=True)
+        labels, numbers = self.draws[:, kept[self.labels]]
+        return self._replace(
+            **{name: getattr(self, name)[rows] for name in ("inputs", "head_features", "shifts")},
+            **{name: getattr(self, name)[kept] for name in ("has_mean", "patch_counts")},
+            draws=torch.stack([kept.cumsum(0)[labels] - 1, numbers]),
         )
 
     def with_patches(self, encoder: DualEncoder, patches: Tensor, counts: Tensor) -> "ClassGaussians":
@@ -110,9 +125,7 @@ class ClassGaussians(NamedTuple):
 
     @property
     def labels(self) -> Tensor:
-        """The class of each sample. The samples are the same at every call, so answers can be paired."""
-        classes = self.has_mean.nonzero()[:, 0]
-        return classes.repeat_interleave(max(FEWEST_SAMPLES_IN_CLASS, SAMPLES // len(classes)))
+        return self.draws[0]
 
     def sample(self, rows: Tensor, part: slice = slice(None)) -> Tensor:
         """Draws the samples, or a `part` of them, of one of its matrices."""
@@ -136,8 +149,7 @@ class ClassGaussians(NamedTuple):
         return self._replace(shifts=self.shifts + predicted)
 
     def _normal(self, width: int, purpose: str) -> Tensor:
-        pool = _normal_pool(width, purpose).to(self.noise.device)
-        return pool[torch.arange(len(self.labels), device=pool.device) % len(pool)]
+        return _normal_pool(width, purpose).to(self.noise.device)[self.draws[1]]
 
 
 @cache

@@ -27,7 +27,7 @@ class LiveSamples:
         self.scored = [test_set.name for test_set in whole.all if test_set.split]
         self.probed = _probed(whole.holdout) or _probed(whole.tasks)
         """The sets whose pairs drift is measured on."""
-        images = min(self.settings.samples, max(MOST_IMAGES // len(self.scored), 4))
+        images = min(self.settings.samples, max(MOST_IMAGES // max(len(self.scored), 1), 4))
         pairs = -(-self.settings.probe_pairs // max(len(self.probed), 1))
         tasks, holdout, rivals = (
             [_spread_sample(each, max(images, pairs * (each.name in self.probed))) for each in group]

@@ -1,6 +1,6 @@
 """The model that is scored and served, as a value. Only this module switches adapters for scoring."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,6 +51,14 @@ class Predictions(NamedTuple):
     confidence: Tensor
     """The chance in percent that the label is right, and 0 for none of these."""
 
+    @classmethod
+    def of(cls, scores: Tensor, is_refused: Tensor | None) -> "Predictions":
+        best, labels = scores.max(dim=1)
+        confidence = 100 * best.clamp(0, 1)
+        if is_refused is not None:
+            labels, confidence = labels.masked_fill(is_refused, -1), confidence.masked_fill(is_refused, 0)
+        return cls(scores, labels, confidence)
+
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
@@ -79,11 +87,12 @@ class Classifier:
             if self.base_vectors is not None:
                 base_logits = self._logits(head_features[:, : self.vectors.shape[1]], self.base_vectors)
             scores, is_refused = head.blend(HeadInputs(logits, head_features, base_logits), self._columns)
-        best, labels = scores.max(dim=1)
-        confidence = 100 * best.clamp(0, 1)
-        if is_refused is not None:
-            labels, confidence = labels.masked_fill(is_refused, -1), confidence.masked_fill(is_refused, 0)
-        return Predictions(scores, labels, confidence)
+        return Predictions.of(scores, is_refused)
+
+    @property
+    def class_labels(self) -> Iterable[tuple[int, Label]]:
+        """Each class that it was built from, with the index of its label."""
+        return enumerate(self.labels)
 
     @property
     def uses_head(self) -> bool:
@@ -106,4 +115,4 @@ class Classifier:
         assert self.model.head is not None
         if self.by_task:
             return self.model.head.columns_by_task(self.labels)
-        return self.model.head.columns_by_name([label.name for label in self.labels], joined=self.joined)
+        return self.model.head.columns_by_name([label.wording for label in self.labels], joined=self.joined)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.data.tasks import Split, Stream, Task, fill
+from picca_engine.data.tasks import Split, Stream, Task, class_words, fill
 from picca_engine.host.text import class_key
 from picca_engine.protocols import Protocol
 from picca_engine.settings.profile import Profile
@@ -33,7 +33,7 @@ class TestSet:
         """Every class's prompts, or the distinct captions."""
         task = self.task
         if task.kind == "classes":
-            return tuple(fill(template, name) for name in task.classes for template in task.templates)
+            return tuple(fill(template, name) for name in class_words(task) for template in task.templates)
         return tuple(dict.fromkeys(caption for captions in self.split.captions for caption in captions))
 
     @cached_property

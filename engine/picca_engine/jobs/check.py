@@ -17,7 +17,7 @@ from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.locate import NotOnDiskError, download_entry
 from picca_engine.data.stream import load_entry, rivals
 from picca_engine.data.task_records import read_task_records
-from picca_engine.data.tasks import HasClasses, Task, every_class, fill
+from picca_engine.data.tasks import HasClasses, Task, every_class
 from picca_engine.errors import ExitCode, InputError, Progress, collecting, counted, printable
 from picca_engine.host.text import class_key
 from picca_engine.jobs.progress import showing_progress
@@ -171,7 +171,7 @@ def _table(tasks: list[Task], plan: PlannedRun, *, wide: bool) -> Table:
 
 def _sample(task: Task) -> str:
     if task.kind == "classes":
-        return fill(task.templates[0], task.classes[0])
+        return every_class([task])[0].prompts[0]
     captions = [text[:SAMPLE_LENGTH] + "..." * (len(text) > SAMPLE_LENGTH) for text in task.test.captions[0]]
     return captions[0] if task.kind == "captions" else f"{captions[0]} (false: {captions[1]})"
 

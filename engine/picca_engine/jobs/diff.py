@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from picca_engine.api.task_ends import find_task_end
+from picca_engine.contract.class_edits import only_edits
 from picca_engine.contract.diff import Diff, Flip, Side, stored_diff
 from picca_engine.contract.metrics import difference
 from picca_engine.contract.run_folder import RunFolder
@@ -45,8 +46,8 @@ def main(
     new = _side(RunFolder(Path(run)), after, "--after")
     old = _earlier(new, other, since)
     profile, diff = _moved(new.run, overrides), stored_diff(new, old)
-    if stored:
-        diff.notes.append(f"{STORED_ALONE}, as --stored asks.")
+    if stored or old.is_unedited:
+        diff.notes.append(f"{STORED_ALONE}, as {'--stored asks' if stored else 'only the classes changed'}.")
         return diff.model_dump()
     with showing_progress() as progress:
         sets = _sets_on_disk(new, profile, diff, progress)
@@ -63,7 +64,7 @@ def main(
 def _side(run: RunFolder, task: str | None, option: str) -> Side:
     """Picks a run's model by its events alone, so that stored figures outlive the weights too."""
     state = run.state()
-    ended = [row for row in state.evaluations if row >= (state.start.inherited if state.start else 0)]
+    ended = [row for row in state.evaluations if row >= state.inherited - only_edits(state)]
     if not ended:
         raise InputError(
             f"{run.path}: its status is {state.status}, and it has not scored a task of its own yet"
@@ -78,7 +79,7 @@ def _side(run: RunFolder, task: str | None, option: str) -> Side:
 
 def _earlier(new: Side, other: str | None, since: str | None) -> Side:
     if other is None and since is None:
-        return new.start if new.start.row < new.row else new._replace(row=-1)
+        return new.start if new.start.row < new.row + only_edits(new.state) else new._replace(row=-1)
     old = _side(RunFolder(Path(other)) if other else new.run, since, "--since")
     # The run has scored its parent itself, and has paired their answers.
     record = new.run.record()
@@ -99,7 +100,7 @@ def _moved(run: RunFolder, overrides: Sequence[str]) -> Profile:
 
 def _sets_on_disk(new: Side, profile: Profile, diff: Diff, progress: Progress) -> dict[str, Task]:
     unscored = new.state.plan.unscored if new.state.plan else []
-    names = [change.name for change in diff.sets if change.name not in unscored]
+    names = [change.name for change in diff.sets if change.name not in unscored and (change.has_accuracy or change.held_out)]
     sets, reasons = sets_as_scored(new.run, profile.benchmark, names, progress)
     diff.notes += [f"{STORED_ALONE}, as {reason}." for reason in reasons]
     diff.notes += ["If the images have only moved, say where with --set."] * bool(reasons)

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from picca_engine.contract.class_edits import ClassEdits, new_names
 from picca_engine.contract.class_gates import class_meant
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.stream import load_scored, scored_readings
@@ -34,7 +35,9 @@ def main(runs: list[dict[str, Any]], plans: list[dict[str, Any]], class_keys: li
     return ExitCode.DONE
 
 
-def _unknown_classes(keys: list[str], source: str, benchmark: str, run: str | None) -> Iterator[str]:
+def _unknown_classes(
+    keys: list[str], source: str, benchmark: str, run: str | None, edits: ClassEdits
+) -> Iterator[str]:
     """`run` has read some of the tasks already: it is the parent, or the run that goes on."""
     records = read_task_records(Path(run)) if run else {}
     names: list[str] = []
@@ -48,7 +51,7 @@ def _unknown_classes(keys: list[str], source: str, benchmark: str, run: str | No
             names += classes
     for key in keys:
         try:
-            class_meant(key, names)
+            class_meant(key, new_names(edits, names))
         except InputError as error:
             yield f"{source}: --require {key}: {error}"
 

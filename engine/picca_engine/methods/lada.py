@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from picca_engine.batches.feed import Batch, Feed
-from picca_engine.data.tasks import class_key
+from picca_engine.data.tasks import class_key, class_words
 from picca_engine.devices.placement import draw_seed, seeded
 from picca_engine.errors import InputError
 from picca_engine.methods.base import Method, as_bytes, from_bytes, prefixed, under
@@ -114,7 +114,7 @@ class Lada(Method):
             [np.ones(len(rows)) for rows in centres], settings.memory
         )
         # A class that is taught again must not be its own rival.
-        again = set(map(class_key, feed.task.classes)) if feed.profile.benchmark.rules.grows else set()
+        again = set(map(class_key, class_words(feed.task))) if feed.profile.benchmark.rules.grows else set()
         rivals = [index for index, key in enumerate(from_bytes(self.carried["classes"])) if key not in again]
         self._earlier = {name: tensor[rivals] for name, tensor in self.carried.items() if tensor.ndim > 1}
 
@@ -159,7 +159,7 @@ class Lada(Method):
         for name, parts in zip(("means", "variances", "weights"), zip(*mixtures, strict=True), strict=True):
             key = f"replay.{name}"
             self.carried[key] = torch.cat([self.carried[key], self._stacked(list(parts), count)])
-        keys = [*from_bytes(self.carried["classes"]), *map(class_key, feed.task.classes)]
+        keys = [*from_bytes(self.carried["classes"]), *map(class_key, class_words(feed.task))]
         self.carried["classes"] = as_bytes(keys)
         del self._features, self._units
 

@@ -101,9 +101,10 @@ def set_up_trainer(
         run.update_record(weights_sha256=model.weights_hash, device=placement.describe())
     sets = TestSets.of(prepared.stream, profile)
     plan = _plan(profile, prepared, placement.describe(), notes)
-    plan.no_accuracy = [task.name for task in prepared.stream.holdout if sets.has_no_choice(task)]
+    no_choice = [task.name for task in prepared.stream.holdout if sets.has_no_choice(task)]
+    plan.no_accuracy += no_choice
     journal.write(plan)
-    for name in plan.no_accuracy:
+    for name in no_choice:
         journal.notice(
             f"held-out {name} has one class or no labels, so it shows only the share that is refused",
             warning=False,
@@ -128,6 +129,7 @@ def _give_up(journal: Journal, cause: str) -> None:
 
 def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -> events.Plan:
     benchmark, kinds = profile.benchmark, {task.kind for task in prepared.stream.tasks}
+    emptied = [record.name for record in prepared.task_records if record.is_emptied]
     return events.Plan(
         steps=[entry.steps for entry in prepared.task_records[: len(prepared.stream.tasks)]],
         metric=" or ".join(name for kind, name in METRICS.items() if kind in kinds),
@@ -136,7 +138,8 @@ def _plan(profile: Profile, prepared: Prepared, device: str, notes: list[str]) -
         gallery=profile.gallery,
         split=benchmark.split,
         head=profile.head_name,
-        unscored=[task.name for task in prepared.sets if not task.test],
+        unscored=[task.name for task in prepared.sets if not task.test and task.name not in emptied],
+        no_accuracy=emptied,
         caveats=prepared.caveats,
         notes=notes,
         skipped_images={task.name: len(task.skipped) for task in prepared.sets if task.skipped},

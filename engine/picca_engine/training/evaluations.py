@@ -26,6 +26,7 @@ from picca_engine.evaluation.sets import TestSets
 from picca_engine.geometry.drift import Movement
 from picca_engine.training.journal import Journal
 from picca_engine.training.learner import Learner
+from picca_engine.training.recounting import Recount, Row, paired
 
 
 def is_paced(affordable: float, earned_per_step: float, steps_since: int, steps_left: int) -> bool:
@@ -51,6 +52,8 @@ class Evaluations:
         self.cache = FeatureCache(learner.method.context.reader, hidden_states=hidden_states)
         self.samples = LiveSamples(sets, self.cache)
         self.estimator = Estimator(learner.stand_ins, self.cache)
+        self.recount: Recount | None = None
+        """For a run that only changes its parent's classes."""
         self._task_records = task_records
         self._faults: set[str] = set()
         self._cost = self._spent = 0.0
@@ -86,15 +89,18 @@ class Evaluations:
                     self.journal.notice(message, warning=False)
         else:
             state = parent.reader().catch_up()
-            inherit = partial(self._write_inherited, parent, state)
-            inherit(-1, evaluate(self.base, self.sets, self.cache).require_finite())
+            inherit = partial(self._inherited_row, parent, state)
+            self._write_row(*inherit(-1, evaluate(self.base, self.sets, self.cache).require_finite()))
             for row in range(last):
                 if row in state.evaluations:
-                    inherit(row, None)
+                    self._write_row(*inherit(row, None))
             with self._surviving(together=True):
                 for index in sorted({*range(last + 1)} - self.learner.stand_ins.keys()):
                     self.estimator.add(start, index)
-            inherit(last, start)
+            final = inherit(last, start)
+            if self.recount:
+                final[0].index = _index_recalls(start, start)
+            self._write_row(*(paired(inherit(last, None), final) if self.recount else final))
         self._write_live(0, last, start, has_ended=True)
 
     def after_task(self, step: int, feed: Feed) -> None:
@@ -117,8 +123,7 @@ class Evaluations:
         row.serving = after.serving
         breakdown = Breakdown(step=step, row=task, sets=_figures(before, after))
         if task == len(self.sets.tasks) - 1:
-            recalls = {name: pair.index_recall() for name, pair in compare(before, after).items()}
-            row.index = {name: recall for name, recall in recalls.items() if recall}
+            row.index = _index_recalls(before, after)
         with self._surviving():
             self._add_estimates(row, breakdown, self.estimator.estimate(after))
         self._write_row(row, breakdown)
@@ -238,13 +243,13 @@ class Evaluations:
         self.journal.write_summary()
 
     def _write_breakdown(self, breakdown: Breakdown, *, live: bool = False) -> None:
-        if (breakdown.sets or breakdown.estimated) and self.placement.world.leads:
+        if (breakdown.sets or breakdown.estimated or breakdown.before) and self.placement.world.leads:
             write_breakdown(self.journal.run, breakdown, live=live)
 
-    def _write_inherited(
+    def _inherited_row(
         self, parent: RunFolder, state: RunState, row: int, measured: Evaluation | None
-    ) -> None:
-        """Writes a row with the parent's scores wherever this run has none, and would measure the same."""
+    ) -> Row:
+        """Returns a row with the parent's scores wherever this run has none, and would measure the same."""
         blank: list[Score] = [None] * len(self.sets.tasks)
         void = self._void(state)
 
@@ -259,6 +264,16 @@ class Evaluations:
             return without_void(stored) | {name: score for name, score in scores.items() if score is not None}
 
         stored = state.evaluations[row]
+        try:
+            breakdown = read_breakdown(parent, row)
+        except InputError as error:
+            breakdown = None
+            self.journal.notice(f"its figures by class are left out: {error}")
+        if self.recount:
+            stored, breakdown = self.recount.row(stored, breakdown)
+            void = self.recount.void(
+                void, breakdown, self.sets, measured is not None and measured.model is self.reference
+            )
         event = events.Evaluation(
             step=0,
             row=row,
@@ -276,11 +291,6 @@ class Evaluations:
         }
         event.holdout = joined_by_name(event.holdout, stored.holdout)
         event.holdout_without_head = joined_by_name(event.holdout_without_head, stored.holdout_without_head)
-        try:
-            breakdown = read_breakdown(parent, row)
-        except InputError as error:
-            breakdown = None
-            self.journal.notice(f"its figures by class are left out: {error}")
         figures = {
             name: each.unpaired() for name, each in without_void(breakdown.sets if breakdown else {}).items()
         }
@@ -296,7 +306,7 @@ class Evaluations:
         if measured is not None and measured.model is self.reference:
             with self._surviving():
                 self._add_estimates(event, inherited, self.estimator.estimate(measured))
-        self._write_row(event, inherited)
+        return event, inherited
 
     def _void(self, parent: RunState) -> set[str]:
         """Returns the sets that the parent scored on other images, or under another protocol."""
@@ -330,6 +340,10 @@ def _as_row(evaluation: Evaluation, step: int, row: int) -> events.Evaluation:
 
 def _figures(before: Evaluation | None, after: Evaluation) -> dict[str, SetFigures]:
     return {name: figures for name, pair in compare(before, after).items() if (figures := pair.figures())}
+
+
+def _index_recalls(before: Evaluation | None, after: Evaluation) -> dict[str, events.IndexRecall]:
+    return {name: recall for name, pair in compare(before, after).items() if (recall := pair.index_recall())}
 
 
 def _as_event(movement: Movement) -> events.Movement:

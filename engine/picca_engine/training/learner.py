@@ -128,7 +128,7 @@ class Learner:
 
     def served(self, tasks: Sequence[HasClasses]) -> ServedModel:
         """Returns the model as it stands, which has learned these tasks or is learning their last."""
-        classes = [(label.task, label.name) for label in every_class(tasks)]
+        classes = [(label.task, label.wording) for label in every_class(tasks)]
         adapter = self.model.adapters.state_dict() if self.method.changes_model else None
         return ServedModel(self.model, adapter, self.head.fitted(classes) if self.head else None, tasks)
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from picca_engine.contract.checkpoints import Checkpoint, Checkpoints, Position
+from picca_engine.contract.class_edits import ClassEdits
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.data.caveats import skipped_caveats
 from picca_engine.data.copies import Copies, Hashes, Separation, read_hashes
-from picca_engine.data.stream import Records, list_entry, load_entry, rivals, scored_readings
+from picca_engine.data.later_classes import follow_edits
+from picca_engine.data.stream import Records, list_entry, load_entry, rivals, scored_readings, written_names
 from picca_engine.data.task_pixels import follow_pixels
 from picca_engine.data.task_records import TaskRecord, read_task_records
 from picca_engine.data.tasks import Stream, Task
@@ -37,6 +39,8 @@ class Prepared:
     caveats: list[str]
     hashes: dict[str, Hashes]
     """The image hashes for the run to store, or none if it resumes."""
+    class_edits: ClassEdits
+    """What is yet to be changed in the parent's classes."""
 
     @property
     def position(self) -> Position:
@@ -65,9 +69,10 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
     benchmark = profile.benchmark
     parent = None if checkpoint else parent_of(run)
     known = read_task_records(run.path) if checkpoint else {}
+    edits = run.record().get("class_edits", {}) if parent else {}
     if parent is not None:
         checkpoint = Checkpoints(parent.checkpoints).final(len(parent.profile().benchmark.task_names()))
-        known = bequest(parent, profile)
+        known = {name: record.edited(edits) for name, record in bequest(parent, profile).items()}
     trained = benchmark.task_names()[: checkpoint.position.task if checkpoint else 0]
     problems: list[str] = []
     listed = {}
@@ -104,6 +109,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         *sets.altered,
         *(f"{task.name}: {caveat}" for task in tasks for caveat in task.caveats),
         *sets.leaks,
+        *(f"{record.name}: its classes were edited" for record in sets.task_records if record.label_of),
     ]
     if parent is not None:
         warnings += changes_from(parent, profile)
@@ -113,7 +119,7 @@ def prepare(run: RunFolder, profile: Profile, checkpoint: Checkpoint | None, pro
         and any(e.inherited for e in sets.task_records)
     ):
         caveats.append("the parent's rows were scored without the new tasks' classes")
-    return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats, hashes)
+    return Prepared(stream, sets.task_records, checkpoint, parent, warnings, caveats, hashes, edits)
 
 
 def changes_from(parent: RunFolder, profile: Profile) -> Iterator[str]:
@@ -156,11 +162,19 @@ class Sets:
         ]
 
     def add_own(self, entry: TaskSettings, parts: list[Task]) -> None:
+        names = set(self.benchmark.task_names())
         for task in parts:
-            if self.benchmark.rules.grows and task.name not in self.known:
-                task = self._as_served(task)
+            label_of: dict[str, int | None] = {}
+            if task.name not in self.known:
+                # A dropped class may be held out, to see that it is refused.
+                wanted = written_names(entry, task) if task.name in names else task.classes
+                learned = [record for record in self.task_records if record.name in names]
+                task, label_of = follow_edits(task, learned, wanted)
+                task = self._as_served(task) if self.benchmark.rules.grows else task
             now = TaskRecord.of(task, _steps(entry, task, self.profile), root=self.benchmark.root)
-            record = self.known.get(task.name) or replace(now, reading=task.reading or {}, hashed=True)
+            record = self.known.get(task.name) or replace(
+                now, reading=task.reading or {}, hashed=True, label_of=label_of
+            )
             if changes := record.changes(now):
                 raise InputError(
                     f"{task.name}: its {' and its '.join(changes)} have changed since the run began "
@@ -193,11 +207,18 @@ class Sets:
                 self.altered += [f"{name}: {ALTERED}" for name in changed]
                 self.tasks += parts
                 self.task_records += [
-                    replace(record, root=root, published=now.published) for record, now in pairs
+                    replace(
+                        record,
+                        root=root,
+                        published=now.published,
+                        test_sha256=record.test_sha256 or now.test_sha256,
+                    )
+                    for record, now in pairs
                 ]
                 return
             reasons.append(f"{entry.name}: its classes are not those of the parent run")
-        self.warnings.append(f"{entry.name} is not scored. {reasons[0]}")
+        if not all(record.is_emptied for record in earlier):
+            self.warnings.append(f"{entry.name} is not scored. {reasons[0]}")
         self.tasks += [record.without_images() for record in earlier]
         self.task_records += earlier
 
@@ -248,7 +269,7 @@ class Sets:
             benchmark = parents.model_copy(update={"root": records[lacking[0]].root or self.benchmark.root})
             with suppress(InputError):
                 for task in load_entry(entry, benchmark, self.progress, records=self.known):
-                    if TaskRecord.of(task).train_sha256 == records[task.name].train_sha256:
+                    if records[task.name].train_sha256 in (None, TaskRecord.of(task).train_sha256):
                         stored[task.name] = Hashes.of(task, stored.get(task.name))
                         records[task.name] = replace(records[task.name], hashed=True)
             self.warnings += [

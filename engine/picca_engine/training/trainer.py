@@ -12,6 +12,8 @@ from torch import Tensor
 from picca_engine.batches.feed import Feed
 from picca_engine.contract import events
 from picca_engine.contract.checkpoints import Checkpoints, Position, task_folder, write_task_files
+from picca_engine.contract.run_folder import RunFolder
+from picca_engine.data.task_records import read_task_records
 from picca_engine.data.tasks import Task
 from picca_engine.errors import PiccaError
 from picca_engine.evaluation.served import ServedModel
@@ -19,9 +21,11 @@ from picca_engine.methods.base import RemembersAdapters, prefixed, under
 from picca_engine.stored import verify_task_file
 from picca_engine.training import migration
 from picca_engine.training.controls import PAUSE_POLL_SECONDS, Controls, Due, Stopped
+from picca_engine.training.dropping import drop_classes
 from picca_engine.training.evaluations import Evaluations
 from picca_engine.training.learner import Learner, dump
 from picca_engine.training.preparation import Prepared
+from picca_engine.training.recounting import Recount
 from picca_engine.training.step import TaskTraining, learning_rate
 from picca_engine.training.step_log import StepLog
 
@@ -59,6 +63,8 @@ class Trainer:
     def run(self) -> None:
         prepared = self.prepared
         within_task = self._restore()
+        if prepared.parent and prepared.class_edits:
+            self._edit_classes(prepared.parent)
         if inherited := self.tasks[
             : sum(record.inherited for record in prepared.task_records[: len(self.tasks)])
         ]:
@@ -72,7 +78,9 @@ class Trainer:
         self.evaluations.prepare(resumes=prepared.resumes)
         if not prepared.resumes:
             self.evaluations.before_training(prepared.parent)
-        if prepared.parent:
+        if prepared.parent and prepared.class_edits:
+            self._keep_edited(prepared.parent)
+        elif prepared.parent:
             self._inherit()
         steps_done = prepared.position.task_step
         while self._task < len(self.tasks):
@@ -102,11 +110,32 @@ class Trainer:
         """Copies the parent's model, so that a resumed run can be compared with it whatever became of it."""
         if not self.learner.obeys_rule:
             migration.thin_sums(self.learner, self.tasks, self.journal.notice)
-        files = {"adapter.safetensors": dump(self.learner.model.adapters.state_dict())}
+        self._write_model(self.checkpoints.folder / PARENT_FOLDER, {})
+
+    def _edit_classes(self, parent: RunFolder) -> None:
+        """Takes dropped classes out of the parent's state. A new name changes nothing there."""
+        names = [task.name for task in self.tasks]
+        recount = Recount(
+            self.prepared.class_edits, read_task_records(parent.path), names, self.learner.stand_ins
+        )
+        drop_classes(self.learner, [recount.is_kept[name] for name in names], self.tasks)
+        self.evaluations.recount = recount
+
+    def _keep_edited(self, parent: RunFolder) -> None:
+        """Stores the edited model as that of the last task, with the parent's certificate."""
+        files = {}
+        if (file := task_folder(parent.checkpoints, self._task) / "certificate.safetensors").exists():
+            verify_task_file(file)
+            files[file.name] = file.read_bytes()
+        self._write_model(task_folder(self.checkpoints.folder, self._task), files)
+        self._save()
+
+    def _write_model(self, folder: Path, files: dict[str, bytes]) -> None:
+        files["adapter.safetensors"] = dump(self.learner.model.adapters.state_dict())
         if (head := self.learner.head) is not None:
             files["head.safetensors"] = dump(prefixed("head.", head.served()))
         if self.placement.world.leads:
-            write_task_files(self.checkpoints.folder / PARENT_FOLDER, files)
+            write_task_files(folder, files)
 
     def _before(self, index: int) -> ServedModel | None:
         """Returns the model that a task began with, where there are earlier tasks to estimate."""

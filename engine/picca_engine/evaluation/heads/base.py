@@ -72,7 +72,15 @@ class Head(ABC):
         columns: list[list[int]] = []
         for task, count in Counter(label.task for label in labels).items():
             of_task = [[column] for column, (name, _) in enumerate(self.classes) if name == task]
-            columns += of_task if len(of_task) == count else [[]] * count
+            columns += (
+                of_task
+                if len(of_task) == count
+                else [
+                    [column for (column,) in of_task if self.classes[column][1] == label.wording]
+                    for label in labels
+                    if label.task == task
+                ]
+            )
         return columns
 
     def blend(self, inputs: HeadInputs, columns: Columns) -> Blend:

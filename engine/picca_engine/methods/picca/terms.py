@@ -256,6 +256,24 @@ def _through_roots(group: _Group, up: Tensor, down: Tensor) -> tuple[Tensor, Ten
 BOUNDARY_RIDGE = 0.1
 
 
+def _image_model(sums: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    tt, tv, vv = (sums[name] / sums["count"] for name in ("tt", "tv", "vv"))
+    to_image = torch.linalg.solve(with_ridge(tt, BOUNDARY_RIDGE * mean_variance(tt)), tv)
+    return to_image, vv - to_image.T @ tv - tv.T @ to_image + to_image.T @ tt @ to_image
+
+
+def boundary_sums_of(sums: Mapping[str, Tensor], prompts: Tensor) -> dict[str, Tensor]:
+    """Returns the boundary's sums for these prompts' classes alone, from the images that `sums` predict."""
+    to_image, scatter = _image_model(sums)
+    means, count = prompts @ to_image, prompts.new_tensor(len(prompts))
+    return {
+        "tt": prompts.T @ prompts,
+        "tv": prompts.T @ means,
+        "vv": means.T @ means + count * scatter,
+        "count": count,
+    }
+
+
 class Boundary:
     """Keeps a task's prompts from taking over the images of earlier classes, which are gone.
 
@@ -264,9 +282,7 @@ class Boundary:
     """
 
     def __init__(self, sums: Mapping[str, Tensor], earlier: Tensor, logit_scale: float) -> None:
-        tt, tv, vv = (sums[name] / sums["count"] for name in ("tt", "tv", "vv"))
-        to_image = torch.linalg.solve(with_ridge(tt, BOUNDARY_RIDGE * mean_variance(tt)), tv)
-        scatter = vv - to_image.T @ tv - tv.T @ to_image + to_image.T @ tt @ to_image
+        to_image, scatter = _image_model(sums)
         means = logit_scale * earlier @ to_image
         # For a Gaussian image x, log E exp(xᵀu) = meanᵀu + uᵀ scatter u / 2. Here u is a new prompt less
         # an earlier one, and the terms are sorted by whether they hold the new one twice, once or not at all.
