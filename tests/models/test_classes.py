@@ -19,6 +19,7 @@ from tests.models.test_none_of_these import answered, drawn, fitted
 from tests.resume.streams import choosing
 from tests.support.commands import completed
 from tests.support.engine import new_run, resume, train
+from tests.support.screens import opened
 from tests.support.tiny import write_digit_task
 
 MONTHS = {"may": (0, 1, 2), "june": (2, 3, 4, 5), "july": (6,)}
@@ -165,6 +166,15 @@ def test_earlier_rows_are_counted_again_and_diff_compares_with_the_parent(home, 
     assert (june["before"], june["after"]) == (summary["before"][1], summary["matrix"][-1][1])
     assert (summary["unscored"], summary["no_accuracy"]) == ([], ["july"])
     assert completed("diff", run.path, "--since", "may", cwd=home).code == 0
+
+
+async def test_the_dashboard_and_the_report_show_a_run_that_took_no_step(home, run):
+    async with opened(run, logs=home / "logs") as user:
+        assert "finished" in await user.look()
+        for page in "2345":
+            await user.press(page)
+            await user.look()
+    assert completed("report", run.path, "--to", "report", cwd=home).code == 0
 
 
 def test_a_later_month_follows_the_edits(home, run):

@@ -202,7 +202,9 @@ class Diff(BaseModel, defer_build=True):
 
     @property
     def labelled(self) -> list[SetChange]:
-        return [task for task in self.tasks if task.has_accuracy and task.metric in (None, METRICS["classes"])]
+        return [
+            task for task in self.tasks if task.has_accuracy and task.metric in (None, METRICS["classes"])
+        ]
 
     @property
     def worst_class_change(self) -> Score:
@@ -353,7 +355,9 @@ def _unscored_classes(side: Side, figures: dict[str, SetFigures]) -> dict[str, l
         elif name in figures and side.scored_on(name) not in (None, record["test_sha256"]):
             scored = {class_key(counts.name) for counts in figures[name].classes}
             unscored[name] = [label for label in record["classes"] if class_key(label) not in scored]
-    return {name: list(dict.fromkeys(classes)) for name, classes in unscored.items() if name in side.state.tasks}
+    return {
+        name: list(dict.fromkeys(classes)) for name, classes in unscored.items() if name in side.state.tasks
+    }
 
 
 def _loss_in_between(before: Side, after: Side) -> list[str]:

@@ -153,7 +153,9 @@ def holdout_metrics(
 def _metrics(
     state: RunState, protocol: str, further: Iterable[str], holdout: dict[str, dict[str, Score]]
 ) -> dict[str, Score]:
-    figures = metrics.matrix_metrics(without_emptied(state, state.matrix())) | holdout_metrics(holdout, state.no_accuracy)
+    figures = metrics.matrix_metrics(without_emptied(state, state.matrix())) | holdout_metrics(
+        holdout, state.no_accuracy
+    )
     if protocol in PROTOCOLS and PROTOCOLS[protocol].stepwise_forgetting:
         figures["stepwise_forgetting"] = metrics.stepwise_forgetting(state.matrix())
     for name in further:

@@ -100,7 +100,11 @@ def _moved(run: RunFolder, overrides: Sequence[str]) -> Profile:
 
 def _sets_on_disk(new: Side, profile: Profile, diff: Diff, progress: Progress) -> dict[str, Task]:
     unscored = new.state.plan.unscored if new.state.plan else []
-    names = [change.name for change in diff.sets if change.name not in unscored and (change.has_accuracy or change.held_out)]
+    names = [
+        change.name
+        for change in diff.sets
+        if change.name not in unscored and (change.has_accuracy or change.held_out)
+    ]
     sets, reasons = sets_as_scored(new.run, profile.benchmark, names, progress)
     diff.notes += [f"{STORED_ALONE}, as {reason}." for reason in reasons]
     diff.notes += ["If the images have only moved, say where with --set."] * bool(reasons)

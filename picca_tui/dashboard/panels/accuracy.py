@@ -83,7 +83,7 @@ def accuracy_table(
         columns.append(text_column("refused", (refused.get(each.name, "") for each in sets), "muted", rank=3))
     head, *rows = table(columns, room.width, least=18 - 6 * any(marks) - 6 * bool(merged))
     for index, standing in enumerate(sets):
-        if standing.name in state.no_accuracy:
+        if standing.name in state.no_accuracy and standing.name in state.holdout:
             share = labelled("refused", refused.get(standing.name, "not known yet"), "bold")
             rows[index] = apart(names[index], share, width_of(head))
     if (spare := room.width - width_of(head) - 2) >= LEAST_TREND:
