@@ -8,7 +8,7 @@ import gc
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -125,6 +125,8 @@ def sharing_frozen_work(*, images: bool = True) -> ExitStack:
     stack = ExitStack()
     stack.enter_context(patch.object(factory, "load_backbone", _loading_once(factory.load_backbone)))
     stack.enter_context(patch.object(factory, "_hash_weights", _hashing_once(factory._hash_weights)))
+    # The generator's state after loading is shared too, so a served model must draw as a trained one does.
+    stack.enter_context(patch.object(factory, "NoRandomWeights", lambda maps_file: nullcontext()))
     if images:
         once = _images_once(DualEncoder.prepare_images)
         stack.enter_context(patch.object(DualEncoder, "prepare_images", once))
@@ -146,11 +148,11 @@ def _loading_once(load: Callable[..., Any]) -> Callable[..., Any]:
     return loading
 
 
-def _hashing_once(digest: Callable[[torch.nn.Module], str]) -> Callable[[torch.nn.Module], str]:
+def _hashing_once(digest: Callable[..., str]) -> Callable[..., str]:
     known: list[str] = []
 
-    def hashing(net: torch.nn.Module) -> str:
-        known[:] = known or [digest(net)]
+    def hashing(*arguments: Any) -> str:
+        known[:] = known or [digest(*arguments)]
         return known[0]
 
     return hashing

@@ -2,10 +2,13 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -30,6 +33,7 @@ from picca_engine.data.decoding import size_fault, upright
 from picca_engine.data.images import FileImage
 from picca_engine.data.pixels import as_stored, to_rgb
 from picca_engine.data.task_records import TaskRecord, read_task_records
+from picca_engine.data.verify import THREADS
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError, PiccaError, Progress, ignore_progress, suggest
 from picca_engine.evaluation.merged_classes import merging
@@ -37,6 +41,7 @@ from picca_engine.evaluation.served import Classifier, Predictions, ServedModel
 from picca_engine.evaluation.sets import are_unit_rows
 from picca_engine.limits import text_fault
 from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.modes import OneDnnProducts
 from picca_engine.protocols import PROTOCOLS
 
 AT_ONCE = 64
@@ -86,7 +91,7 @@ class Model:
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Returns unit-length rows."""
-        with self.served.loaded() as encoder:
+        with self.served.loaded() as encoder, OneDnnProducts():
             rows = [
                 encoder.embed_texts(encoder.prepare_texts(_checked(part))).cpu() for part in _parts(texts)
             ]
@@ -168,20 +173,31 @@ class Model:
 
     def _prepared(self, images: Iterable[Picture], meant: Meant) -> Iterator[Tensor]:
         """Takes images through the frozen stage. Updates lie above it, so the base model's is the same."""
-        encoder = self.served.encoder
-        for part in _parts(images):
-            pixels = torch.stack([encoder.backbone.resizer(_decoded(image, meant)) for image in part])
-            yield encoder.prepare_images(pixels)
+        encoder, lock = self.served.encoder, threading.Lock()
+
+        def pixels(image: Picture) -> Tensor:
+            # A Pillow image loads at its first use, and may be given twice.
+            with lock if isinstance(image, Image.Image) else nullcontext():
+                decoded = _decoded(image, meant)
+            return encoder.backbone.resizer(decoded)
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            decoding = (pool.map(pixels, part) for part in _parts(images))
+            # The next part is decoded while the device works on this one.
+            for part, _ in pairwise(chain(decoding, [iter(())])):
+                with OneDnnProducts():
+                    prepared = encoder.prepare_images(torch.stack(list(part)))
+                yield prepared
 
     def _embed(self, prepared: Tensor) -> Tensor:
-        with self.served.loaded() as encoder:
+        with self.served.loaded() as encoder, OneDnnProducts():
             return _finite(encoder.embed_images(prepared).cpu())
 
     def _read(self, prepared: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns what a classifier takes: the embeddings, and any head features."""
         if self.served.head is None:
             return self._embed(prepared), None
-        with self.served.base.loaded() as base:
+        with self.served.base.loaded() as base, OneDnnProducts():
             features = self.served.head.read(base, prepared).cpu()
         return self._embed(prepared), features
 

@@ -6,7 +6,6 @@
 from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
-import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -116,7 +115,9 @@ def random_sketch(kind: Literal["gaussian", "hadamard"], d: int, h: int, rng: np
         columns = rng.standard_normal((d, h))
     else:
         # Where d is no power of two, the first d rows of the next larger transform are taken.
-        transform = scipy.linalg.hadamard(1 << (d - 1).bit_length())[:d]
+        from scipy.linalg import hadamard  # It takes a tenth of a second to import.
+
+        transform = hadamard(1 << (d - 1).bit_length())[:d]
         columns = rng.choice([-1.0, 1.0], (d, 1)) * transform[:, rng.choice(d, h, replace=False)]
     return torch.from_numpy(np.linalg.qr(columns).Q).float()
 

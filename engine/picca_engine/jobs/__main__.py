@@ -5,12 +5,14 @@ import gc
 import io
 import json
 import sys
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from picca_engine.contract.launching import ARGUMENTS_FILE, RESULT_FILE
 from picca_engine.errors import ExitCode, PiccaError
+from picca_engine.process.ending import leave
 
 
 def perform(name: str, arguments: dict[str, Any]) -> int | dict[str, Any]:
@@ -36,7 +38,8 @@ def main(name: str, folder: str) -> int:
 
 
 if __name__ == "__main__":
-    # Importing torch makes a million lasting objects, which full collections and the exit would all walk.
+    # Importing torch makes a million lasting objects, which every full collection would walk.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
-    sys.exit(main(*sys.argv[1:]))
+    # The first hook runs last, when threads have ended and all that is left is to take the libraries apart.
+    atexit.register((last_hook := ExitStack()).close)
+    last_hook.callback(leave, main(*sys.argv[1:]))

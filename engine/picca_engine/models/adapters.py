@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 from torch.nn import functional
 
 from picca_engine.devices.placement import seeded
 from picca_engine.errors import InputError
 from picca_engine.settings.profile import LoraSettings
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 BLOCK = re.compile(r"(.*?(?:resblocks|blocks|layers?|layer\d)\.\d+)\.")
 ATTENTION = re.compile(r"attn|attention")
@@ -43,15 +45,20 @@ def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list
     return [name for name in names if settings.targets == "attention" and ATTENTION.search(name)] or names
 
 
-def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> LoraConfig:
+def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> "LoraConfig":
+    from peft import LoraConfig
+
     # As a list, names would also match as suffixes: in the image tower, for CLIP's text layers.
     pattern = "|".join(map(re.escape, layers))
     return LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern, **more)
 
 
 class Adapters:
-    def __init__(self, backbone: Towers, settings: LoraSettings | None) -> None:
-        """Injects adapters drawn from torch's global generator, or none if there are no settings."""
+    def __init__(self, backbone: Towers, settings: LoraSettings | None, live: bool = True) -> None:
+        """Injects adapters drawn from torch's global generator, or none if there are no settings.
+
+        Unless they are `live`, every tower rests, which spares a served model the import of peft.
+        """
         towers = {"image": backbone.image_tower, "text": backbone.text_tower}
         self.tower_of = {
             name: side
@@ -61,13 +68,18 @@ class Adapters:
         }
         """The tower of each layer with an update: the trained `layers`, and those of a resting tower."""
         self.scale = settings.scale if settings else 1.0
-        if settings:
-            inject_adapter_in_model(lora_config(self.tower_of, settings.rank, self.scale), backbone.net)
-        self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in self.tower_of}
+        self._rank = settings.rank if settings else 0
+        self._expected = list(self.tower_of)
+        trained = self.tower_of if live else {}
+        if trained:
+            from peft import inject_adapter_in_model
+
+            inject_adapter_in_model(lora_config(trained, self._rank, self.scale), backbone.net)
+        self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in trained}
         self._net = backbone.net
-        self._frozen_towers = {
-            side: tower for side, tower in towers.items() if side not in self.tower_of.values()
-        }
+        self._frozen_towers = {side: tower for side, tower in towers.items() if side not in trained.values()}
+        self._loaded: tuple[Mapping[str, Tensor], dict[str, Tensor]] | None = None
+        """The state that was loaded with every tower at rest, and its merged weights."""
         self._resting: dict[str, Tensor] = {}
         """The adapters of a tower that only earlier runs trained. They are merged into its weights."""
         self._kept: dict[str, Factors] = {}
@@ -160,11 +172,14 @@ class Adapters:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, parameter in self.parameters().items():
-            if name not in state or state[name].shape != parameter.shape:
+        for name in self._expected:
+            outputs, *inputs = self._weight(name).shape
+            up, down = (state.get(f"{name}.lora_{factor}.weight", torch.zeros(0)) for factor in "BA")
+            if up.shape[:2] != (outputs, self._rank) or down.shape != (self._rank, *inputs):
                 raise InputError(
                     f"the saved adapter does not fit {name}; keep [lora] as it was when it was saved"
                 )
+        for name, parameter in self.parameters().items():
             parameter.copy_(state[name])
         for name in self.layers:
             if kept := _kept_in(state, name):
@@ -179,6 +194,8 @@ class Adapters:
                 self._resting |= {
                     key: resting[key].to(weight) for key in resting if key.startswith(f"{name}.")
                 }
+        if not self.layers:
+            self._loaded = state, {name: self._weight(name).data for name in self.tower_of}
 
     @torch.no_grad()
     def absorb(self, share: float, seed: int) -> None:
@@ -224,7 +241,9 @@ class Adapters:
         Unlike peft's unmerge, it restores every bit.
         """
         with torch.no_grad():
-            if saved is not None:
+            if self._loaded and saved is self._loaded[0]:
+                merged = self._loaded[1]
+            elif saved is not None:
                 merged = {name: self._merged_weight(name, saved) for name in self.tower_of}
             else:
                 live = {name: self.factors(name, self._parameters) for name in self.layers}

@@ -266,10 +266,6 @@ class Texts:
 
 
 class DualEncoder:
-    dim: int
-    image_bytes: int
-    """The size of one image after the frozen stage."""
-
     def __init__(
         self,
         backbone: Backbone,
@@ -331,6 +327,16 @@ class DualEncoder:
     def blank_image(self) -> Tensor:
         """A black image after the frozen stage, from which sizes are learned."""
         return self.prepare_images(torch.zeros(1, 3, *self.backbone.resizer.size, dtype=torch.uint8))
+
+    @cached_property
+    @torch.no_grad()
+    def dim(self) -> int:
+        return self.embed_texts(self.prepare_texts(["a photo."])).shape[1]
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of one image after the frozen stage."""
+        return self.blank_image.nbytes
 
     @cached_property
     def head_feature_dim(self) -> int:

@@ -1,30 +1,29 @@
 """From a profile to a model with adapters, on its device."""
 
 import hashlib
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from picca_engine.contract.export_record import verify_named_export
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.errors import InputError, Progress, ignore_progress
-from picca_engine.models import bridge
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import Backbone, DualEncoder
+from picca_engine.models.modes import NoRandomWeights
 from picca_engine.models.open_clip.backbone import OpenClipBackbone
 from picca_engine.models.open_clip.loading import check_open_clip, check_preprocess, create_open_clip
 from picca_engine.models.sources import OWN_WEIGHTS, is_downloaded
-from picca_engine.models.transformers_backbone import (
-    TransformersBackbone,
-    check_transformers,
-    load_transformers,
-)
 from picca_engine.settings.profile import CacheSettings, LoraSettings, ModelSettings, Profile
 
 NOT_DOWNLOADED = "not downloaded yet"
+# Fewer bytes are hashed in a twentieth of a second.
+LEAST_REMEMBERED_BYTES = 10**8
 
 
 def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, progress: Progress) -> Backbone:
@@ -33,10 +32,15 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
     verify_named_export(model)
     backbone: Backbone
     notes: list[str] = []
+    # The other two kinds import peft or transformers' models, which takes most of a second.
     if model.name == "bridge":
+        from picca_engine.models import bridge
+
         _check_bridge(model)
         backbone = bridge.load_bridge(lora.blocks, cache, progress)
     elif model.name.startswith("transformers:"):
+        from picca_engine.models.transformers_backbone import load_transformers
+
         backbone = load_transformers(model, progress, notes.append)
     else:
         backbone = OpenClipBackbone(*create_open_clip(model, progress, notes.append))
@@ -46,28 +50,39 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
     return backbone
 
 
-def build_model(profile: Profile, placement: Placement, progress: Progress = ignore_progress) -> DualEncoder:
+def never_trained(model: ModelSettings) -> AbstractContextManager[object]:
+    """Spares a model that will not be trained the random start that open_clip's loading overwrites."""
+    if model.name == "bridge" or model.name.startswith("transformers:") or model.pretrained == "none":
+        return nullcontext()
+    # The hub's cache never writes over a file, while a user may.
+    return NoRandomWeights(maps_file=not model.name.startswith("local-dir:") and model.pretrained[:1] != "/")
+
+
+def build_model(
+    profile: Profile, placement: Placement, progress: Progress = ignore_progress, *, live: bool = True
+) -> DualEncoder:
+    cache = DiskCache(profile.cache)
     with seeded(profile.train.seed):
-        backbone = load_backbone(profile.model, profile.lora, DiskCache(profile.cache), progress)
-        weights_hash = _hash_weights(backbone.net)
-        adapters = Adapters(backbone, profile.lora)
+        backbone = load_backbone(profile.model, profile.lora, cache, progress)
+        weights_hash = _hash_weights(backbone.net, cache)
+        adapters = Adapters(backbone, profile.lora, live)
     backbone.resizer = replace(backbone.resizer, least_area=profile.train.crop_area, flips=profile.train.flip)
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
     # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
     adapted = profile.lora.blocks if placement.saves_flops else 0
-    return _tried(
-        DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
-    )
+    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
+    return _tried(model) if live else model
 
 
 def build_frozen_model(
     settings: ModelSettings, placement: Placement, progress: Progress = ignore_progress
 ) -> DualEncoder:
     """Builds a model that is only measured, with no adapters. Random weights come from seed 0."""
-    with seeded(0):
-        backbone = load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
-    return _tried(DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net)))
+    cache = DiskCache(CacheSettings())
+    with seeded(0), never_trained(settings):
+        backbone = load_backbone(settings, LoraSettings(), cache, progress)
+    return DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net, cache))
 
 
 def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Placement) -> DualEncoder:
@@ -77,6 +92,8 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
     if any(parameter.dtype != torch.float32 for parameter in net.parameters()):
         raise InputError("the model's weights are not all float32; load it so, and use autocast for speed")
     if hasattr(net, "get_image_features") and hasattr(tokenizer, "image_processor"):
+        from picca_engine.models.transformers_backbone import TransformersBackbone
+
         backbone: Backbone = TransformersBackbone(net, tokenizer, profile.model)
     elif hasattr(net, "visual") and callable(tokenizer):
         backbone = OpenClipBackbone(net, tokenizer)
@@ -86,13 +103,16 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
             "tokenizer, or a transformers model and its processor"
         )
     with seeded(profile.train.seed):
-        weights_hash = _hash_weights(net)
+        weights_hash = _hash_weights(net, DiskCache(profile.cache))
         adapters = Adapters(backbone, profile.lora)
     return _tried(DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch))
 
 
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
     """Says in one line where the weights come from. With `download`, they and the tokenizer are fetched."""
+    from picca_engine.models import bridge
+    from picca_engine.models.transformers_backbone import check_transformers
+
     check_preprocess(settings)
     if download:
         load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
@@ -119,26 +139,33 @@ def _check_bridge(settings: ModelSettings) -> None:
         )
 
 
-def _hash_weights(net: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in net.state_dict().items():
-        digest.update(name.encode())
-        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _hash_weights(net: nn.Module, cache: DiskCache) -> str:
+    """Returns the weights' SHA-256, which the cache keeps under a ten times faster hash of the same bytes."""
+    state = net.state_dict()
+
+    def digest(hasher: Any) -> bytes:
+        for name, tensor in state.items():
+            hasher.update(name.encode())
+            hasher.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.digest()
+
+    if sum(tensor.nbytes for tensor in state.values()) < LEAST_REMEMBERED_BYTES:
+        return digest(hashlib.sha256()).hex()
+    key = ["weights", digest(xxhash.xxh3_128()).hex()]
+    entry = cache.remember(key, lambda: {"sha256": torch.tensor(list(digest(hashlib.sha256())))})
+    return bytes(entry["sha256"].tolist()).hex()
 
 
 @torch.no_grad()
 def _tried(model: DualEncoder) -> DualEncoder:
-    """Learns the model's sizes, and refuses layers whose weights are read without calling them."""
+    """Refuses layers whose weights are read without calling them."""
     called: set[nn.Module] = set()
     layers = model.adapters.layers
     hooks = [
         layer.register_forward_pre_hook(lambda module, _: called.add(module)) for layer in layers.values()
     ]
-    features = model.blank_image
-    model.image_bytes = features.nbytes
-    model.dim = model.embed_images(features).shape[1]
-    model.embed_texts(model.prepare_texts(["a photo."]))
+    model.embed_images(model.blank_image)
+    model.dim = model.embed_texts(model.prepare_texts(["a photo."])).shape[1]
     for hook in hooks:
         hook.remove()
     for name, layer in layers.items():

@@ -1,7 +1,5 @@
 """The work of `picca-tui bench`. Figures go to stdout, progress to stderr."""
 
-import atexit
-import gc
 import json
 import os
 import sys
@@ -21,9 +19,6 @@ def main(
         profile, stated = bench_profile(overrides, Path(scratch))
         # Generated images do not belong in the user's cache.
         os.environ["PICCA_CACHE"] = str(Path(scratch, "cache"))
-        if profile.train.compile:
-            # The compiler's hooks would print errors during the quick exit that jobs take.
-            atexit.unregister(gc.freeze)
         _progress("loading torch", 0, 0)
         import torch
 

@@ -1,0 +1,57 @@
+"""What spares a served model time must leave its weights, their hash and its answers as they are."""
+
+import hashlib
+
+import open_clip
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+
+from picca_engine import load_checkpoint
+from picca_engine.api import model as model_module
+from picca_engine.models import factory
+from picca_engine.models.disk_cache import DiskCache
+from picca_engine.models.modes import NoRandomWeights, OneDnnProducts
+from picca_engine.settings.profile import CacheSettings
+from tests.support.tiny import write_tiny_clip
+
+
+@pytest.mark.parametrize("maps_file", [False, True])
+def test_a_model_without_a_random_start_draws_nothing_and_loads_every_weight(maps_file):
+    weights, generator = nn.Linear(3, 2).state_dict(), torch.get_rng_state()
+    with NoRandomWeights(maps_file=maps_file):
+        net = nn.Linear(3, 2)
+        net.load_state_dict(weights)
+    assert torch.equal(torch.get_rng_state(), generator)
+    torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
+    assert (net.weight.data_ptr() == weights["weight"].data_ptr()) == maps_file
+
+
+def test_a_large_product_differs_only_by_rounding():
+    inputs, weight, bias = torch.randn(2, 128, 512), torch.randn(512, 512), torch.randn(512)
+    with OneDnnProducts():
+        product = functional.linear(inputs, weight, bias)
+    torch.testing.assert_close(product, functional.linear(inputs, weight, bias), rtol=0, atol=1e-3)
+
+
+def test_a_remembered_hash_is_the_sha256_and_follows_one_changed_weight(monkeypatch):
+    monkeypatch.setattr(factory, "LEAST_REMEMBERED_BYTES", 0)
+    net, cache = nn.Linear(3, 2, bias=False).requires_grad_(False), DiskCache(CacheSettings())
+    for change in (0, 0, 1):
+        net.weight[0, 0] += change
+        expected = hashlib.sha256(b"weight" + net.weight.numpy().tobytes()).hexdigest()
+        assert factory._hash_weights(net, cache) == expected
+
+
+def test_images_keep_their_order_over_parts_and_a_local_file_may_be_overwritten(tmp_path, monkeypatch):
+    name, file = write_tiny_clip(tmp_path)["name"], tmp_path / "open_clip_model.safetensors"
+    save_file(open_clip.create_model(name, load_weights=False).state_dict(), file)
+    model = load_checkpoint(name, device="cpu")
+    images = [Image.new("RGB", (40, 40), (50 * shade, 0, 0)) for shade in range(5)]
+    singly = torch.cat([model.embed_images(image) for image in images])
+    file.write_bytes(bytes(file.stat().st_size))
+    monkeypatch.setattr(model_module, "AT_ONCE", 2)
+    torch.testing.assert_close(model.embed_images(iter(images)), singly)
