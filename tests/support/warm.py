@@ -17,6 +17,8 @@ MODULES = (
     *("picca_engine.jobs.__main__", "picca_engine.jobs.check", "picca_engine.jobs.audit"),
     *("picca_tui.cli", "picca_tui.commands.training", "picca_tui.commands.models"),
     "picca_tui.commands.results",
+    # The engine imports these only where it needs them.
+    *("peft", "scipy.linalg", "picca_engine.models.bridge", "picca_engine.models.transformers_backbone"),
 )
 
 
