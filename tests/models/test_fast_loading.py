@@ -12,11 +12,14 @@ from torch.nn import functional
 
 from picca_engine import load_checkpoint
 from picca_engine.api import model as model_module
+from picca_engine.devices.placement import Placement
 from picca_engine.models import factory
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.modes import NoRandomWeights, OneDnnProducts
-from picca_engine.settings.profile import CacheSettings
+from picca_engine.settings.profile import CacheSettings, Profile
 from tests.support.tiny import write_tiny_clip
+
+WEIGHTS = "open_clip_model.safetensors"
 
 
 @pytest.mark.parametrize("maps_file", [False, True])
@@ -46,12 +49,26 @@ def test_a_remembered_hash_is_the_sha256_and_follows_one_changed_weight(monkeypa
         assert factory._hash_weights(net, cache) == expected
 
 
-def test_images_keep_their_order_over_parts_and_a_local_file_may_be_overwritten(tmp_path, monkeypatch):
-    name, file = write_tiny_clip(tmp_path)["name"], tmp_path / "open_clip_model.safetensors"
-    save_file(open_clip.create_model(name, load_weights=False).state_dict(), file)
+@pytest.fixture
+def name(tmp_path):
+    name = write_tiny_clip(tmp_path)["name"]
+    save_file(open_clip.create_model(name, load_weights=False).state_dict(), tmp_path / WEIGHTS)
+    return name
+
+
+def test_a_model_that_is_only_checked_has_the_same_weights_and_drawn_adapters(name):
+    profile = Profile(model={"name": name}, benchmark={"tasks": [{"name": "task", "path": "."}]})
+    trained, checked = (factory.build_model(profile, Placement(), trains=trains) for trains in (True, False))
+    assert checked.weights_hash == trained.weights_hash
+    for key, factor in checked.adapters.snapshot().items():
+        if "lora_A" in key:
+            assert float(factor.std()) == pytest.approx((3 * factor.shape[1]) ** -0.5, rel=0.2)
+
+
+def test_images_keep_their_order_over_parts_and_a_local_file_may_be_overwritten(name, tmp_path, monkeypatch):
     model = load_checkpoint(name, device="cpu")
     images = [Image.new("RGB", (40, 40), (50 * shade, 0, 0)) for shade in range(5)]
     singly = torch.cat([model.embed_images(image) for image in images])
-    file.write_bytes(bytes(file.stat().st_size))
+    (tmp_path / WEIGHTS).write_bytes(bytes((tmp_path / WEIGHTS).stat().st_size))
     monkeypatch.setattr(model_module, "AT_ONCE", 2)
     torch.testing.assert_close(model.embed_images(iter(images)), singly)

@@ -21,7 +21,7 @@ from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.evaluation.heads import HEADS, Head
 from picca_engine.evaluation.served import ServedModel
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.factory import build_frozen_model, build_model, never_trained
+from picca_engine.models.factory import build_frozen_model, build_model
 from picca_engine.models.open_clip.blocks import PARTS
 from picca_engine.models.sources import with_scheme
 from picca_engine.process.provenance import require_same_weights
@@ -56,8 +56,8 @@ def served_at(
         eager = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
         # In half precision, a tower's arithmetic depends on which of its layers have live adapters.
         live = placement.precision != "fp32"
-        with never_trained(profile.model):
-            encoder = build_model(profile.model_copy(update={"train": eager}), placement, progress, live=live)
+        eager_profile = profile.model_copy(update={"train": eager})
+        encoder = build_model(eager_profile, placement, progress, trains=False, live=live)
     if adapter is not None:
         require_same_weights(task_end.run, encoder.weights_hash)
         adapter = {name: tensor.to(placement.device, copy=True) for name, tensor in adapter.items()}

@@ -19,7 +19,7 @@ from picca_engine.errors import InputError, Progress, collecting, printable
 from picca_engine.jobs.check_machine import describe_machine
 from picca_engine.methods.registry import check_method, resolve_method
 from picca_engine.models.encoder import DualEncoder, Resizer, plain_resizer
-from picca_engine.models.factory import NOT_DOWNLOADED, build_model, check_model, never_trained
+from picca_engine.models.factory import NOT_DOWNLOADED, build_model, check_model
 from picca_engine.settings.profile import Profile
 
 COLUMNS, MOST_ROWS = 6, 60
@@ -76,8 +76,7 @@ def try_model(
 
 @torch.no_grad()
 def _loaded(profile: Profile, progress: Progress) -> DualEncoder:
-    with never_trained(profile.model):
-        model = build_model(profile, Placement(), progress)
+    model = build_model(profile, Placement(), progress, trains=False)
     for name, tensor in model.backbone.net.named_parameters():
         # A sum is not finite if any of its terms is not, and it needs no copy.
         if not tensor.sum().isfinite():

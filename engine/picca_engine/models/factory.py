@@ -59,11 +59,18 @@ def never_trained(model: ModelSettings) -> AbstractContextManager[object]:
 
 
 def build_model(
-    profile: Profile, placement: Placement, progress: Progress = ignore_progress, *, live: bool = True
+    profile: Profile,
+    placement: Placement,
+    progress: Progress = ignore_progress,
+    *,
+    trains: bool = True,
+    live: bool = True,
 ) -> DualEncoder:
+    """Builds a model with adapters, which begin as a run's do only if it `trains`."""
     cache = DiskCache(profile.cache)
     with seeded(profile.train.seed):
-        backbone = load_backbone(profile.model, profile.lora, cache, progress)
+        with nullcontext() if trains else never_trained(profile.model):
+            backbone = load_backbone(profile.model, profile.lora, cache, progress)
         weights_hash = _hash_weights(backbone.net, cache)
         adapters = Adapters(backbone, profile.lora, live)
     backbone.resizer = replace(backbone.resizer, least_area=profile.train.crop_area, flips=profile.train.flip)
