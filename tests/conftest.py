@@ -14,6 +14,8 @@ settings.load_profile("seeded")
 
 # Tests run two at a time, and engines inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# onnxruntime would report to Microsoft, also through the proxies that tests set.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

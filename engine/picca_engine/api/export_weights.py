@@ -1,5 +1,6 @@
 """The files of an export that hold tensors. Adapters are saved for the library's model, not our split one."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,8 @@ def write_weights(folder: Path, task_end: TaskEnd, *, onnx: bool) -> dict[str, A
         safetensors.torch.save_file(dict(head.tensors), folder / HEAD_FILE, {"format": str(FORMAT)})
     portable = None
     if onnx:
+        # Otherwise onnxruntime, which checks the files, reports its use to Microsoft.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         from picca_engine.api.export_onnx import write_onnx
 
         portable = write_onnx(folder, loaded, model.fit)

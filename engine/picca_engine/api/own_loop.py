@@ -23,6 +23,7 @@ from picca_engine.methods.picca.method import Picca
 from picca_engine.methods.picca.terms import Move
 from picca_engine.models.encoder import Texts
 from picca_engine.models.factory import adopt_model
+from picca_engine.models.modes import OneDnnProducts
 from picca_engine.settings.loading import build_profile
 from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.overrides import apply_overrides
@@ -124,7 +125,9 @@ class PiccaLoss:
         with self._in_fp32():
             encoder, method = self._encoder, self._method
             # Our towers take pixels as they were before the normalisation.
-            features = pixels.detach().float() * encoder.backbone.pixel_std + encoder.backbone.pixel_mean
+            levels = pixels.detach().float() * encoder.backbone.pixel_std + encoder.backbone.pixel_mean
+            with OneDnnProducts():
+                features = encoder.prepare_images(levels)
             with encoder.adapters.off():
                 before = encoder.embed_images(features)
             images = Move(before, functional.normalize(image_embeddings.float()))

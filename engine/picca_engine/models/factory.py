@@ -76,10 +76,16 @@ def build_model(
     backbone.resizer = replace(backbone.resizer, least_area=profile.train.crop_area, flips=profile.train.flip)
     if profile.train.gradient_checkpointing:
         backbone.enable_gradient_checkpointing()
+    model = _encoder(backbone, adapters, placement, weights_hash, profile)
+    return _tried(model) if live else model
+
+
+def _encoder(
+    backbone: Backbone, adapters: Adapters, placement: Placement, weights_hash: str, profile: Profile
+) -> DualEncoder:
     # A ViT's tokens weigh four times its pixels, and a GPU makes them about as fast as a disk returns them.
     adapted = profile.lora.blocks if placement.saves_flops else 0
-    model = DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
-    return _tried(model) if live else model
+    return DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch, adapted)
 
 
 def build_frozen_model(
@@ -112,7 +118,7 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
     with seeded(profile.train.seed):
         weights_hash = _hash_weights(net, DiskCache(profile.cache))
         adapters = Adapters(backbone, profile.lora)
-    return _tried(DualEncoder(backbone, adapters, placement, weights_hash, profile.train.micro_batch))
+    return _tried(_encoder(backbone, adapters, placement, weights_hash, profile))
 
 
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
