@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import trials
+from benchmarks import interfaces, trials
 from benchmarks.findings import claims
 from benchmarks.findings.runs import Findings
 from benchmarks.methods import plan, results, tables
@@ -28,12 +28,16 @@ def stored(no_training, tmp_path):
 
 
 def test_the_page_has_no_other_generated_table():
-    assert set(re.findall(r"<!-- (\S+) -->", PAGE)) == {*SHOWN, "claims", "estimates", "end"}
+    assert set(re.findall(r"<!-- (\S+) -->", PAGE)) == {*SHOWN, "claims", "estimates", "interfaces", "end"}
 
 
 @pytest.mark.parametrize("name", SHOWN)
 def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, stored):
     assert f"<!-- {name} -->\n{tables.TABLES[name](stored)}<!-- end -->" in PAGE
+
+
+def test_the_table_of_interfaces_is_that_of_the_stored_figures():
+    assert f"<!-- interfaces -->\n{interfaces.table()}<!-- end -->" in PAGE
 
 
 def test_the_readme_s_headline_is_the_main_table_s_last(stored):
