@@ -17,7 +17,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from benchmarks.estimates import CLASSES, EVERY_RUN, class_names, set_list
-from benchmarks.tables import markdown
+from benchmarks.tables import markdown, publish
 from benchmarks.trials import Figures, Stored, sharing_frozen_work, trial
 from picca_engine.api.restore import served_at
 from picca_engine.api.task_ends import find_task_end
@@ -148,7 +148,7 @@ def tables() -> dict[str, str]:
         )
         tails.append([name, *(f"{mean:.1f}" for mean in means)])
     tail_header = ["Classes", "All images", "Cut to 16", "Merged, all", "Merged, cut"]
-    return {"serving": markdown(header, rows), "long tails": markdown(tail_header, tails)}
+    return {"serving": markdown(header, rows), "tails": markdown(tail_header, tails)}
 
 
 def main(xtail: Path, specialist: Path) -> None:
@@ -171,6 +171,7 @@ def main(xtail: Path, specialist: Path) -> None:
                 for cut in ((), (CUT,)):
                     trial(STORED, profile, (*EVERY_RUN, *cut), seed, tasks, name=name)
     print(*tables().values(), sep="\n")
+    publish(tables())
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ def test_a_repeated_class_is_never_its_own_negative(months, monkeypatch):
     def recording(method, feed):
         begin_task(method, feed)
         assert set(method.names.texts) == {label.prompts[0] for label in feed.earlier}
-        seen[feed.task.name] = (set(method.names.texts), len(next(feed.batches()).texts))
+        seen[feed.task.name] = (set(method.names.texts), len(next(feed.batches()).texts) + feed.negatives)
 
     monkeypatch.setattr(Picca, "begin_task", recording)
     profile = profile_of(months, "apr", "jan", "feb")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import interfaces, trials
+from benchmarks import estimates, interfaces, serving, trials
 from benchmarks.findings import claims
 from benchmarks.findings.runs import Findings
 from benchmarks.methods import plan, results, tables
@@ -28,7 +28,8 @@ def stored(no_training, tmp_path):
 
 
 def test_the_page_has_no_other_generated_table():
-    assert set(re.findall(r"<!-- (\S+) -->", PAGE)) == {*SHOWN, "claims", "estimates", "interfaces", "end"}
+    others = {"claims", "estimates", "serving", "tails", "interfaces", "end"}
+    assert set(re.findall(r"<!-- (\S+) -->", PAGE)) == {*SHOWN, *others}
 
 
 @pytest.mark.parametrize("name", SHOWN)
@@ -38,6 +39,13 @@ def test_a_table_of_the_manual_is_that_of_the_stored_figures(name, stored):
 
 def test_the_table_of_interfaces_is_that_of_the_stored_figures():
     assert f"<!-- interfaces -->\n{interfaces.table()}<!-- end -->" in PAGE
+
+
+def test_the_tables_of_estimates_and_serving_are_those_of_the_stored_figures():
+    for name, table in ({"estimates": estimates.table()} | serving.tables()).items():
+        assert f"<!-- {name} -->\n{table}<!-- end -->" in PAGE
+    seconds = estimates.STORED.get("seconds")
+    assert f"{seconds['estimates']} of {seconds['run']:.0f} s" in PAGE
 
 
 def test_the_readme_s_headline_is_the_main_table_s_last(stored):

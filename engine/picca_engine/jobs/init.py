@@ -34,7 +34,7 @@ HEAD = """\
 # Paths start at this file's folder. `picca-tui check` on this file shows what would be trained.
 
 [model]
-name = "ViT-B-16-quickgelu"  # OpenAI's CLIP, for a GPU. "bridge" is a small stand-in that trains on a CPU.
+name = "ViT-B-16-quickgelu"  # OpenAI's CLIP. "bridge" is a small stand-in, which is quicker on a CPU.
 {fit}
 [method]
 name = "picca"  # "lora" is ordinary fine-tuning, to compare with.
