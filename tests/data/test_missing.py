@@ -11,7 +11,7 @@ from picca_engine.contract.new_run import plan_run
 from picca_engine.data.prompts import label_space
 from picca_engine.data.stream import load_stream, rivals
 from picca_engine.errors import InputError
-from picca_engine.evaluation.served import Classifier
+from picca_engine.evaluation import answers
 from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.changes import asked_changes
 from picca_engine.settings.loading import load_profile
@@ -58,13 +58,13 @@ SKIP = "benchmark.missing=skip"
 
 
 def test_skipped_sets_leave_the_matrix_and_their_names_compete(profile, monkeypatch):
-    candidates, answer = set(), Classifier.predict
+    candidates, answer = set(), answers.answer
 
     def counting(classifier, *rest):
         candidates.add(len(classifier.vectors))
         return answer(classifier, *rest)
 
-    monkeypatch.setattr(Classifier, "predict", counting)
+    monkeypatch.setattr(answers, "answer", counting)
     summary = train(profile, SKIP).summary()
     assert candidates == {47 + 10 + 37}
     assert summary["tasks"] == ["dtd", "pets"]

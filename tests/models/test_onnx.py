@@ -78,7 +78,12 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
     # Pillow and torchvision round a few pixels differently.
     assert gap.mean(axis=(1, 2, 3)).max() <= (0 if "open_clip" in kind else 0.5)
     found = [torch.from_numpy(one) for one in names["session"].run(None, {"pixels": pixels})]
-    assert_close(found, wanted, rtol=0, atol=1e-4)
+    assert_close(found[:2], wanted, rtol=0, atol=1e-4)
+    answers = [
+        (None if at < 0 else model.classes[at], sure)
+        for at, sure in zip(*(each.tolist() for each in found[2:]), strict=True)
+    ]
+    assert answers == [(label, pytest.approx(sure, abs=0.01)) for label, sure in model.predict(odd_photos)]
     assert names["classify"](odd_photos) == [model.classes[best] for best in wanted[0].argmax(dim=1)]
     assert record["onnx"]["tokenizer"] == kind.endswith("-clip")
     if record["onnx"]["tokenizer"]:

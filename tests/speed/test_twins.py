@@ -26,13 +26,14 @@ from picca_engine.geometry.cca import LEAST_ITERATED_RIDGE, iterated_whitener, m
 from picca_engine.jobs.bench.clock import MemoryMeter, flop_counter
 from picca_engine.jobs.bench.geometry import Geometry, LiteralGeometry
 from picca_engine.jobs.bench.workload import Plain, Workload
-from picca_engine.methods.base import RunningState
+from picca_engine.methods.base import Method, RunningState
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.bridge import Bridge
 from picca_engine.models.encoder import DualEncoder, Texts, lay_out
 from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import LoraSettings, TrainSettings
 from picca_engine.training.step import Optimiser
+from tests.support.engine import train
 from tests.support.steps import AsOnGpu, Stepper, distance
 from tests.support.tiny import TINY_CLIP, write_tiny_clip, write_tiny_profile
 
@@ -200,12 +201,16 @@ def test_held_images_and_their_teacher_s_embeddings_change_no_loss(tiny, method)
     assert few.get_total_flops() < many.get_total_flops()
 
 
-def test_a_finished_task_s_images_are_freed_whoever_keeps_its_feed(tiny):
-    stepper = Stepper(tiny, method="lora")
-    feed = stepper.begin(0)
-    images, stepper.batches = weakref.ref(feed._held), None
-    stepper.learner.end_task(feed)
-    assert images() is None
+def test_a_finished_task_s_images_are_freed_whoever_keeps_its_feed(tiny, monkeypatch):
+    kept, alive = [], []
+
+    def keeping(method, feed):
+        alive.append([images() is not None for _, images in kept])
+        kept.append((feed, weakref.ref(feed._held)))
+
+    monkeypatch.setattr(Method, "begin_task", keeping)
+    train(tiny, "method.name=lora")
+    assert alive == [[], [False]]
 
 
 def test_loader_processes_give_the_batches_of_the_main_process(tiny):
