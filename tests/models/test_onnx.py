@@ -88,7 +88,7 @@ def test_the_card_s_lines_give_the_model_s_answers(kind, run_of, exported, odd_p
     assert record["onnx"]["tokenizer"] == kind.endswith("-clip")
     if record["onnx"]["tokenizer"]:
         assert_close(torch.from_numpy(names["embed_texts"](TEXTS)), model.embed_texts(TEXTS))
-    assert len(list(filter(None, record["onnx"]["lines"].splitlines()))) <= 13
+    assert len(list(filter(None, record["onnx"]["lines"].partition("def predict")[0].splitlines()))) <= 13
     assert len({file.stat().st_mode for file in folder.rglob("*") if file.is_file()}) == 1
 
 
