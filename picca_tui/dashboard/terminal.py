@@ -61,8 +61,10 @@ class TerminalDriver(LinuxDriver):
         self.app = app
         self.loop = asyncio.get_running_loop()
         self._file: Any = _Output(self._file)
-        for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-            self.loop.add_signal_handler(number, self._leave)
+        self._on_terminal = [descriptor for descriptor in range(3) if os.isatty(descriptor)]
+        self.loop.add_signal_handler(signal.SIGHUP, self._hang_up)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.add_signal_handler(number, app.exit)
 
     def run_input_thread(self) -> None:
         reader = InputReader(sys.stdin.encoding)
@@ -71,7 +73,7 @@ class TerminalDriver(LinuxDriver):
             if select.select([self.fileno], [], [], POLL_SECONDS)[0]:
                 if not (data := self._read()):
                     # A wrapper or a shell's trap may keep SIGHUP from arriving.
-                    self.loop.call_soon_threadsafe(self._leave)
+                    self.loop.call_soon_threadsafe(self._hang_up, True)
                     return
                 events = [event for byte in data for event in reader.events(bytes([byte]))]
             for event in (*events, *reader.parser.tick()):
@@ -83,9 +85,10 @@ class TerminalDriver(LinuxDriver):
             return os.read(self.fileno, 4096)
         return b""
 
-    def _leave(self) -> None:
-        for descriptor in range(3):
-            # After a hang-up, the command's last lines could not be written.
-            if not os.isatty(descriptor):
+    def _hang_up(self, is_gone: bool = False) -> None:
+        """Ends the app, and sends its last lines nowhere if they could not be written."""
+        for descriptor in self._on_terminal:
+            # A closing terminal fails a read a moment before it stops counting as a terminal.
+            if is_gone or not os.isatty(descriptor):
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
         self.app.exit()

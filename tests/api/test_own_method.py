@@ -14,7 +14,7 @@ from tests.support.libraries import python_blocks
 @pytest.fixture
 def profile(pytestconfig, tmp_path):
     page = (pytestconfig.rootpath / "docs" / "methods.md").read_text(encoding="utf-8")
-    for name, block in zip(("ewc.py", "distil.py"), python_blocks(page), strict=True):
+    for name, block in zip(("ewc.py", "distil.py", "watched.py"), python_blocks(page), strict=True):
         (tmp_path / name).write_text(block)
     (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     profile = write_stream(tmp_path, ("low", "mid"))
@@ -64,3 +64,8 @@ def test_the_distillation_s_two_teachers_differ_and_it_resumes_exactly(profile):
     # As the second task begins, the model is the previous task's, and no longer the base model.
     assert (images[0], prompts[STEPS]) == pytest.approx((0, 0), abs=1e-9)
     assert min(images[STEPS], prompts[STEPS + 1]) > 1e-5
+
+
+def test_the_subclass_of_picca_logs_its_figure(profile):
+    run = train(profile, f"method={{name='{profile.parent}/watched.py:Watched'}}")
+    assert all(0 < step["figures"]["task share"] <= 1 for step in events(run, "step"))
