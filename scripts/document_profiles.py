@@ -56,6 +56,9 @@ steps = 500
 
 Relative paths start at the profile's folder.
 
+A rival's name brings its [recipe](methods.md#rivals), and what the profile states overrules that. Keys under
+`[fallback.lora]` and `[fallback.train]` hold only where that recipe is silent.
+
 ## Overrides
 
 `--set key=value` takes a dotted key and a TOML value or a bare word. It can be repeated.

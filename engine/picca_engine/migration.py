@@ -34,6 +34,8 @@ def profile(stored: Table, file: Path) -> Table:
     if "format" in stored and has_run and isinstance(model := stored.get("model"), dict):
         train = {"balance": False} | stored.get("train", {})
         stored = stored | {"model": _model(model, _sets_beside(file)), "train": train}
+        if isinstance(stored.get("method"), dict) and stored["method"].get("name") == "lada":
+            stored["method"] = {"adapter": "simple"} | stored["method"]
     return stored
 
 

@@ -226,7 +226,7 @@ class Comparison:
         """Returns whether a key differs only because each method brings its recipe."""
         runs = [(str(member.settings.get("method.name")), member.settings) for member in self.members]
         name = str(settings.get("method.name"))
-        defaults = method_defaults(name, [method for method, _ in runs], settings.get("benchmark.protocol"))
+        defaults = method_defaults(name, [method for method, _ in runs], settings)
         values = [run.get(key) for method, run in runs if method == name]
         return key in defaults and all(value == defaults[key] for value in values)
 

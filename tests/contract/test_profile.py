@@ -43,7 +43,7 @@ def test_a_methods_defaults_are_those_that_a_silent_profile_gets():
         profile = load_profile(
             "xtail", [tasks, "train={}", f"benchmark.protocol={protocol}", f"method.name={method}"]
         )
-        defaults = method_defaults(method, ["picca", "keeplora"], protocol)
+        defaults = method_defaults(method, ["picca", "keeplora"], {"benchmark.protocol": protocol})
         assert defaults["train.learning_rate"] == profile.train.learning_rate
         assert defaults.get("head.name", "none") == profile.head.name
 

@@ -1,14 +1,24 @@
 """`keeplora` and `lada`, against their formulas."""
 
+import math
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from open_clip.transformer import ResidualAttentionBlock
 from torch.nn import functional
 
+from picca_engine.errors import InputError
 from picca_engine.evaluation.heads import HeadInputs, LadaHead
 from picca_engine.methods.base import under
 from picca_engine.methods.keeplora import principal_inputs, widened
+from picca_engine.methods.lada import Branch, text_mlps
+from picca_engine.settings.catalogue import CATALOGUE
 from picca_engine.settings.loading import load_profile
+from picca_engine.settings.methods import LadaSettings
+from picca_engine.training.preparation import _steps
 
 XTAIL = "benchmark.protocol=xtail"
 
@@ -95,3 +105,98 @@ def test_a_recipe_lies_beneath_what_the_profile_states():
     assert lengths() == (30, 200, False, 0.08)
     assert lengths("train.epochs=3") == (3, None, False, 0.08)
     assert lengths("train.steps=5", "train.augment=true") == (None, None, None, 0.08)
+
+
+def test_lada_s_adapter_has_as_many_parameters_as_the_published_one():
+    branch = Branch(512, LadaSettings())
+    assert 12 * sum(parameter.numel() for parameter in branch.parameters()) == 215_244
+
+
+@pytest.mark.parametrize("adapter", ["published", "simple"])
+def test_lada_s_branch_reads_the_residual_stream_unless_it_is_simple(adapter):
+    block = ResidualAttentionBlock(8, 2)
+    torch.nn.init.normal_(block.ln_2.weight)
+    net = torch.nn.ModuleDict({"text": torch.nn.ModuleDict({"resblocks": torch.nn.ModuleList([block])})})
+    (mlp,) = text_mlps(SimpleNamespace(backbone=SimpleNamespace(net=net, text_tower="text")), 0)
+    branch, hidden = Branch(8, LadaSettings(adapter=adapter)), torch.randn(3, 8)
+    torch.nn.init.normal_(branch[-1].weight)
+    alone = block.mlp(block.ln_2(hidden))
+    with ExitStack() as hooks:
+        branch.attach(mlp, hooks)
+        added = block.mlp(block.ln_2(hidden)) - alone
+    assert torch.allclose(added, branch(hidden if adapter == "published" else block.ln_2(hidden)), atol=1e-5)
+
+
+def planned_steps(name, method):
+    profile = load_profile(name, [f"method.name={method}"])
+    benchmark = profile.benchmark
+    steps = {}
+    for entry in benchmark.tasks:
+        sizes = CATALOGUE[entry.name].sizes
+        size = sizes.get(benchmark.rules.published_splits) or next(iter(sizes.values()))
+        images = benchmark.shots * size.classes if benchmark.shots else size.train
+        steps[entry.name] = _steps(entry, SimpleNamespace(train=range(images)), profile)
+    return steps
+
+
+def test_rivals_take_their_published_numbers_of_steps_under_the_shipped_profiles():
+    assert list(planned_steps("xtail", "lada").values()) == [
+        1000,
+        250,
+        360,
+        300,
+        780,
+        130,
+        600,
+        100,
+        1470,
+        1000,
+    ]
+    assert sum(planned_steps("xtail-full", "lada").values()) == 42_268
+    assert sum(planned_steps("mtil", "keeplora").values()) == 43_160
+    for name, method, steps in [
+        ("xtail", "keeplora", 500),
+        ("mtil-coop-16shot", "zscl", 1000),
+        ("xtail-full", "picca", 1000),
+    ]:
+        assert set(planned_steps(name, method).values()) == {steps}
+
+
+@pytest.mark.parametrize("method", ["lora", "zscl", "gift", "lada", "keeplora"])
+def test_a_rival_adapts_every_block_on_a_benchmark(method):
+    assert load_profile("xtail", [f"method.name={method}"]).lora.blocks == 0
+
+
+def test_a_fallback_yields_to_the_profile_and_its_mistakes_are_named():
+    assert load_profile("mtil-coop", ["train.steps=7"]).train.epochs is None
+    assert load_profile("mtil", ["train.epochs=2"]).train.steps is None
+    for mistake, message in [
+        ("fallback.train.step=5", "did you mean fallback.train.steps"),
+        ("fallback.train.steps=0", "fallback.train.steps is 0; use 1 or more"),
+        ("fallback.model.name=x", "takes only the tables"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load_profile("mtil", ["method.name=zscl", mistake])
+
+
+def test_a_stored_run_keeps_its_own_length_and_adapter(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+
+    def stored(method):
+        (tmp_path / "profile.toml").write_text(
+            f'format = 1\n[model]\n[method]\nname = "{method}"\n'
+            '[benchmark]\nprotocol = "mtil"\ntasks = [{name = "mnist"}]'
+        )
+        return load_profile(tmp_path / "profile.toml")
+
+    assert stored("zscl").train.steps is None
+    assert stored("lada").method.adapter == "simple"
+
+
+def test_a_counted_epoch_sees_every_image(workbench):
+    bench = workbench("lora", "train.batch_size=10", "benchmark.tasks.0.epochs=1")
+    feed = bench.feed_of(0)
+    batches = [feed._indices(step) for step in range(math.ceil(len(feed.task.train) / 10))]
+    assert len(feed.task.train) % 10
+    assert {len(set(batch)) for batch in batches} == {10}
+    assert set(np.concatenate(batches)) == set(range(len(feed.task.train)))

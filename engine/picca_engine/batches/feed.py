@@ -1,5 +1,6 @@
 """A task's batches, and their task loss. Each is a function of the seed, the task's index and the step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -118,8 +119,8 @@ class Feed(TaskInputs):
     ) -> None:
         super().__init__(index, reader, profile)
         self.task, self.steps = task, steps
-        augment = profile.benchmark.entry_of(task.name).augment
-        self.augments = profile.train.augment if augment is None else augment
+        entry = profile.benchmark.entry_of(task.name)
+        self.augments = profile.train.augment if entry.augment is None else entry.augment
         self.with_images = True
         """Whether batches hold images. A method that has embedded them beforehand turns it off."""
         self.size = min(profile.train.batch_size, len(task.train))
@@ -142,10 +143,12 @@ class Feed(TaskInputs):
         """How many earlier class prompts follow a batch's own."""
         self.with_negatives = True
         """Whether batches hold those. A method that has embedded them beforehand turns it off."""
-        self._steps_per_epoch = len(task.train) // self.size
-        # It keeps two epochs, as the loader runs ahead of the steps.
+        # An epoch that is counted must see every image. Otherwise the rest can wait for the next shuffle.
+        rounded = math.ceil if profile.epochs_of(entry) else math.floor
+        self._steps_per_epoch = rounded(len(task.train) / self.size)
         balances = profile.train.balance and not task.published
         labels = np.array(task.train.labels if balances else [], dtype=int)
+        # It keeps two epochs, as the loader runs ahead of the steps.
         self._epoch_order = lru_cache(maxsize=2)(
             partial(_shuffle, profile.train.seed, index, len(task.train), labels)
         )
@@ -220,9 +223,9 @@ class Feed(TaskInputs):
         return put(held[torch.from_numpy(indices)]) if held.is_cpu else held[put(indices)]
 
     def _indices(self, step: int) -> np.ndarray:
-        """Returns a step's images. An epoch's short last batch is dropped, so none spans two epochs."""
+        """Returns a step's images. An epoch's first images fill its last batch, so all have one shape."""
         epoch, offset = divmod(step, self._steps_per_epoch)
-        return self._epoch_order(epoch)[offset * self.size : (offset + 1) * self.size]
+        return self._epoch_order(epoch).take(offset * self.size + np.arange(self.size), mode="wrap")
 
     def _order(self, step: int) -> Order:
         rng = self.rng("augment", step)

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,36 +27,53 @@ from picca_engine.settings.methods import LadaSettings
 from picca_engine.settings.profile import LoraSettings
 
 BRANCH_SCALE = 0.1
+# In open_clip and in transformers.
+MLP_NORMS = ("ln_2", "layer_norm2")
 
 
-def text_mlps(model: DualEncoder, blocks: int) -> list[tuple[nn.Module, nn.Module]]:
-    """Returns the first and the last layer of the MLP in each of the text tower's last blocks."""
+class Mlp(NamedTuple):
+    norm: nn.Module
+    """What reads the residual stream on the MLP's behalf. In a post-norm block that is its first layer."""
+    first: nn.Linear
+    last: nn.Module
+
+
+def text_mlps(model: DualEncoder, blocks: int) -> list[Mlp]:
+    """Returns the MLP in each of the text tower's last blocks."""
     net = model.backbone.net
-    mlps = defaultdict(list)
+    mlps: dict[str, list[Any]] = defaultdict(list)
     for name in adaptable_layers(net, model.backbone.text_tower, LoraSettings(targets="all", blocks=blocks)):
         if not ATTENTION.search(name):
             layer = re.sub(r"\.(base_layer|lora_[AB]\.default)$", "", name)
             mlps[BLOCK.findall(name)[0]].append(net.get_submodule(layer))
     if not mlps:
         raise InputError("model.name: its text tower has no MLP for lada's adapter; choose another method")
-    return [(layers[0], layers[-1]) for layers in mlps.values()]
+    children = {block: dict(net.get_submodule(block).named_children()) for block in mlps}
+    return [
+        Mlp(next(filter(None, map(children[block].get, MLP_NORMS)), layers[0]), layers[0], layers[-1])
+        for block, layers in mlps.items()
+    ]
 
 
 class Branch(nn.Sequential):
     """A text adapter that runs beside an MLP, and adds nothing at first."""
 
-    def __init__(self, width: int, bottleneck: int) -> None:
-        up = nn.Linear(bottleneck, width)
-        super().__init__(nn.LayerNorm(width), nn.Linear(width, bottleneck), nn.ReLU(), up)
+    def __init__(self, width: int, settings: LadaSettings) -> None:
+        up = nn.Linear(settings.bottleneck, width)
+        super().__init__(nn.LayerNorm(width), nn.Linear(width, settings.bottleneck), nn.ReLU(), up)
         for parameter in up.parameters():
             nn.init.zeros_(parameter)
+        self.is_published = settings.adapter == "published"
+        self.gain = nn.Parameter(torch.ones(1)) if self.is_published else 1.0
 
-    def attach(self, first: nn.Module, last: nn.Module, hooks: ExitStack) -> None:
+    def forward(self, hidden: Tensor) -> Tensor:
+        return BRANCH_SCALE * self.gain * super().forward(hidden)
+
+    def attach(self, mlp: Mlp, hooks: ExitStack) -> None:
         read: list[Tensor] = []
-        hooks.enter_context(first.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])))
-        hooks.enter_context(
-            last.register_forward_hook(lambda _, __, out: out + BRANCH_SCALE * self(read.pop()))
-        )
+        reader = mlp.norm if self.is_published else mlp.first
+        hooks.enter_context(reader.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])))
+        hooks.enter_context(mlp.last.register_forward_hook(lambda _, __, out: out + self(read.pop())))
 
 
 def _padded(rows: np.ndarray, count: int) -> Tensor:
@@ -98,7 +116,7 @@ class Lada(Method):
         self._mlps = text_mlps(model, feed.profile.lora.blocks)
         self._hooks = ExitStack()
         with seeded(draw_seed(feed.rng("branches"))):
-            branches = [Branch(int(first.in_features), settings.bottleneck) for first, _ in self._mlps]  # type: ignore[arg-type]
+            branches = [Branch(mlp.first.in_features, settings) for mlp in self._mlps]
         self.branches = nn.ModuleList(branches).to(model.placement.device)
         self.memory = nn.Parameter(torch.zeros(0, settings.memory, model.dim, device=model.placement.device))
         if feed.task.kind != "classes":
@@ -181,7 +199,7 @@ class Lada(Method):
     def _attach(self) -> None:
         self._hooks.close()
         for branch, mlp in zip(self.branches, self._mlps, strict=True):
-            branch.attach(*mlp, self._hooks)  # type: ignore[operator]
+            branch.attach(mlp, self._hooks)  # type: ignore[operator]
 
     def _vectors(self) -> Tensor:
         prompts = self.feed.phrases.bank

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from picca_engine.host.text import read_text
 from picca_engine.protocols import DEFAULT_PROTOCOL
 from picca_engine.settings.ancestry import defaults_from
 from picca_engine.settings.benchmark import BenchmarkSettings
-from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom, recipe_of
+from picca_engine.settings.methods import BUILT_IN_METHODS, MethodSettings, is_custom
 from picca_engine.settings.overrides import apply_overrides, from_here
 from picca_engine.settings.presence import without_missing
 from picca_engine.settings.profile import Profile, Table, model_defaults
+from picca_engine.settings.recipes import own_defaults, published_recipe
 from picca_engine.settings.section import explain, keys_of
 from picca_engine.stored import FORMAT, RECORD_FILE, check_format
 
@@ -28,6 +29,8 @@ SHIPPED = (Path(__file__).parent.parent / "profiles").resolve()
 MOST_PROBLEMS = 20
 # A continued run takes these from its parent, where its own profile is silent.
 INHERITED_TABLES = ("model", "lora", "method", "head", "benchmark", "train", "evaluation")
+FALLBACK_TABLES = ("lora", "train")
+LENGTHS = {"steps", "epochs"}
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -53,6 +56,7 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     table = migration.profile(read_table(path), path)
     overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
+    _check_fallback(table.get("fallback", {}), path)
     try:
         profile = build_profile(table, path.absolute().parent, parent)
     except ValidationError as error:
@@ -74,26 +78,53 @@ def build_profile(table: Table, folder: Path, parent: Profile | None = None) -> 
     """Validates a table over the defaults of its model. Relative paths start at `folder`."""
     method = _named(table, "method", parent)
     # A run's own profile holds its defaults already, and its method's file may have changed since.
-    if not ("format" in table and os.path.isfile(folder / RECORD_FILE)):  # noqa: PTH113
+    is_stored = "format" in table and os.path.isfile(folder / RECORD_FILE)  # noqa: PTH113
+    if not is_stored:
         method = defaults_from(method, folder)
     beneath = model_defaults(_named(table, "model", parent), method)
     if parent is not None:
         beneath = _merged(beneath, _inherited(parent, table))
     if os.environ.get("PICCA_DATA"):
         beneath = _merged(beneath, {"benchmark": {"root": from_here(os.environ["PICCA_DATA"])}})
-    whole = _with_recipe(_merged(beneath, table), method)
+    whole = _merged(beneath, table)
+    whole = whole if is_stored else _with_recipe(whole, method)
     return _with_task_paths(Profile.model_validate(whole, context={"folder": folder}), folder)
+
+
+def _check_fallback(fallback: object, path: Path) -> None:
+    """Checks `[fallback]` by itself, as a recipe or the profile may hide a mistake in it."""
+    if not isinstance(fallback, dict) or fallback.keys() - set(FALLBACK_TABLES):
+        raise InputError(f"{path}: [fallback] takes only the tables [fallback.lora] and [fallback.train]")
+    try:
+        Profile.model_validate(fallback | {"benchmark": {"tasks": [{"name": "mnist"}]}})
+    except ValidationError as error:
+        findings = explain(error, list(keys_of(Profile, {}, "fallback.")), "fallback.")
+        raise InputError(*(f"{path}: {message}" for _, message in findings)) from None
+
+
+def _recipe(method: object, protocol: object, shots: object, fallback: Table) -> Table:
+    """Returns the tables beneath a profile: our defaults, then its fallback, then a published recipe."""
+    ours = _laid_over(own_defaults(method, protocol), fallback)
+    return _laid_over(ours, published_recipe(method, protocol, shots))
+
+
+def _laid_over(beneath: Table, above: Table) -> Table:
+    """Merges two tables. A length in steps replaces one in epochs, and the reverse."""
+    merged = _merged(beneath, above)
+    if given := LENGTHS & _inner(above, "train").keys():
+        for key in LENGTHS - given:
+            merged["train"].pop(key, None)
+    return copy.deepcopy(merged)
 
 
 def _with_recipe(table: Table, method: object) -> Table:
     """Lays a table over its method's recipe. What the profile states in `[train]` holds for every task."""
-    recipe = recipe_of(str(method), _inner(table, "benchmark").get("protocol", DEFAULT_PROTOCOL))
+    benchmark, fallback = _inner(table, "benchmark"), table.pop("fallback", {})
+    recipe = _recipe(method, benchmark.get("protocol", DEFAULT_PROTOCOL), benchmark.get("shots"), fallback)
     by_task = recipe.pop("tasks", {})
     stated = set(_inner(table, "train"))
-    if "steps" in stated:
-        stated.add("epochs")
-        recipe.get("train", {}).pop("epochs", None)
-    whole = copy.deepcopy(_merged(recipe, table))
+    stated |= LENGTHS if stated & LENGTHS else set()
+    whole = _laid_over(recipe, table)
     entries = _inner(whole, "benchmark").get("tasks")
     for entry in entries if isinstance(entries, list) else ():
         if isinstance(entry, dict):
@@ -103,9 +134,10 @@ def _with_recipe(table: Table, method: object) -> Table:
     return whole
 
 
-def method_defaults(method: str, rivals: Iterable[str], protocol: object) -> dict[str, Any]:
+def method_defaults(method: str, rivals: Iterable[str], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a method's default for each dotted key that its own recipe or a rival's sets."""
-    recipes = {name: dict(flatten(recipe_of(name, protocol))) for name in (method, *rivals)}
+    benchmark = settings.get("benchmark.protocol"), settings.get("benchmark.shots")
+    recipes = {name: dict(flatten(_recipe(name, *benchmark, {}))) for name in (method, *rivals)}
     silent = Profile(benchmark=BenchmarkSettings.model_construct(tasks=[]))
     defaults = dict(flatten(to_table(silent))) | recipes[method]
     return {key: defaults.get(key) for recipe in recipes.values() for key in recipe}

@@ -1,13 +1,12 @@
 """The `[method]` table: one class of settings for each method."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from picca_engine.protocols import DEFAULT_PROTOCOL, protocols_for
+from picca_engine.settings.recipes import own_defaults
 from picca_engine.settings.section import LocalPath, Section, absolute
 
 
@@ -257,49 +256,14 @@ class KeepLoraSettings(MethodSettings):
 
 class LadaSettings(MethodSettings):
     bottleneck: int = Field(16, ge=1, le=1024, description="Width of the text adapter.")
+    adapter: Literal["published", "simple"] = Field(
+        "published", description="`simple` reads the MLP's normalised input, and has no learned gain."
+    )
     memory: int = Field(16, ge=1, le=1024, description="Memory vectors for each class.")
     alpha: float = Field(1.0, ge=0, description="Weight of the memory's score.")
     beta: float = Field(1.0, gt=0, description="Sharpness of the memory's score.")
     components: int = Field(4, ge=1, le=1024, description="Gaussians that stand for a finished class.")
     replay: float = Field(64.0, ge=0, description="Weight of a finished class's samples, in images.")
-
-
-Recipe = Mapping[str, Mapping[str, Any]]
-"""Tables that lie beneath a profile. `tasks` holds keys for the catalogue's sets, by name."""
-
-PICCA: Recipe = {"head": {"name": "gaussian"}, "train": {"learning_rate": 0.002}}
-# One cycle of the rate is a warm-up over three tenths of the steps, and then a cosine.
-KEEPLORA: Recipe = {
-    "lora": {"rank": 16, "scale": 1 / 16, "targets": "attention", "blocks": 0},
-    "train": {
-        "epochs": 10,
-        "learning_rate": 0.001,
-        "warmup": 0.3,
-        "weight_decay": 0.01,
-        "earlier_negatives": False,
-    },
-    "tasks": {"sun397": {"epochs": 5}},
-}
-LADA: Recipe = {
-    "lora": {"towers": "text", "targets": "attention", "blocks": 0},
-    "train": {
-        "epochs": 30,
-        "learning_rate": 0.001,
-        "warmup": 0.3,
-        "weight_decay": 0.0005,
-        "earlier_negatives": False,
-    }
-    | {"augment": True, "crop_area": 0.08, "flip": True},
-    "tasks": {
-        "aircraft": {"epochs": 40},
-        "caltech101": {"epochs": 10},
-        "eurosat": {"epochs": 100, "augment": False},
-        "food": {"epochs": 5},
-        "mnist": {"epochs": 200, "augment": False},
-        "pets": {"epochs": 10},
-        "sun397": {"epochs": 10},
-    },
-}
 
 
 class BuiltIn(NamedTuple):
@@ -308,15 +272,12 @@ class BuiltIn(NamedTuple):
     settings: type[MethodSettings] = MethodSettings
     head: str | None = None
     """The kind of head that it cannot do without."""
-    recipe: Recipe | None = None
     kept_features: str | None = None
     """A note on what it keeps of single images."""
-    recipe_needs_labels: bool = False
-    """Whether the recipe was chosen on labels, and so holds under those protocols alone."""
 
 
 BUILT_IN_METHODS = {
-    "picca": BuiltIn("picca.method:Picca", PiccaSettings, recipe=PICCA, recipe_needs_labels=True),
+    "picca": BuiltIn("picca.method:Picca", PiccaSettings),
     "picca-paper": BuiltIn("picca.paper:PiccaPaper", PaperSettings),
     "zero-shot": BuiltIn("base:Frozen"),
     "lora": BuiltIn("base:Method"),
@@ -329,12 +290,11 @@ BUILT_IN_METHODS = {
     "gift": BuiltIn("gift:Gift", GiftSettings),
     "apr": BuiltIn("apr:Apr", AprSettings),
     "rail": BuiltIn("base:Frozen", head="ridge"),
-    "keeplora": BuiltIn("keeplora:KeepLora", KeepLoraSettings, recipe=KEEPLORA),
+    "keeplora": BuiltIn("keeplora:KeepLora", KeepLoraSettings),
     "lada": BuiltIn(
         "lada:Lada",
         LadaSettings,
         "lada",
-        LADA,
         "lada keeps features of single training images in its checkpoints and exports: a class's memory "
         "starts as those very features, unless the class has more images than method.memory",
     ),
@@ -354,16 +314,9 @@ def kept_features(name: str) -> str | None:
     return _entry(name).kept_features
 
 
-def recipe_of(name: str, protocol: object = DEFAULT_PROTOCOL) -> dict[str, dict[str, Any]]:
-    """Returns a copy of the tables that lie beneath a profile with this method and protocol."""
-    if _entry(name).recipe_needs_labels and protocol not in protocols_for("classes"):
-        return {}
-    return {table: dict(keys) for table, keys in (_entry(name).recipe or {}).items()}
-
-
 def method_label(name: str, head: object) -> str:
     """Returns a method as lists of runs show it: a custom one by its class, and with any head added to it."""
-    usual_head = own_head(name) or recipe_of(name).get("head", {}).get("name")
+    usual_head = own_head(name) or own_defaults(name).get("head", {}).get("name")
     return name.rpartition(":")[2] + ("+head" if head and head != usual_head else "")
 
 

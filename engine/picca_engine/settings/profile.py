@@ -8,7 +8,7 @@ from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, mod
 
 from picca_engine.errors import suggest
 from picca_engine.protocols import protocols_for
-from picca_engine.settings.benchmark import BenchmarkSettings
+from picca_engine.settings.benchmark import BenchmarkSettings, TaskSettings
 from picca_engine.settings.methods import (
     BUILT_IN_METHODS,
     CustomSettings,
@@ -116,7 +116,7 @@ class TrainSettings(Section):
     warmup: float = Field(0.1, ge=0, le=1, description="Share of a task's steps spent warming up.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay.")
     label_smoothing: float = Field(0.0, ge=0, lt=1, description="Smoothing of the task loss's targets.")
-    clip_norm: float = Field(1.0, gt=0, description="Largest gradient norm.")
+    clip_norm: float = Field(1.0, ge=0, description="Largest gradient norm; 0 clips nothing.")
     augment: bool = Field(False, description="Random resized crops; stops image caching.")
     crop_area: float = Field(
         0.9, gt=0, le=1, description="With `augment`, the least share of an image in a crop."
@@ -245,6 +245,10 @@ class Profile(Section):
         if self.train.devices > self.train.batch_size:
             raise ValueError(f"train.devices is {self.train.devices}; use at most train.batch_size")
         return self
+
+    def epochs_of(self, entry: TaskSettings) -> float | None:
+        """Returns a task's length in epochs, or None if it is given in steps."""
+        return entry.epochs or (None if entry.steps else self.train.epochs)
 
     @property
     def head_name(self) -> str | None:

@@ -287,10 +287,9 @@ def _steps(entry: TaskSettings, task: Task, profile: Profile) -> int:
     images = len(task.train)
     if not images:
         return 0
-    epochs = entry.epochs or (None if entry.steps else train.epochs)
-    if epochs is None:
+    if (epochs := profile.epochs_of(entry)) is None:
         return entry.steps or train.steps_for(images)
-    return math.ceil(epochs * (images // min(train.batch_size, images)))
+    return math.ceil(epochs * math.ceil(images / train.batch_size))
 
 
 def _skipped(task: Task, check: str) -> str:

@@ -143,7 +143,8 @@ class Optimiser:
         """Returns whether the loss and the gradients were finite; if not, nothing has changed."""
         norm = nn.utils.get_total_norm(gradients)
         finite = (norm + loss).isfinite()
-        excess = (norm / self.settings.clip_norm).clamp(min=1.0 if self._scale is None else self._scale)
+        most = self.settings.clip_norm or math.inf
+        excess = (norm / most).clamp(min=1.0 if self._scale is None else self._scale)
         if self._scale is not None:
             self._scale.mul_(torch.where(loss.isfinite() & ~finite, 0.5, 1.0))
         if norm.device.type != "mps":
