@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import sys
-from unittest.mock import PropertyMock
+from unittest.mock import PropertyMock, patch
 
 import open_clip
 import pytest
@@ -18,12 +18,13 @@ import picca_engine
 from picca_engine.devices.placement import Placement
 from picca_engine.errors import InputError
 from picca_engine.evaluation.served import ServedModel
+from picca_engine.jobs.bench.clock import flop_counter
 from picca_engine.models.factory import build_model, check_model
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import ModelSettings
 from tests.models import plain_user
 from tests.support.engine import adapter_of
-from tests.support.libraries import KINDS, write_model
+from tests.support.libraries import KINDS, TOWER, VISION, write_model
 from tests.support.steps import AsOnGpu
 from tests.support.tiny import TINY_CLIP, write_tiny_clip
 
@@ -56,6 +57,32 @@ def test_zero_adapters_give_the_library_s_own_embeddings(kind, blocks, profile_o
     assert_close(embeddings(loaded, photos), reference)
     live = loaded.served.encoder.embed_texts(loaded.served.encoder.prepare_texts(plain_user.TEXTS))
     assert_close(live, reference[1])
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize("kind", ["transformers-clip", "transformers-siglip"])
+def test_a_cut_tower_gives_the_library_s_features_and_gradients_for_less(kind, blocks, profile_of, tmp_path):
+    with patch.dict(TOWER, num_hidden_layers=4), patch.dict(VISION, num_hidden_layers=4):
+        name = write_model(kind, tmp_path)["name"]
+    profile = load_profile(profile_of(kind), [f"model.name={name}", f"lora.blocks={blocks}"])
+    model = build_model(profile, Placement())
+    parameters = list(model.adapters.parameters().values())
+    for parameter in parameters:
+        parameter.data += 0.01
+    pixels = torch.arange(2 * 3 * 32 * 32).view(2, 3, 32, 32).remainder(251).to(torch.uint8)
+
+    def step():
+        images, texts = model.prepare_images(pixels), model.prepare_texts(plain_user.TEXTS)
+        with flop_counter() as counter:
+            logits = model.embed_images(images) @ model.embed_texts(texts).T
+        results = logits, model.head_features(images), torch.autograd.grad(logits.sum(), parameters)
+        return results, counter.get_total_flops()
+
+    cut, fewer = step()
+    model.backbone.tune(model.adapters, model.placement, model.recorder, 0)
+    whole, more = step()
+    assert_close(cut, whole, atol=1e-5, rtol=1e-3)
+    assert fewer < 0.9 * more
 
 
 @pytest.mark.parametrize("kind", KINDS)

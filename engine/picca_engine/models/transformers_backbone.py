@@ -19,7 +19,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.functional import to_pil_image
 
+from picca_engine.devices.placement import Placement
+from picca_engine.devices.recording import Recorder
 from picca_engine.errors import InputError, Progress
+from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import Backbone, Resizer, mean_patch, tapped_depths, thick_enough
 from picca_engine.models.peft_folders import base_of, merge_adapter
 from picca_engine.models.sources import (
@@ -34,6 +37,7 @@ from picca_engine.models.sources import (
     weights_file,
 )
 from picca_engine.models.tokenizing import lower_if_trained_so, require_vocabulary
+from picca_engine.models.transformers_towers import CutTower
 from picca_engine.models.weights import (
     is_derived,
     load_whole,
@@ -62,6 +66,8 @@ class TransformersBackbone(Backbone):
     net: Any
     library = "transformers"
     image_tower, text_tower = "vision_model", "text_model"
+    _images: CutTower | None = None
+    _texts: CutTower | None = None
 
     def __init__(self, net: Any, processor: Any, settings: ModelSettings) -> None:
         _check_kind(net.config)
@@ -108,10 +114,41 @@ class TransformersBackbone(Backbone):
         marked = torch.where(real, tokens, ~tokens) if self._masks else tokens
         return marked, torch.full((len(tokens),), tokens.shape[1])
 
+    def tune(self, adapters: Adapters, placement: Placement, recorder: Recorder, adapted: int) -> None:
+        images, texts = (tower.encoder.layers for tower in (self.net.vision_model, self.net.text_model))
+        self._images = self._texts = None
+        if 0 < adapted < len(images):
+            self._images = CutTower(images, adapted, tapped_depths(len(images)))
+        # CLIP's prompts are short and masked, while SigLIP's are padded to their full length.
+        if 0 < adapted < len(texts) and self._is_siglip and not self._masks:
+            self._texts = CutTower(texts, adapted)
+        self.frozen_stage = ""
+        if self._images or self._texts:
+            # Models with equal weights can differ in these.
+            kinds = [tower.config.hidden_act for tower in (self.net.vision_model, self.net.text_model)]
+            tokens = self.tokenize(["A Red_Fox."])[0][0, :8].tolist()
+            self.frozen_stage = f"tapped, all but {adapted} blocks, {kinds}, tokens {tokens}"
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        if self._images is None:
+            return pixels
+        tower = self.net.vision_model
+        hidden = tower.embeddings(self.normalised(pixels))
+        return self._images.lower(hidden if self._is_siglip else tower.pre_layrnorm(hidden))
+
+    def text_features(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        return self._texts.lower(self.net.text_model.embeddings(tokens)) if self._texts else tokens
+
     def embed_images(self, features: Tensor) -> Tensor:
+        if self._images:
+            return self.head_features(features)[0]
         return self.net.get_image_features(pixel_values=self.normalised(features)).pooler_output
 
     def head_features(self, features: Tensor) -> list[Tensor]:
+        if self._images:
+            hidden, means = self._images.upper(features, None if self._is_siglip else 0)
+            pool = self.net.vision_model.head if self._is_siglip else self.net.visual_projection
+            return [pool(self.net.vision_model.post_layernorm(hidden)), *means]
         output = self.net.get_image_features(
             pixel_values=self.normalised(features), output_hidden_states=True
         )
@@ -119,6 +156,9 @@ class TransformersBackbone(Backbone):
         return [output.pooler_output, *(mean_patch(output.hidden_states[depth]) for depth in taps)]
 
     def embed_texts(self, features: Tensor, lengths: Tensor) -> Tensor:
+        if self._texts:
+            tower = self.net.text_model
+            return tower.head(tower.final_layer_norm(self._texts.upper(features, -1)[0]))
         # CLIP's causal mask hides the padding from the token that is pooled.
         real = features >= 0 if self._masks else None
         tokens = features if real is None else torch.where(real, features, ~features)
