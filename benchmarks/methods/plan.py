@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.methods.merged_model import measure
+from benchmarks.methods.measures import among_learned, of_merged_model
 from benchmarks.trials import Figures, Overrides, Stored, trial
 from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import PiccaSettings, switches
@@ -45,28 +45,14 @@ STREAMS = {
     "specialist": Stream("xtail", (), SPECIALIST),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
-# What a CPU can afford: the last blocks alone, and images that pass the frozen ones only once.
-ECONOMY = ("train.precision=bf16", "lora.blocks=1", "train.augment=false")
-
-SEARCHES: dict[str, list[Overrides]] = {
-    "rail": [(), ("head.ridge=0.03",)],
-    "lada": [
-        (),
-        ("train.learning_rate=0.004",),
-        ("method.alpha=3",),
-        ("train.learning_rate=0.004", "method.alpha=3"),
-        ("train.learning_rate=0.012",),
-    ],
-    "keeplora": [
-        (),
-        ("train.learning_rate=0.01",),
-        ("train.learning_rate=0.01", "train.earlier_negatives=true"),
-        ("train.learning_rate=0.05",),
-    ],
+ECONOMY = ("train.precision=bf16",)
+DEPARTURES: dict[str, Overrides] = {
+    "lora": ("lora.blocks=1", "train.learning_rate=0.001"),
+    "rail": ("head.ridge=0.03",),
+    "lada": ("train.augment=false",),
+    "keeplora": ("lora.blocks=1", "train.learning_rate=0.01"),
 }
-"""The settings tried for each rival, of which the first is the published recipe."""
-CHOSEN = {"rail": SEARCHES["rail"][1], "lada": SEARCHES["lada"][1], "keeplora": SEARCHES["keeplora"][2]}
-"""The best of each search, by the mean of Average and Last."""
+"""Where a rival leaves its recipe on a subset. A CPU can take an image through most blocks only once."""
 
 
 HOLDERS: dict[str, Overrides] = {
@@ -136,9 +122,11 @@ class Trials(NamedTuple):
             *(() if self.whole else ECONOMY),
             *chosen.overrides,
             f"method.name={method}",
+            *(() if self.whole else DEPARTURES.get(method, ())),
             *overrides,
         ]
         profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)
+        measure = of_merged_model if stream == "parts" else among_learned
         return trial(self.stored, profile, given, seed, *paths, name=stream, measure=measure)
 
 
