@@ -87,9 +87,9 @@ class HeadSettings(Section):
     name: Literal["none", "gaussian", "ridge"] = Field(
         "none", description="A closed-form classifier beside the model. On labels, `picca` takes `gaussian`."
     )
-    weight: float = Field(0.35, ge=0, description="`gaussian`: its weight beside the model's logits.")
+    weight: float = Field(0.5, ge=0, description="`gaussian`: its weight beside the model's logits.")
     gate: bool = Field(
-        True, description="`gaussian`: favour learned labels for images that look like theirs."
+        True, description="`gaussian`: favour learned labels for images that look like theirs, and no others."
     )
     refuse: float = Field(
         0.05,

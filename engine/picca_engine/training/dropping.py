@@ -58,6 +58,13 @@ def _drop_from_gaussian(head: GaussianFit, kept: Tensor) -> None:
         domain = Domain.around(state["means"][rows], counts[rows], state["bases"][task])
         state["centres"][task] = domain.centres[0]
         state["pointers"][rows], state["lengths"][rows] = domain.pointers, domain.lengths
+        if "own_weights" in state:
+            # This shifts all the task's scores alike.
+            shares = counts[rows] / counts[rows].sum().clamp(min=1)
+            shift = (shares @ state["own_weights"][rows]) * (counts[rows] > 0)[:, None]
+            state["own_weights"][rows] -= shift
+            state["own_offsets"][rows] -= (state["means"][rows] * shift).sum(dim=1)
+            state["own_offsets"][rows] -= shares @ state["own_offsets"][rows]
     tasks, state["owners"] = state["owners"].unique(return_inverse=True)
     state["centres"], state["bases"] = state["centres"][tasks], state["bases"][tasks]
     _follow_cosines(state, lengths)

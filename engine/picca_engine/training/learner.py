@@ -154,8 +154,8 @@ class Learner:
             )
         classes, texts = len(feed.task.classes), None
         if isinstance(head, GaussianFit):
-            vectors = self.model.logit_scale * feed.phrases.bank.base(np.arange(classes))
-            texts = BaseTexts(vectors, self._anchors)
+            scale = self.model.logit_scale
+            texts = BaseTexts(scale * feed.phrases.bank.base(np.arange(classes)), scale * self._anchors)
         head.learn(features, labels, classes, texts)
 
     @cached_property

@@ -25,7 +25,7 @@ class BaseTexts(NamedTuple):
     classes: Tensor
     """The task's class vectors, times the logit scale."""
     anchors: Tensor
-    """The embeddings of many names of other things."""
+    """The same for many names of other things."""
 
     @property
     def meanings(self) -> Tensor:

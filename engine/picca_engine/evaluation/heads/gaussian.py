@@ -1,7 +1,8 @@
 """The default head: a Gaussian for each class, and a gate between learned labels and all others.
 
-Among learned labels, a discriminant with one shared covariance is added to the model's logits. The winner
-then meets the other labels in the base model, with a bonus for an image that is usual for its class.
+Among learned labels, a discriminant is added to the model's logits. One covariance, shared by all tasks, says
+which task an image belongs to, and that task's own says which class. The winner then meets the other labels
+in the base model, through the gate.
 """
 
 import copy
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from picca_engine.evaluation.heads.base import Blend, ClosedFormFit, Columns, Head, HeadInputs, by_label
 from picca_engine.evaluation.heads.calibration import (
-    LEAST_SPREAD,
     LIMITS,
     USUAL_SHARPNESS,
     BaseTexts,
@@ -23,6 +23,7 @@ from picca_engine.evaluation.heads.calibration import (
     likeness,
     strangeness,
 )
+from picca_engine.evaluation.heads.gate import bonus, fit_gate
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -32,8 +33,6 @@ SHRINKAGE = 0.4
 # Tasks count alike in the covariance, unless they have fewer degrees of freedom than about this.
 ENOUGH_FREEDOM = 100
 GATE_RANK, FOLDS, ROWS_FOR_ONE_FOLD = 32, 4, 500
-# In logits: for a usual image, and for each standard deviation of its log distance and of its cosine.
-BONUS, SLOPES = 6.75, (-3.5, 1.25)
 # A class too small for a mean is refused this much further from the leading class than that class's own.
 SMALL_CLASS_LIMIT = 1.75
 CALIBRATING_IMAGES = 64
@@ -87,7 +86,15 @@ class Domain(NamedTuple):
 class GaussianHead(Head):
     name, reads_hidden_states = "gaussian", True
     TENSORS = ("means", "weights", "counts", "noise", "gates", *Domain._fields)
-    OPTIONAL = ("sharpness", "limits", "handicaps", "meanings")
+    OPTIONAL = (
+        "sharpness",
+        "limits",
+        "handicaps",
+        "meanings",
+        "likeness_slopes",
+        "own_weights",
+        "own_offsets",
+    )
 
     def blend(self, inputs: HeadInputs, columns: Columns) -> Blend:
         """Leaves a class that has had no image to the model."""
@@ -102,16 +109,18 @@ class GaussianHead(Head):
         logits, features, base_logits = inputs
         assert base_logits is not None
         counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
-        apart, pooled = _discriminants(tensors, features, labels, taken, counts, logits)
-        # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
-        head_scores = torch.maximum(pooled, by_label(apart, labels, logits, "amax", -torch.inf))
+        apart, head_scores = _discriminants(tensors, features, labels, taken, counts, logits)
         has_mean = head_scores > -torch.inf
         leader = (logits + head_scores).argmax(dim=1, keepdim=True)
         column = taken[torch.where(labels == leader, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
         measures = Domain(*(tensors[name] for name in Domain._fields)).measure(features, column)
+        if "meanings" in tensors:
+            dim = len(tensors["meanings"])
+            alike = likeness(features[:, :dim], tensors["means"][column, :dim], tensors["meanings"])
+            measures = torch.cat([measures, alike], dim=1)
         gates = tensors["gates"][column]
-        # Never a penalty: in a new domain, a learned name does as well as it did in the base model.
-        bonus = (gates[:, :1] + (gates[:, 1:] * measures).sum(1, keepdim=True)).relu()
+        if "likeness_slopes" in tensors:
+            gates = torch.cat([gates, tensors["likeness_slopes"][column, None]], dim=1)
 
         sharpness = tensors["sharpness"][column, None] if "sharpness" in tensors else 1
         handicaps = logits.new_zeros(())
@@ -125,15 +134,16 @@ class GaussianHead(Head):
         is_learned = by_label(torch.ones_like(apart), labels, logits, "amax", 0) > 0
         top, winner = gaps.masked_fill(~is_learned, -torch.inf).max(dim=1, keepdim=True)
         is_leader = winner == leader
-        unlearned = base_logits - base_logits.gather(1, winner) - bonus * is_leader
+        unlearned = base_logits - base_logits.gather(1, winner)
+        shortfall = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
+        unlearned = unlearned - bonus(gates, measures[:, : gates.shape[1] - 1], shortfall) * is_leader
         scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
         if "limits" not in tensors:
             return Blend(scores)
 
-        limits, dim = tensors["limits"][column], len(tensors["meanings"])
-        alike = likeness(features[:, :dim], tensors["means"][column, :dim], tensors["meanings"])
+        limits = tensors["limits"][column]
         limit = limits[:, -1] * torch.where(is_leader[:, 0], 1.0, SMALL_CLASS_LIMIT)
-        is_strange = (limit > 0) & (strangeness(torch.cat([measures, alike], dim=1), limits) > limit)
+        is_strange = (limit > 0) & (strangeness(measures, limits) > limit)
         return Blend(scores, is_strange & (scores.argmax(dim=1) == winner[:, 0]))
 
 
@@ -145,7 +155,7 @@ def _discriminants(
     counts: Tensor,
     like: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Scores each taken column, and each label's columns as one; minus infinity where there is no mean."""
+    """Scores each taken column, and each label; minus infinity where there is no mean."""
     means, weights, noise = (tensors[name][taken] for name in ("means", "weights", "noise"))
     # Images of one domain are much alike, and far from the origin their differences would drown in rounding.
     origin = tensors["centres"].mean(dim=0)
@@ -162,7 +172,39 @@ def _discriminants(
     squares = (summed(shares[:, None] * means) * summed(shares[:, None] * weights)).sum(dim=1)
     offsets = (summed((shares.square() * noise)[:, None])[:, 0] - squares) / 2
     pooled = by_label(shares * products, labels, like, "sum", 0) + offsets
-    return torch.where(counts > 0, apart, -torch.inf), torch.where(totals > 0, pooled, -torch.inf)
+    apart, came_again = (
+        torch.where(counts > 0, apart, -torch.inf),
+        summed((counts > 0)[:, None].float())[:, 0] > 1,
+    )
+    if "own_weights" in tensors:
+        apart = _within_tasks(tensors, features, origin, taken, apart, (counts > 0) & ~came_again[labels])
+    # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
+    pooled = torch.where(came_again, pooled, -torch.inf)
+    return apart, torch.maximum(pooled, by_label(apart, labels, like, "amax", -torch.inf))
+
+
+def _within_tasks(
+    tensors: Mapping[str, Tensor],
+    features: Tensor,
+    origin: Tensor,
+    taken: Tensor,
+    shared: Tensor,
+    chosen: Tensor,
+) -> Tensor:
+    """Scores the `chosen` columns anew by their task's own covariance. Each task keeps its best score."""
+    means, weights, offsets, owners = (
+        tensors[name][taken] for name in ("means", "own_weights", "own_offsets", "owners")
+    )
+    own = features @ weights.T + offsets - ((means - origin) * weights).sum(dim=1)
+    chosen = chosen & (weights.abs().sum(dim=1) > 0)
+
+    def best(scores: Tensor) -> Tensor:
+        by_task = features.new_zeros(features.shape[0], len(tensors["centres"]))
+        return by_label(scores.masked_fill(~chosen, -torch.inf), owners, by_task, "amax", -torch.inf)[
+            :, owners
+        ]
+
+    return torch.where(chosen, own - best(own) + best(shared), shared)
 
 
 class GaussianFit(ClosedFormFit):
@@ -187,11 +229,12 @@ class GaussianFit(ClosedFormFit):
     def learn(self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None = None) -> None:
         state, counts = self.carried, labels.bincount(minlength=classes)
         features, labels = summable(features, labels)
-        gate = features.new_zeros(3)
+        gate = features.new_zeros(4)
         calibration = {
             "sharpness": features.new_tensor(USUAL_SHARPNESS),
             "limits": features.new_zeros(LIMITS),
             "handicaps": features.new_zeros(()),
+            "likeness_slopes": features.new_zeros(()),
         }
         if texts is not None:
             state.setdefault("meanings", texts.meanings)
@@ -199,18 +242,19 @@ class GaussianFit(ClosedFormFit):
             for name, default in calibration.items():
                 state.setdefault(name, default.expand(self.learned, *default.shape))
         if len(features):
-            held, of_class, of_answer, logits = self._by_folds(features, labels, classes, texts)
-            slopes = features.new_tensor(SLOPES) / of_class.std(dim=0).clamp(min=LEAST_SPREAD)
-            if self.settings.gate:
-                gate = torch.cat([BONUS - slopes[None] @ of_class.quantile(0.5, dim=0), slopes])
+            held, of_answer, logits = self._by_folds(features, labels, classes, texts)
             # A large class would decide for the small ones.
             even = torch.from_numpy(indices_in_class(held.cpu().numpy()) < CALIBRATING_IMAGES).to(held.device)
+            if self.settings.gate:
+                taught = texts and texts._replace(classes=texts.classes[counts > 0])
+                gate[: 1 + of_answer.shape[1]] = fit_gate(of_answer, features, taught)
             if texts is not None:
+                calibration["likeness_slopes"] = gate[3]
                 calibration["sharpness"] = fit_sharpness(logits[even], held[even])
                 calibration["limits"] = fit_limits(of_answer[even], self.settings.refuse)
         sums = ClassSums.of(features, labels, classes)
         self._add(sums, counts)
-        added = {"gates": gate * (sums.counts > 0)[:, None]}
+        added = {"gates": gate[:3] * (sums.counts > 0)[:, None]}
         if texts is not None:
             added |= {name: value.expand(classes, *value.shape) for name, value in calibration.items()}
         state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
@@ -235,22 +279,39 @@ class GaussianFit(ClosedFormFit):
 
     def _add(self, sums: ClassSums, counts: Tensor) -> None:
         state, freedom, domain = self.carried, sums.freedom, Domain.of(sums)
-        state["scatter"] = state["scatter"] + sums.scatter() / (freedom + ENOUGH_FREEDOM)
+        scatter = sums.scatter() / (freedom + ENOUGH_FREEDOM)
+        state["scatter"] = state["scatter"] + scatter
         state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
+        spread = sums.energy / max(freedom, 1)
+        # The shared covariance, at this task's size, makes up for the degrees of freedom that it lacks.
+        lacking = (spread - scatter.trace()) / state["scatter"].trace().clamp(min=TINY)
+        own = self._own_discriminant(sums, scatter + lacking * state["scatter"], domain.centres)
+        # Classes that were learned with no covariance of their own keep to the shared one.
+        for name, rows in own.items():
+            state.setdefault(name, rows.new_zeros(self.learned, *rows.shape[1:]))
         added = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
             "means": sums.means,
             "counts": counts.float(),
-            "spreads": (sums.energy / max(freedom, 1)).expand(len(counts)),
+            "spreads": spread.expand(len(counts)),
+            **own,
         }
         state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
         self.solve()
+
+    def _own_discriminant(self, sums: ClassSums, covariance: Tensor, centre: Tensor) -> dict[str, Tensor]:
+        """Returns weights and offsets by which a class scores (x − its mean) · weight + offset."""
+        pointers = (sums.means - centre) * (sums.counts > 0)[:, None]
+        weights, per_spread = self._solved(covariance, pointers)
+        noise = per_spread * covariance.trace() / sums.counts.clamp(min=1)
+        offsets = ((pointers * weights).sum(dim=1) + noise) / 2
+        return {"own_weights": weights, "own_offsets": offsets}
 
     def _by_folds(
         self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None
     ) -> tuple[Tensor, ...]:
         """Answers each fold's images by a head that has learned the other folds, among the task's classes.
 
-        Returns their labels, their measures against their class and against their answer, and their logits.
+        Returns their labels, their measures against their answer, and their logits.
         """
         folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
         columns, results = torch.arange(classes, device=labels.device), []
@@ -261,7 +322,7 @@ class GaussianFit(ClosedFormFit):
             fit._add(sums, sums.counts)
             images, truth, first = features[is_held], labels[is_held], self.learned
             like = images.new_zeros(len(images), classes)
-            logits, _ = _discriminants(state, images, columns, first + columns, sums.counts.float(), like)
+            logits = _discriminants(state, images, columns, first + columns, sums.counts.float(), like)[0]
             if texts is not None:
                 logits = logits + images[:, : texts.classes.shape[1]] @ texts.classes.T
             answers, domain = logits.argmax(dim=1), Domain.of(sums)
@@ -270,16 +331,19 @@ class GaussianFit(ClosedFormFit):
                 dim = len(state["meanings"])
                 alike = likeness(images[:, :dim], sums.means[answers, :dim], state["meanings"])
                 of_answer = torch.cat([of_answer, alike], dim=1)
-            results.append((truth, domain.measure(images, truth), of_answer, logits))
+            results.append((truth, of_answer, logits))
         return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def solve(self) -> None:
         state = self.carried
         covariance = state["scatter"] / state["tasks"].clamp(min=TINY)
+        state["weights"], per_spread = self._solved(covariance, state["means"] - state["centres"].mean(dim=0))
+        state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
+
+    def _solved(self, covariance: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the weights of means at these offsets, and the squared distance of a unit of spread."""
         ridge = (SHRINKAGE * mean_variance(covariance)).clamp(min=TINY)
         precision = torch.cholesky_inverse(torch.linalg.cholesky(with_ridge(covariance, ridge)))
         # Squared distances grow with the number of features.
         precision *= self.settings.weight * 512 / len(covariance)
-        state["weights"] = (state["means"] - state["centres"].mean(dim=0)) @ precision
-        per_spread = (precision * covariance).sum() / covariance.trace().clamp(min=TINY)
-        state["noise"] = per_spread * state["spreads"] / state["counts"].clamp(min=1)
+        return offsets @ precision, (precision * covariance).sum() / covariance.trace().clamp(min=TINY)
