@@ -139,6 +139,10 @@ class Method:
         """Returns named, weighted scalars, which the loop sums and logs."""
         return {"task": batch.task_loss(batch.embed())}
 
+    def rate_share(self, losses: Mapping[str, Tensor]) -> Tensor | float:
+        """Returns the share of the scheduled learning rate that a step with these losses may take."""
+        return 1.0
+
     def after_step(self, batch: Batch) -> None:
         """Runs without gradients once the weights have moved, or the step was skipped."""
 

@@ -152,6 +152,11 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     aim: Annotated[bool, Switch("aim")] = Field(
         True, description="Start a fresh adapter on the inputs that its task uses and the guard does not."
     )
+    brake: float = Field(
+        1.0,
+        ge=0,
+        description="A rise of the protecting losses past which the rate falls in proportion; 0 turns it off.",
+    )
     kept_adapters: Annotated[int, Switch("kept adapters")] = Field(
         12,
         ge=0,

@@ -53,7 +53,7 @@ class TaskTraining:
             self.is_between_steps = False
             rate = self.rate(batch.step)
             with torch.no_grad():
-                finite = optimiser.update(total, gradients, rate)
+                finite = optimiser.update(total, gradients, rate * method.rate_share(losses))
                 method.running.commit(finite)
                 method.after_step(batch)
             self.steps_done = batch.step + 1
@@ -139,7 +139,7 @@ class Optimiser:
         ]
 
     @torch.no_grad()
-    def update(self, loss: Tensor, gradients: list[Tensor], rate: float) -> Tensor:
+    def update(self, loss: Tensor, gradients: list[Tensor], rate: Tensor | float) -> Tensor:
         """Returns whether the loss and the gradients were finite; if not, nothing has changed."""
         norm = nn.utils.get_total_norm(gradients)
         finite = (norm + loss).isfinite()
@@ -153,6 +153,7 @@ class Optimiser:
         elif finite:
             # Apple's kernel has long ignored both, so there the host does wait.
             gradients = [gradient / excess for gradient in gradients]
+            rate = float(rate)
         else:
             return finite
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):

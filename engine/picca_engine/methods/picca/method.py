@@ -31,6 +31,7 @@ from picca_engine.settings.methods import PiccaSettings
 from picca_engine.settings.profile import Profile
 
 GUARDED_ANCHORS = 500
+STRAINED = ("spec", "sub", "score", "guard", "tether", "names")
 # Few enough that all their perturbed forms are prepared once.
 PERTURBED_ANCHORS, REWORDED_NAMES = 128, 256
 
@@ -69,6 +70,17 @@ class Picca(Certified, RemembersAdapters):
         if self.boundary:
             losses["boundary"] = self.settings.boundary * self.boundary.loss(embedded.texts)
         return losses
+
+    def rate_share(self, losses: Mapping[str, Tensor]) -> Tensor | float:
+        """Brakes steps that strain the protection. Adam's steps keep their size however steep the loss is."""
+        terms = [losses[name] for name in STRAINED if name in losses]
+        if not (self.settings.brake and terms):
+            return 1.0
+        strain = torch.stack(terms).sum()
+        # What earlier tasks left is no sign that this one's rate is too high.
+        start = self.running.values.get("strain", strain)
+        self.running.propose("strain", start)
+        return 1 / ((strain - start) / self.settings.brake).clamp(min=1)
 
     def draw_texts(self, rng: np.random.Generator) -> dict[str, TextGroup]:
         settings = self.settings
