@@ -7,6 +7,7 @@ import copy
 import gc
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -23,6 +24,7 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.models import factory
 from picca_engine.models.encoder import DualEncoder, Texts
 from picca_engine.process.engine import run_engine
+from picca_engine.settings.profile import ModelSettings
 from picca_engine.training.step import TaskTraining
 from picca_tui.studies.planning import plan_arms
 from picca_tui.studies.study import Variant
@@ -119,12 +121,10 @@ def figures_of(run: RunFolder) -> Figures:
 def sharing_frozen_work(*, images: bool = True) -> ExitStack:
     """Lets runs share the loaded model, and the frozen blocks' output for texts and for `images`.
 
-    They must all have the same model, `lora.blocks` and precision. The last bits of a feature may
-    differ from those that it has in another batch.
+    The last bits of a feature may differ from those that it has in another batch.
     """
     stack = ExitStack()
     stack.enter_context(patch.object(factory, "load_backbone", _loading_once(factory.load_backbone)))
-    stack.enter_context(patch.object(factory, "_hash_weights", _hashing_once(factory._hash_weights)))
     # The generator's state after loading is shared too, so a served model must draw as a trained one does.
     stack.enter_context(patch.object(factory, "NoRandomWeights", lambda maps_file: nullcontext()))
     if images:
@@ -135,33 +135,26 @@ def sharing_frozen_work(*, images: bool = True) -> ExitStack:
 
 
 def _loading_once(load: Callable[..., Any]) -> Callable[..., Any]:
-    backbones, generators = [], {}
+    backbones, generators = {}, {}
 
-    def loading(*arguments: Any) -> Any:
+    def loading(settings: ModelSettings, *arguments: Any) -> Any:
         # Loading draws from the generator that then starts the adapters.
-        if (seed := torch.initial_seed()) not in generators:
-            backbones[:] = [load(*arguments)]
-            generators[seed] = torch.get_rng_state()
-        torch.set_rng_state(generators[seed])
-        return copy.deepcopy(backbones[0])
+        key = settings.name, torch.initial_seed()
+        if key not in generators or settings.name not in backbones:
+            backbones.clear()
+            backbones[settings.name] = load(settings, *arguments)
+            generators[key] = torch.get_rng_state()
+        torch.set_rng_state(generators[key])
+        return copy.deepcopy(backbones[settings.name])
 
     return loading
 
 
-def _hashing_once(digest: Callable[..., str]) -> Callable[..., str]:
-    known: list[str] = []
-
-    def hashing(*arguments: Any) -> str:
-        known[:] = known or [digest(*arguments)]
-        return known[0]
-
-    return hashing
-
-
 def _images_once(prepare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    known: dict[int, torch.Tensor] = {}
+    by_model: dict[tuple[str, ...], dict[int, torch.Tensor]] = defaultdict(dict)
 
     def preparing(model: DualEncoder, pixels: torch.Tensor) -> torch.Tensor:
+        known = by_model[*model.features_key]
         keys = [xxhash.xxh3_128_intdigest(image.numpy().tobytes()) for image in pixels]
         if new := {key: image for key, image in zip(keys, pixels, strict=True) if key not in known}:
             parts = [prepare(model, part) for part in torch.stack(list(new.values())).split(IMAGES_AT_ONCE)]
@@ -172,9 +165,10 @@ def _images_once(prepare: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
 
 
 def _texts_once(prepare: Callable[..., Texts]) -> Callable[..., Texts]:
-    known: dict[str, torch.Tensor] = {}
+    by_model: dict[tuple[str, ...], dict[str, torch.Tensor]] = defaultdict(dict)
 
     def preparing(model: DualEncoder, texts: Sequence[str]) -> Texts:
+        known = by_model[model.weights_hash, *model.features_key]
         if len(known) > MOST_TEXTS:
             known.clear()
         new = sorted(set(texts) - known.keys(), key=lambda text: (len(text), text))

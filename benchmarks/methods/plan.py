@@ -36,10 +36,17 @@ NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
 NO_SCORE = SWITCHED_OFF["score term"]
 NO_DISTILLATION = ("method.tether_text=0",)
 IMAGE_DISTILLATION = ("method.tether_image=1",)
+SHORT = ("dtd", "eurosat", "mnist")
+MODELS = {
+    "CLIP ViT-B/32": "ViT-B-32-quickgelu",
+    "SigLIP 2 B/16": "transformers:google/siglip2-base-patch16-224",
+}
 STREAMS = {
+    **{name: Stream("xtail", (f"model.name={model}",), SHORT) for name, model in MODELS.items()},
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
-    "tuning": Stream("xtail", ("benchmark.split=val",), ("dtd", "eurosat", "flowers", "mnist", *SPECIALIST)),
+    "tuning": Stream("xtail", ("benchmark.split=val",), SHORT, holds_out=False),
+    "large task": Stream("xtail", ("benchmark.split=val",), ("cars",)),
     "parts": SMALL_SETS,
     "tasks alone": SMALL_SETS._replace(holds_out=False),
     "specialist": Stream("xtail", (), SPECIALIST),
@@ -126,7 +133,7 @@ class Trials(NamedTuple):
             *overrides,
         ]
         profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)
-        measure = of_merged_model if stream == "parts" else among_learned
+        measure = of_merged_model if stream in ("parts", "large task") else among_learned
         return trial(self.stored, profile, given, seed, *paths, name=stream, measure=measure)
 
 

@@ -155,7 +155,7 @@ class PiccaSettings(CertificateSettings, AnchorSettings):
     brake: float = Field(
         1.0,
         ge=0,
-        description="A rise of the protecting losses past which the rate falls in proportion; 0 turns it off.",
+        description="Rise of the protecting losses past which the rate falls in step; 0 turns it off.",
     )
     kept_adapters: Annotated[int, Switch("kept adapters")] = Field(
         12,
