@@ -29,8 +29,8 @@ from benchmarks.tables import ROOT, markdown, publish
 from benchmarks.trials import Stored
 
 STORED = Stored(Path(__file__).with_suffix(".jsonl"))
-# Each task has as many training images as test images, and two of each in a class.
-TASKS, BATCH, CALLS = (4, 20), 4, (1, 10)
+# Each task has as many training images as test images, and enough of each in a class for the head.
+TASKS, EACH, BATCH, CALLS = (10, 100), 5, 4, (1, 10)
 SIZES = {
     **dict.fromkeys(("run", "check", "export", "diff", "audit", "report"), TASKS),
     "predict": (1, 100),
@@ -61,9 +61,9 @@ def write_inputs(xtail: Path) -> None:
     classes = sorted((xtail / "pets" / "test").iterdir())
     for size in TASKS:
         for split in ("train", "test"):
-            for name in (folder.name for folder in classes[: size // 2]):
+            for name in (folder.name for folder in classes[: size // EACH]):
                 (folder := Path(f"task{size}", split, name)).mkdir(parents=True, exist_ok=True)
-                for file in sorted((xtail / "pets" / split / name).iterdir())[:2]:
+                for file in sorted((xtail / "pets" / split / name).iterdir())[:EACH]:
                     shutil.copy(file, folder)
         task = f'[[benchmark.tasks]]\nname = "task"\npath = "task{size}"'
         Path(f"task{size}.toml").write_text(f"[train]\nsteps = 2\nbatch_size = {BATCH}\n{task}\n")

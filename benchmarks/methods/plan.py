@@ -11,9 +11,9 @@ from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import PiccaSettings, switches
 
 RIVALS = ("rail", "lada", "keeplora")
-# On a CPU. They are too far behind for seeds to change the ranking.
-ONE_SEED = ("zero-shot", "lora", "keeplora")
-LEFT_OUT = {"order II": ("lora", "keeplora"), "specialist": ("lora",)}
+# On a CPU, where a run of `lada` takes half an hour, and the others are too far behind for seeds to matter.
+ONE_SEED = ("zero-shot", "lora", "lada", "keeplora")
+LEFT_OUT = {"order II": ("lora", "lada", "keeplora"), "specialist": ("lora", "keeplora")}
 
 
 class Stream(NamedTuple):
@@ -31,8 +31,8 @@ SMALL_SETS = Stream(
 SWITCHED_OFF = {
     switch.part: tuple(f"method.{key}=0" for key in keys) for switch, keys in switches(PiccaSettings).items()
 }
-NO_SPECTRAL, NO_SUBSPACE, NO_PROMPT = (("method.lambda1=0",), ("method.lambda2=0",), ("method.lambda3=0",))
-NO_TERMS = (*NO_SPECTRAL, *NO_SUBSPACE, *NO_PROMPT)
+NO_PROMPT = ("method.lambda3=0",)
+NO_TERMS = ("method.lambda1=0", "method.lambda2=0", *NO_PROMPT)
 NO_SCORE = SWITCHED_OFF["score term"]
 NO_DISTILLATION = ("method.tether_text=0",)
 IMAGE_DISTILLATION = ("method.tether_image=1",)
@@ -45,7 +45,6 @@ STREAMS = {
     **{name: Stream("xtail", (f"model.name={model}",), SHORT) for name, model in MODELS.items()},
     "order I": Stream("xtail"),
     "order II": Stream("xtail-order2"),
-    "tuning": Stream("xtail", ("benchmark.split=val",), SHORT, holds_out=False),
     "large task": Stream("xtail", ("benchmark.split=val",), ("cars",)),
     "parts": SMALL_SETS,
     "tasks alone": SMALL_SETS._replace(holds_out=False),
@@ -64,17 +63,12 @@ DEPARTURES: dict[str, Overrides] = {
 
 HOLDERS: dict[str, Overrides] = {
     "`picca`": (),
-    "The three terms and the score term": NO_DISTILLATION,
     "The three terms": (*NO_SCORE, *NO_DISTILLATION),
-    "The spectral term": (*NO_SUBSPACE, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
-    "The subspace term": (*NO_SPECTRAL, *NO_PROMPT, *NO_SCORE, *NO_DISTILLATION),
     "The score term": (*NO_TERMS, *NO_DISTILLATION),
     "Distillation on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_DISTILLATION),
     "None of these": (*NO_TERMS, *NO_SCORE, *NO_DISTILLATION),
 }
 """The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
-MAIN_HOLDERS = ("The three terms", "The score term", "Distillation on anchors and images", "None of these")
-PAPERS_PROMPT_TERM = ("method.prompt_target=certificate", "method.lambda3=0.3", "method.perturbations=4")
 PARTS: dict[str, Overrides] = {
     "prompt term": NO_PROMPT,
     "spectral, subspace or prompt term": NO_TERMS,
@@ -88,8 +82,19 @@ PARTS: dict[str, Overrides] = {
     "gate": ("head.gate=false",),
 }
 """The overrides that turn each part off."""
-ALL_SEEDS = {(), NO_PROMPT, NO_TERMS, *(HOLDERS[label] for label in MAIN_HOLDERS)}
-"""The rows of those two tables that the choice of the default rests on. The others have one seed."""
+ALL_SEEDS = {(), NO_TERMS}
+"""The rows of those two tables that have three seeds."""
+FOUR_TIMES = ("train.learning_rate=0.008",)
+RATES: dict[str, Overrides] = {
+    "The default": (),
+    "Four times that": FOUR_TIMES,
+    "The same with no brake": (*FOUR_TIMES, "method.brake=0"),
+}
+# The shipped profiles that adapt more blocks have this rate.
+DEPTHS: dict[int, Overrides] = {
+    1: (),
+    **{blocks: (f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12)},
+}
 
 
 class Data(NamedTuple):

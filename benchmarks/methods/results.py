@@ -1,7 +1,7 @@
 """`make results`: picca against its rivals on X-TAIL. It trains what it lacks, so it resumes.
 
 Where all ten sets are whole, the methods follow their published recipes, which needs a GPU.
-On a subset they are sized for a CPU, and the rivals take the best of their searches.
+On a subset they are sized for a CPU, and `plan.DEPARTURES` says how.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from picca_engine.settings.methods import kept_features
 
 SCORES = {"transfer": "Transfer", "average": "Average", "last": "Last", "forgetting": "Forgetting"}
 HELD_OUT = {"holdout_change": "Held out, change"}
+AMONG_LEARNED = {"last_learned": "Last, learned names"}
 MERGED = "picca, merged model"
 # Each figure's title and digits.
 PART_COLUMNS = {
@@ -22,6 +23,7 @@ PART_COLUMNS = {
     "divergence": ("KL", 3),
     "image_angle": ("Image angle", 1),
 }
+RATE_COLUMNS = ("served_last", "last", "holdout_change", "divergence")
 # The last row of the matrix in the README of LADA's repository.
 LADAS_LAST = dict(
     zip(PUBLISHED["xtail"], (49.3, 93.7, 69.3, 86.9, 96.8, 86.9, 93.9, 93.6, 84.6, 76.0), strict=True)
@@ -33,14 +35,13 @@ def merged(run: Figures) -> Figures:
     figures = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
     if held := run["holdout_without_head"]:
         figures["holdout_change"] = fmean(ends["after"] - ends["before"] for ends in held.values())
-    return run | figures
+    return {key: value for key, value in run.items() if key not in AMONG_LEARNED} | figures
 
 
 def compared(trials: Trials, stream: str) -> dict[str, Runs]:
     def runs(method: str) -> Runs:
         several = stream == "order I" and method not in (("zero-shot",) if trials.whole else plan.ONE_SEED)
-        chosen = () if trials.whole else plan.CHOSEN.get(method, ())
-        return [trials.run(stream, method, chosen, seed) for seed in (SEEDS if several else SEEDS[:1])]
+        return [trials.run(stream, method, (), seed) for seed in (SEEDS if several else SEEDS[:1])]
 
     left_out = () if trials.whole else plan.LEFT_OUT.get(stream, ())
     methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
@@ -54,19 +55,25 @@ def _label(method: str) -> str:
 
 
 def _comparison(trials: Trials, stream: str) -> str:
-    columns = SCORES | (HELD_OUT if trials.data.held_out else {})
+    columns = SCORES | (AMONG_LEARNED if stream in ("order I", "order II") and not trials.whole else {})
+    columns |= HELD_OUT if trials.data.held_out else {}
+    departures = {} if trials.whole else plan.DEPARTURES
     rows = [
-        [_label(method), str(len(runs)), *(spread(runs, key) for key in columns)]
+        [
+            _label(method),
+            ", ".join(f"`{override}`" for override in departures.get(method, ())),
+            str(len(runs)),
+            *(spread(runs, key) for key in columns),
+        ]
         for method, runs in compared(trials, stream).items()
     ]
-    return markdown(["Method", "Seeds", *columns.values()], rows)
+    return markdown(["Method", "Departs from its recipe by", "Seeds", *columns.values()], rows, words=2)
 
 
 def by_dataset(trials: Trials) -> str:
     runs = compared(trials, "order I")
-    runs["lada, published recipe"] = [trials.run("order I", "lada")]
     tasks = runs["picca"][0]["tasks"]
-    quoted = {"zero-shot": PUBLISHED["xtail"], "lada, published recipe": LADAS_LAST}
+    quoted = {"zero-shot": PUBLISHED["xtail"], "lada": LADAS_LAST}
 
     def rows() -> Iterator[list[str]]:
         for method, seeds in runs.items():
@@ -81,25 +88,51 @@ def by_dataset(trials: Trials) -> str:
     return markdown(["Accuracy at the end", *tasks], rows())
 
 
-def searches(trials: Trials) -> str:
-    def cell(method: str, overrides: plan.Overrides) -> str:
-        run, mark = trials.run("tuning", method, overrides), "**" * (overrides == plan.CHOSEN[method])
-        return (
-            f"{_settings(overrides) or 'as published'}: {mark}{(run['average'] + run['last']) / 2:.1f}{mark}"
-        )
+def models(trials: Trials) -> str:
+    columns = SCORES | (HELD_OUT if trials.data.held_out else {})
+    rows = [
+        [model, _label(method), *(spread([trials.run(model, method)], key) for key in columns)]
+        for model in plan.MODELS
+        for method in ("lora", "rail", "picca")
+    ]
+    return markdown(["Model", "Method", *columns.values()], rows, words=2)
 
-    rows = [[f"`{name}`", "; ".join(cell(name, one) for one in own)] for name, own in plan.SEARCHES.items()]
-    return markdown(["Method", "Mean of Average and Last"], rows, words=2)
+
+def depth(trials: Trials) -> str:
+    rows = []
+    for blocks, overrides in plan.DEPTHS.items():
+        run = trials.run("CLIP ViT-B/32", "picca", overrides)
+        figures = [
+            (run, "average"),
+            (run, "last"),
+            *((merged(run), key) for key in ("last", "forgetting", *HELD_OUT)),
+        ]
+        rows.append(
+            [str(blocks), *(spread([each], key) for each, key in figures), spread([run], "step_ms", 0)]
+        )
+    return markdown(
+        ["Blocks", "Average", "Last", "Merged Last", "Merged forgetting", *HELD_OUT.values(), "Step, ms"],
+        rows,
+    )
+
+
+def rates(trials: Trials) -> str:
+    rows = []
+    for images, stream in {"96 to 160": "parts", "3,136": "large task"}.items():
+        for label, overrides in plan.RATES.items():
+            runs = [_of_merged_model(trials.run(stream, "picca", overrides))]
+            rows.append([images, label, *(spread(runs, key, PART_COLUMNS[key][1]) for key in RATE_COLUMNS)])
+    return markdown(["Images a task", "Rate", *(PART_COLUMNS[key][0] for key in RATE_COLUMNS)], rows, words=2)
+
+
+def _of_merged_model(run: Figures) -> Figures:
+    """Returns the merged model's figures, with the served model's Last as `served_last`."""
+    return (merged(run) if run["without_head"] else run) | run["drift"] | {"served_last": run["last"]}
 
 
 def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
-    """Returns the merged model's figures for each seed, with the served model's Last as `served_last`."""
     seeds = SEEDS if method == "picca" and overrides in plan.ALL_SEEDS else SEEDS[:1]
-    runs = [trials.run("parts", method, overrides, seed) for seed in seeds]
-    return [
-        (merged(run) if run["without_head"] else run) | run["drift"] | {"served_last": run["last"]}
-        for run in runs
-    ]
+    return [_of_merged_model(trials.run("parts", method, overrides, seed)) for seed in seeds]
 
 
 def holding(trials: Trials) -> str:
@@ -117,7 +150,6 @@ def holding(trials: Trials) -> str:
 def parts(trials: Trials) -> str:
     whole, columns = _on_parts(trials), PART_COLUMNS | {"unseen": ("Unseen", 1)}
     variants = {f"No {part}": overrides for part, overrides in plan.PARTS.items()}
-    variants["The paper's prompt term"] = plan.PAPERS_PROMPT_TERM
     rows = [["`picca`", *(spread(whole, key, digits) for key, (_, digits) in columns.items())]]
     for label, overrides in variants.items():
         runs = _on_parts(trials, overrides)
@@ -141,16 +173,14 @@ def drift(trials: Trials) -> str:
     return markdown(["`lora`, probed on", "Image angle", "Text angle", "Spectral drift"], rows)
 
 
-def _settings(overrides: plan.Overrides) -> str:
-    return ", ".join(f"`{one.partition('.')[2]}`" for one in overrides)
-
-
 TABLES: dict[str, Callable[[Trials], str]] = {
     "main": lambda trials: _comparison(trials, "order I"),
     "order2": lambda trials: _comparison(trials, "order II"),
     "specialist": lambda trials: _comparison(trials, "specialist"),
     "datasets": by_dataset,
-    "searches": searches,
+    "models": models,
+    "depth": depth,
+    "rates": rates,
     "parts": parts,
     "holding": holding,
     "drift": drift,

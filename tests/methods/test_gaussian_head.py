@@ -5,10 +5,11 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from picca_engine.evaluation.heads import GaussianFit, HeadInputs, gaussian
+from picca_engine.evaluation.heads import BaseTexts, GaussianFit, HeadInputs, gaussian
 from picca_engine.geometry.sums import MOST_IMAGES
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import HeadSettings
+from picca_engine.training.dropping import _drop_from_gaussian
 
 D = 24
 CENTRES = torch.randn(8, D, generator=torch.Generator().manual_seed(0))
@@ -120,3 +121,66 @@ def test_picca_has_it_wherever_there_are_labels(overrides, head):
 def test_picca_brings_its_head_and_its_rate_only_to_labels(name, head, rate):
     profile = load_profile(name)
     assert (profile.head.name, profile.train.learning_rate) == (head, rate)
+
+
+def two_tasks():
+    """Each task's classes differ along the very direction in which the other's images vary most."""
+    generator = torch.Generator().manual_seed(0)
+
+    def task(index, each):
+        labels = torch.arange(2).repeat(each)
+        spreads = torch.full((D,), 0.1).index_fill(0, torch.tensor(1 - index), 3.0)
+        features = torch.randn(len(labels), D, generator=generator) * spreads
+        features[:, index] += 0.6 * labels
+        features[:, 1 - index] += 3.0 * labels
+        features[:, 2] += 30 * index
+        return features, labels
+
+    return task
+
+
+def test_a_task_s_own_covariance_tells_its_classes_apart_whatever_is_learned_later():
+    task, columns = two_tasks(), [[0], [1], [2], [3]]
+    first, second, (asked, truth) = task(0, 200), task(1, 200), task(0, 200)
+    fit = fitted(first, second, weight=0.01)
+    after = scores(fit, asked, columns)
+    torch.testing.assert_close(
+        after[:, :2], scores(fitted(first, weight=0.01), asked, columns[:2]), atol=1e-3, rtol=0
+    )
+    assert (after.argmax(dim=1) == truth).float().mean() > 0.9
+    # Classes with no covariance of their own keep to the shared one, also beside later ones that have.
+    del fit.carried["own_weights"], fit.carried["own_offsets"]
+    shared = scores(fit, asked, columns).argmax(dim=1)
+    assert (shared == truth).float().mean() < 0.85
+    fit.learn(*drawn([0, 1], 8), 2)
+    assert (scores(fit, asked, columns).argmax(dim=1) == shared).float().mean() > 0.95
+
+
+def test_a_drop_leaves_the_other_classes_their_odds_and_no_trace_of_its_mean():
+    seen, labels = drawn([0, 1, 2], 20)
+    moved, asked = seen + (labels == 2)[:, None], drawn([0, 1], 5, seed=2)[0]
+    fits = [fitted((features, labels), weight=0.001) for features in (seen, moved)]
+    before = scores(fits[0], asked, [[0], [1]])
+    for fit in fits:
+        _drop_from_gaussian(fit, torch.tensor([True, True, False]))
+    torch.testing.assert_close(scores(fits[0], asked, [[0], [1]]), before, atol=1e-4, rtol=0)
+    for name in ("own_weights", "own_offsets"):
+        torch.testing.assert_close(*(fit.carried[name] for fit in fits), atol=1e-3, rtol=0)
+
+
+def test_the_gate_hands_a_strange_image_to_an_unlearned_label_but_only_by_a_little():
+    fit = fitted()
+    anchors = torch.randn(99, D, generator=torch.Generator().manual_seed(3))
+    fit.learn(*drawn([0, 1, 2], 16), 3, BaseTexts(torch.zeros(3, D), anchors))
+    columns, usual, strange = [[0], [1], [2], []], drawn([0, 1, 2], 20, seed=2)[0], drawn([5, 6, 7], 20)[0]
+
+    def unlearned(images, base_logits):
+        return (scores(fit, images, columns, 0.0, base_logits).argmax(dim=1) == 3).float().mean()
+
+    assert unlearned(strange, [1.0, 1.0, 1.0, 0.0]) > 0.9
+    assert unlearned(usual, [1.0, 1.0, 1.0, 0.0]) == 0
+    assert unlearned(strange, [2.1, 2.1, 2.1, 0.0]) == 0
+    # A usual image stays with its task if the base model knows that, though not the class.
+    first = usual[:20]
+    assert unlearned(first, [-20.0, 0.0, -20.0, 1.0]) < 0.2
+    assert unlearned(first, [-20.0, -20.0, -20.0, 1.0]) == 1

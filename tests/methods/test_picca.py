@@ -195,3 +195,15 @@ def test_an_anchor_that_would_hang_the_tokenizer_is_refused_by_line(tmp_path):
     (tmp_path / "anchors.txt").write_text("cat\n" + "ab" * 50_000)
     with pytest.raises(InputError, match=r"anchors\.txt: line 2 has"):
         anchor_names(str(tmp_path / "anchors.txt"))
+
+
+def test_the_brake_keeps_a_far_too_high_rate_from_moving_the_model_as_far(workbench, anchors):
+    def moved(*overrides):
+        bench = workbench("picca", anchors, "train.steps=8", *overrides)
+        bench.begin(0)
+        bench.take_steps()
+        return sum(update.square().sum().item() for update in bench.updates().values()) ** 0.5
+
+    assert moved("train.learning_rate=0.05") < moved("train.learning_rate=0.05", "method.brake=0") / 2
+    gentle = moved("train.learning_rate=1e-5")
+    assert gentle == pytest.approx(moved("train.learning_rate=1e-5", "method.brake=0"), rel=1e-4)

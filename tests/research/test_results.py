@@ -14,7 +14,7 @@ from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-SHOWN = ("main", "datasets", "specialist", "holding", "parts", "drift")
+SHOWN = ("main", "datasets", "order2", "specialist", "models", "depth", "rates", "holding", "parts", "drift")
 
 
 @pytest.fixture

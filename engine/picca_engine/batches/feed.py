@@ -207,7 +207,8 @@ class Feed(TaskInputs):
         """Every training image after the frozen stage, if they fit and each is used at least once."""
         sources, cache = self.task.train.images, self.profile.cache
         size = len(sources) * self.model.image_bytes
-        if self.augments or size > cache.memory_gb * 1e9 or len(sources) > self.steps * self.size:
+        is_all_read = bool(self.steps and self.profile.has_head) or len(sources) <= self.steps * self.size
+        if self.augments or size > cache.memory_gb * 1e9 or not is_all_read:
             return None
         home = self.model.placement.home_for(size)
         held = None

@@ -81,7 +81,7 @@ class Estimator:
         self.stand_ins, self.cache = stand_ins, cache
         """By the task's index. They are the learner's, which saves them."""
         self.previous: ServedModel | None = None
-        """The model that the present task began with."""
+        """The model that the present task began with, unless the last stage shows all its changes."""
         self._inputs_before: Tensor | None = None
 
     def end_task(self, evaluation: Evaluation, sample: TestSet, index: int, feed: Feed) -> None:
@@ -176,8 +176,6 @@ class Estimator:
         stand_ins: Mapping[int, TaskStandIn],
     ) -> dict[int, TaskStandIn]:
         """Shifts Gaussians as the present task's `images`, which training has not seen, have moved."""
-        if evaluation.model.encoder.adapts_last_stage_only:
-            return dict(stand_ins)
         if not stand_ins or self.previous is None or self.previous.adapter is None or images is None:
             return dict(stand_ins)
         if self._inputs_before is None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from picca_engine.devices.placement import Placement, seeded
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.compiled import Compiler, Tower
+from picca_engine.models.modes import OneDnnProducts
 from picca_engine.settings.profile import Fit
 
 
@@ -354,6 +355,7 @@ class DualEncoder:
         key = [self.backbone.resizer.key]
         if stage := self.backbone.frozen_stage:
             arithmetic = [self.placement.device.type, self.placement.precision, torch.__version__]
+            arithmetic += ["oneDNN"] * (self.placement.precision == "fp32")
             key += [stage, self.weights_hash, *arithmetic]
         return key
 
@@ -363,16 +365,20 @@ class DualEncoder:
         pixels = self.placement.put(pixels)
         if not self.backbone.frozen_stage:
             return pixels
-        with self.placement.autocast():
+        with self.placement.autocast(), self._quick_products():
             return self._in_pieces(self.backbone.image_features, pixels)
 
     @torch.no_grad()
     def prepare_texts(self, texts: Sequence[str]) -> Texts:
         tokens, lengths = self.backbone.tokenize([text[: limits.TOKENISED_LENGTH] for text in texts])
         put = self.placement.put
-        with self.placement.autocast():
+        with self.placement.autocast(), self._quick_products():
             features = self.backbone.text_features(put(tokens[:, : lengths.max()]), put(lengths))
         return Texts(features, lengths.numpy())
+
+    def _quick_products(self) -> AbstractContextManager[object]:
+        is_plain = self.placement.on_cpu and self.placement.precision == "fp32" and not torch.jit.is_tracing()
+        return OneDnnProducts() if is_plain else nullcontext()
 
     def embed_images(self, features: Tensor, total: int | None = None) -> Tensor:
         """Returns unit embeddings (n, d). With `total`, it takes this rank's share and returns all rows."""

@@ -123,19 +123,16 @@ def adopt_model(net: nn.Module, tokenizer: Any, profile: Profile, placement: Pla
 
 def check_model(settings: ModelSettings, download: bool, progress: Progress = ignore_progress) -> str:
     """Says in one line where the weights come from. With `download`, they and the tokenizer are fetched."""
-    from picca_engine.models import bridge
-    from picca_engine.models.transformers_backbone import check_transformers
-
     check_preprocess(settings)
     if download:
         load_backbone(settings, LoraSettings(), DiskCache(CacheSettings()), progress)
         return f"{settings.name}: loads"
     if settings.name == "bridge":
+        from picca_engine.models import bridge
+
         _check_bridge(settings)
         repositories = [bridge.IMAGE_MODEL, bridge.TEXT_MODEL]
-    elif repository := (check_transformers if settings.name.startswith("transformers:") else check_open_clip)(
-        settings
-    ):
+    elif repository := _repository_of(settings):
         repositories = [repository]
     else:
         return f"{settings.name}: {'random weights' if settings.pretrained == 'none' else 'local weights'}"
@@ -143,6 +140,14 @@ def check_model(settings: ModelSettings, download: bool, progress: Progress = ig
     if missing:
         return f"{settings.name}: {NOT_DOWNLOADED}; a run or --download fetches {', '.join(missing)}"
     return f"{settings.name}: downloaded"
+
+
+def _repository_of(settings: ModelSettings) -> str | None:
+    if not settings.name.startswith("transformers:"):
+        return check_open_clip(settings)
+    from picca_engine.models.transformers_backbone import check_transformers
+
+    return check_transformers(settings)
 
 
 def _check_bridge(settings: ModelSettings) -> None:

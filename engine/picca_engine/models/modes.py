@@ -1,4 +1,4 @@
-"""Modes of torch that spare work in library code, where a model is only read."""
+"""Modes of torch that spare work in library code, where weights are only read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +38,7 @@ class NoRandomWeights(TorchFunctionMode):
 class OneDnnProducts(TorchFunctionMode):
     """Gives large fp32 linear layers to oneDNN, as torch's MKL runs at half speed on AMD's AVX-512.
 
-    Its sums round differently, so what a run stores or caches is never computed in it.
+    Its sums round differently, so a run uses it for all of the frozen stage and for nothing else.
     """
 
     def __torch_function__(
@@ -50,7 +50,7 @@ class OneDnnProducts(TorchFunctionMode):
 
 
 def _gains(inputs: Tensor, weight: Tensor) -> bool:
-    is_large = inputs.is_cpu and inputs.numel() * len(weight) >= LEAST_PRODUCT
+    is_large = inputs.is_cpu and not inputs.is_mkldnn and inputs.numel() * len(weight) >= LEAST_PRODUCT
     is_plain = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     has_kernels = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_large and is_plain and has_kernels

@@ -123,6 +123,8 @@ def _work(run: RunFolder, controls: Controls, team: Team | None) -> None:
             problems = error.problems
         controls.progress("loading torch", 0, 0)
         with lasting_imports():
+            import peft  # noqa: F401 (every run needs it, and here it loads sooner)
+
             from picca_engine.process.set_up import model_problems, set_up_trainer
 
         problems += model_problems(profile, needs_start=newest is None and not run.record().get("parent"))

@@ -20,6 +20,7 @@ from picca_engine.geometry.sums import FEWEST_IMAGES
 from picca_engine.methods.anchors import anchor_names, as_prompts
 from picca_engine.methods.base import Method, as_saved, prefixed, under
 from picca_engine.methods.picca.issuing import dump_certificate
+from picca_engine.methods.picca.method import Picca
 from picca_engine.stored import FORMAT
 
 RULE = "fewest_images"
@@ -76,14 +77,13 @@ class Learner:
         self.method.end_steps()
         self.method.end_task(feed)
         self.method.carried = as_saved(self.method.carried)
-        head, classes = self.head, len(feed.task.classes) if self.head else 0
-        if isinstance(head, GaussianFit) and classes and head.has_small_class(classes):
-            rows, labels = self._head_rows(head, feed)
-            with self.model.adapters.merged():
-                images = feed.embed_training_images(rows, "weighing small classes")
-                head.handicap_small_classes(
-                    self.model.logit_scale * images @ feed.phrases.bank.embed_all().T, labels
-                )
+        head = self.head
+        if (
+            isinstance(head, GaussianFit)
+            and feed.task.classes
+            and head.has_small_class(len(feed.task.classes))
+        ):
+            self._handicap_small_classes(head, feed)
         self._head_before_task = None
 
     def state(self) -> dict[str, Tensor]:
@@ -132,14 +132,25 @@ class Learner:
         adapter = self.model.adapters.state_dict() if self.method.changes_model else None
         return ServedModel(self.model, adapter, self.head.fitted(classes) if self.head else None, tasks)
 
-    def task_files(self) -> dict[str, bytes]:
+    def model_files(self) -> dict[str, bytes]:
         """Returns the files that serving the model as it stands takes."""
         files = {"adapter.safetensors": dump(self.model.adapters.state_dict())}
-        if (certificate := self.method.certificate()) is not None:
-            files["certificate.safetensors"] = dump_certificate(certificate)
         if self.head is not None:
             files["head.safetensors"] = dump(prefixed("head.", self.head.served()))
         return files
+
+    def task_files(self) -> dict[str, bytes]:
+        files = self.model_files()
+        if (certificate := self.method.certificate()) is not None:
+            files["certificate.safetensors"] = dump_certificate(certificate)
+        return files
+
+    def _handicap_small_classes(self, head: GaussianFit, feed: Feed) -> None:
+        rows, labels = self._head_rows(head, feed)
+        with self.model.adapters.merged():
+            images = feed.embed_training_images(rows, "weighing small classes")
+            prompts = feed.phrases.bank.embed_all()
+        head.handicap_small_classes(self.model.logit_scale * images @ prompts.T, labels)
 
     def _head_rows(self, head: ClosedFormFit, feed: Feed) -> tuple[np.ndarray, Tensor]:
         labels = np.array(feed.task.train.labels)
@@ -161,5 +172,8 @@ class Learner:
     @cached_property
     def _anchors(self) -> Tensor:
         """The default anchors in the base model, whatever the method's are, as a few names would not do."""
-        bank = as_prompts(anchor_names(None), self.method.context).bank
+        if isinstance(self.method, Picca) and self.method.settings.anchors is None:
+            bank = self.method.anchors
+        else:
+            bank = as_prompts(anchor_names(None), self.method.context).bank
         return bank.base(np.arange(len(bank)))

@@ -65,9 +65,8 @@ class Trainer:
         within_task = self._restore()
         if prepared.parent and prepared.class_edits:
             self._edit_classes(prepared.parent)
-        if inherited := self.tasks[
-            : sum(record.inherited for record in prepared.task_records[: len(self.tasks)])
-        ]:
+        count = sum(record.inherited for record in prepared.task_records[: len(self.tasks)])
+        if inherited := self.tasks[:count]:
             self.evaluations.reference = (
                 self.learner.served(inherited)
                 if prepared.parent
@@ -131,15 +130,12 @@ class Trainer:
         self._save()
 
     def _write_model(self, folder: Path, files: dict[str, bytes]) -> None:
-        files["adapter.safetensors"] = dump(self.learner.model.adapters.state_dict())
-        if (head := self.learner.head) is not None:
-            files["head.safetensors"] = dump(prefixed("head.", head.served()))
         if self.placement.world.leads:
-            write_task_files(folder, files)
+            write_task_files(folder, files | self.learner.model_files())
 
     def _before(self, index: int) -> ServedModel | None:
-        """Returns the model that a task began with, where there are earlier tasks to estimate."""
-        if not self.learner.stand_ins:
+        """Returns the model that a task began with, where estimates of earlier tasks need it."""
+        if not self.learner.stand_ins or self.learner.model.adapts_last_stage_only:
             return None
         if not self.prepared.resumes or index > self.prepared.position.task:
             return self.learner.served(self.tasks[:index])

@@ -5,7 +5,6 @@ which task an image belongs to, and that task's own says which class. The winner
 in the base model, through the gate.
 """
 
-import copy
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -279,32 +278,31 @@ class GaussianFit(ClosedFormFit):
 
     def _add(self, sums: ClassSums, counts: Tensor) -> None:
         state, freedom, domain = self.carried, sums.freedom, Domain.of(sums)
-        scatter = sums.scatter() / (freedom + ENOUGH_FREEDOM)
-        state["scatter"] = state["scatter"] + scatter
+        weights, offsets = self._own_discriminant(sums, domain.centres)
+        own = {"own_weights": weights, "own_offsets": offsets}
+        state["scatter"] = state["scatter"] + sums.scatter() / (freedom + ENOUGH_FREEDOM)
         state["tasks"] = state["tasks"] + freedom / (freedom + ENOUGH_FREEDOM)
-        spread = sums.energy / max(freedom, 1)
-        # The shared covariance, at this task's size, makes up for the degrees of freedom that it lacks.
-        lacking = (spread - scatter.trace()) / state["scatter"].trace().clamp(min=TINY)
-        own = self._own_discriminant(sums, scatter + lacking * state["scatter"], domain.centres)
         # Classes that were learned with no covariance of their own keep to the shared one.
         for name, rows in own.items():
             state.setdefault(name, rows.new_zeros(self.learned, *rows.shape[1:]))
         added = domain._replace(owners=domain.owners + len(state["centres"]))._asdict() | {
             "means": sums.means,
             "counts": counts.float(),
-            "spreads": spread.expand(len(counts)),
+            "spreads": (sums.energy / max(freedom, 1)).expand(len(counts)),
             **own,
         }
         state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
         self.solve()
 
-    def _own_discriminant(self, sums: ClassSums, covariance: Tensor, centre: Tensor) -> dict[str, Tensor]:
-        """Returns weights and offsets by which a class scores (x − its mean) · weight + offset."""
+    def _own_discriminant(self, sums: ClassSums, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the weights and offsets by which a new task's class scores (x − mean) · weight + offset."""
+        scatter, spread = sums.scatter() / (sums.freedom + ENOUGH_FREEDOM), sums.energy / max(sums.freedom, 1)
+        # The shared covariance, at this task's size, makes up for the degrees of freedom that it lacks.
+        shared = self.carried["scatter"] + scatter
+        covariance = scatter + (spread - scatter.trace()) / shared.trace().clamp(min=TINY) * shared
         pointers = (sums.means - centre) * (sums.counts > 0)[:, None]
         weights, per_spread = self._solved(covariance, pointers)
-        noise = per_spread * covariance.trace() / sums.counts.clamp(min=1)
-        offsets = ((pointers * weights).sum(dim=1) + noise) / 2
-        return {"own_weights": weights, "own_offsets": offsets}
+        return weights, ((pointers * weights).sum(dim=1) + per_spread * spread / sums.counts.clamp(min=1)) / 2
 
     def _by_folds(
         self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None
@@ -314,22 +312,24 @@ class GaussianFit(ClosedFormFit):
         Returns their labels, their measures against their answer, and their logits.
         """
         folds = torch.from_numpy(indices_in_class(labels.cpu().numpy()) % FOLDS).to(labels.device)
-        columns, results = torch.arange(classes, device=labels.device), []
+        results = []
         for fold in range(1 if len(features) > ROWS_FOR_ONE_FOLD else FOLDS):
-            is_held, fit = folds == fold, copy.copy(self)
+            is_held = folds == fold
+            images, truth = features[is_held], labels[is_held]
             sums = ClassSums.of(features[~is_held], labels[~is_held], classes)
-            fit.carried = state = dict(self.carried)
-            fit._add(sums, sums.counts)
-            images, truth, first = features[is_held], labels[is_held], self.learned
-            like = images.new_zeros(len(images), classes)
-            logits = _discriminants(state, images, columns, first + columns, sums.counts.float(), like)[0]
+            domain = Domain.of(sums)
+            weights, offsets = self._own_discriminant(sums, domain.centres)
+            offsets -= ((sums.means - domain.centres) * weights).sum(dim=1)
+            logits = ((images - domain.centres) @ weights.T + offsets).masked_fill(
+                sums.counts == 0, -torch.inf
+            )
             if texts is not None:
                 logits = logits + images[:, : texts.classes.shape[1]] @ texts.classes.T
-            answers, domain = logits.argmax(dim=1), Domain.of(sums)
+            answers = logits.argmax(dim=1)
             of_answer = domain.measure(images, answers)
             if texts is not None:
-                dim = len(state["meanings"])
-                alike = likeness(images[:, :dim], sums.means[answers, :dim], state["meanings"])
+                dim = len(meanings := self.carried["meanings"])
+                alike = likeness(images[:, :dim], sums.means[answers, :dim], meanings)
                 of_answer = torch.cat([of_answer, alike], dim=1)
             results.append((truth, of_answer, logits))
         return tuple(map(torch.cat, zip(*results, strict=True)))
