@@ -27,6 +27,7 @@ def among_learned(run: RunFolder) -> Figures:
     """Last, had only the classes with training images competed, as on the whole benchmark."""
     model, sets, cache = merged_model(run, None, ignore_progress)
     model = replace(model, head=read_head(find_task_end(run)))
+    cache.hidden_states = model.reads_hidden_states
     embedded = list(evaluate(model, sets, cache).require_finite().embedded.values())
     classifier = classifier_of(model, embedded, joined=False, by_task=True)
     tasks = load_stream(run.profile().benchmark).tasks

@@ -1,12 +1,13 @@
 """What is compared, on which data and with which settings."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.methods.measures import among_learned, of_merged_model
 from benchmarks.trials import Figures, Overrides, Stored, trial
+from picca_engine.contract.run_folder import RunFolder
 from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import PiccaSettings, switches
 
@@ -49,6 +50,10 @@ STREAMS = {
     "parts": SMALL_SETS,
     "tasks alone": SMALL_SETS._replace(holds_out=False),
     "specialist": Stream("xtail", (), SPECIALIST),
+}
+MEASURES: dict[str, Callable[[RunFolder], Figures]] = {
+    **dict.fromkeys(("order I", "order II"), among_learned),
+    **dict.fromkeys(("parts", "large task"), of_merged_model),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
 ECONOMY = ("train.precision=bf16",)
@@ -138,7 +143,7 @@ class Trials(NamedTuple):
             *overrides,
         ]
         profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)
-        measure = of_merged_model if stream in ("parts", "large task") else among_learned
+        measure = MEASURES.get(stream, lambda _: {})
         return trial(self.stored, profile, given, seed, *paths, name=stream, measure=measure)
 
 
