@@ -28,11 +28,11 @@ def fitted(*tasks, **settings):
     return fit
 
 
-def scores(fit, seen, columns, logits=0.0, untouched=0.0):
+def scores(fit, seen, columns, logits=0.0, untouched=0.0, by_task=False):
     full = [torch.tensor(one).expand(len(seen), len(columns)) for one in (logits, untouched)]
     return (
         fit.fitted([("task", "class")] * fit.learned)
-        .blend(HeadInputs(full[0], seen, full[1]), columns)
+        .blend(HeadInputs(full[0], seen, full[1], by_task), columns)
         .scores
     )
 
@@ -168,16 +168,17 @@ def test_a_drop_leaves_the_other_classes_their_odds_and_no_trace_of_its_mean():
         torch.testing.assert_close(*(fit.carried[name] for fit in fits), atol=1e-3, rtol=0)
 
 
-def test_the_gate_hands_a_strange_image_to_an_unlearned_label_but_only_by_a_little():
+def test_the_gate_hands_a_strange_image_to_an_unlearned_label_only_where_labels_are_tasks_classes():
     fit = fitted()
     anchors = torch.randn(99, D, generator=torch.Generator().manual_seed(3))
     fit.learn(*drawn([0, 1, 2], 16), 3, BaseTexts(torch.zeros(3, D), anchors))
     columns, usual, strange = [[0], [1], [2], []], drawn([0, 1, 2], 20, seed=2)[0], drawn([5, 6, 7], 20)[0]
 
-    def unlearned(images, base_logits):
-        return (scores(fit, images, columns, 0.0, base_logits).argmax(dim=1) == 3).float().mean()
+    def unlearned(images, base_logits, by_task=True):
+        return (scores(fit, images, columns, 0.0, base_logits, by_task).argmax(dim=1) == 3).float().mean()
 
     assert unlearned(strange, [1.0, 1.0, 1.0, 0.0]) > 0.9
+    assert unlearned(strange, [0.1, 0.1, 0.1, 0.0], by_task=False) == 0
     assert unlearned(usual, [1.0, 1.0, 1.0, 0.0]) == 0
     assert unlearned(strange, [2.1, 2.1, 2.1, 0.0]) == 0
     # A usual image stays with its task if the base model knows that, though not the class.

@@ -86,7 +86,8 @@ class Classifier:
             base_logits = None
             if self.base_vectors is not None:
                 base_logits = self._logits(head_features[:, : self.vectors.shape[1]], self.base_vectors)
-            scores, is_refused = head.blend(HeadInputs(logits, head_features, base_logits), self._columns)
+            inputs = HeadInputs(logits, head_features, base_logits, self.by_task)
+            scores, is_refused = head.blend(inputs, self._columns)
         return Predictions.of(scores, is_refused)
 
     @property

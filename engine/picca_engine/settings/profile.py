@@ -89,7 +89,7 @@ class HeadSettings(Section):
     )
     weight: float = Field(0.5, ge=0, description="`gaussian`: its weight beside the model's logits.")
     gate: bool = Field(
-        True, description="`gaussian`: favour learned labels for images that look like theirs, and no others."
+        True, description="`gaussian`: favour learned labels for images that look like theirs."
     )
     refuse: float = Field(
         0.05,

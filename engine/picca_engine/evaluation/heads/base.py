@@ -26,6 +26,8 @@ class HeadInputs(NamedTuple):
     """The head features: the base model's embeddings, and then any hidden states."""
     base_logits: Tensor | None = None
     """For a head that `reads_hidden_states`."""
+    by_task: bool = False
+    """Whether a label stands for one task's class, and not for all that has its name."""
 
 
 class Blend(NamedTuple):

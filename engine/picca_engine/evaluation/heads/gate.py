@@ -12,7 +12,7 @@ from picca_engine.evaluation.heads.calibration import LEAST_SPREAD, BaseTexts
 BONUS, SLOPES = 4.4, (-1.0, 1.05, 1.2)
 # Names that the base model knows well need less help. A name's lead is over the anchors' mean logit.
 USUAL_LEAD, MOST_DEPARTURE, PER_LEAD = 12.0, 7.0, -0.3
-# Only an image that is far from usual is penalised, and little, so a learned name still serves a new domain.
+# Only an image that is far from usual is penalised, as some of a task's own are a little unusual.
 TOLERANCE, MOST_PENALTY = 3.0, 2.0
 
 
@@ -27,13 +27,14 @@ def fit_gate(measures: Tensor, features: Tensor, texts: BaseTexts | None) -> Ten
     return torch.cat([constant, slopes])
 
 
-def bonus(gates: Tensor, measures: Tensor, shortfall: Tensor) -> Tensor:
+def bonus(gates: Tensor, measures: Tensor, shortfall: Tensor, by_task: bool) -> Tensor:
     """Returns (n, 1) logits. `shortfall` is how far the base model has the winner below the best learned.
 
-    A gate with a slope for likeness works both ways. Without one it knows too little to penalise.
+    A gate with no slope for likeness knows too little to go by more than its measures.
     """
     usualness = gates[:, :1] + (gates[:, 1:] * measures).sum(dim=1, keepdim=True)
     # Where names mean little to the base model, it tells an image's task far better than its class.
     evidence = usualness + shortfall
-    both_ways = evidence.relu() - (-evidence - TOLERANCE).clamp(0, MOST_PENALTY)
-    return torch.where(gates[:, 3:].sum(dim=1, keepdim=True) > 0, both_ways, usualness.relu())
+    # A mere name is never penalised, so in a new domain it does as well as it did in the base model.
+    penalty = (-evidence - TOLERANCE).clamp(0, MOST_PENALTY) if by_task else 0
+    return torch.where(gates[:, 3:].sum(dim=1, keepdim=True) > 0, evidence.relu() - penalty, usualness.relu())

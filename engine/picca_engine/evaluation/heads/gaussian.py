@@ -105,7 +105,7 @@ class GaussianHead(Head):
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
     ) -> Blend:
-        logits, features, base_logits = inputs
+        logits, features, base_logits, by_task = inputs
         assert base_logits is not None
         counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
         apart, head_scores = _discriminants(tensors, features, labels, taken, counts, logits)
@@ -135,7 +135,9 @@ class GaussianHead(Head):
         is_leader = winner == leader
         unlearned = base_logits - base_logits.gather(1, winner)
         shortfall = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
-        unlearned = unlearned - bonus(gates, measures[:, : gates.shape[1] - 1], shortfall) * is_leader
+        unlearned = (
+            unlearned - bonus(gates, measures[:, : gates.shape[1] - 1], shortfall, by_task) * is_leader
+        )
         scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
         if "limits" not in tensors:
             return Blend(scores)

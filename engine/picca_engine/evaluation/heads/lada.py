@@ -18,7 +18,7 @@ class LadaHead(Head):
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
     ) -> Blend:
-        logits, features, _ = inputs
+        logits, features, *_ = inputs
         tuned = features @ tensors["vectors"][taken].T
         near = remembered(features, tensors["memory"][taken], tensors["weights"][taken], tensors["sharpness"])
         gate, head_scores = (

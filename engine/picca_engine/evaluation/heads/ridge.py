@@ -38,7 +38,7 @@ class RidgeHead(Head):
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
     ) -> Blend:
-        logits, features, _ = inputs
+        logits, features, *_ = inputs
         scores = (features @ tensors["expansion"]).relu() @ tensors["weights"][:, taken]
         head_scores, probabilities = by_label(scores, labels, logits, "sum", 0), logits.softmax(dim=1)
         return Blend(
