@@ -6,23 +6,16 @@ The estimator was designed on dtd, eurosat, pets and mnist with seed 0, so these
 """
 
 import json
-import os
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.tables import markdown, publish
 from benchmarks.trials import Figures, Stored, sharing_frozen_work, trial
-from picca_engine.contract.new_run import create_run
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.evaluation.estimates import Estimator
-from picca_engine.process.engine import run_engine
 from picca_engine.settings.loading import find_profile
 
 STORED = Stored(Path(__file__).with_suffix(".jsonl"))
@@ -57,7 +50,6 @@ DEEP = (
     "benchmark.split=val",
 )
 DEEP_TASKS, DEEP_METHODS = ("steel", "plantvillage", "cars"), ("`lora`", "`picca`")
-TIMED_TASKS = ("steel", "cars", "food")
 ALARM, UNNOTICED = 10, 3
 
 
@@ -157,30 +149,6 @@ def run(stream: str, seed: int, overrides: tuple[str, ...], tasks: str) -> None:
     )
 
 
-def time_share(tasks: str) -> Figures:
-    """Trains `picca` with an empty cache, and returns its processor seconds and those of its estimates."""
-    seconds = []
-
-    def timed(original: Callable[..., Any]) -> Callable[..., Any]:
-        def timing(*arguments: Any) -> Any:
-            began = time.process_time()
-            result = original(*arguments)
-            seconds.append(time.process_time() - began)
-            return result
-
-        return timing
-
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        patch.dict(os.environ, PICCA_CACHE=scratch),
-        patch.multiple(Estimator, end_task=timed(Estimator.end_task), estimate=timed(Estimator.estimate)),
-    ):
-        began, run = time.process_time(), create_run("xtail", [*EVERY_RUN, tasks], Path(scratch))
-        with run.liveness.held():
-            assert run_engine(run) == 0
-    return {"run": round(time.process_time() - began, 1), "estimates": round(sum(seconds), 1)}
-
-
 def main(xtail: Path, specialist: Path) -> None:
     with sharing_frozen_work():
         for name, (seed, tasks) in STREAMS.items():
@@ -188,9 +156,7 @@ def main(xtail: Path, specialist: Path) -> None:
                 run(name, seed, overrides, task_list(tasks, xtail, specialist))
     for label in DEEP_METHODS:
         run("deep", 1, (*METHODS[label], *DEEP), task_list(DEEP_TASKS, xtail, specialist))
-    if STORED.get("seconds") is None:
-        STORED.put(time_share(task_list(TIMED_TASKS, xtail, specialist)), "seconds")
-    print(table(), STORED.get("seconds"))
+    print(table())
     publish({"estimates": table()})
 
 

@@ -13,8 +13,10 @@ from picca_engine.settings.methods import PiccaSettings, switches
 
 RIVALS = ("rail", "lada", "keeplora")
 # On a CPU, where a run of `lada` takes half an hour, and the others are too far behind for seeds to matter.
-ONE_SEED = ("zero-shot", "lora", "lada", "keeplora")
-LEFT_OUT = {"order II": ("lora", "lada", "keeplora"), "specialist": ("lora", "keeplora")}
+ONE_SEED = ("zero-shot", "lora", "lada")
+# It needs every block of the image tower and 500 steps a task, so a CPU could only run it unfairly.
+NEEDS_GPU = ("keeplora",)
+LEFT_OUT = {"specialist": ("lora",)}
 
 
 class Stream(NamedTuple):
@@ -32,11 +34,8 @@ SMALL_SETS = Stream(
 SWITCHED_OFF = {
     switch.part: tuple(f"method.{key}=0" for key in keys) for switch, keys in switches(PiccaSettings).items()
 }
-NO_PROMPT = ("method.lambda3=0",)
-NO_TERMS = ("method.lambda1=0", "method.lambda2=0", *NO_PROMPT)
-NO_SCORE = SWITCHED_OFF["score term"]
-NO_DISTILLATION = ("method.tether_text=0",)
-IMAGE_DISTILLATION = ("method.tether_image=1",)
+NO_TERMS = ("method.lambda1=0", "method.lambda2=0", "method.lambda3=0")
+NO_OTHERS = (*SWITCHED_OFF["score term"], "method.tether_text=0")
 SHORT = ("dtd", "eurosat", "mnist")
 MODELS = {
     "CLIP ViT-B/32": "ViT-B-32-quickgelu",
@@ -61,44 +60,30 @@ DEPARTURES: dict[str, Overrides] = {
     "lora": ("lora.blocks=1", "train.learning_rate=0.001"),
     "rail": ("head.ridge=0.03",),
     "lada": ("train.augment=false",),
-    "keeplora": ("lora.blocks=1", "train.learning_rate=0.01"),
 }
 """Where a rival leaves its recipe on a subset. A CPU can take an image through most blocks only once."""
 
 
-HOLDERS: dict[str, Overrides] = {
-    "`picca`": (),
-    "The three terms": (*NO_SCORE, *NO_DISTILLATION),
-    "The score term": (*NO_TERMS, *NO_DISTILLATION),
-    "Distillation on anchors and images": (*NO_TERMS, *NO_SCORE, *IMAGE_DISTILLATION),
-    "None of these": (*NO_TERMS, *NO_SCORE, *NO_DISTILLATION),
-}
-"""The parts that hold the base model's alignment overlap, so leaving one out would hide its worth."""
 PARTS: dict[str, Overrides] = {
-    "prompt term": NO_PROMPT,
-    "spectral, subspace or prompt term": NO_TERMS,
-    "score term": NO_SCORE,
-    "distillation on anchors": NO_DISTILLATION,
-    "distillation on names": ("method.tether_names=0",),
-    "guard": SWITCHED_OFF["guard"],
-    "boundary": SWITCHED_OFF["boundary"],
-    "aiming": ("method.aim=false",),
-    "fresh adapters": SWITCHED_OFF["kept adapters"],
-    "gate": ("head.gate=false",),
+    "No spectral, subspace or prompt term": NO_TERMS,
+    "No score term or distillation on anchors": NO_OTHERS,
+    "None of those five": (*NO_TERMS, *NO_OTHERS),
+    "No guard": SWITCHED_OFF["guard"],
+    "No boundary": SWITCHED_OFF["boundary"],
+    "No aiming": ("method.aim=false",),
+    "No fresh adapters": SWITCHED_OFF["kept adapters"],
 }
-"""The overrides that turn each part off."""
-ALL_SEEDS = {(), NO_TERMS}
-"""The rows of those two tables that have three seeds."""
+"""The losses that hold the base model's alignment overlap, so they are left out by groups."""
 FOUR_TIMES = ("train.learning_rate=0.008",)
 RATES: dict[str, Overrides] = {
     "The default": (),
     "Four times that": FOUR_TIMES,
     "The same with no brake": (*FOUR_TIMES, "method.brake=0"),
 }
-# The shipped profiles that adapt more blocks have this rate.
-DEPTHS: dict[int, Overrides] = {
-    1: (),
-    **{blocks: (f"lora.blocks={blocks}", "train.learning_rate=0.001") for blocks in (4, 12)},
+DEPTHS: dict[str, Overrides] = {
+    "The last": ("train.batch_size=32",),
+    # The shipped profiles that adapt every block have this rate.
+    "All twelve": ("train.batch_size=32", "lora.blocks=12", "train.learning_rate=0.001"),
 }
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from benchmarks.methods import plan
 from benchmarks.methods.plan import Trials
-from benchmarks.tables import Runs, difference, markdown, spread
+from benchmarks.tables import Runs, markdown, spread
 from benchmarks.trials import SEEDS, Figures
 from picca_engine.contract.zero_shot import PUBLISHED
 from picca_engine.settings.methods import kept_features
@@ -43,7 +43,7 @@ def compared(trials: Trials, stream: str) -> dict[str, Runs]:
         several = stream == "order I" and method not in (("zero-shot",) if trials.whole else plan.ONE_SEED)
         return [trials.run(stream, method, (), seed) for seed in (SEEDS if several else SEEDS[:1])]
 
-    left_out = () if trials.whole else plan.LEFT_OUT.get(stream, ())
+    left_out = () if trials.whole else (*plan.NEEDS_GPU, *plan.LEFT_OUT.get(stream, ()))
     methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
     by_method = {method: runs(method) for method in methods}
     return by_method | {MERGED: [merged(run) for run in by_method["picca"]]}
@@ -107,9 +107,7 @@ def depth(trials: Trials) -> str:
             (run, "last"),
             *((merged(run), key) for key in ("last", "forgetting", *HELD_OUT)),
         ]
-        rows.append(
-            [str(blocks), *(spread([each], key) for each, key in figures), spread([run], "step_ms", 0)]
-        )
+        rows.append([blocks, *(spread([each], key) for each, key in figures), spread([run], "step_ms", 0)])
     return markdown(
         ["Blocks", "Average", "Last", "Merged Last", "Merged forgetting", *HELD_OUT.values(), "Step, ms"],
         rows,
@@ -130,36 +128,15 @@ def _of_merged_model(run: Figures) -> Figures:
     return (merged(run) if run["without_head"] else run) | run["drift"] | {"served_last": run["last"]}
 
 
-def _on_parts(trials: Trials, overrides: plan.Overrides = (), method: str = "picca") -> Runs:
-    seeds = SEEDS if method == "picca" and overrides in plan.ALL_SEEDS else SEEDS[:1]
-    return [_of_merged_model(trials.run("parts", method, overrides, seed)) for seed in seeds]
-
-
-def holding(trials: Trials) -> str:
-    rows = {label: _on_parts(trials, overrides) for label, overrides in plan.HOLDERS.items()}
-    rows["`lora`"] = _on_parts(trials, method="lora")
-    return markdown(
-        ["Held by", *(title for title, _ in PART_COLUMNS.values())],
-        (
-            [label, *(spread(runs, key, digits) for key, (_, digits) in PART_COLUMNS.items())]
-            for label, runs in rows.items()
-        ),
-    )
-
-
 def parts(trials: Trials) -> str:
-    whole, columns = _on_parts(trials), PART_COLUMNS | {"unseen": ("Unseen", 1)}
-    variants = {f"No {part}": overrides for part, overrides in plan.PARTS.items()}
-    rows = [["`picca`", *(spread(whole, key, digits) for key, (_, digits) in columns.items())]]
-    for label, overrides in variants.items():
-        runs = _on_parts(trials, overrides)
-        rows.append(
-            [
-                label,
-                *(difference(runs, whole[: len(runs)], key, digits) for key, (_, digits) in columns.items()),
-            ]
-        )
-    return markdown(["", *(title for title, _ in columns.values())], rows)
+    runs = {"`picca`": trials.run("parts", "picca")}
+    runs |= {label: trials.run("parts", "picca", overrides) for label, overrides in plan.PARTS.items()}
+    runs["`lora`"] = trials.run("parts", "lora")
+    rows = [
+        [label, *(spread([_of_merged_model(run)], key, digits) for key, (_, digits) in PART_COLUMNS.items())]
+        for label, run in runs.items()
+    ]
+    return markdown(["", *(title for title, _ in PART_COLUMNS.values())], rows)
 
 
 def drift(trials: Trials) -> str:
@@ -182,6 +159,5 @@ TABLES: dict[str, Callable[[Trials], str]] = {
     "depth": depth,
     "rates": rates,
     "parts": parts,
-    "holding": holding,
     "drift": drift,
 }

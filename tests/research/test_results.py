@@ -14,7 +14,7 @@ from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-SHOWN = ("main", "datasets", "order2", "specialist", "models", "depth", "rates", "holding", "parts", "drift")
+SHOWN = ("main", "datasets", "specialist", "models", "depth", "rates", "parts", "drift")
 
 
 @pytest.fixture
@@ -44,8 +44,6 @@ def test_the_table_of_interfaces_is_that_of_the_stored_figures():
 def test_the_tables_of_estimates_and_serving_are_those_of_the_stored_figures():
     for name, table in ({"estimates": estimates.table()} | serving.tables()).items():
         assert f"<!-- {name} -->\n{table}<!-- end -->" in PAGE
-    seconds = estimates.STORED.get("seconds")
-    assert f"{seconds['estimates']} of {seconds['run']:.0f} s" in PAGE
 
 
 def test_the_readme_s_headline_is_the_main_table_s_last(stored):
