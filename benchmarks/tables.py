@@ -6,7 +6,6 @@ from pathlib import Path
 
 from benchmarks.trials import Figures
 from picca_tui.reports.tables import spread_of
-from picca_tui.studies.statistics import mean_interval
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
@@ -28,15 +27,6 @@ def spread(runs: Runs, key: str, digits: int = 1) -> str:
 
 def changes(runs: Runs, rivals: Runs, key: str) -> list[float]:
     return [run[key] - rival[key] for run, rival in zip(runs, rivals, strict=True)]
-
-
-def difference(runs: Runs, rivals: Runs, key: str, digits: int = 1) -> str:
-    """Formats the mean difference with its 95% interval, in bold where that excludes 0. One seed has none."""
-    if len(runs) == 1:
-        return f"{changes(runs, rivals, key)[0]:+z.{digits}f}"
-    value, low, high = mean_interval(changes(runs, rivals, key))
-    mean, start, end = (f"{figure:+z.{digits}f}" for figure in (value, low, high))
-    return f"{mean if low * high <= 0 else f'**{mean}**'} [{start}, {end}]"
 
 
 def publish(tables: Mapping[str, str]) -> None:

@@ -11,15 +11,13 @@ from torch.nn import functional
 from benchmarks.trials import Figures
 from picca_engine.api.restore import read_head
 from picca_engine.api.task_ends import find_task_end
-from picca_engine.batches.images import ImageReader
 from picca_engine.contract.run_folder import RunFolder
-from picca_engine.data.perturb import UNSEEN_TEMPLATES
 from picca_engine.data.stream import load_entry, load_stream
 from picca_engine.data.tasks import fill
 from picca_engine.errors import ignore_progress
 from picca_engine.evaluation.answers import classifier_of, percent
 from picca_engine.evaluation.evaluate import evaluate
-from picca_engine.jobs.prompts import merged_model, prompt_curves
+from picca_engine.jobs.prompts import merged_model
 
 
 @torch.no_grad()
@@ -49,22 +47,15 @@ def among_learned(run: RunFolder) -> Figures:
 
 
 @torch.no_grad()
-def of_merged_model(run: RunFolder) -> Figures:
-    """`unseen` is the tasks' mean accuracy under templates that training never saw."""
-    model, sets, cache = merged_model(run, None, ignore_progress)
-    curves = prompt_curves(evaluate(model, sets, cache), [0.0], len(UNSEEN_TEMPLATES), ignore_progress)
-    figures = {"unseen": round(curves["unseen"][0], 3)}
-    if sets.profile.benchmark.holdout:
-        figures["divergence"] = round(divergence(run, cache.reader), 5)
-    return figures
-
-
-def divergence(run: RunFolder, reader: ImageReader) -> float:
-    """The mean KL divergence from the base model's answers on the first held-out set.
+def divergence(run: RunFolder) -> Figures:
+    """The mean KL divergence of the merged model's answers from the base model's, on the first held-out set.
 
     A few hundred images show it far more finely than they show a change in accuracy.
     """
-    benchmark, model = run.profile().benchmark, reader.model
+    if not (benchmark := run.profile().benchmark).holdout:
+        return {}
+    reader = merged_model(run, None, ignore_progress)[2].reader
+    model = reader.model
     (task,) = load_entry(benchmark.holdout[0], benchmark, ignore_progress)
     prompts = model.prepare_texts([fill(task.templates[0], name) for name in task.classes])
 
@@ -74,4 +65,5 @@ def divergence(run: RunFolder, reader: ImageReader) -> float:
 
     with model.adapters.off():
         base = answers()
-    return functional.kl_div(answers(), base, reduction="batchmean", log_target=True).item()
+    mean = functional.kl_div(answers(), base, reduction="batchmean", log_target=True)
+    return {"divergence": round(mean.item(), 5)}

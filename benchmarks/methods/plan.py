@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.methods.measures import among_learned, of_merged_model
+from benchmarks.methods.measures import among_learned, divergence
 from benchmarks.trials import Figures, Overrides, Stored, trial
 from picca_engine.contract.run_folder import RunFolder
 from picca_engine.settings.loading import find_profile
@@ -52,7 +52,7 @@ STREAMS = {
 }
 MEASURES: dict[str, Callable[[RunFolder], Figures]] = {
     **dict.fromkeys(("order I", "order II"), among_learned),
-    **dict.fromkeys(("parts", "large task"), of_merged_model),
+    **dict.fromkeys(("parts", "large task"), divergence),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
 ECONOMY = ("train.precision=bf16",)
