@@ -244,6 +244,9 @@ def test_copies_of_an_image_count_once_in_the_guard(workbench):
 def test_continuing_a_run_from_before_the_rule_carries_none_of_its_leaks(profiles, tmp_path, method, leaking):
     from picca_engine.geometry import sums
 
+    # Imported now, or the engine would keep the patched limits.
+    from picca_engine.process import set_up  # noqa: F401
+
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"FEWEST_IMAGES": 1, "IMAGES_PER_DIRECTION": 1, "MOST_LEVERAGE": 2}.items():
             patch.setattr(sums, name, value)

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import picca_engine
 from picca_engine.contract.breakdown import read_breakdown
 from picca_engine.contract.checkpoints import Checkpoints
 from picca_engine.evaluation.gaussians import ClassGaussians, rows_to_sum, typical_patches
@@ -52,7 +53,7 @@ def gated(january, profile):
     return result, type(january)(profile.parent / "logs" / profile.stem)
 
 
-def test_a_month_of_exchanged_labels_is_stopped_with_no_old_image(january):
+def test_a_month_of_exchanged_labels_is_stopped_with_no_old_image(january, tmp_path):
     result, run = gated(
         january, month(january.path.parents[1], "mixed", (0, 1), images=(60, 24), exchanged=True)
     )
@@ -60,7 +61,17 @@ def test_a_month_of_exchanged_labels_is_stopped_with_no_old_image(january):
     assert [verdict["holds"] for verdict in run.record()["verdicts"]] == [False, False]
     summary, state = run.summary(), run.state()
     assert summary["matrix"][1][0] is None and summary["metrics"]["forgetting"] is None
-    assert summary["estimated"]["forgetting"] > 50
+    write_digit_task(tmp_path, (0, 1), 16, 24)
+    files = sorted(tmp_path.glob("test/*/*"))
+    model = picca_engine.load_model(run.path)
+    answers = [model.classes[index] for index in model.classify(files).argmax(dim=1)]
+    now = (
+        100
+        * sum(answer == file.parent.name for answer, file in zip(answers, files, strict=True))
+        / len(files)
+    )
+    assert (lost := january.summary()["matrix"][0][0] - now) > 30
+    assert summary["estimated"]["forgetting"] == pytest.approx(lost, abs=10)
     assert [alert.subject for alert in state.alerts if "estimated" in alert.message] == ["january"]
     live = [estimate.estimated["january"].score for estimate in state.estimates]
     assert len(live) == 4 and live[0] == pytest.approx(january.summary()["matrix"][0][0], abs=0.01)

@@ -35,6 +35,10 @@ class NoWaiting(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in WAITING and args[0].device == self.device:
             raise Waited(name)
+        if func is torch.ops.aten._fused_adamw_.tensor_lr:
+            # It has no kernel for `meta`. On CUDA it reads a rate that is on the device there.
+            assert kwargs["lr"].device == args[0][0].device
+            func, kwargs = torch.ops.aten._fused_adamw_.default, kwargs | {"lr": 0.0}
         result = func(*args, **(kwargs or {}))
         tensors = [
             leaf for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf) and leaf.ndim

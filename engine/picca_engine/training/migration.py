@@ -64,6 +64,9 @@ def _thin_gaussian(head: GaussianFit) -> None:
     state = head.carried = dict(head.carried)
     if not head.learned:
         return
+    # These were solved from a task's whole covariance. Without them, its classes keep to the shared one.
+    for name in {"own_weights", "own_offsets"} & state.keys():
+        del state[name]
     is_kept, domains, freedoms = state["counts"] >= FEWEST_IMAGES, [], []
     state["means"], state["gates"] = state["means"] * is_kept[:, None], state["gates"] * is_kept[:, None]
     for task, basis in enumerate(state["bases"]):
