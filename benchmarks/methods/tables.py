@@ -32,7 +32,7 @@ LADAS_LAST = dict(
 
 def merged(run: Figures) -> Figures:
     """Returns the figures of a run's merged model."""
-    figures = {key: run[f"{key}_without_head"] for key in SCORES} | {"matrix": run["without_head"]}
+    figures = {key: run.get(f"{key}_without_head") for key in SCORES} | {"matrix": run["without_head"]}
     if held := run["holdout_without_head"]:
         figures["holdout_change"] = fmean(ends["after"] - ends["before"] for ends in held.values())
     return {key: value for key, value in run.items() if key not in AMONG_LEARNED} | figures

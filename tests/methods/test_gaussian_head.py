@@ -185,3 +185,13 @@ def test_the_gate_hands_a_strange_image_to_an_unlearned_label_only_where_labels_
     first = usual[:20]
     assert unlearned(first, [-20.0, 0.0, -20.0, 1.0]) < 0.2
     assert unlearned(first, [-20.0, -20.0, -20.0, 1.0]) == 1
+
+
+def test_a_sigmoid_model_s_gate_is_more_generous():
+    anchors, task = torch.eye(D), drawn([0, 1, 2], 16)
+    fits = [fitted(), fitted()]
+    for fit, is_sigmoid in zip(fits, (False, True), strict=True):
+        fit.learn(*task, 3, BaseTexts(torch.zeros(3, D), anchors, is_sigmoid))
+    asked, columns = drawn([0, 1, 2], 20, seed=2)[0], [[0], [1], [2], []]
+    clip, siglip = (scores(fit, asked, columns, 0.0, [0.0, 0.0, 0.0, 7.0])[:, 3].mean() for fit in fits)
+    assert siglip < clip - 0.1

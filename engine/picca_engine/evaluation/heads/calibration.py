@@ -26,6 +26,8 @@ class BaseTexts(NamedTuple):
     """The task's class vectors, times the logit scale."""
     anchors: Tensor
     """The same for many names of other things."""
+    is_sigmoid: bool = False
+    """Whether the model was trained with SigLIP's loss."""
 
     @property
     def meanings(self) -> Tensor:

@@ -1,6 +1,6 @@
 """The Gaussian head's gate: what its winner gains or loses against labels that were never learned.
 
-Its constants were fitted on the validation splits of ten sets, in five orders.
+Its constants were fitted with CLIP on the validation splits of ten sets, in five orders.
 """
 
 import torch
@@ -12,6 +12,8 @@ from picca_engine.evaluation.heads.calibration import LEAST_SPREAD, BaseTexts
 BONUS, SLOPES = 4.4, (-1.0, 1.05, 1.2)
 # Names that the base model knows well need less help. A name's lead is over the anchors' mean logit.
 USUAL_LEAD, MOST_DEPARTURE, PER_LEAD = 12.0, 7.0, -0.3
+# With CLIP's bonus, SigLIP 2 lost a twentieth of its tasks' validation images to unlearned labels.
+SIGMOID_BONUS = 2.0
 # Only an image that is far from usual is penalised, as some of a task's own are a little unusual.
 TOLERANCE, MOST_PENALTY = 3.0, 2.0
 
@@ -24,6 +26,7 @@ def fit_gate(measures: Tensor, features: Tensor, texts: BaseTexts | None) -> Ten
         embeddings = features[:, : texts.classes.shape[1]]
         leads = (embeddings @ texts.classes.T).amax(dim=1) - embeddings @ texts.anchors.mean(dim=0)
         constant += PER_LEAD * (leads.quantile(0.5) - USUAL_LEAD).clamp(-MOST_DEPARTURE, MOST_DEPARTURE)
+        constant += SIGMOID_BONUS * texts.is_sigmoid
     return torch.cat([constant, slopes])
 
 
