@@ -42,14 +42,6 @@ METHODS = {
     "`picca`, held by the guard alone": UNHELD,
     "`picca`, with no guard": ("method.guard=0", "method.boundary=0", "method.aim=false"),
 }
-DEEP = (
-    "lora.blocks=0",
-    "train.batch_size=8",
-    "train.steps=12",
-    "train.learning_rate=0.001",
-    "benchmark.split=val",
-)
-DEEP_TASKS, DEEP_METHODS = ("steel", "plantvillage", "cars"), ("`lora`", "`picca`")
 ALARM, UNNOTICED = 10, 3
 
 
@@ -122,7 +114,6 @@ def table() -> str:
         for label, own in METHODS.items()
     }
     runs["All of these"] = [run for group in runs.values() for run in group]
-    runs |= {f"{label}, every block": [stored("deep", 1, (*METHODS[label], *DEEP))] for label in DEEP_METHODS}
     header = [
         "Method",
         "Cells",
@@ -154,8 +145,6 @@ def main(xtail: Path, specialist: Path) -> None:
         for name, (seed, tasks) in STREAMS.items():
             for overrides in METHODS.values():
                 run(name, seed, overrides, task_list(tasks, xtail, specialist))
-    for label in DEEP_METHODS:
-        run("deep", 1, (*METHODS[label], *DEEP), task_list(DEEP_TASKS, xtail, specialist))
     print(table())
     publish({"estimates": table()})
 
