@@ -116,8 +116,8 @@ def depth(trials: Trials) -> str:
 
 def rates(trials: Trials) -> str:
     rows = []
-    for images, stream in {"96 to 160": "parts", "3,136": "large task"}.items():
-        for label, overrides in plan.RATES.items():
+    for images, stream, count in (("96 to 160", "parts", 3), ("3,136", "large task", 2)):
+        for label, overrides in list(plan.RATES.items())[:count]:
             runs = [_of_merged_model(trials.run(stream, "picca", overrides))]
             rows.append([images, label, *(spread(runs, key, PART_COLUMNS[key][1]) for key in RATE_COLUMNS)])
     return markdown(["Images a task", "Rate", *(PART_COLUMNS[key][0] for key in RATE_COLUMNS)], rows, words=2)

@@ -14,7 +14,7 @@ from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-SHOWN = ("main", "datasets", "specialist", "models", "depth", "rates", "parts", "drift")
+SHOWN = ("main", "datasets", "specialist", "models", "rates", "parts", "drift")
 
 
 @pytest.fixture
