@@ -204,7 +204,7 @@ class Feed(TaskInputs):
 
     @cached_property
     def _held(self) -> Tensor | None:
-        """Every training image after the frozen stage, if they fit and each is used at least once."""
+        """Every training image after the frozen stage, if they fit and the steps or a head read each."""
         sources, cache = self.task.train.images, self.profile.cache
         size = len(sources) * self.model.image_bytes
         is_all_read = bool(self.steps and self.profile.has_head) or len(sources) <= self.steps * self.size

@@ -15,7 +15,8 @@ from picca_engine.batches.feed import TaskInputs
 from picca_engine.batches.texts import TextBank
 from picca_engine.devices.placement import without_autocast
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import DualEncoder, PassiveHook
+from picca_engine.models.encoder import DualEncoder
+from picca_engine.models.hooks import PassiveHook
 
 SAME_INPUT = re.compile(r"\.([qkv]_proj|query|key|value)$")
 TEXTS_AT_ONCE = 256

@@ -77,21 +77,6 @@ def thick_enough(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if min(image.size) >= least else image.resize([max(side, least) for side in image.size])
 
 
-class PassiveHook(partial[None]):
-    """A hook that changes nothing, and needs only the inputs that reach the embedding."""
-
-
-def tapped_depths(blocks: int) -> list[int]:
-    """Returns after how many blocks a head reads an image tower: half of them, and all but the last."""
-    return sorted({blocks // 2, blocks - 1} - {0})
-
-
-def mean_patch(hidden: Tensor) -> Tensor:
-    """Averages the patches of (n, 1 + patches, width) into unit vectors whose entries sum to zero."""
-    mean = hidden[:, 1:].float().mean(dim=1)
-    return functional.normalize(mean - mean.mean(dim=1, keepdim=True))
-
-
 class Backbone(nn.Module, ABC):
     """A dual encoder whose towers each have two stages.
 

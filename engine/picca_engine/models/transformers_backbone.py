@@ -23,7 +23,7 @@ from picca_engine.devices.placement import Placement
 from picca_engine.devices.recording import Recorder
 from picca_engine.errors import InputError, Progress
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import Backbone, Resizer, mean_patch, tapped_depths, thick_enough
+from picca_engine.models.encoder import Backbone, Resizer, thick_enough
 from picca_engine.models.peft_folders import base_of, merge_adapter
 from picca_engine.models.sources import (
     ADAPTER_FILE,
@@ -36,6 +36,7 @@ from picca_engine.models.sources import (
     prefetch,
     weights_file,
 )
+from picca_engine.models.taps import mean_patch, tapped_depths
 from picca_engine.models.tokenizing import lower_if_trained_so, require_vocabulary
 from picca_engine.models.transformers_towers import CutTower
 from picca_engine.models.weights import (

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from picca_engine.models.encoder import PassiveHook, mean_patch
-from picca_engine.models.open_clip.towers import Hooks
+from picca_engine.models.hooks import Hooks, PassiveHook
+from picca_engine.models.taps import mean_patch, split_means, with_means
 
 
 class CutTower:
@@ -21,17 +20,16 @@ class CutTower:
         self._last_hooks = Hooks(self._blocks[-1].modules())
 
     def lower(self, hidden: Tensor) -> Tensor:
-        """Runs the frozen blocks. The mean patch at each tap among them follows as a further row."""
+        """Runs the frozen blocks. The mean patch at each tap among them follows."""
         means = []
         for depth, block in enumerate(self._blocks[: self._cut], 1):
             hidden = block(hidden, None)
-            means += [mean_patch(hidden)[:, None]] if depth in self._taps else []
-        return torch.cat([hidden, *means], dim=1)
+            means += [mean_patch(hidden)] if depth in self._taps else []
+        return with_means(hidden, means)
 
     def upper(self, hidden: Tensor, token: int | None) -> tuple[Tensor, list[Tensor]]:
         """Returns the tower's output, at one `token` or at all, and the mean patch at each tap."""
-        rows = sum(tap <= self._cut for tap in self._taps)
-        hidden, means = (hidden[:, :-rows], list(hidden[:, -rows:].unbind(1))) if rows else (hidden, [])
+        hidden, means = split_means(hidden, sum(tap <= self._cut for tap in self._taps))
         *inner, last = self._blocks[self._cut :]
         for depth, block in enumerate(inner, self._cut + 1):
             hidden = block(hidden, None)

@@ -56,7 +56,8 @@ def load_profile(name: str | Path, overrides: Sequence[str] = (), parent: Profil
     table = migration.profile(read_table(path), path)
     overridden = apply_overrides(table, overrides, path.parent)
     check_format(table.get("format", FORMAT), path)
-    _check_fallback(table.get("fallback", {}), path)
+    if "fallback" in table:
+        _check_fallback(table["fallback"], path)
     try:
         profile = build_profile(table, path.absolute().parent, parent)
     except ValidationError as error:

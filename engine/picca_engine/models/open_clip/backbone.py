@@ -19,9 +19,10 @@ from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import Backbone, Resizer
+from picca_engine.models.hooks import Hooks
 from picca_engine.models.open_clip.blocks import LeanQuickGelu, packed_state, split_attention, use_lean_gelu
 from picca_engine.models.open_clip.hub_towers import save_tower
-from picca_engine.models.open_clip.towers import Hooks, PooledTower
+from picca_engine.models.open_clip.towers import PooledTower
 from picca_engine.settings.profile import Fit
 
 RESIZE_MODES = {"crop": "shortest", "pad": "longest", "squash": "squash"}

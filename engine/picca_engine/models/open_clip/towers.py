@@ -1,37 +1,23 @@
 """An open_clip transformer of which one token is read: an image's first, or a text's last."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from picca_engine.devices.placement import Placement, without_autocast
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.encoder import PassiveHook, mean_patch, tapped_depths
+from picca_engine.models.hooks import Hooks, PassiveHook
 from picca_engine.models.open_clip.blocks import FusedBlocks, is_standard
+from picca_engine.models.taps import mean_patch, split_means, tapped_depths, with_means
 
 # It shares no factor with the usual grids of patches, so every column is met.
 PATCH_STRIDE = 3
-
-
-class Hooks:
-    """The forward hooks of some modules, now and later. A hook expects to be called, and with every token."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables: list[Any] = []
-        for module in modules:
-            # torch lists no hooks, but a handle knows the table that it is in.
-            for handle in (module.register_forward_pre_hook(print), module.register_forward_hook(print)):
-                self._tables.append(handle.hooks_dict_ref())
-                handle.remove()
-
-    def exist(self, but: type | tuple[()] = ()) -> bool:
-        return any(not isinstance(hook, but) for table in self._tables if table for hook in table.values())
 
 
 class PooledTower:
@@ -72,12 +58,12 @@ class PooledTower:
         return self._usable(range(len(self._blocks)))
 
     def lower(self, hidden: Tensor) -> Tensor:
-        """Runs the frozen stage. The mean patch at each tap inside it follows as a further row."""
+        """Runs the frozen stage. The mean patch at each tap inside it follows."""
         means = []
         for span in self._pieces(0, self.cut):
-            means += [mean_patch(hidden)[:, None]] if span.start in self._taps else []
+            means += [mean_patch(hidden)] if span.start in self._taps else []
             hidden = self._through(span, hidden)
-        return torch.cat([hidden, *means], dim=1) if means else hidden
+        return with_means(hidden, means)
 
     def upper(self, hidden: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Runs the blocks above the frozen stage: (n, L, width) -> (n, width)."""
@@ -151,8 +137,7 @@ class PooledTower:
         return [range(*pair) for pair in pairwise(ends)]
 
     def _unpacked(self, hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
-        rows = sum(tap < self.cut for tap in self._taps)
-        return (hidden[:, :-rows], list(hidden[:, -rows:].unbind(1))) if rows else (hidden, [])
+        return split_means(hidden, sum(tap < self.cut for tap in self._taps))
 
     def _last(self, hidden: Tensor, lengths: Tensor | None) -> Tensor:
         last = self._blocks[-1]
