@@ -29,8 +29,8 @@ from benchmarks.tables import ROOT, markdown, publish
 from benchmarks.trials import Stored
 
 STORED = Stored(Path(__file__).with_suffix(".jsonl"))
-# Each task has as many training images as test images, and two of each in a class.
-TASKS, EACH, BATCH, CALLS = (4, 20), 2, 4, (1, 10)
+# Each task has as many training images as test images, and enough of each in a class to fit a head.
+TASKS, EACH, BATCH, CALLS = (10, 100), 5, 4, (1, 10)
 SIZES = {
     **dict.fromkeys(("run", "check", "export", "diff", "audit", "report"), TASKS),
     "predict": (1, 100),

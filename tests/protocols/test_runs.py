@@ -12,6 +12,8 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from picca_engine.data.stream import load_stream
 from picca_engine.settings.loading import load_profile
+from picca_engine.settings.profile import TrainSettings
+from picca_engine.training.step import learning_rate
 from tests.protocols.reference import recalls
 from tests.support.datasets import caption_tasks, write_images, write_text
 from tests.support.engine import train
@@ -138,6 +140,14 @@ def test_a_task_overrides_its_length_and_learning_rate(tmp_path):
     steps = [(event["task"], event["learning_rate"]) for event in events if event["type"] == "step"]
     # The second task has 24 images, in batches of 8.
     assert steps == [(0, 0.01)] * 2 + [(1, 0.003)] * 6 + [(2, 0.01)] * 4
+
+
+@pytest.mark.parametrize(
+    ("stated", "steps", "rising"), [({}, 2, 5), ({}, 20, 5), ({}, 200, 20), ({"warmup": 0.1}, 20, 2)]
+)
+def test_a_short_task_warms_up_for_five_steps_unless_told_otherwise(stated, steps, rising):
+    rates = [learning_rate(TrainSettings(**stated), 1.0, step, steps) for step in range(min(steps, rising))]
+    assert rates == pytest.approx([(step + 1) / rising for step in range(len(rates))])
 
 
 def test_a_run_on_validation_images_never_opens_a_test_image(tmp_path):

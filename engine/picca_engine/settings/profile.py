@@ -22,6 +22,8 @@ from picca_engine.stored import FORMAT
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".npz")
 STEPS_PER_ROOT = 5
+# Adam's first steps move every weight by the whole rate, before any loss can hold them back.
+WARMUP, LEAST_WARMUP_STEPS = 0.1, 5
 Fit = Literal["crop", "pad", "squash"]
 
 
@@ -113,7 +115,13 @@ class TrainSettings(Section):
         0.001, gt=0, description="AdamW's peak rate in each task. On labels, `picca` takes 0.002."
     )
     schedule: Literal["constant", "cosine"] = Field("cosine", description="The rate's course over a task.")
-    warmup: float = Field(0.1, ge=0, le=1, description="Share of a task's steps spent warming up.")
+    warmup: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description=f"Share of a task's steps spent warming up. Default: {WARMUP}, and {LEAST_WARMUP_STEPS} "
+        "steps at least.",
+    )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay.")
     label_smoothing: float = Field(0.0, ge=0, lt=1, description="Smoothing of the task loss's targets.")
     clip_norm: float = Field(1.0, ge=0, description="Largest gradient norm; 0 clips nothing.")
@@ -159,6 +167,11 @@ class TrainSettings(Section):
     def steps_for(self, images: int) -> int:
         """Returns a task's steps without epochs. A small task needs more passes than a large one."""
         return self.steps or math.ceil(STEPS_PER_ROOT * math.sqrt(images))
+
+    def warmup_steps(self, steps: int) -> int:
+        if self.warmup is None:
+            return max(round(WARMUP * steps), LEAST_WARMUP_STEPS)
+        return round(self.warmup * steps)
 
 
 class EvaluationSettings(Section):

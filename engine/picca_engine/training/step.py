@@ -88,7 +88,7 @@ def _total(losses: object, method: Method) -> Tensor:
 
 def learning_rate(settings: TrainSettings, peak: float, step: int, steps: int) -> float:
     """Returns the rate for `step`, counted from 0, of a task with `steps`."""
-    warmup = round(settings.warmup * steps)
+    warmup = settings.warmup_steps(steps)
     if step < warmup:
         return peak * (step + 1) / warmup
     if settings.schedule == "constant":
