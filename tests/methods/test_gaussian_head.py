@@ -187,11 +187,28 @@ def test_the_gate_hands_a_strange_image_to_an_unlearned_label_only_where_labels_
     assert unlearned(first, [-20.0, -20.0, -20.0, 1.0]) == 1
 
 
-def test_a_sigmoid_model_s_gate_is_more_generous():
-    anchors, task = torch.eye(D), drawn([0, 1, 2], 16)
-    fits = [fitted(), fitted()]
-    for fit, is_sigmoid in zip(fits, (False, True), strict=True):
-        fit.learn(*task, 3, BaseTexts(torch.zeros(3, D), anchors, is_sigmoid))
+def with_anchors(deviation, mean=0.0):
+    """Returns a fit whose anchors' logits have this deviation for each unit of an embedding's length."""
+    fit, anchors = fitted(), torch.cat([torch.eye(D), -torch.eye(D)]) * deviation * D**0.5
+    fit.learn(*drawn([0, 1, 2], 16), 3, BaseTexts(torch.zeros(3, D), anchors + mean))
+    return fit
+
+
+def test_a_task_whose_classes_vary_little_in_the_model_s_logits_gets_a_larger_bonus():
     asked, columns = drawn([0, 1, 2], 20, seed=2)[0], [[0], [1], [2], []]
-    clip, siglip = (scores(fit, asked, columns, 0.0, [0.0, 0.0, 0.0, 7.0])[:, 3].mean() for fit in fits)
-    assert siglip < clip - 0.1
+    tight, loose = (
+        scores(with_anchors(deviation), asked, columns, 0.0, [-9.0, -9.0, -9.0, 0.0]).argmax(dim=1) < 3
+        for deviation in (0.3, 0.8)
+    )
+    assert tight.float().mean() > 0.7 > 0.3 > loose.float().mean()
+
+
+def test_an_unlearned_label_that_really_matches_keeps_its_images_however_usual_they_look():
+    fit, asked, columns = with_anchors(0.3), drawn([0, 1, 2], 20, seed=2)[0], [[0], [1], [2], []]
+    # The unlearned label leads by two logits both times, but only once does it stand out from the anchors.
+    by_chance, matching = (
+        scores(fit, asked, columns, 0.0, [level] * 3 + [level + 2]).argmax(dim=1) == 3
+        for level in (0.0, 20.0)
+    )
+    assert by_chance.float().mean() < 0.1
+    assert matching.all()

@@ -15,7 +15,7 @@ from picca_engine.methods.picca.terms import boundary_sums_of
 from picca_engine.training.learner import Learner
 
 # The Gaussian head's tensors that have no row for each class.
-POOLED = ("scatter", "tasks", "meanings", "centres", "bases")
+POOLED = ("scatter", "tasks", "meanings", "anchor_mean", "centres", "bases")
 
 
 @torch.no_grad()

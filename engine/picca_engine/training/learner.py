@@ -166,11 +166,7 @@ class Learner:
         classes, texts = len(feed.task.classes), None
         if isinstance(head, GaussianFit):
             scale = self.model.logit_scale
-            texts = BaseTexts(
-                scale * feed.phrases.bank.base(np.arange(classes)),
-                scale * self._anchors,
-                self.model.backbone.logit_bias is not None,
-            )
+            texts = BaseTexts(scale * feed.phrases.bank.base(np.arange(classes)), scale * self._anchors)
         head.learn(features, labels, classes, texts)
 
     @cached_property

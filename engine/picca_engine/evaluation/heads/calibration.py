@@ -26,13 +26,15 @@ class BaseTexts(NamedTuple):
     """The task's class vectors, times the logit scale."""
     anchors: Tensor
     """The same for many names of other things."""
-    is_sigmoid: bool = False
-    """Whether the model was trained with SigLIP's loss."""
 
     @property
     def meanings(self) -> Tensor:
-        """(d, d): a map under which a cosine is the correlation of two images' scores over the anchors."""
-        root = torch.linalg.qr((self.anchors - self.anchors.mean(dim=0)).cpu()).R
+        """(d, d): maps an embedding to a vector whose length is its logits' deviation over the anchors.
+
+        The cosine of two such vectors is the correlation of two images' logits.
+        """
+        centred = (self.anchors - self.anchors.mean(dim=0)) / math.sqrt(len(self.anchors))
+        root = torch.linalg.qr(centred.cpu()).R
         return functional.pad(root, (0, 0, 0, root.shape[1] - len(root))).contiguous().to(self.anchors.device)
 
 

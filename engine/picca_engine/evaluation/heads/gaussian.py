@@ -22,7 +22,7 @@ from picca_engine.evaluation.heads.calibration import (
     likeness,
     strangeness,
 )
-from picca_engine.evaluation.heads.gate import bonus, fit_gate
+from picca_engine.evaluation.heads.gate import bonus, claim, fit_gate, looseness
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -90,6 +90,7 @@ class GaussianHead(Head):
         "limits",
         "handicaps",
         "meanings",
+        "anchor_mean",
         "likeness_slopes",
         "own_weights",
         "own_offsets",
@@ -135,9 +136,12 @@ class GaussianHead(Head):
         is_leader = winner == leader
         unlearned = base_logits - base_logits.gather(1, winner)
         shortfall = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
-        unlearned = (
-            unlearned - bonus(gates, measures[:, : gates.shape[1] - 1], shortfall, by_task) * is_leader
-        )
+        claimed: Tensor | float = 0.0
+        if "anchor_mean" in tensors:
+            rival = base_logits.masked_fill(is_learned, -torch.inf).amax(dim=1, keepdim=True)
+            claimed = claim(rival, features[:, :dim], tensors["anchor_mean"], tensors["meanings"])
+        gained = bonus(gates, measures[:, : gates.shape[1] - 1], shortfall, claimed, by_task)
+        unlearned = unlearned - gained * is_leader
         scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
         if "limits" not in tensors:
             return Blend(scores)
@@ -173,10 +177,8 @@ def _discriminants(
     squares = (summed(shares[:, None] * means) * summed(shares[:, None] * weights)).sum(dim=1)
     offsets = (summed((shares.square() * noise)[:, None])[:, 0] - squares) / 2
     pooled = by_label(shares * products, labels, like, "sum", 0) + offsets
-    apart, came_again = (
-        torch.where(counts > 0, apart, -torch.inf),
-        summed((counts > 0)[:, None].float())[:, 0] > 1,
-    )
+    apart = torch.where(counts > 0, apart, -torch.inf)
+    came_again = summed((counts > 0)[:, None].float())[:, 0] > 1
     if "own_weights" in tensors:
         apart = _within_tasks(tensors, features, origin, taken, apart, (counts > 0) & ~came_again[labels])
     # A class that came again is one Gaussian, unless a task's own fits better, as after a new camera.
@@ -230,6 +232,7 @@ class GaussianFit(ClosedFormFit):
     def learn(self, features: Tensor, labels: Tensor, classes: int, texts: BaseTexts | None = None) -> None:
         state, counts = self.carried, labels.bincount(minlength=classes)
         features, labels = summable(features, labels)
+        sums = ClassSums.of(features, labels, classes)
         gate = features.new_zeros(4)
         calibration = {
             "sharpness": features.new_tensor(USUAL_SHARPNESS),
@@ -238,7 +241,8 @@ class GaussianFit(ClosedFormFit):
             "likeness_slopes": features.new_zeros(()),
         }
         if texts is not None:
-            state.setdefault("meanings", texts.meanings)
+            if "anchor_mean" not in state:
+                state |= {"meanings": texts.meanings, "anchor_mean": texts.anchors.mean(dim=0)}
             # Classes that were learned with no calibration get the usual sharpness, and refuse nothing.
             for name, default in calibration.items():
                 state.setdefault(name, default.expand(self.learned, *default.shape))
@@ -247,13 +251,15 @@ class GaussianFit(ClosedFormFit):
             # A large class would decide for the small ones.
             even = torch.from_numpy(indices_in_class(held.cpu().numpy()) < CALIBRATING_IMAGES).to(held.device)
             if self.settings.gate:
-                taught = texts and texts._replace(classes=texts.classes[counts > 0])
-                gate[: 1 + of_answer.shape[1]] = fit_gate(of_answer, features, taught)
+                loose = features.new_ones(())
+                if texts is not None:
+                    offsets = (features - sums.means[labels])[:, : len(state["meanings"])]
+                    loose = looseness(offsets, sums.freedom, state["meanings"])
+                gate[: 1 + of_answer.shape[1]] = fit_gate(of_answer, loose)
             if texts is not None:
                 calibration["likeness_slopes"] = gate[3]
                 calibration["sharpness"] = fit_sharpness(logits[even], held[even])
                 calibration["limits"] = fit_limits(of_answer[even], self.settings.refuse)
-        sums = ClassSums.of(features, labels, classes)
         self._add(sums, counts)
         added = {"gates": gate[:3] * (sums.counts > 0)[:, None]}
         if texts is not None:
