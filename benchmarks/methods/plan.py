@@ -80,6 +80,11 @@ RATES: dict[str, Overrides] = {
     "Four times that": FOUR_TIMES,
     "The same with no brake": (*FOUR_TIMES, "method.brake=0"),
 }
+RATE_STREAMS = {
+    "96 to 160": ("parts", list(RATES)),
+    "3,136": ("large task", ["The default", "Four times that"]),
+}
+"""By the number of images in a task, a stream and the rates that it is run at."""
 DEPTHS: dict[str, Overrides] = {
     "The last": ("train.batch_size=32",),
     # The shipped profiles that adapt every block have this rate.

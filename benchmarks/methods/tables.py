@@ -116,9 +116,9 @@ def depth(trials: Trials) -> str:
 
 def rates(trials: Trials) -> str:
     rows = []
-    for images, stream, count in (("96 to 160", "parts", 3), ("3,136", "large task", 2)):
-        for label, overrides in list(plan.RATES.items())[:count]:
-            runs = [_of_merged_model(trials.run(stream, "picca", overrides))]
+    for images, (stream, labels) in plan.RATE_STREAMS.items():
+        for label in labels:
+            runs = [_of_merged_model(trials.run(stream, "picca", plan.RATES[label]))]
             rows.append([images, label, *(spread(runs, key, PART_COLUMNS[key][1]) for key in RATE_COLUMNS)])
     return markdown(["Images a task", "Rate", *(PART_COLUMNS[key][0] for key in RATE_COLUMNS)], rows, words=2)
 

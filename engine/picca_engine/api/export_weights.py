@@ -1,5 +1,6 @@
 """The files of an export that hold tensors. Adapters are saved for the library's model, not our split one."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from peft import LoraConfig
 from PIL import Image
 from torch import nn
 
@@ -22,6 +22,7 @@ from picca_engine.models.encoder import DualEncoder
 from picca_engine.models.open_clip.blocks import PARTS, split_modules
 from picca_engine.models.open_clip.hub_towers import TOWER_FOLDER
 from picca_engine.models.open_clip.loading import needs_quick_gelu
+from picca_engine.models.sources import ADAPTER_FILE
 from picca_engine.stored import FORMAT
 
 
@@ -94,14 +95,14 @@ def write_adapter(folder: Path, encoder: DualEncoder, base: str | None) -> None:
     if packed:
         rank = _rank(packed)
         names = [f"{name}.in_proj_weight" for name in packed]
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=names)
+        config = {"r": rank, "lora_alpha": rank, "target_modules": [], "target_parameters": names}
         _write(folder / "qkv", config, packed)
     for name, (up, down) in updates.items():
         layer: Any = encoder.backbone.net.get_submodule(name)
         patch = layer.weight.shape[1:]
         updates[name] = up.reshape(*up.shape, *[1] * len(patch[1:])), down.reshape(-1, *patch)
     # The scale is in the factors already.
-    config = lora_config(updates, _rank(updates), 1, base_model_name_or_path=base)
+    config = lora_config(updates, _rank(updates), 1) | {"base_model_name_or_path": base}
     _write(folder / "layers" if encoder.backbone.library == "open_clip" else folder, config, updates)
 
 
@@ -125,9 +126,11 @@ def _rank(updates: Mapping[str, Factors]) -> int:
     return len(next(iter(updates.values()))[1])
 
 
-def _write(folder: Path, config: LoraConfig, updates: Mapping[str, Factors]) -> None:
-    config.inference_mode = True
-    config.save_pretrained(str(folder))
+def _write(folder: Path, config: dict[str, Any], updates: Mapping[str, Factors]) -> None:
+    """Writes peft's files without peft, whose import would double the time of an export."""
+    folder.mkdir(parents=True)
+    config = {"peft_type": "LORA", "task_type": None, "inference_mode": True} | config
+    (folder / ADAPTER_FILE).write_text(json.dumps(config, indent=2))
     tensors = {
         f"base_model.model.{name}.{factor}.weight": tensor.detach().contiguous().clone()
         for name, factors in updates.items()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,6 @@ from torch.nn import functional
 from picca_engine.devices.placement import seeded
 from picca_engine.errors import InputError
 from picca_engine.settings.profile import LoraSettings
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
 
 BLOCK = re.compile(r"(.*?(?:resblocks|blocks|layers?|layer\d)\.\d+)\.")
 ATTENTION = re.compile(r"attn|attention")
@@ -45,12 +42,10 @@ def adaptable_layers(net: nn.Module, tower: str, settings: LoraSettings) -> list
     return [name for name in names if settings.targets == "attention" and ATTENTION.search(name)] or names
 
 
-def lora_config(layers: Iterable[str], rank: int, scale: float, **more: Any) -> "LoraConfig":
-    from peft import LoraConfig
-
+def lora_config(layers: Iterable[str], rank: int, scale: float) -> dict[str, Any]:
+    """Returns the arguments of peft's `LoraConfig`."""
     # As a list, names would also match as suffixes: in the image tower, for CLIP's text layers.
-    pattern = "|".join(map(re.escape, layers))
-    return LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern, **more)
+    return {"r": rank, "lora_alpha": scale * rank, "target_modules": "|".join(map(re.escape, layers))}
 
 
 class Adapters:
@@ -72,9 +67,9 @@ class Adapters:
         self._expected = list(self.tower_of)
         trained = self.tower_of if live else {}
         if trained:
-            from peft import inject_adapter_in_model
+            from peft import LoraConfig, inject_adapter_in_model
 
-            inject_adapter_in_model(lora_config(trained, self._rank, self.scale), backbone.net)
+            inject_adapter_in_model(LoraConfig(**lora_config(trained, self._rank, self.scale)), backbone.net)
         self.layers: dict[str, Any] = {name: backbone.net.get_submodule(name) for name in trained}
         self._net = backbone.net
         self._frozen_towers = {side: tower for side, tower in towers.items() if side not in trained.values()}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
-from peft import inject_adapter_in_model
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
@@ -111,9 +111,8 @@ class Plain:
                 self.net = net = create_open_clip(profile.model, ignore_progress)[0]
             # peft cannot adapt q, k, v and o together while they are packed.
             split_attention(net)
-            inject_adapter_in_model(
-                lora_config(model.adapters.layers, profile.lora.rank, profile.lora.scale), net
-            )
+            config = lora_config(model.adapters.layers, profile.lora.rank, profile.lora.scale)
+            inject_adapter_in_model(LoraConfig(**config), net)
             net.to(self.placement.device).set_grad_checkpointing(profile.train.gradient_checkpointing)
             self.encode_images = lambda pixels: net.encode_image(model.backbone.normalised(pixels))
             self.encode_texts = lambda tokens, _: net.encode_text(tokens)
