@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from picca_engine.evaluation.heads import BaseTexts, GaussianFit, HeadInputs, gaussian
+from picca_engine.evaluation.heads import BaseTexts, GaussianFit, HeadInputs, gate, gaussian
 from picca_engine.geometry.sums import MOST_IMAGES
 from picca_engine.settings.loading import load_profile
 from picca_engine.settings.profile import HeadSettings
@@ -197,7 +197,7 @@ def with_anchors(deviation, mean=0.0):
 def test_a_task_whose_classes_vary_little_in_the_model_s_logits_gets_a_larger_bonus():
     asked, columns = drawn([0, 1, 2], 20, seed=2)[0], [[0], [1], [2], []]
     tight, loose = (
-        scores(with_anchors(deviation), asked, columns, 0.0, [-9.0, -9.0, -9.0, 0.0]).argmax(dim=1) < 3
+        scores(with_anchors(deviation), asked, columns, 0.0, [-gate.BONUS] * 3 + [0.0]).argmax(dim=1) < 3
         for deviation in (0.3, 0.8)
     )
     assert tight.float().mean() > 0.7 > 0.3 > loose.float().mean()

@@ -39,9 +39,9 @@ class BaseTexts(NamedTuple):
 
 
 def likeness(embeddings: Tensor, means: Tensor, meanings: Tensor) -> Tensor:
-    """Measures how alike the anchors find each image and its class's mean, as Fisher's z: (n, 1)."""
+    """Measures how alike the anchors find each image and its class's mean, as Fisher's z."""
     first, second = (functional.normalize(rows @ meanings.T) for rows in (embeddings, means))
-    cosines = (first * second).sum(dim=1, keepdim=True).clamp(-0.9999, 0.9999)
+    cosines = (first * second).sum(dim=1).clamp(-0.9999, 0.9999)
     return ((1 + cosines) / (1 - cosines)).log() / 2
 
 
@@ -57,6 +57,7 @@ def fit_sharpness(logits: Tensor, labels: Tensor) -> Tensor:
 
 def fit_limits(measures: Tensor, share: float) -> Tensor:
     """Returns the measures' medians and deviations, and the strangeness that `share` of such images pass."""
+    measures = measures[:, : len(WEIGHTS)]
     usual = torch.cat([measures.quantile(0.5, dim=0), measures.std(dim=0).clamp(min=LEAST_SPREAD)])
     if not share:
         return functional.pad(usual, (0, 1))
@@ -70,5 +71,5 @@ def fit_limits(measures: Tensor, share: float) -> Tensor:
 def strangeness(measures: Tensor, limits: Tensor) -> Tensor:
     """Sums how far each measure falls short of a very typical image's, so that none can hide another."""
     count, weights = len(WEIGHTS), measures.new_tensor(WEIGHTS)
-    scores = weights.sign() * (measures - limits[:, :count]) / limits[:, count : 2 * count]
+    scores = weights.sign() * (measures[:, :count] - limits[:, :count]) / limits[:, count : 2 * count]
     return (weights * (1 - scores).relu()).square().sum(dim=1).sqrt()

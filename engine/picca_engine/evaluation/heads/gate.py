@@ -9,12 +9,13 @@ from torch import Tensor
 
 from picca_engine.evaluation.heads.calibration import LEAST_SPREAD
 
-# In logits: for a usual image, and for each standard deviation of its log distance, cosine and likeness.
-BONUS, SLOPES = 8.1, (-0.8, 1.8, 1.4)
+# In logits: for a usual image, and for each standard deviation of each of `Domain.measure`'s measures.
+# Of the two distances, that in the middle layer tells domains apart far better.
+BONUS, SLOPES = 12.3, (0.0, 2.6, 1.8, -2.0)
 # Many foreign images are usual for a loose class, such as a texture. The range is that of the fitted sets.
-PER_LOG_LOOSENESS, LOOSENESS_RANGE = -7.5, (0.5, 1.5)
+PER_LOG_LOOSENESS, LOOSENESS_RANGE = -9.5, (0.5, 1.5)
 # The best of many unrelated names leads the anchors by up to this many deviations. More is a real match.
-CHANCE_LEAD, PER_CLAIM = 3.75, -1.6
+CHANCE_LEAD, PER_CLAIM = 3.75, -2.2
 # Only an image that is far from usual is penalised, as some of a task's own are a little unusual.
 TOLERANCE, MOST_PENALTY = 3.0, 2.0
 
@@ -42,9 +43,11 @@ def bonus(gates: Tensor, measures: Tensor, shortfall: Tensor, claim: Tensor | fl
 
     A gate with no slope for likeness knows too little to go by more than its measures.
     """
-    usualness = gates[:, :1] + (gates[:, 1:] * measures).sum(dim=1, keepdim=True)
+    usualness = gates[:, :1] + (gates[:, 1:] * measures[:, : gates.shape[1] - 1]).sum(dim=1, keepdim=True)
     # Where names mean little to the base model, it tells an image's task far better than its class.
     evidence = usualness + shortfall + PER_CLAIM * claim
     # A mere name is never penalised, so in a new domain it does as well as it did in the base model.
     penalty = (-evidence - TOLERANCE).clamp(0, MOST_PENALTY) if by_task else 0
-    return torch.where(gates[:, 3:].sum(dim=1, keepdim=True) > 0, evidence.relu() - penalty, usualness.relu())
+    return torch.where(
+        gates[:, 3:4].sum(dim=1, keepdim=True) > 0, evidence.relu() - penalty, usualness.relu()
+    )

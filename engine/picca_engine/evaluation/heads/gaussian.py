@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from picca_engine.evaluation.heads.base import Blend, ClosedFormFit, Columns, Head, HeadInputs, by_label
 from picca_engine.evaluation.heads.calibration import (
@@ -22,7 +23,7 @@ from picca_engine.evaluation.heads.calibration import (
     likeness,
     strangeness,
 )
-from picca_engine.evaluation.heads.gate import bonus, claim, fit_gate, looseness
+from picca_engine.evaluation.heads.gate import SLOPES, bonus, claim, fit_gate, looseness
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -70,16 +71,30 @@ class Domain(NamedTuple):
         owners = torch.zeros_like(counts, dtype=torch.long)
         return cls(centre[None], basis[None], owners, pointers, (offsets * pointers).sum(dim=1))
 
-    def measure(self, features: Tensor, classes: Tensor) -> Tensor:
-        """(n, 2): each image's log distance to its one of `classes`, and its cosine with that class."""
+    def measure(self, features: Tensor, classes: Tensor, means: Tensor, meanings: Tensor | None) -> Tensor:
+        """Measures each image against its one of `classes`: (n, 2), or (n, 4) with `meanings`.
+
+        These are its log distance, its cosine, its likeness, and its log distance in the middle layer.
+        """
         owners, pointers, lengths = self.owners[classes], self.pointers[classes], self.lengths[classes]
         offsets = features - self.centres[owners]
-        # One product with all tasks' bases is far quicker than a copy of its own basis for each image.
-        along_bases = (offsets @ self.bases.flatten(0, 1).T).square().unflatten(1, self.bases.shape[:2])
-        discounted = along_bases.sum(dim=2).gather(1, owners[:, None])[:, 0]
-        reach, along = offsets.square().sum(dim=1) - discounted, (offsets * pointers).sum(dim=1)
+        reach, along = self._squared_length(offsets, owners), (offsets * pointers).sum(dim=1)
         distances = (reach - 2 * along + lengths).clamp(min=TINY)
-        return torch.stack([distances.log(), along / (reach * lengths).clamp(min=TINY).sqrt()], dim=1)
+        measures = [distances.log(), along / (reach * lengths).clamp(min=TINY).sqrt()]
+        if meanings is not None:
+            means, dim, width = means[classes], len(meanings), means.shape[1]
+            # The middle layer is the first of two hidden states. Without them, the embedding stands in.
+            middle = slice(dim, (dim + width) // 2) if width > dim else slice(None)
+            measures += [
+                likeness(features[:, :dim], means[:, :dim], meanings),
+                self._squared_length((features - means)[:, middle], owners, middle).clamp(min=TINY).log(),
+            ]
+        return torch.stack(measures, dim=1)
+
+    def _squared_length(self, offsets: Tensor, owners: Tensor, part: slice = slice(None)) -> Tensor:
+        # One product with all tasks' bases is far quicker than a copy of its own basis for each image.
+        along = (offsets @ self.bases.flatten(0, 1)[:, part].T).square().unflatten(1, self.bases.shape[:2])
+        return offsets.square().sum(dim=1) - along.sum(dim=2).gather(1, owners[:, None])[:, 0]
 
 
 class GaussianHead(Head):
@@ -91,7 +106,6 @@ class GaussianHead(Head):
         "handicaps",
         "meanings",
         "anchor_mean",
-        "likeness_slopes",
         "own_weights",
         "own_offsets",
     )
@@ -113,14 +127,8 @@ class GaussianHead(Head):
         has_mean = head_scores > -torch.inf
         leader = (logits + head_scores).argmax(dim=1, keepdim=True)
         column = taken[torch.where(labels == leader, apart.clamp(min=-1e30), -torch.inf).argmax(dim=1)]
-        measures = Domain(*(tensors[name] for name in Domain._fields)).measure(features, column)
-        if "meanings" in tensors:
-            dim = len(tensors["meanings"])
-            alike = likeness(features[:, :dim], tensors["means"][column, :dim], tensors["meanings"])
-            measures = torch.cat([measures, alike], dim=1)
-        gates = tensors["gates"][column]
-        if "likeness_slopes" in tensors:
-            gates = torch.cat([gates, tensors["likeness_slopes"][column, None]], dim=1)
+        domain = Domain(*(tensors[name] for name in Domain._fields))
+        measures = domain.measure(features, column, tensors["means"], tensors.get("meanings"))
 
         sharpness = tensors["sharpness"][column, None] if "sharpness" in tensors else 1
         handicaps = logits.new_zeros(())
@@ -139,8 +147,9 @@ class GaussianHead(Head):
         claimed: Tensor | float = 0.0
         if "anchor_mean" in tensors:
             rival = base_logits.masked_fill(is_learned, -torch.inf).amax(dim=1, keepdim=True)
-            claimed = claim(rival, features[:, :dim], tensors["anchor_mean"], tensors["meanings"])
-        gained = bonus(gates, measures[:, : gates.shape[1] - 1], shortfall, claimed, by_task)
+            anchor_mean = tensors["anchor_mean"]
+            claimed = claim(rival, features[:, : len(anchor_mean)], anchor_mean, tensors["meanings"])
+        gained = bonus(tensors["gates"][column], measures, shortfall, claimed, by_task)
         unlearned = unlearned - gained * is_leader
         scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
         if "limits" not in tensors:
@@ -233,12 +242,11 @@ class GaussianFit(ClosedFormFit):
         state, counts = self.carried, labels.bincount(minlength=classes)
         features, labels = summable(features, labels)
         sums = ClassSums.of(features, labels, classes)
-        gate = features.new_zeros(4)
+        gate = features.new_zeros(3 if texts is None else 1 + len(SLOPES))
         calibration = {
             "sharpness": features.new_tensor(USUAL_SHARPNESS),
             "limits": features.new_zeros(LIMITS),
             "handicaps": features.new_zeros(()),
-            "likeness_slopes": features.new_zeros(()),
         }
         if texts is not None:
             if "anchor_mean" not in state:
@@ -255,13 +263,14 @@ class GaussianFit(ClosedFormFit):
                 if texts is not None:
                     offsets = (features - sums.means[labels])[:, : len(state["meanings"])]
                     loose = looseness(offsets, sums.freedom, state["meanings"])
-                gate[: 1 + of_answer.shape[1]] = fit_gate(of_answer, loose)
+                gate = fit_gate(of_answer, loose)
             if texts is not None:
-                calibration["likeness_slopes"] = gate[3]
                 calibration["sharpness"] = fit_sharpness(logits[even], held[even])
                 calibration["limits"] = fit_limits(of_answer[even], self.settings.refuse)
         self._add(sums, counts)
-        added = {"gates": gate[:3] * (sums.counts > 0)[:, None]}
+        # Earlier gates may go by fewer measures.
+        state["gates"] = functional.pad(state["gates"], (0, len(gate) - state["gates"].shape[1]))
+        added = {"gates": gate * (sums.counts > 0)[:, None]}
         if texts is not None:
             added |= {name: value.expand(classes, *value.shape) for name, value in calibration.items()}
         state |= {name: torch.cat([state[name], tensor]) for name, tensor in added.items()}
@@ -333,12 +342,8 @@ class GaussianFit(ClosedFormFit):
             )
             if texts is not None:
                 logits = logits + images[:, : texts.classes.shape[1]] @ texts.classes.T
-            answers = logits.argmax(dim=1)
-            of_answer = domain.measure(images, answers)
-            if texts is not None:
-                dim = len(meanings := self.carried["meanings"])
-                alike = likeness(images[:, :dim], sums.means[answers, :dim], meanings)
-                of_answer = torch.cat([of_answer, alike], dim=1)
+            meanings = None if texts is None else self.carried["meanings"]
+            of_answer = domain.measure(images, logits.argmax(dim=1), sums.means, meanings)
             results.append((truth, of_answer, logits))
         return tuple(map(torch.cat, zip(*results, strict=True)))
 
