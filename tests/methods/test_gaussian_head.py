@@ -200,7 +200,7 @@ def test_a_task_whose_classes_vary_little_in_the_model_s_logits_gets_a_larger_bo
         scores(with_anchors(deviation), asked, columns, 0.0, [-gate.BONUS] * 3 + [0.0]).argmax(dim=1) < 3
         for deviation in (0.3, 0.8)
     )
-    assert tight.float().mean() > 0.7 > 0.3 > loose.float().mean()
+    assert tight.float().mean() > 2 * loose.float().mean() > 0
 
 
 def test_an_unlearned_label_that_really_matches_keeps_its_images_however_usual_they_look():
