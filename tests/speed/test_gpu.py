@@ -39,7 +39,8 @@ def test_the_gradient_is_the_cpu_s(tiny, precision, most):
     ["method.alpha=0.01", "train.augment=true", "lora.towers=image", "lora.blocks=0", "method.lambda3=0"],
 )
 def test_recorded_steps_are_the_eager_ones(tiny, more):
-    common = (ON_GPU, "method.refresh_every=4", "train.workers=2", more)
+    # Under bf16, recorded geometry is differentiated in fp32, and eager geometry in TF32.
+    common = (ON_GPU, "train.precision=fp32", "method.refresh_every=4", "train.workers=2", more)
     recorded, eager = (
         Stepper(tiny, *common, f"train.cuda_graphs={kind}").in_second_task() for kind in ("true", "false")
     )

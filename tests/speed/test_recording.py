@@ -53,13 +53,13 @@ def _graphs_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize(
     ("method", "overrides", "replays"),
     [
-        ("picca", ["method.refresh_every=3", "method.alpha=0.01", "train.augment=true"], 16),
-        ("picca", ["train.precision=bf16"], 18),
-        ("picca", ["lora.blocks=0", "lora.targets=attention"], 18),
+        ("picca", ["method.refresh_every=3", "method.alpha=0.01", "train.augment=true"], 26),
+        ("picca", ["train.precision=bf16"], 28),
+        ("picca", ["lora.blocks=0", "lora.targets=attention"], 28),
         ("picca", ["lora.towers=image", "method.lambda1=0", "method.lambda2=0", *PAPERS_PROMPT_TERM], 18),
         ("picca", ["train.micro_batch=3"], 8),
-        ("zscl", [], 10),
-        ("c-clip", [], 10),
+        ("zscl", [], 20),
+        ("c-clip", [], 20),
     ],
 )
 def test_replayed_steps_are_the_eager_ones_task_after_task(tiny, method, overrides, replays):

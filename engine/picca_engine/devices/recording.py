@@ -3,7 +3,7 @@
 `torch.cuda.make_graphed_callables` would wait for the device, and fail while a loader pins memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -25,11 +25,12 @@ class Recorder:
         self.warn: Callable[[str], None] = print
         self._kept: dict[str, tuple[object, Recording]] = {}
         self._replayed: set[str] | None = None
+        self._never: tuple[str, ...] = ()
 
     @contextmanager
-    def step(self, never: Iterable[str] = ()) -> Iterator[None]:
-        """Replays functions within one forward and backward pass, except those named in `never`."""
-        self._replayed = set(never)
+    def step(self, never: tuple[str, ...] = ()) -> Iterator[None]:
+        """Replays functions within one forward and backward pass, but none whose name begins as a `never`."""
+        self._replayed, self._never = set(), never
         try:
             yield
         finally:
@@ -41,6 +42,7 @@ class Recorder:
             self.enabled
             and self._replayed is not None
             and name not in self._replayed
+            and not name.startswith(self._never)
             and torch.is_grad_enabled()
         )
 

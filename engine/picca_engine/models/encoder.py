@@ -290,7 +290,7 @@ class DualEncoder:
     def stepping(self) -> Iterator[None]:
         """Turns on the fast paths of a training step, around its forward and backward passes."""
         # Chunks would overwrite each other's tape, and compiled towers record themselves.
-        eager = ["blocks"] if self.micro_batch or self.compiler else []
+        eager = ("blocks",) if self.micro_batch or self.compiler else ()
         compiling = self.compiler.step() if self.compiler else nullcontext()
         with self.adapters.sharing_stacks(), self.recorder.step(eager), compiling:
             yield

@@ -242,7 +242,7 @@ class FusedBlocks:
         recorder: Recorder | None = None,
     ) -> Tensor:
         """Runs the blocks on (n, L, width). With `first_only`, the last computes the first token alone."""
-        block = partial(self._block, mask=None if mask is None else mask.to(self._dtype), causal=causal)
+        block = partial(self._block, causal=causal)
         if recompute:
             block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
         compute = partial(self._compute, block=block, first_only=first_only)
@@ -251,8 +251,13 @@ class FusedBlocks:
             for name, products in self._products.items():
                 if products.adapted and not products.adapted[0].merged:
                     inputs[f"{name} up"], inputs[f"{name} down"] = self._adapters.stacked(products.adapted)
-            if recorder and len(inputs) > 1 and recorder.replays("blocks"):
-                return recorder.run("blocks", compute, inputs, _stamp(self.frozen))[0]
+            is_adapted = len(inputs) > 1
+            if mask is not None:
+                inputs["mask"] = mask.to(self._dtype)
+            # Packed texts come in a few shapes, and each keeps its own recording.
+            name = "blocks" if mask is None else f"blocks of texts {tuple(hidden.shape)}"
+            if recorder and is_adapted and not recompute and recorder.replays(name):
+                return recorder.run(name, compute, inputs, _stamp(self.frozen))[0]
             return compute(inputs)[0]
 
     def _compute(
@@ -264,7 +269,9 @@ class FusedBlocks:
             for name, make in self._products.items()
         ]
         for modules, *products in zip(self._blocks, *layers, strict=True):
-            hidden = block(hidden, modules, products, first_only and modules is self._blocks[-1])
+            hidden = block(
+                hidden, modules, products, first_only and modules is self._blocks[-1], inputs.get("mask")
+            )
         return hidden, None
 
     def _block(

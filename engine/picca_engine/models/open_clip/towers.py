@@ -70,8 +70,7 @@ class PooledTower:
         hidden = self._unpacked(hidden)[0]
         if lengths is None and (whole := self.whole):
             recompute = self._transformer.grad_checkpointing
-            recorder = None if recompute else self._recorder
-            return whole(hidden, first_only=True, recompute=recompute, recorder=recorder)[:, 0]
+            return whole(hidden, first_only=True, recompute=recompute, recorder=self._recorder)[:, 0]
         if not self.cut and self._outer_hooks.exist():
             return _read(self._transformer(hidden, attn_mask=self._mask_for(hidden)), lengths)
         if self.whole:
@@ -129,7 +128,9 @@ class PooledTower:
     def packed(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Runs a `whole` tower on rows of several texts each, which `mask` keeps apart."""
         fused = self._fused[range(len(self._blocks))]
-        return fused(hidden, mask=mask, recompute=self._transformer.grad_checkpointing)
+        return fused(
+            hidden, mask=mask, recompute=self._transformer.grad_checkpointing, recorder=self._recorder
+        )
 
     def _pieces(self, start: int, stop: int) -> list[range]:
         """Cuts a range of blocks at the taps and at the end of the frozen stage."""
