@@ -1,6 +1,6 @@
 """Times a whole run of X-TAIL's size, from an empty cache, on generated photos and random weights.
 
-From the project's root, with a GPU and 15 GB of temporary space: python -m benchmarks.xtail_sized
+From the project's root, with a GPU and 20 GB of temporary space: python -m benchmarks.xtail_sized
 """
 
 import argparse
@@ -11,7 +11,8 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from itertools import cycle, pairwise
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice, pairwise
 from pathlib import Path
 
 import tomli_w
@@ -24,22 +25,23 @@ from picca_engine.jobs.bench.workload import write_photo
 # (classes, test images) of X-TAIL's ten tasks
 SIZES = [(100, 3333), (100, 2465), (47, 1692), (10, 8100), (102, 2463)]
 SIZES += [(101, 30300), (10, 10000), (37, 3669), (196, 8041), (397, 19850)]
-SHOTS, PHOTOS = 16, 61
+SHOTS = 16
 
 
 def write_stream(folder: Path, share: float) -> Path:
-    """Images are hard links to a few JPEGs. Each is decoded on its own, but none is read from a cold disk."""
-    photos = [write_photo(folder, number).path for number in range(2 * PHOTOS)]
-    pools = {"train": cycle(photos[:PHOTOS]), "test": cycle(photos[PHOTOS:])}
+    """A class's test images are hard links to one JPEG. Each is decoded, but none is read from disk."""
     known = list(dict.fromkeys(name for name in IMAGENET_CLASSNAMES if "/" not in name))
-    names = iter([*known, *(f"small {name}" for name in known)])
-    for task, (classes, tested) in enumerate(SIZES):
-        labels = [next(names) for _ in range(classes)]
-        for split, count in (("train", SHOTS * classes), ("test", max(classes, round(share * tested)))):
-            for number, name in zip(range(count), cycle(labels)):
-                link = folder / str(task) / split / name / f"{number}.jpg"
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.hardlink_to(next(pools[split]))
+    names, numbers = iter([*known, *(f"small {name}" for name in known)]), count()
+    with ThreadPoolExecutor() as pool:
+        for task, (classes, tested) in enumerate(SIZES):
+            for index, name in enumerate(islice(names, classes)):
+                train, test = (folder / str(task) / split / name for split in ("train", "test"))
+                for made in (train, test):
+                    made.mkdir(parents=True)
+                # No file may have two labels, and a head counts copies as one image.
+                *_, photo = pool.map(write_photo, [*[train] * SHOTS, test], numbers)
+                for copy in range(1, len(range(index, round(share * tested), classes))):
+                    (test / f"copy {copy}.jpg").hardlink_to(photo.path)
     tasks = [{"name": f"task {task}", "path": str(task)} for task in range(len(SIZES))]
     profile = {
         "model": {"pretrained": "none"},

@@ -30,6 +30,9 @@ def profile(stored: Table, file: Path) -> Table:
         implied["prompt_target"] = "certificate"
     if implied:
         stored = stored | {"method": implied | {key: method[key] for key in method if key not in RETIRED}}
+    if "format" in stored and isinstance(train := stored.get("train"), dict):
+        # It only chose how fast a step runs.
+        stored = stored | {"train": {key: value for key, value in train.items() if key != "compile"}}
     has_run = file.name == "profile.toml" and os.path.isfile(file.with_name(RECORD_FILE))  # noqa: PTH113 (never raises)
     if "format" in stored and has_run and isinstance(model := stored.get("model"), dict):
         train = {"balance": False} | stored.get("train", {})

@@ -1,15 +1,15 @@
-"""That the benchmark and the compiler's fallback work. How fast anything is belongs in the benchmark."""
+"""That the benchmark works. How fast anything is belongs in the benchmark."""
 
 from functools import partial
 
-import torch
-
+from benchmarks import xtail_sized
 from benchmarks.counts import count_step
+from picca_engine.data.stream import load_stream
 from picca_engine.errors import ignore_progress
 from picca_engine.jobs.bench import report
 from picca_engine.jobs.bench.clock import alternate, ratio
+from picca_engine.settings.loading import load_profile
 from tests.support.commands import completed
-from tests.support.steps import Stepper
 from tests.support.tiny import write_tiny_clip
 
 
@@ -47,31 +47,9 @@ def test_contenders_take_turns_and_a_ratio_pairs_their_rounds():
     assert ratio(times["ours"], times["plain"]) == 0.5
 
 
-def test_without_a_working_compiler_training_warns_once_and_goes_on_eagerly(tiny, monkeypatch):
-    def broken(graph, inputs):
-        raise RuntimeError("no C++ compiler")
-
-    compile_with = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda tower, mode: compile_with(tower, backend=broken))
-    eager, fallen = (Stepper(tiny, "lora.blocks=1", method="lora").in_second_task() for _ in range(2))
-    warnings = []
-    fallen.model.compile(warnings.append)
-    torch.testing.assert_close(fallen.losses(3), eager.losses(3), atol=0, rtol=0)
-    (warning,) = warnings
-    assert "no C++ compiler" in warning
-
-
-def test_compiled_towers_see_what_a_finished_task_has_added_to_the_weights(tiny, monkeypatch):
-    compile_with = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda tower, mode: compile_with(tower, backend="eager"))
-    eager, compiled = (Stepper(tiny, "lora.blocks=1", "method.lambda3=0") for _ in range(2))
-    warnings = []
-    compiled.model.compile(warnings.append)
-    for stepper in (eager, compiled):
-        stepper.learner.start(stepper.feed(0))
-        feed = stepper.shake(1).begin(0)
-        stepper.step()
-        stepper.learner.end_task(feed)
-        stepper.begin(1)
-    torch.testing.assert_close(compiled.losses(2), eager.losses(2), atol=1e-4, rtol=1e-3)
-    assert warnings == []
+def test_the_xtail_sized_stream_is_accepted_whole_with_images_enough_for_a_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(xtail_sized, "SIZES", [(3, 10), (2, 7)])
+    tasks = load_stream(load_profile(xtail_sized.write_stream(tmp_path, 1.0)).benchmark).tasks
+    assert [(len(task.train), len(task.test)) for task in tasks] == [(48, 10), (32, 7)]
+    assert len({file.read_bytes() for file in tmp_path.glob("*/train/*/*")}) == 80
+    assert completed("check", "xtail.toml", "--set=model.name=ViT-S-32-alt", cwd=tmp_path).code == 0

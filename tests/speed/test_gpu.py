@@ -58,19 +58,6 @@ def test_the_losses_are_the_cpu_s(tiny, form):
     assert_close(found, wanted, rtol=0.02, atol=1e-5, check_device=False)
 
 
-@pytest.mark.real_gpu
-@pytest.mark.parametrize("cuda_graphs", ["false", "true"])
-def test_compiled_towers_give_the_eager_losses(tiny, cuda_graphs):
-    eager, compiled = (
-        Stepper(tiny, ON_GPU, f"train.cuda_graphs={kind}").in_second_task() for kind in ("false", cuda_graphs)
-    )
-    warnings = []
-    compiled.model.compile(warnings.append)
-    found, wanted = (torch.stack([step["task"] for step in one.losses(4)]) for one in (compiled, eager))
-    assert warnings == []
-    assert distance(found, wanted) < 0.02
-
-
 @pytest.mark.parametrize("cuda_graphs", ["false", "true"])
 def test_a_run_is_timed_on_the_card_and_resumes(tmp_path, cuda_graphs):
     profile = write_stream(tmp_path)

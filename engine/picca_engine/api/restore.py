@@ -53,7 +53,7 @@ def served_at(
         warnings.warn(lost, stacklevel=4)
     is_shared = encoder is not None
     if encoder is None:
-        eager = profile.train.model_copy(update={"gradient_checkpointing": False, "compile": False})
+        eager = profile.train.model_copy(update={"gradient_checkpointing": False})
         # In half precision, a tower's arithmetic depends on which of its layers have live adapters.
         live = placement.precision != "fp32"
         eager_profile = profile.model_copy(update={"train": eager})

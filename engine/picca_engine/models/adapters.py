@@ -117,7 +117,7 @@ class Adapters:
 
     def stacked(self, layers: Sequence[nn.Module]) -> Factors:
         """Stacks the live factors of these layers, only once within `sharing_stacks`."""
-        shared = self._stacks is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        shared = self._stacks is not None and torch.is_grad_enabled()
         stacks = self._stacks if shared and self._stacks is not None else {}
         if (key := tuple(layers)) not in stacks:
             stacks[key] = self.stacked_factors([self._names[layer] for layer in layers], self._parameters)

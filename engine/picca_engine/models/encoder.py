@@ -23,7 +23,6 @@ from picca_engine import limits
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.compiled import Compiler, Tower
 from picca_engine.models.modes import OneDnnProducts
 from picca_engine.settings.profile import Fit
 
@@ -271,7 +270,6 @@ class DualEncoder:
             layer.cast_input_dtype_enabled = False
         self.micro_batch = micro_batch
         self.recorder = Recorder()
-        self.compiler: Compiler | None = None
         self.warn: Callable[[str], None] = print
         self._images_without_gradients = 0
         self._reads_one_token = adapted_blocks == 1 and backbone.library == "open_clip"
@@ -282,17 +280,11 @@ class DualEncoder:
         self.recorder.enabled = self.placement.saves_launches
         self.recorder.warn = lambda message: self.warn(message)
 
-    def compile(self, warn: Callable[[str], None]) -> None:
-        graphs = self.recorder.enabled and not self.micro_batch
-        self.compiler = Compiler(self.adapters, self.placement, warn, cuda_graphs=graphs)
-
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Turns on the fast paths of a training step, around its forward and backward passes."""
-        # Chunks would overwrite each other's tape, and compiled towers record themselves.
-        eager = ("blocks",) if self.micro_batch or self.compiler else ()
-        compiling = self.compiler.step() if self.compiler else nullcontext()
-        with self.adapters.sharing_stacks(), self.recorder.step(eager), compiling:
+        # Chunks would overwrite each other's tape.
+        with self.adapters.sharing_stacks(), self.recorder.step(("blocks",) if self.micro_batch else ()):
             yield
 
     def halve_chunk(self, images: int) -> bool:
@@ -451,9 +443,7 @@ class DualEncoder:
             self._images_without_gradients = size // 2
             self.warn(f"out of memory, so images are now scored {size // 2} at a time, with the same result")
 
-    def _run(self, eager: Tower, *inputs: Tensor, text: bool = False) -> Tensor:
-        tower = self.compiler.choose(eager, inputs) if self.compiler else eager
-
+    def _run(self, tower: Callable[..., Tensor], *inputs: Tensor, text: bool = False) -> Tensor:
         def embed() -> Tensor:
             with self.placement.autocast(), sdpa_kernel(TEXT_ATTENTION) if text else nullcontext():
                 embeddings = tower(*inputs)

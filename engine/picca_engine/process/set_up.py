@@ -81,8 +81,6 @@ def set_up_trainer(
             journal.notice(note)
     if profile.train.cuda_graphs:
         model.record_graphs()
-    if profile.train.compile:
-        model.compile(journal.notice)
     if prepared.checkpoint is not None:
         require_same_weights(prepared.parent or run, model.weights_hash)
     reader = ImageReader(model, profile, controls.progress)

@@ -14,7 +14,7 @@ from picca_engine.errors import PiccaError
 if TYPE_CHECKING:
     from picca_engine.devices.placement import World
 
-# One rank may wait while another downloads, reads or compiles. A death needs no timeout to be noticed.
+# One rank may wait while another downloads or reads. A death needs no timeout to be noticed.
 PATIENCE = timedelta(hours=6)
 FOR_EVER = timedelta(days=365)
 MESSAGE_BYTES = 4096

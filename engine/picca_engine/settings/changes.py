@@ -17,7 +17,7 @@ from picca_engine.settings.profile import Profile
 from picca_engine.settings.section import explain
 
 ADJUSTABLE = re.compile(
-    r"train\.(devices?|micro_batch|gradient_checkpointing|workers|compile|cuda_graphs|max_skipped_steps)"
+    r"train\.(devices?|micro_batch|gradient_checkpointing|workers|cuda_graphs|max_skipped_steps)"
     r"|evaluation\.batch_size|(checkpoint|cache|alerts|logging)\.\w+"
     r"|benchmark\.(root|(tasks|holdout)\.\d+\.(path|images))"
 )

@@ -152,7 +152,6 @@ class TrainSettings(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "auto", description="Of the towers. `auto` is bf16 on a GPU, or fp16 on one without it."
     )
-    compile: bool = Field(False, description="Run the towers through `torch.compile`.")
     cuda_graphs: bool = Field(True, description="On a GPU, replay the fixed parts of a step as CUDA graphs.")
     micro_batch: int = Field(
         0,

@@ -50,7 +50,6 @@ class _Unread:
 class StepLog:
     def __init__(self, journal: Journal, placement: Placement) -> None:
         self.journal, self.placement = journal, placement
-        self.has_steps = False
         self.skipped_in_a_row = 0
         self.culprit = ""
         self._unread: deque[_Unread] = deque()
@@ -95,7 +94,6 @@ class StepLog:
             name: value.to("cpu", non_blocking=self.placement.on_cuda) for name, value in figures.items()
         }
         stopwatch.stop()
-        self.has_steps = True
         self._unread.append(_Unread(event, list(losses), values, figures, stopwatch))
         while self._unread and self._unread[0].stopwatch.is_done():
             self._write_oldest()

@@ -204,8 +204,6 @@ class Trainer:
         if training.steps_done == feed.steps:
             return
         batches = self.log.timed(feed.batches(training.steps_done), feed.index, self._steps_before)
-        if self.profile.train.compile and not self.log.has_steps:
-            self.controls.progress("compiling the model", 0, 0)
         for _ in training.steps(batches, self.log.record):
             self._between_steps(feed.steps - training.steps_done)
 

@@ -77,9 +77,7 @@ and a test set's to {evaluations_per_cache} evaluations"""
 
 
 def report(figures: dict[str, Any]) -> str:
-    manner = ("compiled" if figures["compiled"] else "eager") + (
-        ", with CUDA graphs" if figures["cuda_graphs"] else ""
-    )
+    manner = "with CUDA graphs" if figures["cuda_graphs"] else "eager"
     heading = (
         f"{printable(figures['model'])} on {figures['device']}, {manner}: "
         f"batch {figures['batch_size']}, {figures['classes']} classes, "

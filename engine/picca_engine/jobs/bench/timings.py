@@ -53,6 +53,7 @@ def time_all(
     assert isinstance(settings, PiccaSettings)
     rounds = rounds or (CPU_ROUNDS if placement.on_cpu else GPU_ROUNDS)
     model = build_model(profile, placement, progress)
+    model.warn = warn
     reader = ImageReader(model, profile, ignore_progress)
     plain = Plain(workload, model)
     clock = Clock(placement, has_workers=reader.workers > 0)
@@ -61,7 +62,7 @@ def time_all(
     # Without the paper's terms, a step has nothing to refresh.
     refreshes = bool(settings.lambda1 or settings.lambda2 or settings.holds_prompts_to_certificate)
     refresh_ms = geometry["geometry_ms"]["refresh"] * refreshes
-    steps = StepTimer(workload, reader, plain, clock, progress).run(rounds, refresh_ms, warn)
+    steps = StepTimer(workload, reader, plain, clock, progress).run(rounds, refresh_ms)
     return {
         "format": FORMAT,
         "model": profile.model.name,
@@ -129,8 +130,6 @@ def time_evaluation(
 
 
 ENDLESS = 10**6
-# Inductor compiles again once it has seen a second shape, and a CUDA graph is recorded for each.
-COMPILED_WARM_UP_ROUNDS = 3
 
 
 class Contender:
@@ -225,18 +224,15 @@ class StepTimer:
         with MemoryMeter() as meter:
             self._first_step("plain", plain.step, meter, plain.net)
 
-    def run(self, rounds: int, refresh_ms: float, warn: Callable[[str], None]) -> dict[str, Any]:
+    def run(self, rounds: int, refresh_ms: float) -> dict[str, Any]:
         """Times the steps. A round spans one refresh, or on a CPU a step and its share of one."""
         interval = dict(self.profile.method)["refresh_every"]
-        compiles = self.profile.train.compile
         on_cpu = self.clock.placement.on_cpu
-        warm_up = COMPILED_WARM_UP_ROUNDS if compiles else 0 if on_cpu else 1
+        warm_up = 0 if on_cpu else 1
         steps = 1 if on_cpu and warm_up + rounds < interval else interval
         refresh_share = refresh_ms / interval if steps < interval else 0.0
         if self.profile.train.cuda_graphs:
             self.model.record_graphs()
-        if compiles:
-            self._compile(warn)
         spans = Spans(self.clock)
         contenders = {name: self._round(name, steps, spans) for name in ("plain", *self.contenders)}
         alternate(
@@ -273,7 +269,6 @@ class StepTimer:
                 name: self.flops[name] / (ms / 1000) / peak for name, ms in medians.items()
             },
             "cuda_graphs": self.model.recorder.enabled,
-            "compiled": self.model.compiler is not None and not self.model.compiler.failed,
         }
 
     def _first_step(self, name: str, step: Callable[[], object], meter: MemoryMeter, net: nn.Module) -> None:
@@ -282,14 +277,6 @@ class StepTimer:
         self.memory[name] = meter.peak + sum(
             tensor.nbytes for tensor in chain(net.parameters(), net.buffers())
         )
-
-    def _compile(self, warn: Callable[[str], None]) -> None:
-        """Compiles both sides, or neither."""
-        self.progress("compiling", 0, 0)
-        self.model.compile(warn)
-        self.contenders["lora"].step()
-        if self.model.compiler and not self.model.compiler.failed:
-            self.plain.compile(cuda_graphs=self.model.compiler.cuda_graphs)
 
     def _round(self, name: str, steps: int, spans: Spans) -> Callable[[], float]:
         def play() -> float:

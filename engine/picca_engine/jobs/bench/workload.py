@@ -132,23 +132,11 @@ class Plain:
         )
         self._labels = self.placement.put(torch.tensor(task.train.labels))
         self._prompts = self._tokens()
-        self._towers: tuple[Callable[..., Tensor], ...] = (self.encode_images, self.encode_texts)
-        self._graphed = False
-
-    def compile(self, *, cuda_graphs: bool) -> None:
-        self._graphed = cuda_graphs
-        mode = "reduce-overhead" if self._graphed else None
-        self._towers = (
-            torch.compile(self.encode_images, mode=mode),
-            torch.compile(self.encode_texts, mode=mode),
-        )
 
     def step(self) -> Tensor:
         self._optimiser.zero_grad()
-        if self._graphed:
-            torch.compiler.cudagraph_mark_step_begin()
         with self.placement.autocast():
-            images, texts = self._towers[0](self.pixels), self._towers[1](*self._prompts)
+            images, texts = self.encode_images(self.pixels), self.encode_texts(*self._prompts)
         logits = self.logit_scale * _unit(images) @ _unit(texts).T
         loss = functional.cross_entropy(logits, self._labels)
         loss.backward()

@@ -151,17 +151,12 @@ class _Cast:
         self._stamp: object = None
 
     def __call__(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._make()
         if (stamp := _stamp(self._parameters)) != self._stamp:
-            self._made = self._make()
+            self._made = (self._factor * torch.cat(self._parameters)).to(self._dtype)
             # Holding the storages keeps their addresses from reuse.
             self._sources = [parameter.detach() for parameter in self._parameters]
             self._stamp = stamp
         return self._made
-
-    def _make(self) -> Tensor:
-        return (self._factor * torch.cat(self._parameters)).to(self._dtype)
 
 
 class _Products:
