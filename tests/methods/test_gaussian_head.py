@@ -187,10 +187,10 @@ def test_the_gate_hands_a_strange_image_to_an_unlearned_label_only_where_labels_
     assert unlearned(first, [-20.0, -20.0, -20.0, 1.0]) == 1
 
 
-def with_anchors(deviation, mean=0.0):
+def with_anchors(deviation, classes=3):
     """Returns a fit whose anchors' logits have this deviation for each unit of an embedding's length."""
     fit, anchors = fitted(), torch.cat([torch.eye(D), -torch.eye(D)]) * deviation * D**0.5
-    fit.learn(*drawn([0, 1, 2], 16), 3, BaseTexts(torch.zeros(3, D), anchors + mean))
+    fit.learn(*drawn([0, 1, 2], 16), classes, BaseTexts(torch.zeros(classes, D), anchors))
     return fit
 
 
@@ -212,3 +212,13 @@ def test_an_unlearned_label_that_really_matches_keeps_its_images_however_usual_t
     )
     assert by_chance.float().mean() < 0.1
     assert matching.all()
+
+
+def test_a_class_that_its_task_lists_with_no_image_needs_a_clear_lead_and_can_win():
+    fit, asked = with_anchors(0.3, classes=4), drawn([0, 1, 2], 20, seed=2)[0]
+    slight, clear = (
+        scores(fit, asked, [[0], [1], [2], [3]], 0.0, [20.0] * 3 + [20.0 + lead]).argmax(dim=1) == 3
+        for lead in (2, 40)
+    )
+    assert slight.float().mean() < 0.1
+    assert clear.all()

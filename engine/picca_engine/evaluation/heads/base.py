@@ -28,6 +28,8 @@ class HeadInputs(NamedTuple):
     """For a head that `reads_hidden_states`."""
     by_task: bool = False
     """Whether a label stands for one task's class, and not for all that has its name."""
+    is_listed: Tensor | None = None
+    """(labels,): whether a learned task lists the label, with images or without. The head fills it in."""
 
 
 class Blend(NamedTuple):

@@ -33,7 +33,7 @@ def fit_gate(measures: Tensor, looseness: Tensor) -> Tensor:
 
 
 def claim(rival: Tensor, embeddings: Tensor, anchor_mean: Tensor, meanings: Tensor) -> Tensor:
-    """Returns (n, 1): how far the best unlearned label's base logit, `rival`, exceeds what chance gives."""
+    """Returns (n, 1): how far the best foreign label's base logit, `rival`, exceeds what chance gives."""
     deviation = (embeddings @ meanings.T).square().sum(dim=1, keepdim=True).sqrt()
     return (rival - embeddings @ anchor_mean[:, None] - CHANCE_LEAD * deviation).relu()
 

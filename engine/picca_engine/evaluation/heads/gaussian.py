@@ -115,13 +115,15 @@ class GaussianHead(Head):
         counts, has_mean = self.tensors["counts"].tolist(), self.tensors["means"].any(dim=1).tolist()
         if not any(has_mean[column] for group in columns for column in group):
             return super().blend(inputs, [])
+        is_listed = torch.tensor([bool(group) for group in columns], device=inputs.logits.device)
+        inputs = inputs._replace(is_listed=is_listed)
         return super().blend(inputs, [[column for column in group if counts[column]] for group in columns])
 
     def _blend(
         self, tensors: Mapping[str, Tensor], inputs: HeadInputs, labels: Tensor, taken: Tensor
     ) -> Blend:
-        logits, features, base_logits, by_task = inputs
-        assert base_logits is not None
+        logits, features, base_logits, by_task, is_listed = inputs
+        assert base_logits is not None and is_listed is not None
         counts = tensors["counts"][taken] * tensors["means"][taken].any(dim=1)
         apart, head_scores = _discriminants(tensors, features, labels, taken, counts, logits)
         has_mean = head_scores > -torch.inf
@@ -146,7 +148,8 @@ class GaussianHead(Head):
         shortfall = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
         claimed: Tensor | float = 0.0
         if "anchor_mean" in tensors:
-            rival = base_logits.masked_fill(is_learned, -torch.inf).amax(dim=1, keepdim=True)
+            # A class that a task lists with no image is rare there, and no sign of another task.
+            rival = base_logits.masked_fill(is_listed, -torch.inf).amax(dim=1, keepdim=True)
             anchor_mean = tensors["anchor_mean"]
             claimed = claim(rival, features[:, : len(anchor_mean)], anchor_mean, tensors["meanings"])
         gained = bonus(tensors["gates"][column], measures, shortfall, claimed, by_task)
