@@ -11,12 +11,36 @@ from picca_engine.contract.run_folder import RunFolder
 from picca_engine.settings.loading import find_profile
 from picca_engine.settings.methods import PiccaSettings, switches
 
-RIVALS = ("rail", "lada", "keeplora")
-# On a CPU, where a run of `lada` takes half an hour, and the others are too far behind for seeds to matter.
-ONE_SEED = ("zero-shot", "lora", "lada")
-# It needs every block of the image tower and 500 steps a task, so a CPU could only run it unfairly.
-NEEDS_GPU = ("keeplora",)
-LEFT_OUT = {"specialist": ("lora",)}
+
+class Row(NamedTuple):
+    """A line of a comparison."""
+
+    method: str
+    departures: Overrides = ()
+    """Where it leaves its recipe."""
+    seeds: int = 1
+    needs_gpu: bool = False
+    remark: str = ""
+
+
+RAIL = Row("rail", ("head.ridge=0.03",))
+# A CPU can take an image through most blocks only once.
+CHEAP_LORA = Row("lora", ("lora.blocks=1", "train.learning_rate=0.001"))
+CHEAP_LADA = Row("lada", ("train.augment=false",), remark=", no crops")
+ZERO_SHOT, PICCA = Row("zero-shot"), Row("picca")
+ON_WHOLE_SETS = [ZERO_SHOT, *(Row(name, seeds=3) for name in ("lora", "rail", "lada", "keeplora", "picca"))]
+ON_A_SUBSET = {
+    "order I": [
+        ZERO_SHOT,
+        Row("lora", needs_gpu=True),
+        RAIL._replace(seeds=3),
+        Row("lada", needs_gpu=True),
+        CHEAP_LADA,
+        PICCA._replace(seeds=3),
+    ],
+    "order II": [RAIL, PICCA],
+    "specialist": [ZERO_SHOT, RAIL, CHEAP_LADA, PICCA],
+}
 
 
 class Stream(NamedTuple):
@@ -56,13 +80,6 @@ MEASURES: dict[str, Callable[[RunFolder], Figures]] = {
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")
 ECONOMY = ("train.precision=bf16",)
-DEPARTURES: dict[str, Overrides] = {
-    "lora": ("lora.blocks=1", "train.learning_rate=0.001"),
-    "rail": ("head.ridge=0.03",),
-    "lada": ("train.augment=false",),
-}
-"""Where a rival leaves its recipe on a subset. A CPU can take an image through most blocks only once."""
-
 
 PARTS: dict[str, Overrides] = {
     "No spectral, subspace or prompt term": NO_TERMS,
@@ -86,9 +103,10 @@ RATE_STREAMS = {
 }
 """By the number of images in a task, a stream and the rates that it is run at."""
 DEPTHS: dict[str, Overrides] = {
-    "The last": ("train.batch_size=32",),
-    # The shipped profiles that adapt every block have this rate.
-    "All twelve": ("train.batch_size=32", "lora.blocks=12", "train.learning_rate=0.001"),
+    "1, the default": (),
+    "4": ("lora.blocks=4",),
+    "12": ("lora.blocks=12",),
+    "12, at half the rate": ("lora.blocks=12", "train.learning_rate=0.001"),
 }
 
 
@@ -121,6 +139,14 @@ class Trials(NamedTuple):
     data: Data
     whole: bool = False
     """Whether the sets are the published benchmark's."""
+    has_gpu: bool = True
+
+    def rows(self, stream: str) -> list[Row]:
+        rows = ON_WHOLE_SETS if self.whole else ON_A_SUBSET[stream]
+        return [row for row in rows if self.has_gpu or not row.needs_gpu]
+
+    def runs(self, stream: str, row: Row) -> list[Figures]:
+        return [self.run(stream, row.method, row.departures, seed) for seed in range(row.seeds)]
 
     def run(self, stream: str, method: str, overrides: Overrides = (), seed: int = 0) -> Figures:
         chosen = STREAMS[stream]
@@ -129,7 +155,6 @@ class Trials(NamedTuple):
             *(() if self.whole else ECONOMY),
             *chosen.overrides,
             f"method.name={method}",
-            *(() if self.whole else DEPARTURES.get(method, ())),
             *overrides,
         ]
         profile, paths = find_profile(chosen.profile), self.data.overrides(chosen)

@@ -7,12 +7,11 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.methods.tables import MERGED
 from benchmarks.tables import Runs
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = {"zero-shot": "#777777", "lora": "#d55e00", "rail": "#e69f00", "lada": "#009e73"}
-COLOURS |= {"keeplora": "#cc79a7", "picca": "#0072b2", MERGED: "#0072b2"}
+COLOURS |= {"keeplora": "#cc79a7", "picca": "#0072b2"}
 
 
 def draw(runs: Mapping[str, Runs], file: Path) -> None:
@@ -22,7 +21,8 @@ def draw(runs: Mapping[str, Runs], file: Path) -> None:
     base = np.array(runs["zero-shot"][0]["matrix"][0])
     for method, seeds in runs.items():
         matrix = np.mean([run["matrix"] for run in seeds], axis=0)
-        style = {"color": COLOURS[method], "linestyle": "--" if method == MERGED else "-", "marker": "."}
+        name, is_variant, _ = method.partition(",")
+        style = {"color": COLOURS[name], "linestyle": "--" if is_variant else "-", "marker": "."}
         every.plot(tasks, matrix.mean(axis=1), label=method, **style)
         changes = [(matrix[row] - base)[row + 1 :].mean() for row in range(len(tasks) - 1)]
         ahead.plot(tasks[:-1], changes, **style)

@@ -1,13 +1,14 @@
 """`make results`: picca against its rivals on X-TAIL. It trains what it lacks, so it resumes.
 
 Where all ten sets are whole, the methods follow their published recipes, which needs a GPU.
-On a subset they are sized for a CPU, and `plan.DEPARTURES` says how.
+On a subset `plan.ON_A_SUBSET` says what is run, and a CPU leaves out the rows that would take it days.
 """
 
 import argparse
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
 import xxhash
 
 from benchmarks.methods import plan, tables
@@ -43,9 +44,8 @@ def main() -> None:
     data = plan.Data(arguments.root, arguments.held_out, arguments.specialist)
     kept = LOGS / f"results-{xxhash.xxh32_hexdigest(ascii(data).encode())}"
     kept.mkdir(parents=True, exist_ok=True)
-    trials = plan.Trials(
-        Stored(PUBLISHED if arguments.publish else kept / "figures.jsonl"), data, is_whole(data.root)
-    )
+    stored = Stored(PUBLISHED if arguments.publish else kept / "figures.jsonl")
+    trials = plan.Trials(stored, data, is_whole(data.root), arguments.publish or torch.cuda.is_available())
     print("The sets are whole." if trials.whole else "This is a subset, so published figures do not compare.")
     made = {}
     for name in arguments.tables:

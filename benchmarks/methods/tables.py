@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from benchmarks.methods import plan
+from benchmarks.methods.measures import among_learned
 from benchmarks.methods.plan import Trials
 from benchmarks.tables import Runs, markdown, spread
-from benchmarks.trials import SEEDS, Figures
+from benchmarks.trials import Figures
 from picca_engine.contract.zero_shot import PUBLISHED
 from picca_engine.settings.methods import kept_features
 
@@ -39,25 +40,20 @@ def merged(run: Figures) -> Figures:
 
 
 def compared(trials: Trials, stream: str) -> dict[str, Runs]:
-    def runs(method: str) -> Runs:
-        several = stream == "order I" and method not in (("zero-shot",) if trials.whole else plan.ONE_SEED)
-        return [trials.run(stream, method, (), seed) for seed in (SEEDS if several else SEEDS[:1])]
-
-    left_out = () if trials.whole else (*plan.NEEDS_GPU, *plan.LEFT_OUT.get(stream, ()))
-    methods = [one for one in ("zero-shot", "lora", *plan.RIVALS, "picca") if one not in left_out]
-    by_method = {method: runs(method) for method in methods}
+    by_method = {row.method + row.remark: trials.runs(stream, row) for row in trials.rows(stream)}
     return by_method | {MERGED: [merged(run) for run in by_method["picca"]]}
 
 
 def _label(method: str) -> str:
     name, comma, rest = method.partition(",")
-    return f"`{name}`{comma}{rest}" + ", which keeps single images' features" * bool(kept_features(name))
+    return f"`{name}`{comma}{rest}" + " †" * bool(kept_features(name))
 
 
 def _comparison(trials: Trials, stream: str) -> str:
-    columns = SCORES | (AMONG_LEARNED if stream in ("order I", "order II") and not trials.whole else {})
+    is_partial = plan.MEASURES.get(stream) is among_learned and not trials.whole
+    columns = SCORES | (AMONG_LEARNED if is_partial else {})
     columns |= HELD_OUT if trials.data.held_out else {}
-    departures = {} if trials.whole else plan.DEPARTURES
+    departures = {row.method + row.remark: row.departures for row in trials.rows(stream)}
     rows = [
         [
             _label(method),
@@ -91,9 +87,9 @@ def by_dataset(trials: Trials) -> str:
 def models(trials: Trials) -> str:
     columns = SCORES | (HELD_OUT if trials.data.held_out else {})
     rows = [
-        [model, _label(method), *(spread([trials.run(model, method)], key) for key in columns)]
+        [model, _label(row.method), *(spread(trials.runs(model, row), key) for key in columns)]
         for model in plan.MODELS
-        for method in ("lora", "rail", "picca")
+        for row in (plan.CHEAP_LORA, plan.RAIL, plan.PICCA)
     ]
     return markdown(["Model", "Method", *columns.values()], rows, words=2)
 
@@ -101,17 +97,10 @@ def models(trials: Trials) -> str:
 def depth(trials: Trials) -> str:
     rows = []
     for blocks, overrides in plan.DEPTHS.items():
-        run = trials.run("CLIP ViT-B/32", "picca", overrides)
-        figures = [
-            (run, "average"),
-            (run, "last"),
-            *((merged(run), key) for key in ("last", "forgetting", *HELD_OUT)),
-        ]
-        rows.append([blocks, *(spread([each], key) for each, key in figures), spread([run], "step_ms", 0)])
-    return markdown(
-        ["Blocks", "Average", "Last", "Merged Last", "Merged forgetting", *HELD_OUT.values(), "Step, ms"],
-        rows,
-    )
+        run = trials.run("order I", "picca", overrides)
+        rows.append([blocks, spread([run], "last_learned"), *(spread([merged(run)], key) for key in SCORES)])
+    titles = (f"Merged {title}" for title in SCORES.values())
+    return markdown(["Blocks", *AMONG_LEARNED.values(), *titles], rows)
 
 
 def rates(trials: Trials) -> str:
@@ -131,7 +120,7 @@ def _of_merged_model(run: Figures) -> Figures:
 def parts(trials: Trials) -> str:
     runs = {"`picca`": trials.run("parts", "picca")}
     runs |= {label: trials.run("parts", "picca", overrides) for label, overrides in plan.PARTS.items()}
-    runs["`lora`"] = trials.run("parts", "lora")
+    runs["`lora`"] = trials.runs("parts", plan.CHEAP_LORA)[0]
     rows = [
         [label, *(spread([_of_merged_model(run)], key, digits) for key, (_, digits) in PART_COLUMNS.items())]
         for label, run in runs.items()
@@ -144,7 +133,13 @@ def drift(trials: Trials) -> str:
     probes = {"A held-out set": "parts", "The tasks' own sets": "tasks alone"}
     digits = {"image_angle": 0, "text_angle": 0, "spectral": 2}
     rows = [
-        [probe, *(spread([trials.run(stream, "lora")["drift"]], *column) for column in digits.items())]
+        [
+            probe,
+            *(
+                spread([trials.runs(stream, plan.CHEAP_LORA)[0]["drift"]], *column)
+                for column in digits.items()
+            ),
+        ]
         for probe, stream in probes.items()
     ]
     return markdown(["`lora`, probed on", "Image angle", "Text angle", "Spectral drift"], rows)

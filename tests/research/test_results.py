@@ -14,7 +14,7 @@ from picca_tui.reports.tables import Interval
 from tests.support.tiny import write_tiny_profile
 
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-SHOWN = ("main", "datasets", "specialist", "models", "rates", "parts", "drift")
+SHOWN = ("main", "datasets", "order2", "specialist", "models", "depth", "rates", "parts", "drift")
 
 
 @pytest.fixture
@@ -54,9 +54,16 @@ def test_the_readme_s_headline_is_the_main_table_s_last(stored):
     assert quoted == {method: spread(runs[method], "last").partition("±")[0] for method in quoted}
 
 
+def test_a_cpu_leaves_out_only_the_rows_that_need_a_gpu(stored):
+    on_a_cpu = tables.compared(stored._replace(has_gpu=False), "order I")
+    assert tables.compared(stored, "order I").keys() - on_a_cpu.keys() == {"lora", "lada"}
+
+
 def test_the_dashboard_s_scale_of_drift_is_lora_s_stored_row(stored):
-    assert stored.run("parts", "lora")["drift"] == pytest.approx(LORA_DRIFT_HELD_OUT, rel=0.02)
-    assert stored.run("tasks alone", "lora")["drift"] == pytest.approx(LORA_DRIFT_ON_TASKS, rel=0.02)
+    assert stored.runs("parts", plan.CHEAP_LORA)[0]["drift"] == pytest.approx(LORA_DRIFT_HELD_OUT, rel=0.02)
+    assert stored.runs("tasks alone", plan.CHEAP_LORA)[0]["drift"] == pytest.approx(
+        LORA_DRIFT_ON_TASKS, rel=0.02
+    )
 
 
 def test_the_table_of_claims_is_that_of_the_stored_figures(no_training, tmp_path):
