@@ -222,3 +222,15 @@ def test_a_class_that_its_task_lists_with_no_image_needs_a_clear_lead_and_can_wi
     )
     assert slight.float().mean() < 0.1
     assert clear.all()
+
+
+def test_a_class_listed_with_no_image_is_as_rare_as_one_more_image_unless_the_image_is_strange():
+    fit, usual, strange = with_anchors(0.3, classes=5), drawn([0], 20, seed=2)[0], 9 * drawn([5], 20)[0]
+
+    def log_odds(images):
+        """Of one of two listed classes against a name that no task lists, at equal base logits."""
+        answer = scores(fit, images, [[0], [1], [2], [3], [4], []])
+        return (answer[:, 3] / answer[:, 5]).log()
+
+    assert log_odds(usual).median().exp() == pytest.approx(1 / (16 * 2), rel=1e-3)
+    assert log_odds(strange).abs().max() == 0

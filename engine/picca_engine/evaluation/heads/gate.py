@@ -38,14 +38,22 @@ def claim(rival: Tensor, embeddings: Tensor, anchor_mean: Tensor, meanings: Tens
     return (rival - embeddings @ anchor_mean[:, None] - CHANCE_LEAD * deviation).relu()
 
 
-def bonus(gates: Tensor, measures: Tensor, shortfall: Tensor, claim: Tensor | float, by_task: bool) -> Tensor:
-    """Returns (n, 1) logits. `shortfall` is how far the base model has the winner below the best learned.
+def rarity(has_no_image: Tensor, counts: Tensor) -> Tensor:
+    """Returns (n, labels): the log prior odds of a class of `counts` images against each listed with none.
+
+    By the rule of succession, all such classes together are as likely as one more image.
+    """
+    return has_no_image * (counts * has_no_image.sum(dim=1, keepdim=True)).clamp(min=1).log()
+
+
+def bonus(gates: Tensor, measures: Tensor, favour: Tensor, claim: Tensor | float, by_task: bool) -> Tensor:
+    """Returns logits. `favour` is `rarity`, plus the winner's shortfall from the base model's best learned.
 
     A gate with no slope for likeness knows too little to go by more than its measures.
     """
     usualness = gates[:, :1] + (gates[:, 1:] * measures[:, : gates.shape[1] - 1]).sum(dim=1, keepdim=True)
     # Where names mean little to the base model, it tells an image's task far better than its class.
-    evidence = usualness + shortfall + PER_CLAIM * claim
+    evidence = usualness + favour + PER_CLAIM * claim
     # A mere name is never penalised, so in a new domain it does as well as it did in the base model.
     penalty = (-evidence - TOLERANCE).clamp(0, MOST_PENALTY) if by_task else 0
     return torch.where(

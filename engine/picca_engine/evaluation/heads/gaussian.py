@@ -23,7 +23,7 @@ from picca_engine.evaluation.heads.calibration import (
     likeness,
     strangeness,
 )
-from picca_engine.evaluation.heads.gate import SLOPES, bonus, claim, fit_gate, looseness
+from picca_engine.evaluation.heads.gate import SLOPES, bonus, claim, fit_gate, looseness, rarity
 from picca_engine.geometry.cca import mean_variance, with_ridge
 from picca_engine.geometry.sums import ClassSums, indices_in_class, sample_by_class, summable
 from picca_engine.settings.profile import HeadSettings
@@ -145,14 +145,15 @@ class GaussianHead(Head):
         top, winner = gaps.masked_fill(~is_learned, -torch.inf).max(dim=1, keepdim=True)
         is_leader = winner == leader
         unlearned = base_logits - base_logits.gather(1, winner)
-        shortfall = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
+        favour = unlearned.masked_fill(~is_learned, -torch.inf).amax(dim=1, keepdim=True)
         claimed: Tensor | float = 0.0
         if "anchor_mean" in tensors:
             # A class that a task lists with no image is rare there, and no sign of another task.
             rival = base_logits.masked_fill(is_listed, -torch.inf).amax(dim=1, keepdim=True)
             anchor_mean = tensors["anchor_mean"]
             claimed = claim(rival, features[:, : len(anchor_mean)], anchor_mean, tensors["meanings"])
-        gained = bonus(tensors["gates"][column], measures, shortfall, claimed, by_task)
+            favour = favour + rarity(is_listed & ~is_learned, tensors["counts"][column, None])
+        gained = bonus(tensors["gates"][column], measures, favour, claimed, by_task)
         unlearned = unlearned - gained * is_leader
         scores = torch.where(is_learned, gaps - top, unlearned).softmax(1)
         if "limits" not in tensors:
