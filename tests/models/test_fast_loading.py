@@ -13,7 +13,7 @@ from torch.nn import functional
 from picca_engine import load_checkpoint
 from picca_engine.api import model as model_module
 from picca_engine.devices.placement import Placement
-from picca_engine.models import factory
+from picca_engine.models import factory, modes
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.modes import NoRandomWeights, OneDnnProducts
 from picca_engine.settings.profile import CacheSettings, Profile
@@ -33,7 +33,16 @@ def test_a_model_without_a_random_start_draws_nothing_and_loads_every_weight(map
     assert (net.weight.data_ptr() == weights["weight"].data_ptr()) == maps_file
 
 
-def test_a_large_product_differs_only_by_rounding():
+@pytest.mark.parametrize(("maker", "prefers"), [("AuthenticAMD", True), ("GenuineIntel", False)])
+def test_only_amd_s_processors_take_onednn(maker, prefers, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {maker}\n")
+    monkeypatch.setattr(modes, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    assert modes.prefers_onednn.__wrapped__() == prefers
+
+
+def test_a_large_product_differs_only_by_rounding(monkeypatch):
+    monkeypatch.setattr(modes, "prefers_onednn", lambda: True)
     inputs, weight, bias = torch.randn(2, 128, 512), torch.randn(512, 512), torch.randn(512)
     with OneDnnProducts():
         product = functional.linear(inputs, weight, bias)

@@ -23,7 +23,7 @@ from picca_engine import limits
 from picca_engine.devices.placement import Placement, seeded
 from picca_engine.devices.recording import Recorder
 from picca_engine.models.adapters import Adapters
-from picca_engine.models.modes import OneDnnProducts
+from picca_engine.models.modes import OneDnnProducts, prefers_onednn
 from picca_engine.settings.profile import Fit
 
 
@@ -332,7 +332,7 @@ class DualEncoder:
         key = [self.backbone.resizer.key]
         if stage := self.backbone.frozen_stage:
             arithmetic = [self.placement.device.type, self.placement.precision, torch.__version__]
-            arithmetic += ["oneDNN"] * (self.placement.precision == "fp32")
+            arithmetic += ["oneDNN"] * (self.placement.precision == "fp32" and prefers_onednn())
             key += [stage, self.weights_hash, *arithmetic]
         return key
 
