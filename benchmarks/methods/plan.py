@@ -75,7 +75,7 @@ STREAMS = {
     "specialist": Stream("xtail", (), SPECIALIST),
 }
 MEASURES: dict[str, Callable[[RunFolder], Figures]] = {
-    **dict.fromkeys(("order I", "order II"), among_learned),
+    **dict.fromkeys(("order I", "order II", *MODELS), among_learned),
     **dict.fromkeys(("parts", "large task"), divergence),
 }
 EVERY_RUN = ("benchmark.missing=skip", "monitor.enabled=false", "cache.training=true", "cache.disk_gb=50")

@@ -85,7 +85,7 @@ def by_dataset(trials: Trials) -> str:
 
 
 def models(trials: Trials) -> str:
-    columns = SCORES | (HELD_OUT if trials.data.held_out else {})
+    columns = SCORES | AMONG_LEARNED | (HELD_OUT if trials.data.held_out else {})
     rows = [
         [model, _label(row.method), *(spread(trials.runs(model, row), key) for key in columns)]
         for model in plan.MODELS
