@@ -22,6 +22,9 @@ from tests.support.forked import exit_code, fork
 from tests.support.steps import distance, quickly
 
 ENDLESS = ("train.steps=1000000", "monitor.enabled=false")
+# With its usual epsilon, Adam's first step is the gradient's sign. That hides a gradient of the wrong
+# size, and turns the rounding of one near zero into a whole step.
+SMOOTH_ADAMW = partial(torch.optim.AdamW, eps=1e-3)
 
 
 def _rank(arguments, mishap):
@@ -29,6 +32,7 @@ def _rank(arguments, mishap):
 
     # So that each rank has a share of these small test sets.
     images.CPU_CHUNK = 4
+    torch.optim.AdamW = SMOOTH_ADAMW
     if mishap:
         mishap()
     sys.argv = ["picca_engine", *map(str, arguments)]
@@ -36,8 +40,9 @@ def _rank(arguments, mishap):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, monkeypatch):
     """Ranks as torchrun would start them, each as if on a node of its own."""
+    monkeypatch.setattr(torch.optim, "AdamW", SMOOTH_ADAMW)
     started = []
 
     def launch(*arguments, size=2, mishaps=None):
@@ -70,7 +75,7 @@ def assert_same_training(shared, alone):
     for found, wanted in zip(ours, theirs, strict=True):
         assert found.losses == pytest.approx(wanted.losses, rel=5e-3, abs=1e-4)
     weights = [torch.cat([one.flatten() for one in adapter_of(run).values()]) for run in (shared, alone)]
-    assert distance(*weights) < 2e-3
+    assert distance(*weights) < 3e-4
     for key in ("zero_shot", "matrix", "holdout"):
         assert shared.summary()[key] == alone.summary()[key]
 
