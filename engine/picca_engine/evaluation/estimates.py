@@ -125,10 +125,11 @@ class Estimator:
         inputs = read(model, model.encoder.last_inputs)
         with model.loaded() as encoder:
             embeddings = encoder.embed_last_inputs(inputs)
-        head_features = inputs[:, :0]
-        if head := model.head:
+        put, head_features = encoder.placement.put, inputs[:, :0]
+        if not source and (scored := evaluation.embedded[test_set.name].head_features) is not None:
+            head_features = scored[put(rows)]
+        elif head := model.head:
             head_features = read(model.base, lambda images: head.read(model.encoder, images))
-        put = encoder.placement.put
         labels = put(np.asarray(splits[source].labels)[rows])
         gaussians = ClassGaussians.of(
             inputs, embeddings, head_features, labels, classes, TRAINING_SPREAD if source else 1.0
