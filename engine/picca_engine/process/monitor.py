@@ -137,6 +137,9 @@ class Monitor:
 
     @contextmanager
     def beating(self) -> Iterator[None]:
+        # A request that came while the engine started must not wait for the first tick.
+        with _surviving():
+            self.controls.poll()
         done = threading.Event()
         thread = threading.Thread(target=self._loop, args=[done], name="monitor", daemon=True)
         thread.start()
