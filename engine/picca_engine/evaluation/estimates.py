@@ -125,7 +125,8 @@ class Estimator:
         inputs = read(model, model.encoder.last_inputs)
         with model.loaded() as encoder:
             embeddings = encoder.embed_last_inputs(inputs)
-        put, head_features = encoder.placement.put, inputs[:, :0]
+        put = encoder.placement.put
+        head_features = inputs[:, :0]
         if not source and (scored := evaluation.embedded[test_set.name].head_features) is not None:
             head_features = scored[put(rows)]
         elif head := model.head:
