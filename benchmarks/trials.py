@@ -9,7 +9,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -125,8 +125,6 @@ def sharing_frozen_work(*, images: bool = True) -> ExitStack:
     """
     stack = ExitStack()
     stack.enter_context(patch.object(factory, "load_backbone", _loading_once(factory.load_backbone)))
-    # The generator's state after loading is shared too, so a served model must draw as a trained one does.
-    stack.enter_context(patch.object(factory, "NoRandomWeights", lambda maps_file: nullcontext()))
     if images:
         once = _images_once(DualEncoder.prepare_images)
         stack.enter_context(patch.object(DualEncoder, "prepare_images", once))

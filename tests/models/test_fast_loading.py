@@ -1,4 +1,4 @@
-"""What spares a served model time must leave its weights, their hash and its answers as they are."""
+"""What spares a model time must leave its weights, their hash and its answers as they are."""
 
 import hashlib
 
@@ -65,13 +65,19 @@ def name(tmp_path):
     return name
 
 
-def test_a_model_that_is_only_checked_has_the_same_weights_and_drawn_adapters(name):
-    profile = Profile(model={"name": name}, benchmark={"tasks": [{"name": "task", "path": "."}]})
-    trained, checked = (factory.build_model(profile, Placement(), trains=trains) for trains in (True, False))
-    assert checked.weights_hash == trained.weights_hash
-    for key, factor in checked.adapters.snapshot().items():
+def test_a_model_to_train_has_the_library_s_weights_and_adapters_that_follow_the_seed(name):
+    tasks = {"tasks": [{"name": "task", "path": "."}]}
+    first, again, other = (
+        factory.build_model(Profile(model={"name": name}, benchmark=tasks, train={"seed": seed}), Placement())
+        for seed in (0, 0, 1)
+    )
+    weights = first.backbone.library_state(first.adapters.merged_state())
+    torch.testing.assert_close(weights, dict(open_clip.create_model(name).state_dict()), rtol=0, atol=0)
+    for key, factor in first.adapters.snapshot().items():
         if "lora_A" in key:
             assert float(factor.std()) == pytest.approx((3 * factor.shape[1]) ** -0.5, rel=0.2)
+            assert torch.equal(factor, again.adapters.snapshot()[key])
+            assert not torch.equal(factor, other.adapters.snapshot()[key])
 
 
 def test_images_keep_their_order_over_parts_and_a_local_file_may_be_overwritten(name, tmp_path, monkeypatch):

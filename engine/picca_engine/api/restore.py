@@ -57,7 +57,7 @@ def served_at(
         # In half precision, a tower's arithmetic depends on which of its layers have live adapters.
         live = placement.precision != "fp32"
         eager_profile = profile.model_copy(update={"train": eager})
-        encoder = build_model(eager_profile, placement, progress, trains=False, live=live)
+        encoder = build_model(eager_profile, placement, progress, live=live)
     if adapter is not None:
         require_same_weights(task_end.run, encoder.weights_hash)
         adapter = {name: tensor.to(placement.device, copy=True) for name, tensor in adapter.items()}

@@ -76,7 +76,7 @@ def try_model(
 
 @torch.no_grad()
 def _loaded(profile: Profile, progress: Progress) -> DualEncoder:
-    model = build_model(profile, Placement(), progress, trains=False)
+    model = build_model(profile, Placement(), progress)
     for name, tensor in model.backbone.net.named_parameters():
         # A sum is not finite if any of its terms is not, and it needs no copy.
         if not tensor.sum().isfinite():

@@ -1,7 +1,6 @@
 """From a profile to a model with adapters, on its device."""
 
 import hashlib
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,6 @@ from picca_engine.errors import InputError, Progress, ignore_progress
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.disk_cache import DiskCache
 from picca_engine.models.encoder import Backbone, DualEncoder
-from picca_engine.models.modes import NoRandomWeights
 from picca_engine.models.open_clip.backbone import OpenClipBackbone
 from picca_engine.models.open_clip.loading import check_open_clip, check_preprocess, create_open_clip
 from picca_engine.models.sources import OWN_WEIGHTS, is_downloaded
@@ -50,27 +48,12 @@ def load_backbone(model: ModelSettings, lora: LoraSettings, cache: DiskCache, pr
     return backbone
 
 
-def never_trained(model: ModelSettings) -> AbstractContextManager[object]:
-    """Spares a model that will not be trained the random start that open_clip's loading overwrites."""
-    if model.name == "bridge" or model.name.startswith("transformers:") or model.pretrained == "none":
-        return nullcontext()
-    # The hub's cache never writes over a file, while a user may.
-    return NoRandomWeights(maps_file=not model.name.startswith("local-dir:") and model.pretrained[:1] != "/")
-
-
 def build_model(
-    profile: Profile,
-    placement: Placement,
-    progress: Progress = ignore_progress,
-    *,
-    trains: bool = True,
-    live: bool = True,
+    profile: Profile, placement: Placement, progress: Progress = ignore_progress, *, live: bool = True
 ) -> DualEncoder:
-    """Builds a model with adapters, which begin as a run's do only if it `trains`."""
     cache = DiskCache(profile.cache)
     with seeded(profile.train.seed):
-        with nullcontext() if trains else never_trained(profile.model):
-            backbone = load_backbone(profile.model, profile.lora, cache, progress)
+        backbone = load_backbone(profile.model, profile.lora, cache, progress)
         weights_hash = _hash_weights(backbone.net, cache)
         adapters = Adapters(backbone, profile.lora, live)
     backbone.resizer = replace(backbone.resizer, least_area=profile.train.crop_area, flips=profile.train.flip)
@@ -93,7 +76,7 @@ def build_frozen_model(
 ) -> DualEncoder:
     """Builds a model that is only measured, with no adapters. Random weights come from seed 0."""
     cache = DiskCache(CacheSettings())
-    with seeded(0), never_trained(settings):
+    with seeded(0):
         backbone = load_backbone(settings, LoraSettings(), cache, progress)
     return DualEncoder(backbone, Adapters(backbone, None), placement, _hash_weights(backbone.net, cache))
 

@@ -17,10 +17,7 @@ CPU_INFO = Path("/proc/cpuinfo")
 
 
 class NoRandomWeights(TorchFunctionMode):
-    """Leaves new parameters unwritten, for a model whose weights are all loaded next.
-
-    The generator is then left in another state, so a model that will be trained cannot be built in it.
-    """
+    """Leaves new parameters unwritten, for a model whose weights are all loaded next."""
 
     def __init__(self, *, maps_file: bool) -> None:
         """With `maps_file`, parameters take the loaded tensors' memory, so the file must never change."""

@@ -22,7 +22,7 @@ from picca_engine.geometry.drift import Probe
 from picca_engine.jobs.audit.request import Subject
 from picca_engine.models.adapters import Adapters
 from picca_engine.models.encoder import DualEncoder
-from picca_engine.models.factory import build_frozen_model, never_trained
+from picca_engine.models.factory import build_frozen_model
 from picca_engine.models.open_clip.backbone import OpenClipBackbone
 from picca_engine.models.open_clip.loading import create_open_clip, load_weights
 from picca_engine.models.sources import loading, with_scheme
@@ -56,8 +56,7 @@ def open_weights(file: str, base: Subject, like: DualEncoder, progress: Progress
             raise InputError(NO_OTHER_WEIGHTS)
         settings = settings.model_copy(update={"pretrained": file})
         return Model(ServedModel(build_frozen_model(settings, like.placement, progress)))
-    with never_trained(settings):
-        net, tokenizer = create_open_clip(settings, progress)
+    net, tokenizer = create_open_clip(settings, progress)
     with loading(file, f"It must hold all weights of a {settings.name}, under open_clip's names"):
         load_weights(net, Path(file), settings)
         digest = file_sha256(Path(file))

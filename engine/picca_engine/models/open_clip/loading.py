@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from open_clip.transform import merge_preprocess_dict
 
 from picca_engine.errors import InputError, Progress, suggest
 from picca_engine.models.checkpoint_files import refuse_stand_in
+from picca_engine.models.modes import NoRandomWeights
 from picca_engine.models.open_clip.hub_towers import locate_tower
 from picca_engine.models.sources import (
     Note,
@@ -144,7 +145,9 @@ def create_open_clip(
     file = weights_file(settings)
     if scheme == "local-dir" and not file and settings.pretrained != "none" and settings.strict:
         file = weights_in_folder(source, USUAL_WEIGHTS)
-    with loading(f"{settings.name} ({settings.pretrained})", WAY_OUT, source):
+    # The hub's cache never writes over a file, while a user may.
+    start = nullcontext() if settings.pretrained == "none" else NoRandomWeights(maps_file=bool(repository))
+    with loading(f"{settings.name} ({settings.pretrained})", WAY_OUT, source), start:
         if file and settings.strict:
             return _from_file(file, settings, note)
         if repository:
