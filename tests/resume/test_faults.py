@@ -9,6 +9,8 @@ import psutil
 import pytest
 import safetensors.torch
 
+from picca_engine.process import monitor
+from picca_engine.process.engine import run_engine
 from picca_engine.settings.methods import BUILT_IN_METHODS
 from tests.resume import mishaps
 from tests.resume.streams import STEPS, assert_same_run, choosing, events, summary, write_stream
@@ -62,6 +64,14 @@ def test_a_machine_that_runs_out(mishap, told, stream, uninterrupted):
     assert_failed(run, *told)
     assert resume(run) == 0
     assert_same_run(run, uninterrupted("lora"))
+
+
+def test_a_stop_that_came_while_the_engine_started_needs_no_tick(stream, monkeypatch):
+    monkeypatch.setattr(monitor, "POLL_SECONDS", 3600)
+    run = new_run(stream, *choosing("lora", stream))
+    run.request("stop")
+    with run.liveness.held():
+        assert (run_engine(run), run.has_progress()) == (130, False)
 
 
 def test_the_way_out_of_a_lack_of_memory_works(stream, uninterrupted, picca):
