@@ -24,8 +24,8 @@ Source = Literal["probe", "certificate"]
 TOWER_INKS: dict[Tower, str] = {"image": "curve0", "text": "curve3"}
 LEAST_VISIBLE_CHANGE = 0.005
 LEAST_SCATTER_HEIGHT = 5
-LORA_DRIFT_HELD_OUT = {"image_angle": 44, "text_angle": 21, "spectral": 0.36}
-LORA_DRIFT_ON_TASKS = {"image_angle": 52, "text_angle": 38, "spectral": 0.9}
+LORA_DRIFT_HELD_OUT = {"image_angle": 41, "text_angle": 22, "spectral": 0.46}
+LORA_DRIFT_ON_TASKS = {"image_angle": 50, "text_angle": 41, "spectral": 0.94}
 """The drift at which `lora` ends on CLIP, by docs/results.md. It shows the reader what is much."""
 
 
