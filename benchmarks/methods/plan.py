@@ -35,7 +35,7 @@ ON_A_SUBSET = {
         Row("lora", needs_gpu=True),
         RAIL._replace(seeds=3),
         Row("lada", needs_gpu=True),
-        CHEAP_LADA._replace(seeds=2),
+        CHEAP_LADA._replace(seeds=3),
         PICCA._replace(seeds=3),
     ],
     "order II": [RAIL, PICCA],
