@@ -1,4 +1,4 @@
-"""The stored samples: their model and data, which are too large to store but can be made again exactly.
+"""The stored samples, their images, and their model, which is too large to store and so is made again.
 
 Each folder here holds what one release wrote: `1` is of the first, and the others are named by commit. Never
 touch them. When a release stores anything in a new way, add its samples, from a checkout of that release:
@@ -23,7 +23,6 @@ import torch
 import picca_engine
 from tests.resume.streams import STEPS, choosing, stop_after, write_stream
 from tests.support.engine import new_run, resume
-from tests.support.tiny import write_digit_task
 
 HOMES = ("/home/me/project", "/tmp/picca-sample")
 """Where the samples say that they were made."""
@@ -56,7 +55,8 @@ def write_inputs(folder):
     weights["logit_scale"] = torch.tensor(3.0)
     weights = {name: tensor.float() for name, tensor in weights.items()}
     safetensors.torch.save_file(weights, folder / "model" / WEIGHTS)
-    write_digit_task(folder / "data" / "high", (1, 6, 7))
+    # Runs know an image by its bytes, and Pillow's releases compress the same digits differently.
+    shutil.unpack_archive(Path(__file__).with_name("images.zip"), folder)
     (folder / "later.toml").write_text("[[benchmark.tasks]]\nname = 'high'\npath = 'data/high'")
     return profile
 
