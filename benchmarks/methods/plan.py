@@ -38,7 +38,7 @@ ON_A_SUBSET = {
         CHEAP_LADA._replace(seeds=3),
         PICCA._replace(seeds=3),
     ],
-    "order II": [RAIL, PICCA],
+    "order II": [RAIL, CHEAP_LADA, PICCA],
     "specialist": [ZERO_SHOT, RAIL, CHEAP_LADA, PICCA],
 }
 
